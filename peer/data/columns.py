@@ -1,0 +1,25 @@
+"""Which columns the user asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Names match a table's header whatever their letter case or padding."""
+
+    target: str | None = None
+    # None means every other column less the site column; () means none.
+    features: tuple[str, ...] | None = None
+    # Labels whatever they look like, beside those inferred. The target may be one.
+    categorical: tuple[str, ...] | None = None
+    site: str | None = None
+    # Needed only for a threshold split.
+    extra: tuple[str, ...] = ()
+    # "." or ",": decides 1,234 and 1.234 in a file that does not show which it uses.
+    decimal: str | None = None
+    # The kinds are fixed: a column outside `categorical` is numeric, and a word there is an error.
+    settled: bool = False
+    # Categorical columns in which Y, N, T, F, 1 and 0 mean yes and no. A few rows cannot show it.
+    yes_no: tuple[str, ...] = ()

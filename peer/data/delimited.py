@@ -1,0 +1,223 @@
+"""CSV and its relatives, parsed by DuckDB a block at a time so that memory stays bounded."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import re
+import tempfile
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from peer.data import engine
+from peer.data.cells import Cells, CellsBuilder, Sheet, Table
+from peer.data.layout import Layout, find_layout, find_mark, records
+from peer.data.totals import refuse_totals
+from peer.data.values import quoted
+from peer.errors import BaygoError
+
+BLOCK_BYTES = 8 << 20
+MAX_ROW_BYTES = 1 << 20
+MAX_CELLS = 1_000_000_000
+
+Opener = Callable[[], IO[bytes]]
+_DATA, _BLANK, _RAGGED = range(3)
+
+
+@dataclass(kw_only=True)
+class TextTable(Table):
+    """The rows from byte `start` on. After `read`, `end` is where they stopped."""
+
+    opener: Opener
+    layout: Layout
+    mark: str | None
+    start: int
+    # The file is still being written: a last line with no line end is left for later.
+    growing: bool = False
+    end: int | None = None
+
+    def read(self, as_text: Mapping[int, bool]) -> Sheet:
+        builders = {column: CellsBuilder(text, self.mark) for column, text in as_text.items()}
+        blank, last_line = bytearray(), b""
+        with (
+            reading(self.name),
+            engine.connect(self.name) as database,
+            tempfile.TemporaryFile() as scratch,
+        ):
+            for block in self._blocks():
+                if block.isspace():
+                    continue
+                if not block.isascii():
+                    block.decode()
+                scratch.seek(0)
+                scratch.truncate()
+                scratch.write(block)
+                scratch.seek(0)
+                live = {column: each for column, each in builders.items() if not each.overflowed}
+                try:
+                    found = database.execute(self._query(live, scratch)).fetchnumpy()
+                except Exception:
+                    self._refuse_ragged(block, len(blank))
+                    raise
+                if (found["shape"] == _RAGGED).any():
+                    self._refuse_ragged(block, len(blank))
+                    raise BaygoError(f"{self.name} has a row that does not fit its header.")
+                for column, builder in live.items():
+                    builder.add(np.asarray(found[f"text{column}"]), found.get(f"number{column}"))
+                blank += np.asarray(found["shape"] == _BLANK).tobytes()
+                last_line = block.rstrip(b"\n\t ,;|").rpartition(b"\n")[2] or last_line
+                if len(blank) * len(builders) > MAX_CELLS:
+                    raise BaygoError(f"{self.name} is past the limit of {MAX_CELLS:,} cells.")
+        cells: dict[int, Cells | np.ndarray] = {c: each.finish() for c, each in builders.items()}
+        sheet = Sheet(cells, len(blank), np.frombuffer(blank, dtype=bool) if any(blank) else None)
+        if not self.rows_before:
+            refuse_totals(sheet, last_line.decode(), self.name)
+        return sheet
+
+    def _blocks(self) -> Iterator[bytes]:
+        """Whole rows. Every CR becomes a line feed, and the empty lines that leaves are skipped."""
+        offset, rest = self.start, b""
+        with self.opener() as file:
+            file.seek(offset)
+            while True:
+                left = BLOCK_BYTES if self.end is None else self.end - offset - len(rest)
+                if not (fresh := file.read(min(BLOCK_BYTES, left))):
+                    break
+                rest += fresh.replace(b"\r", b"\n")
+                cut = _end_of_rows(rest, self.layout.separator)
+                if len(rest) - cut > MAX_ROW_BYTES:
+                    raise BaygoError(
+                        f"{self.name} has a row longer than the limit of {MAX_ROW_BYTES:,} bytes, "
+                        f"or a quote that is never closed, at {_opening(rest[cut:])}."
+                    )
+                if cut:
+                    yield rest[:cut]
+                offset, rest = offset + cut, rest[cut:]
+        if rest and not self.growing:
+            if _end_of_rows(rest + b"\n", self.layout.separator) <= len(rest):
+                raise BaygoError(f"{self.name} has a quote that is never closed: {_opening(rest)}.")
+            yield rest + b"\n"
+            offset += len(rest)
+        self.end = offset
+
+    def _query(self, builders: Mapping[int, CellsBuilder], file: IO[bytes]) -> str:
+        # No cell is read as NULL, so NULL marks the cells that a short row lacks.
+        width = self.layout.width
+        everything = ", ".join(f"c{column}" for column in range(width + 1))
+        ragged = [f"c{self._fewest_cells() - 1} IS NULL", f"c{width} IS NOT NULL"]
+        ragged += [f"trim(c{column}) <> ''" for column in range(len(self.header), width)]
+        outputs = [
+            f"(CASE WHEN (CASE WHEN c0 >= '!' THEN false "
+            f"ELSE regexp_full_match(concat({everything}), '\\s*') END) THEN {_BLANK} "
+            f"WHEN {' OR '.join(ragged)} THEN {_RAGGED} ELSE {_DATA} END)::TINYINT AS shape"
+        ]
+        parsed = ["*"]
+        for column, builder in builders.items():
+            text = f"coalesce(c{column}, '')"
+            if not builder.as_text:
+                parsed.append(f"{self._plain_number(f'c{column}')} AS n{column}")
+                plain = f"CASE WHEN isfinite(n{column}) THEN"
+                outputs.append(f"{plain} n{column} ELSE 'nan'::DOUBLE END AS number{column}")
+                text = f"{plain} '' ELSE {text} END"
+            outputs.append(f"{text} AS text{column}")
+        types = ", ".join(f"'c{column}': 'VARCHAR'" for column in range(width + 1))
+        return (
+            f"SELECT {', '.join(outputs)} FROM (SELECT {', '.join(parsed)} FROM read_csv("
+            f"{engine.descriptor(file)}, auto_detect = false, header = false, columns = {{{types}}}, "
+            f"delim = '{self.layout.separator}', quote = '\"', escape = '\"', new_line = '\\n', "
+            "nullstr = chr(13), null_padding = true, parallel = false, compression = 'none', "
+            f"max_line_size = {MAX_ROW_BYTES}, buffer_size = {BLOCK_BYTES + 4 * MAX_ROW_BYTES}))"
+        )
+
+    def _plain_number(self, cell: str) -> str:
+        """SQL for the quick, common case. What it leaves NULL goes to `parse_number`."""
+        # DuckDB would read the code 1_2 as twelve.
+        unsafe = f"contains({cell}, '_')"
+        if self.mark == "," or (self.mark is None and self.layout.separator == ";"):
+            unsafe += f" OR contains({cell}, '.')"
+        digits = f"replace({cell}, ',', '.')" if self.mark == "," else cell
+        return f"CASE WHEN NOT ({unsafe}) THEN TRY_CAST({digits} AS DOUBLE) END"
+
+    def _fewest_cells(self) -> int:
+        return max((column + 1 for column, name in enumerate(self.header) if name), default=1)
+
+    def _refuse_ragged(self, block: bytes, before: int) -> None:
+        separator = self.layout.separator
+        rows = enumerate(records(block.decode(), separator), self.rows_before + before + 1)
+        for number, (row, _) in rows:
+            surplus = any(cell.strip() for cell in row[len(self.header) :])
+            if surplus or not self._fewest_cells() <= len(row) <= self.layout.width:
+                raise BaygoError(
+                    f"{self.name}, row {number}, has {len(row)} cells where the header has "
+                    f"{len(self.header)}: {quoted(separator.join(row))}. Complete or delete the "
+                    f"row, and put quotes round any value that holds {quoted(separator)}."
+                )
+
+
+def open_text(
+    opener: Opener, name: str, expected: Collection[str], decimal: str | None, growing: bool = False
+) -> TextTable:
+    """The table in a file, with its header found by the `expected` names or else by shape."""
+    layout = find_layout(sample(opener, name, 0, growing), name, expected)
+    mark = find_mark(sample(opener, name, layout.start, growing), layout.separator) or decimal
+    return TextTable(
+        name=name,
+        header=layout.header,
+        opener=opener,
+        layout=layout,
+        mark=mark,
+        start=layout.start,
+        growing=growing,
+    )
+
+
+def sample(opener: Opener, name: str, start: int, growing: bool) -> str:
+    """The first lines from byte `start` on."""
+    with reading(name), opener() as file:
+        file.seek(start)
+        head = file.read(MAX_ROW_BYTES)
+        if growing or len(head) == MAX_ROW_BYTES:
+            whole = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
+            if not whole and len(head) == MAX_ROW_BYTES:
+                raise BaygoError(
+                    f"{name} has a row longer than the limit of {MAX_ROW_BYTES:,} bytes."
+                )
+            head = whole
+        return codecs.decode(head)
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Report what can go wrong with a file's bytes against the file."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20].decode(errors="replace")
+        raise BaygoError(
+            f"{name} is not UTF-8 text, near {quoted(near)}. Save it as 'CSV UTF-8'."
+        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise BaygoError(f"{name} is damaged or cut short: {error}.") from None
+    except OSError as error:
+        raise BaygoError(f"{name} cannot be read: {error.strerror or error}.") from None
+
+
+def _end_of_rows(data: bytes, separator: str) -> int:
+    """The offset after the last line feed that is not inside a quoted cell."""
+    cut = data.rfind(b"\n") + 1
+    if b'"' not in data or data.count(b'"', 0, cut) % 2 == 0:
+        return cut
+    # A quote inside a cell, as in 5'10", opens nothing.
+    edge = re.escape(separator).encode()
+    cells = re.compile(rb'(?<![^\n%s]) ?"[^"]*(?:""[^"]*)*("?)|\n' % edge)
+    ends = (match.end() for match in cells.finditer(data, 0, cut) if match[1] is None)
+    return max(ends, default=0)
+
+
+def _opening(data: bytes) -> str:
+    return quoted(data[:200].decode(errors="replace").strip().partition("\n")[0])

@@ -1,0 +1,41 @@
+"""DuckDB, shut off from everything but the one open file that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING
+
+from peer.errors import BaygoError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+@contextmanager
+def connect(name: str) -> Iterator[DuckDBPyConnection]:
+    """A private database whose errors are reported against the source `name`.
+
+    Queries take no parameters, because binding one makes DuckDB import pandas. They hold
+    no user's text either: files go by descriptor and columns by position.
+    """
+    import duckdb
+
+    settings: dict[str, str | bool | int | float | list[str]] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,
+        "temp_directory": "",
+        "threads": 1,
+    }
+    try:
+        with duckdb.connect(config=settings) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            yield connection
+    except duckdb.Error as error:
+        raise BaygoError(f"{name} cannot be read: {str(error).splitlines()[0]}") from None
+
+
+def descriptor(file: IO[bytes]) -> str:
+    """An SQL literal for an open file. Its real path might be taken for a pattern or a URL."""
+    return f"'/dev/fd/{file.fileno()}'"

@@ -1,0 +1,90 @@
+"""Following a table that another program appends to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from peer.data import missing
+from peer.data.cleaning import clean, require_target
+from peer.data.columns import Columns
+from peer.data.delimited import TextTable, open_text, reading, sample
+from peer.data.formats import GZIP, PARQUET, ZIP, expected_names, first_bytes, open_plain
+from peer.data.layout import find_mark
+from peer.data.rows import Rows
+from peer.errors import BaygoError
+
+# How much of each end of the part already read is compared, to notice a file rewritten in place.
+_WITNESS_BYTES = 4096
+
+
+class GrowingFile:
+    """A CSV or TSV file whose complete lines are each read once.
+
+    `columns` is settled by the first rows. A poll that raises has consumed nothing.
+    """
+
+    def __init__(self, path: str | Path, columns: Columns) -> None:
+        self.path = Path(os.path.expanduser(path))
+        self.columns = replace(columns, extra=())
+        self._name = str(path)
+        self._rest: TextTable | None = None
+        self._identity: tuple[int, int] | None = None
+        self._witness = b""
+
+    def poll(self) -> tuple[Rows, Mapping[str, int]] | None:
+        """The rows added since the last poll and the counts left out, or None if there are none."""
+        with reading(self._name):
+            status = self.path.stat()
+        identity = (status.st_dev, status.st_ino)
+        table = self._open() if self._rest is None else self._resume(self._rest, status)
+        if table is None:
+            return None
+        (typed,), columns, _ = clean([table], require_target(table, self.columns))
+        if not typed.count and not self.columns.settled:
+            return None
+        first = self._rest is None
+        rows, _, left_out = missing.complete_rows(typed, columns)
+        assert table.end is not None
+        self._witness = self._ends(table.end)
+        self._rest = replace(
+            table, start=table.end, end=None, rows_before=table.rows_before + typed.count
+        )
+        self.columns, self._identity = columns, identity
+        return (rows, left_out) if first or len(rows) or left_out else None
+
+    def _open(self) -> TextTable | None:
+        if first_bytes(self.path, self._name).startswith((GZIP, PARQUET, ZIP)):
+            raise BaygoError(f"{self._name} cannot be followed: only plain CSV or TSV text can.")
+        opener = partial(open_plain, self.path)
+        if not sample(opener, self._name, 0, growing=True).strip("\ufeff \t\r\n"):
+            return None
+        names = expected_names(self.columns)
+        return open_text(opener, self._name, names, self.columns.decimal, growing=True)
+
+    def _resume(self, rest: TextTable, status: os.stat_result) -> TextTable | None:
+        if status.st_size < rest.start:
+            change = "has shrunk"
+        elif (status.st_dev, status.st_ino) != self._identity:
+            change = "was replaced"
+        elif self._ends(rest.start) != self._witness:
+            change = "was rewritten"
+        else:
+            fresh = sample(rest.opener, self._name, rest.start, growing=True)
+            if not fresh:
+                return None
+            return replace(rest, mark=rest.mark or find_mark(fresh, rest.layout.separator))
+        raise BaygoError(
+            f"{self._name} {change} since its first {rest.rows_before:,} rows were read. "
+            "A file that is followed may only be appended to."
+        )
+
+    def _ends(self, end: int) -> bytes:
+        size = min(end, _WITNESS_BYTES)
+        with reading(self._name), self.path.open("rb") as file:
+            head = file.read(size)
+            file.seek(end - size)
+            return head + file.read(size)

@@ -1,0 +1,72 @@
+"""Opening a source as the kind of table that it is."""
+
+from __future__ import annotations
+
+import gzip
+import os
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, cast
+
+from peer.data.arrays import open_idx, open_npz
+from peer.data.cells import Table
+from peer.data.columns import Columns
+from peer.data.delimited import open_text, reading
+from peer.data.frames import open_frame
+from peer.data.mnist import mnist_folder
+from peer.data.parquet import open_parquet
+from peer.errors import BaygoError
+
+# A path, the name of a data set, or a table in memory.
+Source = Any
+
+GZIP, PARQUET, ZIP, OLD_EXCEL, NPY = b"\x1f\x8b", b"PAR1", b"PK\3\4", b"\xd0\xcf\x11", b"\x93NUM"
+
+
+def is_path(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def open_table(source: Source, columns: Columns, name: str) -> Table:
+    if columns.decimal not in (None, ".", ","):
+        raise BaygoError(f"The decimal mark is '.' or ',', not {columns.decimal!r}.")
+    if not is_path(source):
+        return open_frame(source, name, columns.decimal)
+    path = mnist_folder() if source == "mnist" else Path(os.path.expanduser(source))
+    with reading(name):
+        if path.is_dir():
+            return open_idx(path, name)
+    magic = first_bytes(path, name)
+    if magic.startswith(PARQUET):
+        return open_parquet(path, name, columns.decimal)
+    if magic.startswith(ZIP) and path.suffix.lower() == ".npz":
+        return open_npz(path, name)
+    if magic.startswith((ZIP, OLD_EXCEL, NPY)):
+        raise BaygoError(
+            f"{name} is a workbook, an archive or a bare array. Save it as CSV, Parquet or .npz."
+        )
+    opener = partial(_open_gzip, path) if magic.startswith(GZIP) else partial(open_plain, path)
+    return open_text(opener, name, expected_names(columns), columns.decimal)
+
+
+def expected_names(columns: Columns) -> list[str]:
+    return [name for name in (columns.target, columns.site, *(columns.features or ())) if name]
+
+
+def first_bytes(path: Path, name: str) -> bytes:
+    """What tells a file's format."""
+    with reading(name):
+        if not path.exists():
+            raise BaygoError(f"{name} does not exist.")
+        if not path.is_file():
+            raise BaygoError(f"{name} is not a regular file. Save the table to a file first.")
+        with path.open("rb") as file:
+            return file.read(4)
+
+
+def open_plain(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+def _open_gzip(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path))

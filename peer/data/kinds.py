@@ -1,0 +1,106 @@
+"""Deciding what a column is from its cells at every site."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from enum import Enum
+
+import numpy as np
+
+from peer.data.cells import MAX_LEVELS, Cells
+from peer.data.values import NO_NUMBER, YES_NO, YES_NO_WORDS, is_date, key, readings
+
+# Up to this many different values, a column is plausibly a set of categories.
+_FEW = 10
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|row(_?names?| ?number)?|unnamed: \d+|#"
+    r"|__index_level_\d+__)|.*[a-z]I[Dd]"
+)
+_DATE_NAME = re.compile(r"(?i:(.*[\W_])?date([\W_].*)?)|.*[a-z]Date")
+_SYMBOLS = "$\u20ac\xa3\xa5\u20b9%()<>=~ -"
+_WITH_UNIT = re.compile(r"([-+]?[\d.,]+) ?[^\W\d_]{0,1}[^\d]{1,6}")
+_NOT_A_VALUE = re.compile(r"[-+]?inf(inity)?|#(div/0!|value!|ref!|num!|name\?|null!)")
+
+
+class Kind(Enum):
+    """The values after the first three complete the sentence "The column ..."."""
+
+    NUMBERS = "numbers"
+    LABELS = "labels"
+    YES_NO = "yes or no"
+    EMPTY = "is empty"
+    IDS = "looks like an identifier"
+    DATES = "holds dates or times"
+    TEXT = "holds free text or identifiers"
+
+
+def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
+    """The column's kind. It is NUMBERS too where words have strayed in, so that they are refused.
+
+    A `named` column is one that the user asked for, and so is not judged by its name.
+    """
+    counts = [_words(cells, NO_NUMBER) for cells in sites]
+    words: Counter[str] = sum(counts, Counter())
+    if not named and (not name or _ID_NAME.fullmatch(name)):
+        return Kind.IDS if words or any(cells.number_count for cells in sites) else Kind.EMPTY
+    numbers = [cells.numbers for cells in sites if cells.number_count and cells.numbers is not None]
+    if not words:
+        if not numbers:
+            return Kind.NUMBERS if named else Kind.EMPTY
+        serial = not named and _DATE_NAME.fullmatch(name) and np.nanmin(numbers[0]) > 10_000
+        return Kind.DATES if serial else Kind.NUMBERS
+    if _mostly(words, is_date) and words.total() > sum(cells.number_count for cells in sites):
+        return Kind.DATES
+    if _spell_yes_no(set(words), numbers):
+        return Kind.YES_NO
+    if any(0 < cells.number_count >= own.total() for cells, own in zip(sites, counts, strict=True)):
+        return Kind.NUMBERS
+    if _mostly(words, _is_dressed_number) or (len(words) > _FEW and _mostly(words, _has_unit)):
+        return Kind.NUMBERS
+    if numbers and len(np.unique(np.concatenate(numbers))) > max(_FEW, len(words)):
+        return Kind.NUMBERS
+    if len(words) > MAX_LEVELS or any(cells.overflowed for cells in sites):
+        return Kind.TEXT
+    unique = len(words) == words.total() > 4 or _FEW < len(words) > words.total() / 2
+    if unique and _mostly(words, _has_unit):
+        return Kind.NUMBERS
+    return Kind.TEXT if unique and not target else Kind.LABELS
+
+
+def is_yes_no(sites: Sequence[Cells]) -> bool:
+    """Whether a column that was read as text holds only answers of yes and no."""
+    words = {word.removesuffix(".0") for cells in sites for word in _words(cells, NO_NUMBER)}
+    return _spell_yes_no(words, [])
+
+
+def _spell_yes_no(words: set[str], numbers: Sequence[np.ndarray]) -> bool:
+    # N alone may be north and F female, so initials count only as a pair or beside a full word.
+    words = {word.removesuffix(".") for word in words}
+    shown = words & YES_NO_WORDS.keys() or {"y", "n"} <= words or {"t", "f"} <= words
+    if not shown or not words <= YES_NO.keys():
+        return False
+    return all(np.isin(values[~np.isnan(values)], (0, 1)).all() for values in numbers)
+
+
+def _words(cells: Cells, ignored: frozenset[str]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for word, count in zip(cells.words, cells.word_counts.tolist(), strict=True):
+        if (folded := key(word)) not in ignored:
+            counts[folded] += count
+    return counts
+
+
+def _mostly(words: Counter[str], test: Callable[[str], bool]) -> bool:
+    return 2 * sum(count for word, count in words.items() if test(word)) > words.total()
+
+
+def _is_dressed_number(word: str) -> bool:
+    """Such as $12, 45%, (3.5), an ambiguous 1,234, or a spreadsheet's error."""
+    return bool(readings(word.strip(_SYMBOLS)) or _NOT_A_VALUE.fullmatch(word))
+
+
+def _has_unit(word: str) -> bool:
+    match = _WITH_UNIT.fullmatch(word)
+    return match is not None and bool(readings(match[1]))

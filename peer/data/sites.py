@@ -1,0 +1,111 @@
+"""Who holds which rows: the sites' ids, their shares, and what each had to leave out."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from peer.data import missing
+from peer.data.cleaning import Typed
+from peer.data.columns import Columns
+from peer.data.rows import Site, concatenate
+from peer.data.splits import Split, assign, group
+from peer.data.values import key, quoted
+from peer.errors import BaygoError
+
+MAX_SITES = 2_000
+
+
+def agent_ids(agents: int | Sequence[str]) -> list[str]:
+    count = agents if isinstance(agents, int) else len(agents)
+    if not 1 <= count <= MAX_SITES:
+        raise BaygoError(f"The number of agents must be from 1 to {MAX_SITES:,}, not {count}.")
+    if isinstance(agents, int):
+        return [f"a{number}" for number in range(1, agents + 1)]
+    for name, uses in Counter(agents).items():
+        if uses > 1:
+            raise BaygoError(f"Two agents have the id {quoted(name)}.")
+    return list(agents)
+
+
+def ids_from_paths(paths: Sequence[str]) -> list[str]:
+    """Each file's stem, or else its folder, or as much of its path as tells them apart."""
+    files = [Path(os.path.abspath(path)) for path in paths]
+    stems = [Path(file.stem if file.suffix.lower() == ".gz" else file.name).stem for file in files]
+    choices = [stems, [file.parent.name for file in files]]
+    choices += [[f"{file.parent.name}-{stem}" for file, stem in zip(files, stems, strict=True)]]
+    choices += [[file.name for file in files]]
+    for ids in choices:
+        if len(set(map(key, ids))) == len(ids):
+            return ids
+    root = os.path.commonpath(files)
+    return ["-".join(file.relative_to(root).parts) for file in files]
+
+
+def split_owners(typed: Typed, columns: Columns, split: Split, count: int, seed: int) -> np.ndarray:
+    """Usable rows go by the split. The others are dealt out in turn, only to be counted."""
+    if count == 1:
+        return np.zeros(typed.count, dtype=np.int16)
+    complete = missing.usable(typed)
+    name = next(n for n in typed.values if key(n) == key(split.column or columns.target or ""))
+    owners = np.zeros(typed.count, dtype=np.int16)
+    owners[complete] = assign(split, typed.values[name][complete], count, seed)
+    lacking = missing.incomplete(typed, complete)
+    owners[lacking] = np.arange(len(lacking)) % count
+    return owners
+
+
+def share_out(
+    typed: Typed, columns: Columns, ids: Sequence[str], owners: np.ndarray, source: str
+) -> Iterator[tuple[Site, tuple[str, ...]]]:
+    """Each site, with the columns in which it has no value at all if it has no usable row."""
+    if not ids:
+        return
+    complete = missing.usable(typed)
+    lacking = missing.incomplete(typed, complete)
+    accounts = []
+    for share in group(owners[lacking], len(ids)):
+        by_column = missing.gaps_by_column(typed, lacking[share])
+        absent = tuple(name for name, gaps in by_column.items() if len(gaps) and gaps.all())
+        accounts.append((missing.reasons(by_column), absent))
+    shares = missing.take(typed, columns, group(np.where(complete, owners, -1), len(ids)))
+    for name, rows, (left_out, absent) in zip(ids, shares, accounts, strict=True):
+        yield Site(name, rows, source, left_out), () if len(rows) else absent
+
+
+def merge(parts: Sequence[Site]) -> list[Site]:
+    """Join the parts of a site whose rows are in several files."""
+    by_id: dict[str, list[Site]] = {}
+    for part in parts:
+        by_id.setdefault(part.id, []).append(part)
+    return [
+        Site(
+            name,
+            concatenate([part.rows for part in own]),
+            ", ".join(part.source for part in own),
+            dict(sum((Counter(part.left_out) for part in own), Counter[str]())),
+        )
+        for name, own in by_id.items()
+    ]
+
+
+def emptied_notes(sites: Sequence[Site], absent: dict[str, tuple[str, ...]]) -> list[str]:
+    """Which columns left which sites with no rows."""
+    notes = []
+    by_column: dict[str, list[str]] = {}
+    for site in sites:
+        if len(site.rows):
+            continue
+        for column in absent[site.id]:
+            by_column.setdefault(column, []).append(site.id)
+        if not absent[site.id]:
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in site.left_out.items())
+            notes.append(f"Site {site.id} has no usable rows" + (f": {counts}." if counts else "."))
+    return [
+        f"Column {quoted(column)} has no values at {', '.join(ids)}, which leaves no rows there."
+        for column, ids in sorted(by_column.items(), key=lambda item: -len(item[1]))
+    ] + notes

@@ -1,0 +1,233 @@
+"""The ways in: sources to learn from, rows to test on or predict, and small side tables."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from peer.data import missing, sensors
+from peer.data.cells import Cells, Table
+from peer.data.cleaning import Typed, clean, require_target
+from peer.data.columns import Columns
+from peer.data.delimited import TextTable, open_text
+from peer.data.formats import Source, expected_names, is_path, open_table
+from peer.data.rows import Rows, Site, concatenate
+from peer.data.sites import (
+    agent_ids,
+    emptied_notes,
+    ids_from_paths,
+    merge,
+    share_out,
+    split_owners,
+)
+from peer.data.splits import Split, parse_split
+from peer.data.values import key, parse_number, quoted, readings, tidy
+from peer.errors import BaygoError
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`columns` is settled, and every site's features have its spellings, in its order."""
+
+    sites: tuple[Site, ...]
+    columns: Columns
+    test: Rows | None = None
+    notes: tuple[str, ...] = ()
+
+
+def load(
+    sources: Sequence[Source] | Mapping[str, Source],
+    columns: Columns,
+    *,
+    agents: int | Sequence[str] | None = None,
+    split: str = "iid",
+    seed: int = 0,
+) -> Dataset:
+    """Read and clean the sources, a list or a mapping from site ids, and share out their rows."""
+    rule = parse_split(split)
+    given = list(sources.values() if isinstance(sources, Mapping) else sources)
+    if not given:
+        raise BaygoError("No data was given.")
+    ids = None if agents is None else agent_ids(agents)
+    one_each = isinstance(sources, Mapping) or len(given) > 1
+    if rule.kind != "iid" and (one_each or columns.site is not None):
+        raise BaygoError(
+            f"The split {quoted(split)} shares out one source, but these rows have their sites."
+        )
+    if not one_each and _is_demo(given[0]):
+        return _demo(columns, ids or agent_ids(sensors.SITES), rule, seed)
+    if rule.column is not None:
+        columns = replace(columns, extra=(*columns.extra, rule.column))
+
+    _refuse_repeats(given)
+    owners = _source_ids(sources, agents) if one_each and columns.site is None else None
+    tables = [
+        open_table(source, columns, _name(source, number, len(given), owners and owners[number]))
+        for number, source in enumerate(given)
+    ]
+    may_be_empty = columns.settled
+    typed, columns, notes = clean(tables, require_target(tables[0], columns))
+
+    parts: list[tuple[Site, tuple[str, ...]]] = []
+    for number, (source, table, each) in enumerate(zip(given, tables, typed, strict=True)):
+        if each.site is not None:
+            names, holders = list(each.site.levels), each.site.codes
+            notes += _homeless(each, table, columns)
+        else:
+            names = [owners[number]] if owners else ids or ["a1"]
+            holders = split_owners(each, columns, rule, len(names), seed)
+        parts += share_out(each, columns, names, holders, _name(source, number, len(given)))
+    sites = merge([site for site, _ in parts])
+    if columns.site is not None:
+        sites = _arranged(sites, agents, columns.site)
+    notes += emptied_notes(sites, {site.id: absent for site, absent in parts})
+    if not sites or not (may_be_empty or any(len(site.rows) for site in sites)):
+        found = " ".join(notes[:10]) if any(each.count for each in typed) else ""
+        raise BaygoError(f"There are no usable rows in {tables[0].name}. {found}".strip())
+
+    tests = [_read(table.test, columns)[0] for table in tables if table.test is not None]
+    return Dataset(tuple(sites), columns, concatenate(tests) if tests else None, tuple(notes))
+
+
+def from_frame(frame: Source, columns: Columns, name: str) -> Dataset:
+    """A table in memory as the one site `name`, or as the sites in its site column."""
+    return load({name: frame}, columns)
+
+
+def read_rows(source: Source, columns: Columns) -> tuple[Rows, np.ndarray]:
+    """A test set or rows to predict, and for each row of the source whether it is among them.
+
+    Of a source that comes with a test set of its own, such as `mnist`, that is what is read.
+    """
+    if _is_demo(source):
+        raise BaygoError("'demo' has no rows to test on or predict. Give a table.")
+    table = open_table(source, columns, _name(source, 0, 1))
+    return _read(table.test or table, columns)
+
+
+def parse_rows(text: bytes, columns: Columns) -> tuple[Rows, np.ndarray]:
+    """`read_rows` for CSV text with a header."""
+    names = expected_names(columns)
+    return _read(open_text(lambda: io.BytesIO(text), "the table", names, columns.decimal), columns)
+
+
+def read_text_table(path: Source, expected: Sequence[str] = ()) -> list[dict[str, str]]:
+    """A small table's rows as trimmed text, with any decimal commas turned into points.
+
+    The `expected` columns must be there, in any letter case, and have that spelling as keys.
+    """
+    table = open_table(path, Columns(features=tuple(expected)), _name(path, 0, 1))
+    names = {table.position(name): name for name in (*filter(None, table.header), *expected)}
+    sheet = table.read(dict.fromkeys(names, True))
+    mark = table.mark if isinstance(table, TextTable) else None
+    texts = {}
+    for position, name in names.items():
+        cells = sheet.cells[position]
+        if not isinstance(cells, Cells) or cells.overflowed:
+            raise BaygoError(f"{table.name}: column {quoted(name)} is too large for a side table.")
+        words = [*(_with_point(tidy(word), mark) for word in cells.words), ""]
+        codes = [-1] * sheet.count if cells.codes is None else cells.codes.tolist()
+        texts[name] = [words[code] for code in codes]
+    rows = (dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True))
+    return [row for row in rows if any(row.values())]
+
+
+def number(text: str, where: str) -> float:
+    """The finite number in a cell of `read_text_table`. `where` opens the message if it has none."""
+    if len(readings(text)) == 2 and "," in text:
+        raise BaygoError(f"{where}: {quoted(text)} is ambiguous. Write it with a decimal point.")
+    for mark in ".,":
+        if (value := parse_number(text, mark)) is not None:
+            return value
+    raise BaygoError(f"{where}: {quoted(text)} is not a number.")
+
+
+def _with_point(text: str, mark: str | None) -> str:
+    if mark is None or (mark == "." and "," not in text) or not set(text) & set(".,"):
+        return text
+    value = parse_number(text, mark)
+    return text if value is None else repr(value)
+
+
+def _read(table: Table, columns: Columns) -> tuple[Rows, np.ndarray]:
+    if columns.features is not None:
+        columns = replace(columns, site=None)
+    (typed,), columns, _ = clean([table], replace(columns, extra=()))
+    return missing.complete_rows(typed, columns)[:2]
+
+
+def _is_demo(source: Source) -> bool:
+    return isinstance(source, str) and source == "demo"
+
+
+def _demo(columns: Columns, ids: Sequence[str], split: Split, seed: int) -> Dataset:
+    if columns.site is not None or split.kind != "iid":
+        raise BaygoError("The demo generates each agent's rows, so it takes no site or split.")
+    frames = {}
+    for index, name in enumerate(ids):
+        rows = sensors.sensor_rows(seed, index)
+        frames[name] = {**rows.features, sensors.TARGET: rows.target}
+    dataset = load(frames, replace(columns, target=columns.target or sensors.TARGET))
+    return replace(dataset, sites=tuple(replace(site, source="demo") for site in dataset.sites))
+
+
+def _name(source: Source, number: int, count: int, site: str | None = None) -> str:
+    if is_path(source):
+        return os.fspath(source) + (f" (site {site})" if site else "")
+    if site:
+        return f"the table of site {site}"
+    return "the table" if count == 1 else f"table {number + 1}"
+
+
+def _refuse_repeats(sources: Sequence[Source]) -> None:
+    seen = set()
+    for source in filter(is_path, sources):
+        if (path := os.path.realpath(source)) in seen:
+            raise BaygoError(f"{source} is given twice, which would count its rows twice.")
+        seen.add(path)
+
+
+def _source_ids(
+    sources: Sequence[Source] | Mapping[str, Source], agents: int | Sequence[str] | None
+) -> list[str]:
+    if agents is not None and len(agent_ids(agents)) != len(sources):
+        raise BaygoError(
+            f"Each of the {len(sources)} sources is one site, so there cannot be "
+            f"{len(agent_ids(agents))} agents."
+        )
+    if isinstance(sources, Mapping):
+        return agent_ids([str(name) for name in sources])
+    if agents is not None and not isinstance(agents, int):
+        return list(agents)
+    if all(map(is_path, sources)):
+        return ids_from_paths([os.fspath(source) for source in sources])
+    return agent_ids(len(sources))
+
+
+def _homeless(typed: Typed, table: Table, columns: Columns) -> list[str]:
+    assert typed.site is not None
+    lost = missing.gaps(typed.site) & (True if typed.blank is None else ~typed.blank)
+    if not lost.any():
+        return []
+    return [
+        f"{table.name}: {np.count_nonzero(lost):,} rows have no {quoted(columns.site or '')}, so "
+        "they belong to no site and are left out."
+    ]
+
+
+def _arranged(sites: list[Site], agents: int | Sequence[str] | None, column: str) -> list[Site]:
+    """The sites of a site column, in the order and spelling of `agents` where it names them."""
+    if isinstance(agents, int) and agents != len(sites):
+        raise BaygoError(f"Column {quoted(column)} names {len(sites)} sites, not {agents}.")
+    if agents is None or isinstance(agents, int):
+        return sorted(sites, key=lambda site: key(site.id))
+    found = {key(site.id): site for site in sites}
+    if odd := sorted(found.keys() ^ set(map(key, agents))):
+        raise BaygoError(
+            f"The agents and the sites in column {quoted(column)} differ in: {', '.join(odd)}."
+        )
+    return [replace(found[key(name)], id=name) for name in agents]
