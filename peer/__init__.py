@@ -1,0 +1,1 @@
+"""BayGO: peer-to-peer Bayesian learning."""

@@ -1,0 +1,77 @@
+"""Named facts and arrays: the shape of every summary, payload, checkpoint and result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+class InvalidParcel(ValueError):
+    """A parcel that must not be used. The message says what is wrong with it."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """`facts` hold JSON values. Read what came from outside through the checking methods.
+
+    Arrays may be read-only and shared between agents: copy one before changing it.
+    """
+
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __or__(self, other: Parcel) -> Parcel:
+        return Parcel({**self.facts, **other.facts}, {**self.arrays, **other.arrays})
+
+    def under(self, prefix: str) -> Parcel:
+        """The same entries with prefixed names, to be joined with others and found by `part`."""
+        return Parcel(
+            {f"{prefix}.{name}": fact for name, fact in self.facts.items()},
+            {f"{prefix}.{name}": array for name, array in self.arrays.items()},
+        )
+
+    def part(self, prefix: str) -> Parcel:
+        return Parcel(_strip(self.facts, f"{prefix}."), _strip(self.arrays, f"{prefix}."))
+
+    def fact(self, name: str, kind: type[T]) -> T:
+        value = self.facts.get(name)
+        if not isinstance(value, kind) or (isinstance(value, float) and not np.isfinite(value)):
+            raise InvalidParcel(f"{name} is missing or is not a valid {kind.__name__}")
+        return value
+
+    def names(self, name: str) -> tuple[str, ...]:
+        values = self.fact(name, list)
+        if not all(isinstance(value, str) for value in values):
+            raise InvalidParcel(f"{name} is not a list of names")
+        return tuple(values)
+
+    def array(
+        self,
+        name: str,
+        shape: tuple[int | None, ...],
+        dtype: type[np.generic] = np.float64,
+        *,
+        positive: bool = False,
+    ) -> np.ndarray:
+        """The finite array of this type and shape. None in `shape` stands for any length."""
+        array = self.arrays.get(name)
+        if array is None or array.dtype != dtype:
+            raise InvalidParcel(f"{name} is missing or is not an array of {dtype.__name__}")
+        if array.ndim != len(shape) or any(
+            wanted not in (None, found) for wanted, found in zip(shape, array.shape, strict=True)
+        ):
+            raise InvalidParcel(f"{name} has shape {array.shape}, not {shape}")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InvalidParcel(f"{name} is not finite")
+        if positive and not (array > 0).all():
+            raise InvalidParcel(f"{name} is not positive")
+        return array
+
+
+def _strip(entries: Mapping[str, T], start: str) -> dict[str, T]:
+    return {name[len(start) :]: entries[name] for name in entries if name.startswith(start)}

@@ -1,0 +1,54 @@
+"""Who may open a link, and which of two links between the same agents stays."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+
+PROTOCOL = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    protocol: int
+    sender: str
+    receiver: str
+    incarnation: int
+    specification: str
+
+
+def objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str | None:
+    """Why a link with the sender of `theirs` must be refused, in words for both ends."""
+    them, us = theirs.sender[:100], ours.sender
+    if theirs.protocol != ours.protocol:
+        return f"{them} speaks protocol {theirs.protocol} and {us} protocol {ours.protocol}"
+    if theirs.receiver != us:
+        return f"{them} expected {theirs.receiver[:100]} at this address, and found {us}"
+    if them not in neighbours:
+        return f"{them} is not a neighbour of {us} in the network file of {us}"
+    if theirs.specification != ours.specification:
+        return f"{them} and {us} are set up differently: {_differences(theirs, ours)}"
+    return None
+
+
+def _differences(theirs: Hello, ours: Hello) -> str:
+    own = json.loads(ours.specification)
+    try:
+        other = dict(json.loads(theirs.specification))
+    except (ValueError, TypeError, RecursionError):
+        return "the specification cannot be read"
+    return "; ".join(
+        f"{key} is {other.get(key)!r:.200} at {theirs.sender} but {own.get(key)!r:.200} at "
+        f"{ours.sender}"
+        for key in sorted(own.keys() | set(map(str, other)))
+        if other.get(key) != own.get(key)
+    )[:1000]
+
+
+def replaces(new: Hello, new_dialler: str, old: Hello, old_dialler: str) -> bool:
+    """Whether a new link replaces the open one. Both ends reach the same answer.
+
+    When neighbours dial each other at once, the link dialled by the lower id stays.
+    """
+    return new.incarnation != old.incarnation or new_dialler <= old_dialler

@@ -1,0 +1,69 @@
+"""What a node knows about one neighbour."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from peer.protocol.messages import Subscribe, Summary
+
+
+class Liveness(StrEnum):
+    AWAITED = "awaited"  # not met yet, and still within the time allowed for starting
+    UP = "up"
+    DOWN = "down"
+
+
+@dataclass(slots=True)
+class Link:
+    """The state of one connection. Sequence numbers mean nothing across connections."""
+
+    last_heard_at: float
+    last_sent_at: float
+    summaries: list[Summary] = field(default_factory=list)  # the newest few, oldest first
+    acknowledged: int = 0  # the newest of theirs that we have confirmed
+    considered: int = 0  # the newest of theirs that the learner has seen
+    sent: int = 0  # the newest of ours that went out
+    unconfirmed: list[int] = field(default_factory=list)  # ours, in flight
+    streamed_at: float = 0.0
+    suspect: bool = False  # let a subscription stall, and has been silent since
+    newest_subscription: int = 0
+    wanted: Subscribe | None = None  # their open subscription to us
+
+    @property
+    def heard(self) -> int:
+        return self.summaries[-1].sequence if self.summaries else 0
+
+    def remember(self, summary: Summary, keep: int) -> bool:
+        """Files a summary by sequence, so an old or repeated one never replaces a newer one."""
+        if any(held.sequence == summary.sequence for held in self.summaries):
+            return False
+        self.summaries = sorted([*self.summaries, summary], key=lambda held: held.sequence)[-keep:]
+        return summary.sequence >= self.summaries[0].sequence
+
+    def summary_of(self, round: int) -> Summary | None:
+        return next((held for held in self.summaries if held.round == round), None)
+
+    def skipped(self, round: int) -> bool:
+        """Whether the neighbour is past `round` and has no summary of it, as after a restart."""
+        if not self.summaries or self.summaries[-1].round <= round:
+            return False
+        # Else its previous edition is still on the way, and may be the one.
+        return self.heard == 1 or self.summaries[0].sequence == self.heard - 1
+
+
+@dataclass(slots=True)
+class Neighbour:
+    awaited_until: float | None
+    patience: float  # seconds that a subscription may go without progress
+    link: Link | None = None
+    serving: Subscribe | None = None  # the request whose payload is being built
+    divergence: float | None = None
+    selections: int = 0
+    stalls: int = 0
+
+    @property
+    def liveness(self) -> Liveness:
+        if self.link is not None:
+            return Liveness.UP
+        return Liveness.DOWN if self.awaited_until is None else Liveness.AWAITED

@@ -1,0 +1,230 @@
+"""The protocol core: rounds of adapt, publish, select and combine, with no I/O, clock or chance.
+
+A driver feeds `Node.handle` events, carries out the effects that it returns, in order, and sends
+`TimerFired` no later than `Node.deadline()`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from math import inf
+
+from peer.protocol import events
+from peer.protocol.effects import Compute, Effect, Save
+from peer.protocol.jobs import Select, Selected, Step, Stepped
+from peer.protocol.links import Links
+from peer.protocol.messages import Message, Payload, Subscribe, Unsubscribe
+from peer.protocol.neighbour import Link
+from peer.protocol.settings import NodeSettings
+
+_MOST_PATIENCE_SECONDS = 600.0
+
+
+class Phase(StrEnum):
+    COMPUTING = "computing"
+    SAVING = "saving"
+    SUBSCRIBED = "subscribed"
+    IDLE = "idle"
+    FINISHED = "finished"  # has run its rounds, and only serves
+
+
+@dataclass(slots=True)
+class _Subscription:
+    number: int
+    neighbour: str
+    link: Link
+    progress_at: float
+
+
+class Node:
+    def __init__(self, neighbours: Iterable[str], settings: NodeSettings, rounds: int = 0) -> None:
+        self.rounds = rounds  # completed; the one in progress is `rounds + 1`
+        self.phase = Phase.COMPUTING
+        self.following: str | None = None
+        self._settings = settings
+        self._effects: list[Effect] = []
+        self.links = Links(settings, self._effects)
+        self._first_neighbours = tuple(neighbours)
+        self._instructions: list[object] = []
+        self._subscription: _Subscription | None = None
+        self._subscriptions = 0
+        self._unpublished: Stepped | None = None
+        self._has_work = False
+        self._has_news = False
+        self._save_at = inf
+
+    @property
+    def resting(self) -> bool:
+        return self.phase in (Phase.IDLE, Phase.FINISHED)
+
+    def handle(self, event: events.Event, now: float) -> list[Effect]:
+        self._apply(event, now)
+        self._drop_failed_subscription(now)
+        if self.resting and now >= self._save_at:
+            self._save()
+        elif self.phase is Phase.IDLE:
+            self._advance()
+        effects = self._effects.copy()
+        self._effects.clear()
+        return effects
+
+    def deadline(self) -> float:
+        return min(self.links.deadline(), self._stalls_at(), self._save_at if self.resting else inf)
+
+    def _apply(self, event: events.Event, now: float) -> None:
+        known = self.links.neighbours
+        match event:
+            case events.Received(name, message) if name in known:
+                self._receive(name, message, now)
+            case events.Computed(Stepped() as stepped):
+                self._stepped(stepped, now)
+            case events.Computed(Selected() as selected):
+                self._selected(selected, now)
+            case events.Served(name) if name in known:
+                self.links.served(event, now)
+            case events.Saved():
+                self._publish(now)
+            case events.TimerFired():
+                self._has_news |= self.links.expire(now)
+            case events.LinkOpened(name) if name in known:
+                self.links.opened(name, now)
+            case events.LinkClosed(name) if name in known:
+                self.links.closed(name)
+                self._has_news = True
+            case events.Instructed(instruction) if not self._finished():
+                self._instructions.append(instruction)
+            case events.NeighboursChanged(names):
+                self.links.set_neighbours(names, now)
+                self._has_news = True
+            case events.Started():
+                self.links.set_neighbours(self._first_neighbours, now)
+                self._step(ended=None, heard={})
+
+    def _receive(self, name: str, message: Message | None, now: float) -> None:
+        if (link := self.links.neighbours[name].link) is None:
+            return
+        self._has_news |= self.links.receive(name, link, message, now)
+        if (held := self._subscription) is None or held.link is not link:
+            return
+        if message is None:
+            held.progress_at = now
+        elif isinstance(message, Payload) and message.subscription == held.number:
+            self._subscription = None
+            neighbour = self.links.neighbours[name]
+            if now - held.progress_at < neighbour.patience / 4:
+                neighbour.patience = max(neighbour.patience / 2, self._settings.stall_seconds)
+            self._end_round({name: message.body})
+
+    def _advance(self) -> None:
+        """Takes the next step of a round, if there is reason to and nobody to wait for."""
+        summaries = self._of_this_round() if self._settings.lockstep else self._latest()
+        if summaries is None:
+            return
+        if self._settings.follows:
+            self._has_news = False
+            self._compute(Select(self.rounds + 1, self.links.reachable(), summaries))
+        else:
+            self._end_round(summaries)
+
+    def _latest(self) -> dict[str, bytes] | None:
+        links = {name: link for name, link in self.links.open_links().items() if link.summaries}
+        if self._settings.follows:
+            ready = self._has_news
+        else:
+            fresh = any(link.heard > link.considered for link in links.values())
+            ready = fresh or self._has_work or not self.links.reachable()
+        if not ready and not self._instructions:
+            return None
+        trusted = {name: link for name, link in links.items() if not link.suspect}
+        for link in trusted.values():
+            link.considered = link.heard
+        return {name: link.summaries[-1].body for name, link in trusted.items()}
+
+    def _of_this_round(self) -> dict[str, bytes] | None:
+        links, current = self.links.open_links(), self.rounds + 1
+        rounds = [link.summaries[-1].round for link in links.values() if link.summaries]
+        if max(rounds, default=0) > current + 1:
+            # The others went on while this agent was away, so it joins the round that they are in.
+            self.rounds = max(rounds) - 1
+            self._step(ended=None, heard={})
+            return None
+        summaries = {}
+        for name in self.links.reachable():
+            summary = links[name].summary_of(current) if name in links else None
+            if summary is not None:
+                summaries[name] = summary.body
+            elif not (name in links and links[name].skipped(current)):
+                return None
+        return summaries
+
+    def _selected(self, selected: Selected, now: float) -> None:
+        for name, state in self.links.neighbours.items():
+            state.divergence = selected.divergences.get(name, state.divergence)
+        name, self.phase = selected.neighbour, Phase.IDLE
+        if name is None:
+            if selected.has_work or self._instructions or self._settings.lockstep:
+                self._end_round({})
+            else:
+                self.following = None
+        elif (neighbour := self.links.neighbours.get(name)) and neighbour.link:
+            neighbour.selections += 1
+            self._subscriptions += 1
+            self._subscription = _Subscription(self._subscriptions, name, neighbour.link, now)
+            self.phase, self.following = Phase.SUBSCRIBED, name
+            request = Subscribe(self._subscriptions, self.rounds + 1, selected.request)
+            self.links.send(name, request, now)
+
+    def _stalls_at(self) -> float:
+        held = self._subscription
+        return held.progress_at + self.links.neighbours[held.neighbour].patience if held else inf
+
+    def _drop_failed_subscription(self, now: float) -> None:
+        if (held := self._subscription) is None:
+            return
+        neighbour = self.links.neighbours.get(held.neighbour)
+        if neighbour and neighbour.link is held.link:
+            if now < self._stalls_at():
+                return
+            neighbour.stalls += 1
+            neighbour.patience = min(2 * neighbour.patience, _MOST_PATIENCE_SECONDS)
+            held.link.suspect = True
+            self.links.send(held.neighbour, Unsubscribe(held.number), now)
+        self._subscription, self.following = None, None
+        self.phase, self._has_news = Phase.IDLE, True
+
+    def _end_round(self, heard: Mapping[str, bytes]) -> None:
+        self.rounds += 1
+        self._step(self.rounds, heard)
+
+    def _step(self, ended: int | None, heard: Mapping[str, bytes]) -> None:
+        begins = None if self._finished() else self.rounds + 1
+        self._compute(Step(ended, begins, self.links.reachable(), heard, tuple(self._instructions)))
+        self._instructions.clear()
+
+    def _stepped(self, stepped: Stepped, now: float) -> None:
+        self._has_work, self._has_news = stepped.has_work, True
+        self._unpublished = stepped
+        self._save_at = min(self._save_at, now + self._settings.save_seconds)
+        if now >= self._save_at or (stepped.published and stepped.published.save_first):
+            self._save()
+        else:
+            self._publish(now)
+
+    def _publish(self, now: float) -> None:
+        if self._unpublished is not None:
+            self.links.publish(self._unpublished.published, self.rounds + 1, now)
+            self._unpublished = None
+        self.phase = Phase.FINISHED if self._finished() else Phase.IDLE
+
+    def _finished(self) -> bool:
+        return self._settings.rounds is not None and self.rounds >= self._settings.rounds
+
+    def _save(self) -> None:
+        self.phase, self._save_at = Phase.SAVING, inf
+        self._effects.append(Save(self.rounds))
+
+    def _compute(self, job: Step | Select) -> None:
+        self.phase = Phase.COMPUTING
+        self._effects.append(Compute(job))

@@ -1,0 +1,1 @@
+"""Network folders, credentials and deployment files."""

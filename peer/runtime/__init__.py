@@ -1,0 +1,1 @@
+"""Agents on real sockets: gRPC, TLS, checkpoints, metrics and the launcher."""

@@ -1,0 +1,82 @@
+"""Files that are whole or absent after a power cut, and parcels as safetensors files."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from urllib.parse import quote
+from zlib import crc32
+
+import numpy as np
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+
+FORMAT = 1
+
+
+class NewerFormat(InvalidParcel):
+    pass
+
+
+def file_name(agent: str) -> str:
+    """An id as one harmless component of a path."""
+    return quote(agent, safe=" ").replace(".", "%2E")
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        draft.unlink(missing_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_parcel(path: Path, parcel: Parcel) -> None:
+    """The facts are JSON in the file's metadata. Raises OSError."""
+    from safetensors.numpy import save
+
+    facts = json.dumps(parcel.facts)
+    arrays = {name: np.asarray(array, order="C") for name, array in parcel.arrays.items()}
+    metadata = {"format": str(FORMAT), "facts": facts, "crc32": _checksum(facts, arrays)}
+    write_atomically(path, save(arrays, metadata))
+
+
+def read_parcel(path: Path) -> Parcel:
+    """Raises OSError or InvalidParcel."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError) as error:
+        raise InvalidParcel(f"it is damaged ({error})") from None
+    if metadata.get("format", str(FORMAT)) != str(FORMAT):
+        raise NewerFormat(f"it has format {metadata['format']}, and this release reads {FORMAT}")
+    facts = metadata.get("facts", "")
+    if metadata.get("crc32") != _checksum(facts, arrays):
+        raise InvalidParcel("it is damaged, or was not written by BayGO")
+    return Parcel(json.loads(facts), arrays)
+
+
+def _checksum(facts: str, arrays: dict[str, np.ndarray]) -> str:
+    checksum = crc32(facts.encode())
+    for name in sorted(arrays):
+        checksum = crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    return str(checksum)

@@ -1,0 +1,1 @@
+"""Generated stubs, the codec and chunking."""
