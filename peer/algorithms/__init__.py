@@ -1,0 +1,1 @@
+"""The rules for selecting and combining, and the one learner that runs them."""

@@ -1,0 +1,187 @@
+"""Algorithm 1 of the BayGO paper, and its baselines: a local update, then log-linear pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from peer.algorithms.reach import Reach
+from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Rule, Standing
+from peer.beliefs.family import Belief
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.config.network import Network
+from peer.data.rows import Rows
+from peer.errors import BaygoError
+from peer.models.posterior import Posterior
+from peer.seeds import generator
+
+B = TypeVar("B", bound=Belief)
+
+
+class UpdatingModel(Protocol[B]):
+    @property
+    def rows(self) -> int: ...
+
+    def prior(self) -> B: ...
+
+    def update(self, belief: B, round_number: int) -> B:
+        """Step 4: the posterior after this round's batch, with `belief` as the prior."""
+
+    def sketch(self, belief: B, round_number: int) -> B:
+        """The part of a belief that neighbours rank each other by."""
+
+    def posterior(self, belief: B) -> Posterior: ...
+
+
+class ConjugateModel(Protocol[B]):
+    def prior(self) -> B: ...
+
+    def update(self, belief: B, batch: Rows) -> B: ...
+
+    def posterior(self, belief: B) -> Posterior: ...
+
+
+@dataclass(frozen=True)
+class Batched(Generic[B]):
+    """Step 3 for a small model, whose summary is its whole belief. No `size` means all the rows."""
+
+    model: ConjugateModel[B]
+    data: Rows
+    size: int | None
+    seed: int
+    agent: str
+
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
+    def prior(self) -> B:
+        return self.model.prior()
+
+    def update(self, belief: B, round_number: int) -> B:
+        batch = self.data
+        if self.size is not None and self.size < self.rows:
+            random = generator(self.seed, self.agent, round_number, "batch")
+            batch = batch[random.choice(self.rows, self.size, replace=False)]
+        return self.model.update(belief, batch)
+
+    def sketch(self, belief: B, round_number: int) -> B:
+        return belief
+
+    def posterior(self, belief: B) -> Posterior:
+        return self.model.posterior(belief)
+
+
+class UniformPooling(Generic[B]):
+    """Equal weights on oneself and on every neighbour heard."""
+
+    def __init__(self, model: UpdatingModel[B], roster: Roster) -> None:
+        self._model = model
+        self._reach = Reach(roster)
+        self._pooled = self._updated = model.prior()
+        self._round = 0
+
+    def instruct(self, instruction: Instruction) -> None:
+        if not isinstance(instruction, Roster):
+            raise BaygoError("only the algorithm baygo takes more rows or a withdrawal")
+        self._reach.roster = instruction
+
+    def adapt(self, round: Round) -> int:
+        self._updated, self._round = self._model.update(self._pooled, round.number), round.number
+        return self._model.rows
+
+    def publish(self) -> Publication:
+        return Publication(self._whole(self._updated))
+
+    def read(self, neighbour: str, parcel: Parcel) -> tuple[B, frozenset[str]]:
+        return _unpack_like(self._pooled, parcel), self._reach.read(parcel)
+
+    def combine(self, round: Round, heard: Mapping[str, tuple[B, frozenset[str]]]) -> None:
+        beliefs = [self._updated, *(belief for belief, _ in heard.values())]
+        self._pooled = (
+            self._updated.pool(beliefs, self._weights(len(heard))) if heard else beliefs[0]
+        )
+        for _, reached in heard.values():
+            self._reach.add(reached)
+
+    def has_work(self, round: Round) -> bool:
+        return not round.reachable
+
+    def standing(self) -> Standing:
+        return Standing(
+            self._model.rows, self._reach.missing, estimates=self.posterior().estimates()
+        )
+
+    def posterior(self) -> Posterior:
+        return self._model.posterior(self._pooled)
+
+    def state(self) -> Parcel:
+        return self._whole(self._pooled)
+
+    def restore(self, state: Parcel) -> None:
+        self._pooled, reached = self.read("", state)
+        self._reach.add(reached)
+
+    def _whole(self, belief: B) -> Parcel:
+        return belief.pack() | self._reach.pack()
+
+    def _weights(self, heard: int) -> list[float]:
+        return [1 / (heard + 1)] * (heard + 1)
+
+
+class Alone(UniformPooling[B]):
+    """No collaboration: nothing is published."""
+
+    def publish(self) -> Publication:
+        return Publication(Parcel())
+
+    def read(self, neighbour: str, parcel: Parcel) -> Any:
+        return None if neighbour else super().read(neighbour, parcel)
+
+    def combine(self, round: Round, heard: Mapping[str, Any]) -> None:
+        super().combine(round, {})
+
+    def has_work(self, round: Round) -> bool:
+        return True
+
+
+class PaperPooling(UniformPooling[B]):
+    """Eq. 14: `delta` on oneself and the rest on the neighbour with the highest KL."""
+
+    fair = False
+
+    def __init__(self, model: UpdatingModel[B], roster: Roster, delta: float) -> None:
+        super().__init__(model, roster)
+        self._delta = delta
+
+    def publish(self) -> Publication:
+        whole = self._whole(self._updated)
+        self._sketch = self._model.sketch(self._updated, self._round)
+        return Publication(self._sketch.pack(), lambda neighbour, request: whole)
+
+    def appraise(self, neighbour: str, summary: Parcel) -> Offer:
+        return Offer(self._sketch.kl(_unpack_like(self._sketch, summary)))
+
+    def request(self, neighbour: str, summary: Parcel) -> Parcel:
+        return Parcel()
+
+    def _weights(self, heard: int) -> list[float]:
+        return [self._delta, 1 - self._delta]
+
+
+def pooling_rule(model: UpdatingModel[B], network: Network, roster: Roster) -> Rule:
+    if network.algorithm == "baygo-paper":
+        return PaperPooling(model, roster, network.delta)
+    return Alone(model, roster) if network.algorithm == "alone" else UniformPooling(model, roster)
+
+
+def _unpack_like(own: B, parcel: Parcel) -> B:
+    for name, array in own.pack().arrays.items():
+        parcel.array(name, array.shape, array.dtype.type)
+    belief = own.unpack(parcel)
+    try:
+        own.kl(belief)
+    except ValueError as error:
+        raise InvalidParcel("its covariance is not positive definite") from error
+    return belief

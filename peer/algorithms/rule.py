@@ -1,0 +1,123 @@
+"""What the one learner asks of an algorithm.
+
+A round is adapt, publish, select, combine. A `FollowingRule` takes the payload of one neighbour a
+round. Any other `Rule` hears all: its summary is all that it has to say, and `combine` gets the
+latest summary of every live neighbour.
+
+All methods run on the agent's one compute thread, except `Publication.payload`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from peer.beliefs.parcel import Parcel
+from peer.data.rows import Rows
+from peer.models.posterior import Estimate, Posterior
+
+
+@dataclass(frozen=True)
+class Roster:
+    """One agent's place in the network. All the tuples are sorted."""
+
+    me: str
+    neighbours: tuple[str, ...]
+    members: tuple[str, ...]
+    removed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """The site's order to take its rows out of every posterior, for good."""
+
+
+# What reaches an agent from its own site.
+Instruction = Rows | Roster | Withdrawal
+
+
+@dataclass(frozen=True)
+class Round:
+    """`number` starts at 1. `reachable` holds the neighbours that are up or may yet start."""
+
+    number: int
+    reachable: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Publication:
+    """A snapshot for the neighbours. It must not change when the rule learns on.
+
+    `payload(neighbour, request)` runs on the serving thread, one call at a time, while the compute
+    thread may be adapting. It raises InvalidParcel for a bad request. Its answer may be lost.
+    """
+
+    summary: Parcel
+    payload: Callable[[str, Parcel], Parcel] | None = None
+    save_first: bool = False
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A neighbour's news. The highest `kl * weight` is followed; an unknown KL ranks last."""
+
+    kl: float | None
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where a rule stands, for reports and metrics. Read every round, so it must be cheap."""
+
+    rows: int  # of this site, in use
+    missing: tuple[str, ...]  # members whose data has not reached this agent
+    pending: bool = False  # local work remains before the result is final
+    agreement: str = ""  # if not empty, equal on agents that hold the same posterior
+    left_out: Mapping[str, int] = field(default_factory=dict)  # rows, by reason
+    estimates: Mapping[str, Estimate] = field(default_factory=dict)
+    quality: Mapping[str, float] = field(default_factory=dict)  # few, fixed names
+    notes: tuple[str, ...] = ()  # sentences for the user
+
+
+class Rule(Protocol):
+    def instruct(self, instruction: Instruction) -> None:
+        """Takes more rows, a new roster or a withdrawal. Raises BaygoError if it cannot."""
+
+    def adapt(self, round: Round) -> int:
+        """The local update. Returns the rows processed, which drive the simulator's clock."""
+
+    def publish(self) -> Publication | None:
+        """Called after every `adapt`. None when the neighbours need not be told anything new."""
+
+    def read(self, neighbour: str, parcel: Parcel) -> Any:
+        """Checks and decodes one input of `combine`. Raises InvalidParcel, changing nothing."""
+
+    def combine(self, round: Round, heard: Mapping[str, Any]) -> None:
+        """Ends a round with what `read` returned, in neighbour order. `heard` may be empty."""
+
+    def has_work(self, round: Round) -> bool:
+        """Whether an asynchronous agent should go on to another round without any news."""
+
+    def standing(self) -> Standing: ...
+
+    def posterior(self) -> Posterior | None:
+        """What this agent would answer with now; None while it knows of no rows."""
+
+    def state(self) -> Parcel:
+        """What a checkpoint must hold."""
+
+    def restore(self, state: Parcel) -> None:
+        """Called before the first round. Raises InvalidParcel, changing nothing."""
+
+
+@runtime_checkable
+class FollowingRule(Rule, Protocol):
+    # Whether a neighbour with news is taken after being passed over for 2 x degree rounds.
+    fair: bool
+
+    def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
+        """None when the neighbour has nothing new. Raises InvalidParcel."""
+
+    def request(self, neighbour: str, summary: Parcel) -> Parcel:
+        """What to ask of the chosen neighbour, whose summary was just appraised."""

@@ -1,0 +1,1 @@
+"""From settings to sites, rules and learners, for the simulator and the runtime alike."""

@@ -1,0 +1,97 @@
+"""How a run ended, and what each agent had by then."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from peer.assembly.plan import Plan
+from peer.assembly.reports import AgentReport, Ending, coefficients_of, finite, is_complete
+from peer.models.discrete import DiscretePosterior
+from peer.models.posterior import Posterior
+
+# Called now and then during a run with the seconds so far and the latest reports.
+Watcher = Callable[[float, Mapping[str, AgentReport]], None]
+
+
+@dataclass(frozen=True)
+class AgentOutcome:
+    report: AgentReport
+    posterior: Posterior | None
+    test: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    ending: Ending
+    seconds: float
+    bytes: int
+    agents: Mapping[str, AgentOutcome]
+
+    @property
+    def complete(self) -> bool:
+        reports = {name: agent.report for name, agent in self.agents.items()}
+        in_time = self.ending is not Ending.TIMEOUT
+        return in_time and is_complete(self.plan.network.members, reports)
+
+    @property
+    def missing(self) -> list[str]:
+        """Members that gave no result, or whose data has not reached every agent."""
+        lacking = {name for agent in self.agents.values() for name in agent.report.missing}
+        return [
+            name for name in self.plan.network.members if name in lacking or name not in self.agents
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        told = (note for agent in self.agents.values() for note in agent.report.notes)
+        return list(dict.fromkeys([*self.plan.notes, *told]))
+
+    def shortfall(self) -> str | None:
+        """Why the result is not complete, as a sentence."""
+        if self.complete:
+            return None
+        cause = {
+            Ending.TIMEOUT: f"The run timed out after {self.plan.network.timeout:g} s",
+            Ending.ROUNDS: "The rounds ran out",
+            Ending.ACCURACY: "The accuracy was reached",
+        }.get(self.ending, "The run came to rest")
+        if missing := self.missing:
+            more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
+            return f"{cause} with {', '.join(missing[:20])}{more} missing at some agents."
+        return f"{cause} before the agents had settled."
+
+    def as_json(self) -> dict[str, Any]:
+        network = self.plan.network
+        whole = {
+            "complete": self.complete,
+            "seconds": self.seconds,
+            "bytes": self.bytes,
+            "ending": self.ending.value,
+            "model": network.model,
+            "algorithm": network.algorithm,
+            "missing": self.missing,
+            "notes": self.notes,
+            "agents": [_agent_json(agent) for agent in self.agents.values()],
+        }
+        return dict(finite(whole))
+
+
+def _agent_json(agent: AgentOutcome) -> dict[str, Any]:
+    report, posterior = agent.report, agent.posterior
+    described: dict[str, Any] = {
+        "id": report.id,
+        "rows": report.rows,
+        "rounds": report.rounds,
+        "bytes": report.bytes,
+        "left_out": report.left_out,
+        "missing": report.missing,
+        "followed": {name: each.selections for name, each in report.neighbours.items()},
+        "coefficients": coefficients_of(posterior.estimates()) if posterior else {},
+        "quality": report.quality,
+    }
+    if isinstance(posterior, DiscretePosterior):
+        described["hypotheses"] = posterior.probabilities
+    return described | ({"test": agent.test} if agent.test else {})

@@ -1,0 +1,112 @@
+"""One agent's node and learner, as both the simulator and the runtime drive them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from peer.algorithms.learner import Learner, LearnerSettings
+from peer.algorithms.rule import Roster
+from peer.assembly.catalogue import family_of
+from peer.assembly.plan import Plan
+from peer.assembly.reports import AgentReport, NeighbourReport, coefficients_of
+from peer.beliefs.parcel import Parcel
+from peer.data.rows import Labels
+from peer.protocol.neighbour import Neighbour
+from peer.protocol.node import Node
+from peer.protocol.settings import NodeSettings
+
+
+class Participant:
+    def __init__(
+        self, plan: Plan, roster: Roster, timing: NodeSettings, factory: Any = None
+    ) -> None:
+        network, self.id = plan.network, roster.me
+        self._network, self._site = network, plan.sites[self.id]
+        # Rows that could not be used, by reason. Streams add to it.
+        self.left_out = dict(self._site.left_out)
+        self.learner = Learner(
+            family_of(network).build_rule(network, self._site, roster, factory),
+            LearnerSettings(
+                agent=self.id,
+                seed=network.seed,
+                random_selection=network.selection == "random",
+                max_message_bytes=network.max_message_bytes,
+                test=plan.test,
+                until_accuracy=network.until_accuracy,
+            ),
+        )
+        lockstep = network.algorithm != "baygo" if network.lockstep is None else network.lockstep
+        self.settings = replace(
+            timing, follows=self.learner.follows, lockstep=lockstep, rounds=network.rounds
+        )
+        self.node = Node(roster.neighbours, self.settings)
+
+    def specification(self) -> str:
+        """All that must be equal for two agents to be learning the same thing."""
+        network, rows = self._network, self._site.rows
+        columns = {**rows.features, f"target {network.target}": rows.target}
+        kinds = {
+            name.casefold(): "categorical" if isinstance(column, Labels) else "numeric"
+            for name, column in columns.items()
+        }
+        # Each view of a social network has columns of its own.
+        shared = {"network": network.name, "algorithm": network.algorithm}
+        if network.algorithm != "social":
+            shared |= {"model": network.model or ""}
+            shared |= {
+                f"column {name}".replace("column target ", "target "): kind
+                for name, kind in kinds.items()
+            }
+        fixed = {} if network.keeps_evidence else network.model_dump(include={"levels", "classes"})
+        particular = family_of(network).specification(network, self._site)
+        whole = {**shared, **fixed, **particular, "lockstep": self.settings.lockstep}
+        return json.dumps(whole, sort_keys=True)
+
+    def state(self, rounds: int) -> Parcel:
+        return self.learner.rule.state().under("rule") | Parcel({"rounds": rounds})
+
+    def restore(self, state: Parcel) -> None:
+        """Before the node is started. Raises InvalidParcel."""
+        rounds = state.fact("rounds", int)
+        self.learner.rule.restore(state.part("rule"))
+        self.node.rounds = rounds
+
+    def report(self) -> AgentReport:
+        node, learner = self.node, self.learner
+        standing, problem = learner.standing, learner.diverged
+        left_out = dict(self.left_out)
+        for reason, count in standing.left_out.items():
+            left_out[reason] = left_out.get(reason, 0) + count
+        return AgentReport(
+            id=self.id,
+            rows=standing.rows,
+            rounds=node.rounds,
+            phase=node.phase.value,
+            following=node.following,
+            published=node.links.sequence,
+            missing=standing.missing,
+            pending=standing.pending or problem is not None,
+            agreement=standing.agreement,
+            passed=learner.passed is not None,
+            left_out=left_out,
+            coefficients=coefficients_of(standing.estimates),
+            quality=dict(standing.quality),
+            notes=standing.notes + ((problem,) if problem else ()),
+            neighbours={
+                name: self._about(name, each) for name, each in node.links.neighbours.items()
+            },
+        )
+
+    def _about(self, name: str, neighbour: Neighbour) -> NeighbourReport:
+        rejections = self.learner.rejections
+        return NeighbourReport(
+            state=neighbour.liveness.value,
+            kl=neighbour.divergence,
+            selections=neighbour.selections,
+            stalls=neighbour.stalls,
+            considered=neighbour.link.considered if neighbour.link else 0,
+            rejected=rejections.counts[name],
+            problem=rejections.reasons.get(name),
+        )

@@ -1,0 +1,120 @@
+"""What agents say about themselves, and what a run's end is judged from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import isfinite
+from typing import Any
+
+from peer.config.network import Network
+from peer.models.posterior import Estimate
+
+
+@dataclass
+class NeighbourReport:
+    state: str
+    kl: float | None  # when it last had news
+    selections: int
+    stalls: int
+    considered: int  # the newest of its summaries that has been weighed
+    rejected: int
+    problem: str | None
+    bytes: int = 0  # sent to it
+
+
+@dataclass
+class AgentReport:
+    id: str
+    rows: int
+    rounds: int
+    phase: str
+    following: str | None
+    published: int  # summaries so far
+    missing: tuple[str, ...]
+    pending: bool
+    agreement: str
+    passed: bool  # has had the accuracy asked for
+    left_out: dict[str, int]
+    coefficients: dict[str, dict[str, float | None]]
+    quality: dict[str, float]
+    notes: tuple[str, ...]
+    neighbours: dict[str, NeighbourReport] = field(default_factory=dict)
+
+    @property
+    def bytes(self) -> int:
+        return sum(neighbour.bytes for neighbour in self.neighbours.values())
+
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars)
+
+    @classmethod
+    def from_json(cls, text: str) -> AgentReport:
+        keys = json.loads(text)
+        neighbours = {name: NeighbourReport(**each) for name, each in keys["neighbours"].items()}
+        lists = {key: tuple(keys[key]) for key in ("missing", "notes")}
+        return cls(**{**keys, **lists, "neighbours": neighbours})
+
+
+def finite(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(each) for each in value]
+    return None if isinstance(value, float) and not isfinite(value) else value
+
+
+def coefficients_of(estimates: Mapping[str, Estimate]) -> dict[str, dict[str, float | None]]:
+    return {name: {"mean": each.mean, "sd": each.sd} for name, each in estimates.items()}
+
+
+class Ending(StrEnum):
+    CONVERGED = "converged"
+    ROUNDS = "rounds"
+    ACCURACY = "accuracy"
+    STUCK = "stuck"  # nothing more will happen, and something is missing
+    TIMEOUT = "timeout"
+
+
+def is_complete(members: Collection[str], reports: Mapping[str, AgentReport]) -> bool:
+    """Whether every member's evidence has reached every agent, and no refresh is pending."""
+    return (
+        len(reports) == len(members)
+        and not any(report.missing or report.pending for report in reports.values())
+        and len({report.agreement for report in reports.values()}) == 1
+    )
+
+
+def judge(
+    network: Network, reports: Mapping[str, AgentReport], gone: Collection[str] = ()
+) -> Ending | None:
+    """Why a run is over, or None while it is not. Agents in `gone` will not come back."""
+    if len(reports) + len(gone) < len(network.members):
+        return None
+    everyone = reports.values()
+    if network.until_accuracy is not None and not gone and all(each.passed for each in everyone):
+        return Ending.ACCURACY
+    complete = is_complete(network.members, reports)
+    # Agents in lockstep never rest, so without a limit on rounds they are done once complete.
+    if complete and (network.keeps_evidence or (network.lockstep and network.rounds is None)):
+        return Ending.CONVERGED
+    if not all(_rests(report, reports) for report in everyone):
+        return None
+    if not gone and any(report.phase == "finished" for report in everyone):
+        return Ending.ROUNDS
+    return Ending.CONVERGED if complete else Ending.STUCK
+
+
+def _rests(report: AgentReport, reports: Mapping[str, AgentReport]) -> bool:
+    """Idle, having weighed all that its neighbours have published: nothing is left to wake it."""
+    if report.phase != "idle":
+        return report.phase == "finished"
+    return all(
+        neighbour.state == "up" and neighbour.considered == reports[name].published
+        if name in reports
+        else neighbour.state == "down"
+        for name, neighbour in report.neighbours.items()
+    )

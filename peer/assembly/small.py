@@ -1,0 +1,143 @@
+"""Rules for the small models: linear, logistic, Poisson and discrete."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from peer.algorithms.evidence import EvidenceRule
+from peer.algorithms.pooling import Batched, ConjugateModel, pooling_rule
+from peer.algorithms.rule import Roster, Rule
+from peer.config.network import Network
+from peer.data.rows import Labels, Rows, Site
+from peer.errors import BaygoError
+from peer.models.design import Feature, Layout
+from peer.models.discrete import Discrete, Hypotheses
+from peer.models.evidence import EvidenceModel
+from peer.models.generalised import Generalised
+from peer.models.linear import Linear, LinearUpdates
+
+PRELOAD: tuple[str, ...] = ()
+
+# A record grows with the square of this: 4 MB at the limit.
+MOST_COEFFICIENTS = 1000
+_LARGEST_VALUE = 1e40
+# The paper's settings for body fat. It states no noise.
+_PAPER_NOISE, _PAPER_PRIOR_VARIANCE, _PAPER_ROUNDS = 1.0, 0.5, 100
+
+
+def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
+    if isinstance(network.hypotheses, Path):
+        network = network.changed(hypotheses=_read_hypotheses(network.hypotheses))
+    if (network.model == "discrete") != bool(network.hypotheses):
+        raise BaygoError("--model discrete and --hypotheses, a table with one a row, go together")
+    if network.algorithm != "baygo":
+        if network.model not in ("linear", "discrete"):
+            raise BaygoError(f"{network.algorithm} takes a linear, discrete or neural model")
+        network = network.changed(rounds=network.rounds or _PAPER_ROUNDS)
+    elif network.prior_variance is not None and (
+        network.noise is None or network.model != "linear"
+    ):
+        raise BaygoError("--prior-variance needs --model linear with its --noise")
+    if network.noise is not None and network.model in ("logistic", "poisson"):
+        raise BaygoError(f"a {network.model} model has no --noise")
+    for site in sites.values():
+        try:
+            check_rows(network, site.rows)
+        except BaygoError as error:
+            raise BaygoError(f"{site.source or 'the data'} (site {site.id}): {error}") from None
+    return network
+
+
+def check_rows(network: Network, rows: Rows) -> None:
+    """Refuses rows that the model could not take, before they are stored."""
+    target = network.target
+    for name, column in (*rows.features.items(), (target, rows.target)):
+        if isinstance(column, np.ndarray) and column.ndim > 1:
+            raise BaygoError(f"{name} holds arrays, which need --model mlp or a module of your own")
+        if (
+            isinstance(column, np.ndarray)
+            and max(column.max(initial=0), -column.min(initial=0.0)) > _LARGEST_VALUE
+        ):
+            raise BaygoError(f"{name} holds a number beyond {_LARGEST_VALUE:g}")
+    if isinstance(rows.target, Labels) and network.model in ("linear", "poisson"):
+        raise BaygoError(
+            f"{target} is categorical, so the model must be logistic, not {network.model}"
+        )
+    if network.model == "poisson":
+        counts = np.asarray(rows.target)
+        if len(odd := counts[(counts < 0) | (counts % 1 != 0)]):
+            raise BaygoError(f"a poisson model needs counts, but {target} holds {odd[0]:g}")
+    if network.model == "discrete":
+        _hypotheses(network, rows).log_likelihood(rows)
+        return
+    classes = len(rows.target.levels) if isinstance(rows.target, Labels) else 2
+    if (size := (len(Layout.of(rows).terms) + 1) * (classes - 1)) > MOST_COEFFICIENTS:
+        many = f" ({target} has {classes} classes)" if classes > 2 else ""
+        raise BaygoError(
+            f"the model would have {size:,} coefficients{many}; the limit is {MOST_COEFFICIENTS:,}"
+        )
+
+
+def specification(network: Network, site: Site) -> dict[str, Any]:
+    keys = {"noise", "prior_variance", "hypotheses", "half_life"}
+    return network.model_dump(mode="json", include=keys)
+
+
+def build_rule(
+    network: Network, site: Site, roster: Roster, factory: Callable[[], EvidenceModel] | None = None
+) -> Rule:
+    if network.algorithm == "baygo":
+        model = factory() if factory else _evidence_model(network, site.rows)
+        return EvidenceRule(model, site.rows, roster, network.min_rows)
+    updates = _conjugate_model(network, site.rows)
+    batched = Batched(updates, site.rows, network.batch, network.seed, site.id)
+    return pooling_rule(batched, network, roster)
+
+
+def fixed_layout(network: Network, rows: Rows) -> Layout:
+    """With the levels in the network's settings, and features in an order that all sites share."""
+    features = []
+    for name in sorted(rows.features, key=str.casefold):
+        if isinstance(rows.features[name], Labels) and name not in network.levels:
+            raise BaygoError(f"{network.algorithm} needs the levels of {name} in the network file")
+        features.append(Feature(name, network.levels.get(name)))
+    return Layout(tuple(features))
+
+
+def _evidence_model(network: Network, rows: Rows) -> EvidenceModel:
+    if network.model == "discrete":
+        return Discrete(_hypotheses(network, rows), network.half_life)
+    # Levels come from the records alone, so that all agents have the same.
+    layout = Layout.of(rows[:0])
+    if network.model == "linear":
+        return Linear(layout, network.noise, network.prior_variance, network.half_life)
+    return Generalised(layout, network.model == "poisson", network.half_life)
+
+
+def _conjugate_model(network: Network, rows: Rows) -> ConjugateModel[Any]:
+    if network.model == "discrete":
+        return Discrete(_hypotheses(network, rows))
+    prior_variance = network.prior_variance or _PAPER_PRIOR_VARIANCE
+    return LinearUpdates(fixed_layout(network, rows), network.noise or _PAPER_NOISE, prior_variance)
+
+
+def _hypotheses(network: Network, rows: Rows) -> Hypotheses:
+    assert isinstance(network.hypotheses, dict)
+    return Hypotheses.about(rows, network.hypotheses, network.noise)
+
+
+def _read_hypotheses(path: Path) -> dict[str, dict[str, float]]:
+    from peer.data.sources import number, read_text_table
+
+    hypotheses: dict[str, dict[str, float]] = {}
+    for row in read_text_table(path, expected=("name",)):
+        if (name := row.pop("name")) in hypotheses:
+            raise BaygoError(f"{path} has two hypotheses named {name!r}")
+        hypotheses[name] = {
+            key: number(text, f"{path}, {name}, {key}") for key, text in row.items()
+        }
+    return hypotheses

@@ -1,0 +1,196 @@
+"""From rows to a design matrix, with terms keyed by column and level name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.rows import Column, Labels, Rows, merge_levels
+from peer.errors import BaygoError
+
+# Rows are turned into matrices this many numbers at a time, so memory does not grow with them.
+_BLOCK_NUMBERS = 1 << 18
+
+
+class UnknownLevel(BaygoError):
+    def __init__(self, column: str, level: str, known: tuple[str, ...]) -> None:
+        super().__init__(f"the model has seen no rows in which {column} is {level!r}")
+        self.column = column
+        self.known = known
+
+
+class Feature(NamedTuple):
+    name: str
+    levels: tuple[str, ...] | None  # None for a number
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One term for each numeric feature and one for every level of each categorical feature."""
+
+    features: tuple[Feature, ...]
+
+    @classmethod
+    def of(cls, rows: Rows) -> Layout:
+        """Levels without rows are left out, so that their names are not told to anyone."""
+        return cls(
+            tuple(
+                Feature(name, used_levels(column) if isinstance(column, Labels) else None)
+                for name, column in rows.features.items()
+            )
+        )
+
+    def to_json(self) -> list[Any]:
+        return [[name, None if levels is None else list(levels)] for name, levels in self.features]
+
+    @classmethod
+    def from_json(cls, value: Any) -> Layout:
+        try:
+            layout = cls(
+                tuple(
+                    Feature(name, None if levels is None else tuple(levels))
+                    for name, levels in value
+                )
+            )
+            if len(layout.kinds) == len(value) and len(layout.keys) == len(layout.terms):
+                return layout
+        except (TypeError, ValueError, AttributeError):
+            pass
+        raise InvalidParcel("the list of features is malformed")
+
+    @cached_property
+    def _parts(self) -> list[tuple[str, str | None]]:
+        return [(name, level) for name, levels in self.features for level in _or_none(levels)]
+
+    @cached_property
+    def terms(self) -> tuple[str, ...]:
+        return tuple(name if level is None else f"{name}={level}" for name, level in self._parts)
+
+    @cached_property
+    def keys(self) -> dict[tuple[str, str | None], int]:
+        """Each term's position, under a key that ignores letter case."""
+        return {
+            (name.casefold(), None if level is None else level.casefold()): position
+            for position, (name, level) in enumerate(self._parts)
+        }
+
+    @cached_property
+    def kinds(self) -> dict[str, bool]:
+        return {name.casefold(): levels is not None for name, levels in self.features}
+
+    @cached_property
+    def numeric(self) -> np.ndarray:
+        return np.array([level is None for _, level in self._parts], dtype=bool)
+
+    @cached_property
+    def references(self) -> np.ndarray:
+        """Which terms are the first level of their feature, and so part of the intercept."""
+        first = {(name, levels[0]) for name, levels in self.features if levels}
+        return np.array([part in first for part in self._parts], dtype=bool)
+
+    def positions_in(self, wider: Layout) -> np.ndarray:
+        return _positions(self, wider)
+
+    def widened(self, others: Sequence[Layout]) -> Layout:
+        """These features, with the levels of `others`, which have the same features."""
+        return _widened(self, tuple(others))
+
+    def matrix(self, rows: Rows) -> np.ndarray:
+        """Shape (rows, terms)."""
+        matrix, start = np.zeros((len(rows), len(self.terms)), order="F"), 0
+        for name, levels in self.features:
+            column = feature_of(rows, name)
+            if isinstance(column, Labels):
+                positions = column.positions(levels or ())
+                if (unknown := positions < 0).any():
+                    raise UnknownLevel(name, column.levels[column.codes[unknown][0]], levels or ())
+                matrix[np.arange(len(rows)), start + positions] = 1
+            else:
+                matrix[:, start] = column
+            start += len(_or_none(levels))
+        return matrix
+
+
+def _or_none(levels: tuple[str, ...] | None) -> Sequence[str | None]:
+    return [None] if levels is None else levels
+
+
+def feature_of(rows: Rows, name: str) -> Column:
+    if name in rows.features:
+        return rows.features[name]
+    return {key.casefold(): column for key, column in rows.features.items()}[name.casefold()]
+
+
+def used_levels(column: Labels) -> tuple[str, ...]:
+    used = [level for level, count in zip(column.levels, column.counts(), strict=True) if count]
+    return merge_levels([used])
+
+
+@lru_cache(maxsize=1024)
+def _positions(layout: Layout, wider: Layout) -> np.ndarray:
+    return np.array([wider.keys[key] for key in layout.keys], dtype=np.intp)
+
+
+@lru_cache(maxsize=256)
+def _widened(layout: Layout, others: tuple[Layout, ...]) -> Layout:
+    known: dict[str, list[tuple[str, ...]]] = {name: [] for name in layout.kinds}
+    for other in others:
+        for name, levels in other.features:
+            known[name.casefold()].append(levels or ())
+    return Layout(
+        tuple(
+            Feature(name, None if levels is None else merge_levels(known[name.casefold()]))
+            for name, levels in layout.features
+        )
+    )
+
+
+def blocks(count: int, width: int) -> Iterator[slice]:
+    size = max(_BLOCK_NUMBERS // max(width, 1), 256)
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+@dataclass(frozen=True)
+class Design:
+    """An intercept and the `kept` terms, each less its `centre`.
+
+    Centring keeps a feature such as a timestamp from drowning the intercept in rounding error.
+    """
+
+    layout: Layout
+    kept: np.ndarray  # positions in the layout
+    centre: np.ndarray  # one for each kept term
+
+    @classmethod
+    def whole(cls, layout: Layout, centre: np.ndarray | None = None) -> Design:
+        width = len(layout.terms)
+        return cls(layout, np.arange(width), np.zeros(width) if centre is None else centre)
+
+    @cached_property
+    def terms(self) -> tuple[str, ...]:
+        names = (self.layout.terms[position] for position in self.kept.tolist())
+        return ("intercept", *(f"column {name}" if name == "intercept" else name for name in names))
+
+    def matrix(self, rows: Rows) -> np.ndarray:
+        """Shape (rows, 1 + kept)."""
+        matrix = np.ones((len(rows), len(self.terms)), order="F")
+        np.subtract(self.layout.matrix(rows)[:, self.kept], self.centre, out=matrix[:, 1:])
+        return matrix
+
+    def pack(self) -> Parcel:
+        return Parcel(
+            {"features": self.layout.to_json()}, {"kept": self.kept, "centre": self.centre}
+        )
+
+    @classmethod
+    def unpack(cls, parcel: Parcel) -> Design:
+        layout = Layout.from_json(parcel.fact("features", list))
+        kept = parcel.array("kept", (None,), np.int64)
+        if not ((kept >= 0) & (kept < len(layout.terms))).all():
+            raise InvalidParcel("kept names a term that does not exist")
+        return cls(layout, kept, parcel.array("centre", kept.shape))

@@ -1,0 +1,189 @@
+"""Beliefs over a finite set of named hypotheses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from peer.beliefs.categorical import Categorical
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.rows import Labels, Rows
+from peer.errors import BaygoError
+from peer.models.design import Design, Feature, Layout, blocks
+from peer.models.evidence import Evidence, Fit, Groups
+from peer.models.moments import fading, row_weights
+from peer.models.posterior import Classes, Estimate, Numbers, Prediction
+
+# An outcome that a hypothesis rules out counts as this unlikely, which keeps beliefs finite.
+_IMPOSSIBLE = 1e-300
+
+
+@dataclass(frozen=True)
+class Hypotheses:
+    """A row of `table` for each name.
+
+    With `noise`, a row is a line: the intercept, then a slope for each feature in `columns`.
+    Without, it is the probability of each class in `columns`.
+    """
+
+    names: tuple[str, ...]
+    columns: tuple[str, ...]
+    table: np.ndarray
+    noise: float | None
+
+    @classmethod
+    def about(
+        cls, rows: Rows, given: Mapping[str, Mapping[str, float]], noise: float | None
+    ) -> Hypotheses:
+        """Checks what the user gave against the columns of `rows`."""
+        names = tuple(sorted(given))
+        if isinstance(rows.target, Labels):
+            columns, noise = tuple(sorted({key for name in names for key in given[name]})), None
+            table = np.array([[given[name].get(key, 0.0) for key in columns] for name in names])
+            for name, row in zip(names, table, strict=True):
+                if row.min() < 0 or abs(row.sum() - 1) > 1e-3:
+                    raise BaygoError(f"the probabilities of hypothesis {name} do not sum to 1")
+            return cls(names, columns, table / table.sum(axis=1, keepdims=True), None)
+        if noise is None:
+            raise BaygoError("hypotheses about a numeric target need --noise, the sd of its noise")
+        if words := [name for name, column in rows.features.items() if isinstance(column, Labels)]:
+            raise BaygoError(f"hypotheses need numeric features, and {words[0]} is categorical")
+        wanted = [name.casefold() for name in ("intercept", *rows.features)]
+        lines = [{key.casefold(): value for key, value in given[name].items()} for name in names]
+        for name, line in zip(names, lines, strict=True):
+            if line.keys() != set(wanted):
+                raise BaygoError(
+                    f"hypothesis {name} gives {', '.join(given[name])}, but it must give "
+                    f"{', '.join(['intercept', *rows.features])}"
+                )
+        table = np.array([[line[key] for key in wanted] for line in lines])
+        return cls(names, tuple(rows.features), table, noise)
+
+    def means(self, rows: Rows) -> np.ndarray:
+        """What each line predicts: shape (rows, hypotheses)."""
+        design = Design.whole(Layout(tuple(Feature(name, None) for name in self.columns)))
+        means: np.ndarray = design.matrix(rows) @ self.table.T
+        return means
+
+    def log_likelihood(self, rows: Rows, half_life: float | None = None) -> np.ndarray:
+        total, weights = np.zeros(len(self.names)), row_weights(len(rows), half_life)
+        for block in blocks(len(rows), len(self.names)):
+            total += weights[block] @ self._log_likelihoods(rows[block])
+        return total
+
+    def _log_likelihoods(self, rows: Rows) -> np.ndarray:
+        if isinstance(rows.target, Labels):
+            positions = rows.target.positions(self.columns)
+            if (positions < 0).any():
+                level = rows.target.levels[rows.target.codes[positions < 0][0]]
+                raise BaygoError(f"no hypothesis gives a probability for the outcome {level!r}")
+            return np.log(np.maximum(self.table.T[positions], _IMPOSSIBLE))
+        assert rows.target is not None and self.noise is not None
+        residuals: np.ndarray = (rows.target[:, None] - self.means(rows)) / self.noise
+        return -(residuals**2) / 2
+
+
+@dataclass(frozen=True)
+class DiscretePosterior:
+    hypotheses: Hypotheses
+    belief: Categorical
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        return dict(zip(self.hypotheses.names, self.belief.probabilities.tolist(), strict=True))
+
+    def estimates(self) -> dict[str, Estimate]:
+        """The mean and sd, over the hypotheses, of each number that they state."""
+        columns, table = self.hypotheses.columns, self.hypotheses.table
+        names = columns if self.hypotheses.noise is None else ("intercept", *columns)
+        means = self.belief.probabilities @ table
+        sds = np.sqrt(self.belief.probabilities @ (table - means) ** 2)
+        return dict(zip(names, map(Estimate, means.tolist(), sds.tolist()), strict=True))
+
+    def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
+        weights, noise = self.belief.probabilities, self.hypotheses.noise
+        if noise is None:
+            probabilities = np.tile(weights @ self.hypotheses.table, (len(rows), 1))
+            return Classes(self.hypotheses.columns, probabilities)
+        likely = weights > 1e-12
+        means, weights = self.hypotheses.means(rows)[:, likely], weights[likely]
+        mean = means @ weights
+        sd = np.sqrt((means - mean[:, None]) ** 2 @ weights + noise**2)
+        lower, upper = (_quantile(means, weights, noise, (1 + p) / 2) for p in (-level, level))
+        return Numbers(mean, sd, lower, upper)
+
+    def summary(self) -> Parcel:
+        return self.belief.pack()
+
+    def kl(self, summary: Parcel) -> float:
+        summary.array("log_probabilities", (len(self.hypotheses.names),))
+        return self.belief.kl(Categorical.unpack(summary))
+
+    def pack(self) -> Parcel:
+        given = self.hypotheses
+        facts = {"names": list(given.names), "columns": list(given.columns), "noise": given.noise}
+        return Parcel({"kind": "discrete", **facts}, {"table": given.table}) | self.belief.pack()
+
+
+def unpack_posterior(parcel: Parcel) -> DiscretePosterior:
+    names, columns = parcel.names("names"), parcel.names("columns")
+    noise = None if parcel.facts.get("noise") is None else parcel.fact("noise", float)
+    table = parcel.array("table", (len(names), len(columns) + (noise is not None)))
+    parcel.array("log_probabilities", (len(names),))
+    return DiscretePosterior(Hypotheses(names, columns, table, noise), Categorical.unpack(parcel))
+
+
+def _quantile(means: np.ndarray, weights: np.ndarray, sd: float, share: float) -> np.ndarray:
+    """Of each row's mixture of normals, by bisection."""
+    from scipy.special import ndtr
+
+    low, high = means.min(axis=1) - 10 * sd, means.max(axis=1) + 10 * sd
+    for _ in range(50):
+        middle = (low + high) / 2
+        below = ndtr((middle[:, None] - means) / sd) @ weights < share
+        low, high = np.where(below, middle, low), np.where(below, high, middle)
+    return np.asarray(low)
+
+
+class Discrete:
+    """Under a uniform prior. Serves both evidence records and the paper's update of eq. 16."""
+
+    def __init__(self, hypotheses: Hypotheses, half_life: float | None = None) -> None:
+        self._hypotheses = hypotheses
+        self._half_life = half_life
+        self._rows = 0
+        self._log_likelihood = np.zeros(len(hypotheses.names))
+
+    def add(self, rows: Rows) -> None:
+        later = self._hypotheses.log_likelihood(rows, self._half_life)
+        self._log_likelihood = self._log_likelihood * fading(len(rows), self._half_life) + later
+        self._rows += len(rows)
+
+    def evidence(self, others: Groups) -> Evidence:
+        return Evidence("log-likelihoods", np.append(self._rows, self._log_likelihood))
+
+    def is_stale(self, fit: Fit) -> bool:
+        return False
+
+    def check(self, header: str, values: np.ndarray) -> None:
+        if header != "log-likelihoods" or values.shape[1] != 1 + len(self._hypotheses.names):
+            raise InvalidParcel("a record is about other hypotheses")
+
+    def fit(self, groups: Groups) -> Fit:
+        total = groups["log-likelihoods"][:, 1:].sum(axis=0)
+        posterior = self.posterior(Categorical.normalised(total))
+        best = float(posterior.belief.probabilities.max())
+        return Fit(posterior, posterior, {"best_hypothesis_probability": best})
+
+    def prior(self) -> Categorical:
+        return Categorical.normalised(np.zeros(len(self._hypotheses.names)))
+
+    def update(self, belief: Categorical, batch: Rows) -> Categorical:
+        return Categorical.normalised(
+            belief.log_probabilities + self._hypotheses.log_likelihood(batch)
+        )
+
+    def posterior(self, belief: Categorical) -> DiscretePosterior:
+        return DiscretePosterior(self._hypotheses, belief)

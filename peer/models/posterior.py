@@ -1,0 +1,86 @@
+"""What a model hands to its users: estimates and predictions that need no network."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Protocol
+
+import numpy as np
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.rows import Rows
+
+# Each module has `unpack_posterior`, and is imported only when a posterior of its kind is met.
+_KINDS = {
+    "linear": "peer.models.linear",
+    "generalised": "peer.models.generalised_posterior",
+    "discrete": "peer.models.discrete",
+    "neural": "peer.models.neural.posterior",
+    "point": "peer.models.point.posterior",
+}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One coefficient in the data's own units: Student's t, or normal when `freedom` is infinite.
+
+    `scale` is NaN for an algorithm that gives no uncertainty.
+    """
+
+    mean: float
+    scale: float
+    freedom: float = np.inf
+
+    @property
+    def sd(self) -> float:
+        return self.scale / (1 - 2 / self.freedom) ** 0.5 if self.freedom > 2 else np.inf
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        from scipy.special import stdtrit
+
+        width = stdtrit(self.freedom, (1 + level) / 2) if self.freedom > 0 else np.inf
+        return self.mean - float(width) * self.scale, self.mean + float(width) * self.scale
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """Predictions of a numeric target: a mean and an sd a row, and a central interval."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Predictions of a categorical target: `probabilities` has shape (rows, classes)."""
+
+    classes: tuple[str, ...]
+    probabilities: np.ndarray
+
+
+Prediction = Numbers | Classes
+
+
+class Posterior(Protocol):
+    """Immutable, so any thread may use it while the agent learns on."""
+
+    def estimates(self) -> Mapping[str, Estimate]:
+        """The coefficients by name; empty where there are too many to read."""
+
+    def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
+        """The posterior predictive. The same rows give the same answer. Raises BaygoError."""
+
+    def pack(self) -> Parcel:
+        """Everything that `unpack_posterior` needs, with the fact `kind`."""
+
+
+def unpack_posterior(parcel: Parcel) -> Posterior:
+    kind = parcel.fact("kind", str)
+    if kind not in _KINDS:
+        raise InvalidParcel(f"{kind!r} is not a kind of posterior")
+    posterior: Posterior = import_module(_KINDS[kind]).unpack_posterior(parcel)
+    return posterior

@@ -1,0 +1,1 @@
+"""The simulator: a virtual clock and links that fail on a schedule."""
