@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import re
 import zipfile
@@ -12,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from peer.data.delimited import reading
+from peer.data.cells import check_size
+from peer.data.files import opener_of, reading
 from peer.data.frames import MemoryTable
 from peer.data.values import key
 from peer.errors import BaygoError
@@ -33,6 +33,7 @@ class ArrayTable(MemoryTable):
 def open_npz(path: Path, name: str) -> ArrayTable:
     try:
         with reading(name), np.load(path, allow_pickle=False) as archive:
+            check_size(sum(member.file_size for member in archive.zip.infolist()) // 8, name)
             arrays = {array: archive[array] for array in archive.files}
     except (ValueError, zipfile.BadZipFile, MemoryError) as error:
         raise BaygoError(
@@ -65,9 +66,7 @@ def idx_files(folder: Path) -> dict[tuple[bool, str], Path]:
     for path in paths:
         if (match := _IDX_NAME.search(path.name)) and path.is_file():
             role = (re.search("t10k|test", path.name.lower()) is not None, match[1].lower())
-            if found.setdefault(role, path).name != path.name.removesuffix(".gz") and (
-                found[role] != path
-            ):
+            if found.setdefault(role, path).name not in (path.name, path.name.removesuffix(".gz")):
                 raise BaygoError(
                     f"{folder} holds two sets of idx files: {found[role].name} and {path.name}."
                 )
@@ -75,17 +74,17 @@ def idx_files(folder: Path) -> dict[tuple[bool, str], Path]:
 
 
 def _read_idx(path: Path) -> np.ndarray:
-    with reading(str(path)):
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    if len(data) < 4 or data[:2] != b"\0\0" or data[2] not in _IDX_TYPES or not data[3]:
-        raise BaygoError(f"{path} is not an idx file.")
-    start, dtype = 4 + 4 * data[3], np.dtype(_IDX_TYPES[data[2]])
-    shape = [int.from_bytes(data[offset : offset + 4]) for offset in range(4, start, 4)]
-    if len(data) != start + math.prod(shape) * dtype.itemsize:
+    with reading(str(path)), opener_of(path, str(path))() as file:
+        magic = file.read(4)
+        if len(magic) < 4 or any(magic[:2]) or magic[2] not in _IDX_TYPES or not 0 < magic[3] < 9:
+            raise BaygoError(f"{path} is not an idx file.")
+        dtype = np.dtype(_IDX_TYPES[magic[2]])
+        shape = [int.from_bytes(file.read(4)) for _ in range(magic[3])]
+        check_size(math.prod(shape), str(path))
+        data = file.read(math.prod(shape) * dtype.itemsize + 1)
+    if len(data) != math.prod(shape) * dtype.itemsize:
         raise BaygoError(f"{path} is damaged or cut short: it does not hold {shape} values.")
-    return np.frombuffer(data, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))
+    return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="))
 
 
 def _with_test(
@@ -105,7 +104,7 @@ def _table(arrays: Mapping[str, np.ndarray], name: str) -> ArrayTable:
     spelt = {array: stems[array] if stems[array] != key(array) else array for array in arrays}
     inputs = next((array for array in arrays if stems[array] in _INPUTS), None)
     labels = next((array for array in arrays if stems[array] in _LABELS), None)
-    aliases = {}
+    aliases: dict[str, str] = {}
     if inputs and (arrays[inputs].ndim > 2 or arrays[inputs][:0].dtype == np.uint8):
         spelt[inputs] = "image"
     for array, usual in ((inputs, _INPUTS), (labels, _LABELS)):

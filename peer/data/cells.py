@@ -15,6 +15,7 @@ from peer.errors import BaygoError
 
 MAX_COLUMNS = 2_000
 MAX_LEVELS = 2_000
+MAX_CELLS = 1_000_000_000
 # Past this many spellings a column is free text, and reading it further would only cost memory.
 MAX_WORDS = 5 * MAX_LEVELS
 
@@ -89,10 +90,14 @@ class CellsBuilder:
         numbers = np.full(len(distinct), np.nan)
         codes = np.full(len(distinct), -1, dtype=np.int16)
         for text, position in distinct.items():
-            value = None if self.as_text else parse_number(text, self._mark)
+            word = text.strip()
+            # DuckDB leaves the quotes on a cell that has two or more spaces before them.
+            if text.startswith("  ") and len(word) > 1 and word[0] == word[-1] == '"':
+                word = word[1:-1].replace('""', '"').strip()
+            value = None if self.as_text else parse_number(word, self._mark)
             if value is not None:
                 numbers[position] = value
-            elif word := text.strip():
+            elif word:
                 codes[position] = self._words.setdefault(word, len(self._words))
                 if len(self._words) > MAX_WORDS:
                     self.overflowed = True
@@ -163,6 +168,11 @@ class Table(ABC):
         return found
 
 
+def check_size(cells: int, name: str) -> None:
+    if cells > MAX_CELLS:
+        raise BaygoError(f"{name} holds more values than the limit of {MAX_CELLS:,}.")
+
+
 def suggestion(name: str, header: Sequence[str]) -> str:
     """The nearest column's name, or else a list of the columns."""
     names = {key(column): column for column in header if column}
@@ -174,4 +184,4 @@ def suggestion(name: str, header: Sequence[str]) -> str:
 def listing(header: Sequence[str]) -> str:
     names = [quoted(name) for name in header if name]
     more = f" and {len(names) - 30} more" if len(names) > 30 else ""
-    return f"Its columns are {', '.join(names[:30])}{more}."
+    return f"Its columns are {', '.join(names[:30])}{more}." if names else "It has no columns."

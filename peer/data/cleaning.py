@@ -34,11 +34,17 @@ def clean(tables: Sequence[Table], asked: Columns) -> tuple[list[Typed], Columns
     reader = _Reader(tables, wanted, optional, declared, columns.site)
     pinned = {key(name) for name in columns.yes_no}
     kinds: dict[str, Kind] = {}
-    notes = []
+    notes = [
+        f"{table.name}: column {position + 1} has no name, so it is not a feature."
+        for table in (tables if optional else ())
+        for position, name in enumerate(table.header)
+        if not name and any(table.header[position:])
+    ]
     for name in wanted:
         cells = [each for each in reader.cells(name) if isinstance(each, Cells)]
         if key(name) in declared:
-            kind = Kind.YES_NO if key(name) in pinned or is_yes_no(cells) else Kind.LABELS
+            answers = key(name) in pinned or (not columns.settled and is_yes_no(cells))
+            kind = Kind.YES_NO if answers else Kind.LABELS
         elif columns.settled or not cells:
             kind = Kind.NUMBERS
         else:
@@ -163,8 +169,8 @@ class _Reader:
             else:
                 level_of = levels.yes_no_level if kind is Kind.YES_NO else levels.plain_level
                 converted = self._labels(name, level_of)
-            for typed, cells, column in zip(self.typed, self._cells, converted, strict=True):
-                typed.values[name] = column
+            for number, cells in enumerate(self._cells):
+                self.typed[number].values[name] = converted[number]
                 del cells[name]
 
     def _read_again_as_text(self, names: Sequence[str]) -> None:
@@ -240,5 +246,9 @@ def _why_no_number(word: str, settled: bool) -> str:
         )
     if values:
         return f"{quoted(word)} has another decimal mark than the rest of the file. Use one mark."
-    advice = "" if settled else " If the column holds categories, name it in --categorical."
+    advice = (
+        ""
+        if settled
+        else " If the column is not numeric, name it in --categorical or leave it out."
+    )
     return f"{quoted(word)} is not a finite number. Correct it, or empty it if unknown.{advice}"

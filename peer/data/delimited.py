@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
-import gzip
 import re
 import tempfile
-import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
 from peer.data import engine
-from peer.data.cells import Cells, CellsBuilder, Sheet, Table
+from peer.data.cells import Cells, CellsBuilder, Sheet, Table, check_size
+from peer.data.files import Opener, reading
 from peer.data.layout import Layout, find_layout, find_mark, records
 from peer.data.totals import refuse_totals
 from peer.data.values import quoted
@@ -23,9 +20,7 @@ from peer.errors import BaygoError
 
 BLOCK_BYTES = 8 << 20
 MAX_ROW_BYTES = 1 << 20
-MAX_CELLS = 1_000_000_000
 
-Opener = Callable[[], IO[bytes]]
 _DATA, _BLANK, _RAGGED = range(3)
 
 
@@ -49,11 +44,13 @@ class TextTable(Table):
             engine.connect(self.name) as database,
             tempfile.TemporaryFile() as scratch,
         ):
+            # There is nothing to rearrange, and on wide tables trying costs more than the reading.
+            database.execute("PRAGMA disable_optimizer")
             for block in self._blocks():
                 if block.isspace():
                     continue
                 if not block.isascii():
-                    block.decode()
+                    block.decode()  # For a clearer complaint than DuckDB's.
                 scratch.seek(0)
                 scratch.truncate()
                 scratch.write(block)
@@ -64,15 +61,17 @@ class TextTable(Table):
                 except Exception:
                     self._refuse_ragged(block, len(blank))
                     raise
-                if (found["shape"] == _RAGGED).any():
+                if len(ragged := np.flatnonzero(found["shape"] == _RAGGED)):
                     self._refuse_ragged(block, len(blank))
-                    raise BaygoError(f"{self.name} has a row that does not fit its header.")
+                    raise BaygoError(
+                        f"{self.name}, row {self.rows_before + len(blank) + ragged[0] + 1}, does "
+                        "not fit the header. Remove any spaces before an opening quote."
+                    )
                 for column, builder in live.items():
                     builder.add(np.asarray(found[f"text{column}"]), found.get(f"number{column}"))
                 blank += np.asarray(found["shape"] == _BLANK).tobytes()
                 last_line = block.rstrip(b"\n\t ,;|").rpartition(b"\n")[2] or last_line
-                if len(blank) * len(builders) > MAX_CELLS:
-                    raise BaygoError(f"{self.name} is past the limit of {MAX_CELLS:,} cells.")
+                check_size(len(blank) * len(builders), self.name)
         cells: dict[int, Cells | np.ndarray] = {c: each.finish() for c, each in builders.items()}
         sheet = Sheet(cells, len(blank), np.frombuffer(blank, dtype=bool) if any(blank) else None)
         if not self.rows_before:
@@ -128,16 +127,19 @@ class TextTable(Table):
         types = ", ".join(f"'c{column}': 'VARCHAR'" for column in range(width + 1))
         return (
             f"SELECT {', '.join(outputs)} FROM (SELECT {', '.join(parsed)} FROM read_csv("
-            f"{engine.descriptor(file)}, auto_detect = false, header = false, columns = {{{types}}}, "
+            f"{engine.descriptor(file)}, auto_detect = false, header = false, "
+            f"columns = {{{types}}}, "
             f"delim = '{self.layout.separator}', quote = '\"', escape = '\"', new_line = '\\n', "
             "nullstr = chr(13), null_padding = true, parallel = false, compression = 'none', "
-            f"max_line_size = {MAX_ROW_BYTES}, buffer_size = {BLOCK_BYTES + 4 * MAX_ROW_BYTES}))"
+            f"max_line_size = {MAX_ROW_BYTES}, buffer_size = {BLOCK_BYTES + 4 * MAX_ROW_BYTES}) "
+            # A line of spaces is no more a row than an empty line is.
+            "WHERE CASE WHEN c1 IS NULL THEN NOT regexp_full_match(c0, '\\s+') ELSE true END)"
         )
 
     def _plain_number(self, cell: str) -> str:
         """SQL for the quick, common case. What it leaves NULL goes to `parse_number`."""
-        # DuckDB would read the code 1_2 as twelve.
-        unsafe = f"contains({cell}, '_')"
+        # DuckDB would read the code 1_2 as twelve, and +-1 as minus one.
+        unsafe = f"contains({cell}, '_') OR starts_with({cell}, '+-')"
         if self.mark == "," or (self.mark is None and self.layout.separator == ";"):
             unsafe += f" OR contains({cell}, '.')"
         digits = f"replace({cell}, ',', '.')" if self.mark == "," else cell
@@ -188,23 +190,7 @@ def sample(opener: Opener, name: str, start: int, growing: bool) -> str:
                     f"{name} has a row longer than the limit of {MAX_ROW_BYTES:,} bytes."
                 )
             head = whole
-        return codecs.decode(head)
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Report what can go wrong with a file's bytes against the file."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 20) : error.end + 20].decode(errors="replace")
-        raise BaygoError(
-            f"{name} is not UTF-8 text, near {quoted(near)}. Save it as 'CSV UTF-8'."
-        ) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise BaygoError(f"{name} is damaged or cut short: {error}.") from None
-    except OSError as error:
-        raise BaygoError(f"{name} cannot be read: {error.strerror or error}.") from None
+        return head.decode()
 
 
 def _end_of_rows(data: bytes, separator: str) -> int:

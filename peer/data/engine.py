@@ -33,7 +33,10 @@ def connect(name: str) -> Iterator[DuckDBPyConnection]:
             connection.execute("SET enable_progress_bar = false")
             yield connection
     except duckdb.Error as error:
-        raise BaygoError(f"{name} cannot be read: {str(error).splitlines()[0]}") from None
+        # Its line numbers count from the start of a block, and its advice is for SQL.
+        lines = str(error).partition("\n\n")[0].splitlines()[:3]
+        cause = " ".join(line[:200] for line in lines if "CSV Error on Line" not in line)
+        raise BaygoError(f"{name} cannot be read. {cause}") from None
 
 
 def descriptor(file: IO[bytes]) -> str:

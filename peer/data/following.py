@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from peer.data import missing
 from peer.data.cleaning import clean, require_target
 from peer.data.columns import Columns
-from peer.data.delimited import TextTable, open_text, reading, sample
-from peer.data.formats import GZIP, PARQUET, ZIP, expected_names, first_bytes, open_plain
+from peer.data.delimited import TextTable, open_text, sample
+from peer.data.files import GZIP, PARQUET, ZIP, first_bytes, opener_of, reading
+from peer.data.formats import expected_names
 from peer.data.layout import find_mark
 from peer.data.rows import Rows
 from peer.errors import BaygoError
@@ -59,11 +59,15 @@ class GrowingFile:
     def _open(self) -> TextTable | None:
         if first_bytes(self.path, self._name).startswith((GZIP, PARQUET, ZIP)):
             raise BaygoError(f"{self._name} cannot be followed: only plain CSV or TSV text can.")
-        opener = partial(open_plain, self.path)
+        opener = opener_of(self.path, self._name)
         if not sample(opener, self._name, 0, growing=True).strip("\ufeff \t\r\n"):
             return None
         names = expected_names(self.columns)
-        return open_text(opener, self._name, names, self.columns.decimal, growing=True)
+        table = open_text(opener, self._name, names, self.columns.decimal, growing=True)
+        # A lone line that lacks the columns may be a title, with the header still to come.
+        if any(table.find(name) is None for name in names):
+            return table if sample(opener, self._name, table.start, growing=True).strip() else None
+        return table
 
     def _resume(self, rest: TextTable, status: os.stat_result) -> TextTable | None:
         if status.st_size < rest.start:

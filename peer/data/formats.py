@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import gzip
 import os
-from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from peer.data.arrays import open_idx, open_npz
 from peer.data.cells import Table
 from peer.data.columns import Columns
-from peer.data.delimited import open_text, reading
+from peer.data.delimited import open_text
+from peer.data.files import PARQUET, ZIP, first_bytes, opener_of, reading
 from peer.data.frames import open_frame
 from peer.data.mnist import mnist_folder
 from peer.data.parquet import open_parquet
@@ -20,7 +19,7 @@ from peer.errors import BaygoError
 # A path, the name of a data set, or a table in memory.
 Source = Any
 
-GZIP, PARQUET, ZIP, OLD_EXCEL, NPY = b"\x1f\x8b", b"PAR1", b"PK\3\4", b"\xd0\xcf\x11", b"\x93NUM"
+_OLD_EXCEL, _NPY = b"\xd0\xcf\x11", b"\x93NUM"
 
 
 def is_path(source: Source) -> bool:
@@ -41,32 +40,12 @@ def open_table(source: Source, columns: Columns, name: str) -> Table:
         return open_parquet(path, name, columns.decimal)
     if magic.startswith(ZIP) and path.suffix.lower() == ".npz":
         return open_npz(path, name)
-    if magic.startswith((ZIP, OLD_EXCEL, NPY)):
+    if magic.startswith((ZIP, _OLD_EXCEL, _NPY)):
         raise BaygoError(
             f"{name} is a workbook, an archive or a bare array. Save it as CSV, Parquet or .npz."
         )
-    opener = partial(_open_gzip, path) if magic.startswith(GZIP) else partial(open_plain, path)
-    return open_text(opener, name, expected_names(columns), columns.decimal)
+    return open_text(opener_of(path, name), name, expected_names(columns), columns.decimal)
 
 
 def expected_names(columns: Columns) -> list[str]:
     return [name for name in (columns.target, columns.site, *(columns.features or ())) if name]
-
-
-def first_bytes(path: Path, name: str) -> bytes:
-    """What tells a file's format."""
-    with reading(name):
-        if not path.exists():
-            raise BaygoError(f"{name} does not exist.")
-        if not path.is_file():
-            raise BaygoError(f"{name} is not a regular file. Save the table to a file first.")
-        with path.open("rb") as file:
-            return file.read(4)
-
-
-def open_plain(path: Path) -> IO[bytes]:
-    return path.open("rb")
-
-
-def _open_gzip(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from peer.data.cells import Cells, CellsBuilder, Sheet, Table
-from peer.data.values import decimal_mark, quoted, tidy
+from peer.data.values import column_mark, quoted, tidy
 from peer.errors import BaygoError
 
 
@@ -32,8 +32,8 @@ class MemoryTable(Table):
 
     def array(self, position: int) -> np.ndarray:
         column, where = self.columns[position], f"{self.name}: {quoted(self.header[position])}"
-        if hasattr(column, "mask") and isinstance(column, np.ndarray):
-            column = np.where(column.mask, None if column.ndim == 1 else np.nan, column.data)
+        if hasattr(type(column), "filled"):  # A masked array.
+            column = column.tolist() if column.ndim == 1 else column.astype(float).filled(np.nan)
         elif hasattr(column, "to_pylist") and column.null_count:
             column = column.to_pylist()
         try:
@@ -58,10 +58,9 @@ class MemoryTable(Table):
             texts = np.array([_text(value) for value in distinct], dtype=object)[index]
         else:
             texts = np.array([_text(value) for value in array.tolist()], dtype=object)
-        builder = CellsBuilder(as_text, decimal_mark(texts[:1000]) or self.decimal)
-        # What Python would read as a number is one, unless the column shows decimal commas.
-        if decimal_mark(texts[:1000]) is None and not any("," in text for text in texts[:1000]):
-            builder = CellsBuilder(as_text, ".")
+        # Floats among other objects were spelt by Python, whatever mark the user's files have.
+        answer = self.decimal if all(isinstance(value, str) for value in array[:1000]) else None
+        builder = CellsBuilder(as_text, column_mark(texts[:1000].tolist(), answer))
         builder.add(texts)
         return builder.finish()
 
@@ -74,9 +73,10 @@ def open_frame(frame: Any, name: str, decimal: str | None) -> MemoryTable:
         names, columns = frame.column_names, frame.columns
     elif hasattr(frame, "iloc") and hasattr(frame, "columns"):
         names, columns = list(frame.columns), [column for _, column in frame.items()]
-    elif names := getattr(frame, "columns", None) or getattr(
-        getattr(frame, "dtype", None), "names", None
-    ):
+    elif hasattr(frame, "get_columns"):
+        names, columns = frame.columns, frame.get_columns()
+    elif isinstance(frame, np.ndarray) and frame.dtype.names:
+        names = list(frame.dtype.names)
         columns = [frame[column] for column in names]
     else:
         raise BaygoError(

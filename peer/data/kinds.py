@@ -10,6 +10,7 @@ from enum import Enum
 import numpy as np
 
 from peer.data.cells import MAX_LEVELS, Cells
+from peer.data.levels import plain_level
 from peer.data.values import NO_NUMBER, YES_NO, YES_NO_WORDS, is_date, key, readings
 
 # Up to this many different values, a column is plausibly a set of categories.
@@ -19,8 +20,8 @@ _ID_NAME = re.compile(
     r"|__index_level_\d+__)|.*[a-z]I[Dd]"
 )
 _DATE_NAME = re.compile(r"(?i:(.*[\W_])?date([\W_].*)?)|.*[a-z]Date")
-_SYMBOLS = "$\u20ac\xa3\xa5\u20b9%()<>=~ -"
-_WITH_UNIT = re.compile(r"([-+]?[\d.,]+) ?[^\W\d_]{0,1}[^\d]{1,6}")
+_SYMBOLS = "$\u20ac\xa3\xa5\u20b9%() -"
+_WITH_UNIT = re.compile(r"([-+]?[\d.,]+)\D{1,8}")
 _NOT_A_VALUE = re.compile(r"[-+]?inf(inity)?|#(div/0!|value!|ref!|num!|name\?|null!)")
 
 
@@ -41,9 +42,11 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
 
     A `named` column is one that the user asked for, and so is not judged by its name.
     """
-    counts = [_words(cells, NO_NUMBER) for cells in sites]
-    words: Counter[str] = sum(counts, Counter())
-    if not named and (not name or _ID_NAME.fullmatch(name)):
+    counts = [_words(cells) for cells in sites]
+    words: Counter[str] = Counter()
+    for own in counts:
+        words.update(own)
+    if not named and _ID_NAME.fullmatch(name):
         return Kind.IDS if words or any(cells.number_count for cells in sites) else Kind.EMPTY
     numbers = [cells.numbers for cells in sites if cells.number_count and cells.numbers is not None]
     if not words:
@@ -53,7 +56,7 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
         return Kind.DATES if serial else Kind.NUMBERS
     if _mostly(words, is_date) and words.total() > sum(cells.number_count for cells in sites):
         return Kind.DATES
-    if _spell_yes_no(set(words), numbers):
+    if is_yes_no(sites):
         return Kind.YES_NO
     if any(0 < cells.number_count >= own.total() for cells, own in zip(sites, counts, strict=True)):
         return Kind.NUMBERS
@@ -70,24 +73,24 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
 
 
 def is_yes_no(sites: Sequence[Cells]) -> bool:
-    """Whether a column that was read as text holds only answers of yes and no."""
-    words = {word.removesuffix(".0") for cells in sites for word in _words(cells, NO_NUMBER)}
-    return _spell_yes_no(words, [])
-
-
-def _spell_yes_no(words: set[str], numbers: Sequence[np.ndarray]) -> bool:
+    """Whether a column holds only answers of yes and no."""
+    levels = {plain_level(word) for cells in sites for word in cells.words}
+    words = {level.casefold().removesuffix(".") for level in levels if level is not None}
     # N alone may be north and F female, so initials count only as a pair or beside a full word.
-    words = {word.removesuffix(".") for word in words}
     shown = words & YES_NO_WORDS.keys() or {"y", "n"} <= words or {"t", "f"} <= words
-    if not shown or not words <= YES_NO.keys():
+    if not shown or not words - NO_NUMBER <= YES_NO.keys():
         return False
-    return all(np.isin(values[~np.isnan(values)], (0, 1)).all() for values in numbers)
+    numbers = [cells.numbers for cells in sites if cells.numbers is not None]
+    if not all(np.isin(values[~np.isnan(values)], (0, 1)).all() for values in numbers):
+        return False
+    # Beside yes alone, "none" or a dash is the other answer and not a missing one.
+    return not words & NO_NUMBER or len({YES_NO[word] for word in words - NO_NUMBER}) == 2
 
 
-def _words(cells: Cells, ignored: frozenset[str]) -> Counter[str]:
+def _words(cells: Cells) -> Counter[str]:
     counts: Counter[str] = Counter()
     for word, count in zip(cells.words, cells.word_counts.tolist(), strict=True):
-        if (folded := key(word)) not in ignored:
+        if (folded := key(word)) not in NO_NUMBER:
             counts[folded] += count
     return counts
 

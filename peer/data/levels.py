@@ -12,7 +12,8 @@ from peer.data.cells import Cells
 from peer.data.rows import Labels
 from peer.data.values import MISSING, NO_NUMBER, YES_NO, YES_NO_WORDS, tidy
 
-_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+# Three zeros are left alone: 1.000 may be a thousand.
+_WHOLE = re.compile(r"(-?\d+)[.,](?:00?|0{4,}(?:e\+00)?)")
 BINARY = ("no", "yes")
 
 LevelOf = Callable[[str], str | None]

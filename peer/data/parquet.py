@@ -10,9 +10,9 @@ from typing import IO
 import numpy as np
 
 from peer.data import engine
-from peer.data.cells import Cells, CellsBuilder, Sheet, Table
-from peer.data.delimited import reading
-from peer.data.values import decimal_mark, tidy
+from peer.data.cells import Cells, CellsBuilder, Sheet, Table, check_size
+from peer.data.files import reading
+from peer.data.values import column_mark, tidy
 
 _TEXT_ROWS = 1 << 19
 
@@ -25,6 +25,7 @@ class ParquetTable(Table):
     decimal: str | None
 
     def read(self, as_text: Mapping[int, bool]) -> Sheet:
+        check_size(self.count * len(as_text), self.name)
         cells: dict[int, Cells | np.ndarray] = {}
         with reading(self.name), self.path.open("rb") as file, engine.connect(self.name) as base:
             for position, text in as_text.items():
@@ -42,7 +43,7 @@ class ParquetTable(Table):
                         f"LIMIT {_TEXT_ROWS} OFFSET {offset}"
                     )
                     texts = np.asarray(base.execute(query).fetchnumpy()["value"])
-                    mark = decimal_mark(texts[:1000]) or self.decimal
+                    mark = column_mark(texts[:1000].tolist(), self.decimal)
                     builder = builder or CellsBuilder(text, mark)
                     builder.add(texts)
                     if builder.overflowed:

@@ -28,7 +28,7 @@ class Labels:
         """Each row's position in `levels`, whatever the letter case, or -1 where it has none."""
         known = {level.casefold(): position for position, level in enumerate(levels)}
         mapped = [known.get(level.casefold(), -1) for level in self.levels]
-        return np.array(mapped, dtype=np.int32)[self.codes]
+        return np.asarray(np.array(mapped, dtype=np.int32)[self.codes])
 
 
 # A numeric column is finite and has shape (rows,), or (rows, ...) for images and other tensors.
@@ -82,7 +82,7 @@ def _join(columns: Sequence[Column]) -> Column:
 
 
 def merge_levels(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """The sorted union of level names. Of spellings that differ in case, the first in order wins."""
+    """The sorted union of level names. Of spellings that differ in case, the first one wins."""
     spellings: dict[str, str] = {}
     for level in sorted({level for levels in lists for level in levels}):
         spellings.setdefault(level.casefold(), level)

@@ -49,6 +49,8 @@ def load(
 ) -> Dataset:
     """Read and clean the sources, a list or a mapping from site ids, and share out their rows."""
     rule = parse_split(split)
+    if is_path(sources):
+        sources = [sources]
     given = list(sources.values() if isinstance(sources, Mapping) else sources)
     if not given:
         raise BaygoError("No data was given.")
@@ -66,7 +68,9 @@ def load(
     _refuse_repeats(given)
     owners = _source_ids(sources, agents) if one_each and columns.site is None else None
     tables = [
-        open_table(source, columns, _name(source, number, len(given), owners and owners[number]))
+        open_table(
+            source, columns, _name(source, number, len(given), owners[number] if owners else None)
+        )
         for number, source in enumerate(given)
     ]
     may_be_empty = columns.settled
@@ -84,13 +88,13 @@ def load(
     sites = merge([site for site, _ in parts])
     if columns.site is not None:
         sites = _arranged(sites, agents, columns.site)
-    notes += emptied_notes(sites, {site.id: absent for site, absent in parts})
+    emptied = emptied_notes(sites, {site.id: absent for site, absent in parts})
     if not sites or not (may_be_empty or any(len(site.rows) for site in sites)):
-        found = " ".join(notes[:10]) if any(each.count for each in typed) else ""
+        found = " ".join(emptied[:10] or notes[:10]) if any(each.count for each in typed) else ""
         raise BaygoError(f"There are no usable rows in {tables[0].name}. {found}".strip())
 
     tests = [_read(table.test, columns)[0] for table in tables if table.test is not None]
-    return Dataset(tuple(sites), columns, concatenate(tests) if tests else None, tuple(notes))
+    return Dataset(tuple(sites), columns, concatenate(tests) if tests else None, (*notes, *emptied))
 
 
 def from_frame(frame: Source, columns: Columns, name: str) -> Dataset:
@@ -137,7 +141,7 @@ def read_text_table(path: Source, expected: Sequence[str] = ()) -> list[dict[str
 
 
 def number(text: str, where: str) -> float:
-    """The finite number in a cell of `read_text_table`. `where` opens the message if it has none."""
+    """The finite number in a cell of `read_text_table`. A complaint starts with `where`."""
     if len(readings(text)) == 2 and "," in text:
         raise BaygoError(f"{where}: {quoted(text)} is ambiguous. Write it with a decimal point.")
     for mark in ".,":
@@ -213,10 +217,8 @@ def _homeless(typed: Typed, table: Table, columns: Columns) -> list[str]:
     lost = missing.gaps(typed.site) & (True if typed.blank is None else ~typed.blank)
     if not lost.any():
         return []
-    return [
-        f"{table.name}: {np.count_nonzero(lost):,} rows have no {quoted(columns.site or '')}, so "
-        "they belong to no site and are left out."
-    ]
+    column, count = quoted(columns.site or ""), np.count_nonzero(lost)
+    return [f"{table.name}: rows with no {column} belong to no site: {count:,} left out."]
 
 
 def _arranged(sites: list[Site], agents: int | Sequence[str] | None, column: str) -> list[Site]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "?", "\\n"})
+MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", ".", "\\n"})
 # Among numbers these mean missing. Among labels they are levels, as in "treatment: none".
-NO_NUMBER = MISSING | {"none", "missing", "-", "--", "\u2013", "\u2014", ".", "..", "-nan"}
+NO_NUMBER = MISSING | {"none", "missing", "-", "--", "\u2013", "\u2014", "..", "-nan", "nat"}
 
 YES_NO_WORDS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 YES_NO = YES_NO_WORDS | {"y": "yes", "t": "yes", "1": "yes", "n": "no", "f": "no", "0": "no"}
@@ -71,6 +71,12 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
         if "." in text or "," in text:
             lead += (parse_number(text, ".") is not None) - (parse_number(text, ",") is not None)
     return None if lead == 0 else "." if lead > 0 else ","
+
+
+def column_mark(texts: Sequence[str], answer: str | None) -> str | None:
+    """The decimal mark of a column of strings in a typed table, where a point is the custom."""
+    mark = decimal_mark(texts) or answer
+    return mark or (None if any("," in text for text in texts) else ".")
 
 
 def is_date(text: str) -> bool:
