@@ -126,6 +126,7 @@ def read_text_table(path: Source, expected: Sequence[str] = ()) -> list[dict[str
     """
     table = open_table(path, Columns(features=tuple(expected)), _name(path, 0, 1))
     names = {table.position(name): name for name in (*filter(None, table.header), *expected)}
+    table.read(dict.fromkeys(names, False))  # Only as numbers does a row of totals show.
     sheet = table.read(dict.fromkeys(names, True))
     mark = table.mark if isinstance(table, TextTable) else None
     texts = {}

@@ -173,6 +173,8 @@ def test_side_tables(table):
     assert read_text_table(path) == [{"Name": "Ayr", "LAT": "55.46"}, {"Name": "007", "LAT": ""}]
     assert read_text_table(path, ("name", "lat"))[0] == {"name": "Ayr", "lat": "55.46"}
     assert [number(text, "here") for text in ("1.234", "\u22120,5", "1e3")] == [1.234, -0.5, 1000]
+    with pytest.raises(BaygoError, match="holds totals"):
+        read_text_table(table("name,slope\nlow,1\nhigh,2\nTotal,3\n"))
     for text in ("1,234", "nan", "", "north"):
         with pytest.raises(BaygoError, match=r"^here: "):
             number(text, "here")
