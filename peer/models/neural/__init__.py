@@ -1,0 +1,1 @@
+"""Mean-field Gaussian posteriors over torch modules. No other package imports torch."""

@@ -1,0 +1,107 @@
+"""Building the same torch module, with the same initial weights, on every agent."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import pairwise
+from math import prod
+
+import torch
+from torch import nn
+
+from peer.errors import BaygoError
+from peer.seeds import generator
+
+# Called with no arguments or, if it needs any, with the shape of one row and the output width.
+Factory = Callable[..., nn.Module]
+
+_GLOBAL_GENERATOR = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Perceptron:
+    """The factory of `mlp`: fully connected, with ReLU after each hidden layer."""
+
+    hidden: tuple[int, ...]
+
+    def __call__(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        layers: list[nn.Module] = [nn.Flatten()]
+        for before, after in pairwise((prod(shape), *self.hidden, outputs)):
+            layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
+        return nn.Sequential(*layers[:-1])
+
+
+def import_factory(name: str) -> Factory:
+    """`package.module:factory`, from the installed packages or the working folder."""
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        factory: Factory = getattr(import_module(module), attribute)
+    except Exception as error:
+        raise BaygoError(f"the model {name} cannot be imported: {_cause(error)}") from error
+    return factory
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Initialisers and dropout draw from torch's global generators, which this lends out."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+def build_module(
+    factory: Factory, shape: tuple[int, ...], outputs: int, seed: int, tokens: bool = False
+) -> tuple[nn.Module, tuple[int, ...]]:
+    """A float32 module in evaluation mode, and the shape in which it takes a row of `shape`.
+
+    With `tokens` the rows are integers, as an embedding needs.
+    """
+    with seeded(int(generator(seed, "initial weights").integers(2**63))):
+        try:
+            parameters = inspect.signature(factory).parameters.values()
+            named = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+            needs_sizes = any(each.default is each.empty for each in named)
+            module = factory(shape, outputs) if needs_sizes else factory()
+        except Exception as error:
+            raise BaygoError(f"the model's factory failed: {_cause(error)}") from error
+        if not isinstance(module, nn.Module):
+            raise BaygoError(
+                f"the model's factory gave {type(module).__name__}, not a torch module"
+            )
+        # Lazy layers draw their weights on the first call, so that too is seeded.
+        return module, _accepted_shape(module.float().eval(), shape, outputs, tokens)
+
+
+def _accepted_shape(
+    module: nn.Module, shape: tuple[int, ...], outputs: int, tokens: bool
+) -> tuple[int, ...]:
+    """Data sets store a grey image without the channel axis that a convolution wants."""
+    causes = []
+    for candidate in dict.fromkeys((shape, (1, *shape), (prod(shape),))):
+        try:
+            with torch.no_grad():
+                found = module(torch.zeros(3, *candidate, dtype=torch.int64 if tokens else None))
+            if found.shape == (3, outputs) or (outputs == 1 and found.shape == (3,)):
+                return candidate
+            causes.insert(0, f"for 3 rows it gives shape {tuple(found.shape)}")
+        except Exception as error:
+            causes.append(_cause(error))
+    raise BaygoError(
+        f"the model must turn rows of shape {shape} into {outputs} outputs each, but {causes[0]}"
+    )
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
