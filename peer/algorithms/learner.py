@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from math import inf, isfinite
 from typing import Any, cast
 
-from peer.algorithms.rule import (
-    FollowingRule,
-    Instruction,
-    Offer,
-    Publication,
-    Round,
-    Rule,
-    Standing,
-)
+import numpy as np
+
+from peer.algorithms.rejections import Rejections
+from peer.algorithms.rule import FollowingRule, Instruction, Publication, Round, Rule, Standing
+from peer.algorithms.selection import Selector
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.models.posterior import Posterior
 from peer.models.scoring import reaches, score
-from peer.protocol.jobs import Job, Outcome, Published, Select, Selected, Step, Stepped
+from peer.protocol.jobs import Job, Outcome, Published, Step, Stepped
 from peer.seeds import generator
 from peer.wire.parcels import decode_parcel, encode_parcel
 
@@ -40,39 +34,33 @@ class LearnerSettings:
     until_accuracy: float | None = None
 
 
-@dataclass
-class Rejections:
-    """Messages dropped, by sender, and the last reason."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    reasons: dict[str, str] = field(default_factory=dict)
-
-    def add(self, agent: str, sender: str, what: str, error: Exception | str) -> None:
-        self.counts[sender] += 1
-        self.reasons[sender] = f"{agent} dropped {what} from {sender}: {error}"
-        # At the 1st, 2nd, 4th... so that a broken neighbour cannot fill the log.
-        if self.counts[sender].bit_count() == 1:
-            log.warning(self.reasons[sender])
-
-
 class Learner:
     def __init__(self, rule: Rule, settings: LearnerSettings) -> None:
         self.rule = rule
-        self.rejections = Rejections()
+        self.rejections = Rejections(settings.agent)
         self.standing = Standing(rows=0, missing=(), pending=True)
         self.diverged: str | None = None
         self.passed: tuple[Posterior, dict[str, float]] | None = None  # met `until_accuracy`
-        self._following = rule if isinstance(rule, FollowingRule) else None
         self._settings = settings
-        self._summaries: dict[str, _Appraisal] = {}
-        self._passed_over: Counter[str] = Counter()
+        self._decode = partial(decode_parcel, limit=settings.max_message_bytes)
+        self._screened: Posterior | None = None
+        self._selector = None
+        if isinstance(rule, FollowingRule):
+            draws = partial(generator, settings.seed, settings.agent, "selection")
+            chance = draws if settings.random_selection else None
+            self._selector = Selector(rule, self._decode, self.rejections, chance)
 
     @property
     def follows(self) -> bool:
-        return self._following is not None
+        return self._selector is not None
 
     def run(self, job: Job) -> Outcome:
-        return self._step(job) if isinstance(job, Step) else self._select(job)
+        # What overflows is caught where it would be used or published.
+        with np.errstate(all="ignore"):
+            if isinstance(job, Step):
+                return self._step(job)
+            assert self._selector is not None
+            return self._selector.select(job)
 
     def result(self) -> tuple[Posterior | None, dict[str, float]]:
         """The posterior to hand to the user, and its scores on the test rows."""
@@ -87,15 +75,15 @@ class Learner:
             self._check_accuracy()
         for instruction in job.instructions:
             self.rule.instruct(cast(Instruction, instruction))
-        for appraisal in self._summaries.values():
-            appraisal.current = False
+        if self._selector:
+            self._selector.reconsider()
         processed, has_work, published = 0, False, None
         if job.begins is not None:
             round = Round(job.begins, job.reachable)
             processed = self.rule.adapt(round)
             has_work = self.rule.has_work(round)
         # A last step only combines, but a fair rule may then hold what others still wait for.
-        if job.begins is not None or (self._following and self._following.fair):
+        if job.begins is not None or (self._selector and self._selector.rule.fair):
             published = self._encode(self.rule.publish())
         self.standing = self.rule.standing()
         return Stepped(published, has_work, processed)
@@ -107,17 +95,20 @@ class Learner:
                 if body:
                     heard[name] = self.rule.read(name, self._decode(body))
             except InvalidParcel as error:
-                self._reject(name, "a payload", error)
-                if name in self._summaries:
-                    self._summaries[name].summary = None  # not followed again until it has changed
+                self.rejections.add(name, "a payload", error)
+                if self._selector:
+                    self._selector.distrust(name)
         return heard
 
     def _check_accuracy(self) -> None:
         test, accuracy = self._settings.test, self._settings.until_accuracy
         if accuracy is None or test is None or self.passed is not None:
             return
-        if (posterior := self.rule.posterior()) and (scores := reaches(posterior, test, accuracy)):
-            self.passed = posterior, scores
+        posterior = self.rule.posterior()
+        if posterior is not None and posterior is not self._screened:
+            self._screened = posterior
+            if scores := reaches(posterior, test, accuracy):
+                self.passed = posterior, scores
 
     def _encode(self, publication: Publication | None) -> Published | None:
         if publication is None:
@@ -138,7 +129,7 @@ class Learner:
                 raise InvalidParcel("this algorithm has no payloads")
             payload = build(neighbour, self._decode(request))
         except InvalidParcel as error:
-            self._reject(neighbour, "a subscription", error)
+            self.rejections.add(neighbour, "a subscription", error)
             return None
         try:
             return encode_parcel(payload)
@@ -147,75 +138,7 @@ class Learner:
             return None
 
     def _diverge(self, error: InvalidParcel) -> None:
-        first, self.diverged = (
-            self.diverged is None,
-            f"{self._settings.agent} has diverged ({error})",
-        )
-        if first:
-            log.warning("%s and publishes nothing", self.diverged)
-
-    def _select(self, job: Select) -> Selected:
-        rule = self._following
-        assert rule is not None
-        self._summaries = {
-            name: self._appraise(rule, name, job.summaries[name]) for name in job.summaries
-        }
-        offers = {
-            name: each.offer
-            for name, each in self._summaries.items()
-            if each.offer and each.summary
-        }
-        divergences = {name: offer.kl for name, offer in offers.items() if offer.kl is not None}
-        if not offers:
-            return Selected(None, has_work=rule.has_work(Round(job.round, job.reachable)))
-        chosen = self._choose(rule, offers, job)
-        self._passed_over = Counter({name: self._passed_over[name] + 1 for name in offers})
-        del self._passed_over[chosen]
-        summary = self._summaries[chosen].summary
-        assert summary is not None
-        return Selected(chosen, encode_parcel(rule.request(chosen, summary)), False, divergences)
-
-    def _appraise(self, rule: FollowingRule, name: str, body: bytes) -> _Appraisal:
-        """Done again only when the neighbour's summary or this agent's posterior has changed."""
-        appraisal = self._summaries.get(name)
-        try:
-            if appraisal is None or appraisal.body != body:
-                appraisal = _Appraisal(body)
-                appraisal.summary = self._decode(body) if body else None
-            if appraisal.summary is not None and not appraisal.current:
-                offer = rule.appraise(name, appraisal.summary)
-                # NaN would win an argmax.
-                usable = offer is None or offer.kl is None or isfinite(offer.kl)
-                appraisal.offer, appraisal.current = offer if usable else Offer(None), True
-        except InvalidParcel as error:
-            self._reject(name, "a summary", error)
-            appraisal = _Appraisal(body)
-        return appraisal
-
-    def _choose(self, rule: FollowingRule, offers: Mapping[str, Offer], job: Select) -> str:
-        """Ties go to the first in order of id."""
-        longest = max(offers, key=lambda name: self._passed_over[name])
-        if rule.fair and self._passed_over[longest] >= 2 * len(job.reachable):
-            return longest
-        if self._settings.random_selection:
-            random = generator(self._settings.seed, self._settings.agent, job.round, "selection")
-            return list(offers)[random.integers(len(offers))]
-        return max(offers, key=lambda name: _worth(offers[name]))
-
-    def _decode(self, body: bytes) -> Parcel:
-        return decode_parcel(body, self._settings.max_message_bytes)
-
-    def _reject(self, sender: str, what: str, error: InvalidParcel) -> None:
-        self.rejections.add(self._settings.agent, sender, what, error)
-
-
-@dataclass(slots=True)
-class _Appraisal:
-    body: bytes
-    summary: Parcel | None = None
-    offer: Offer | None = None
-    current: bool = False
-
-
-def _worth(offer: Offer) -> float:
-    return -inf if offer.kl is None else offer.kl * offer.weight
+        problem = f"{self._settings.agent} has diverged ({error}), and publishes nothing"
+        if self.diverged is None:
+            log.warning(problem)
+        self.diverged = problem

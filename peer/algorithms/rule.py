@@ -121,3 +121,11 @@ class FollowingRule(Rule, Protocol):
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
         """What to ask of the chosen neighbour, whose summary was just appraised."""
+
+
+@runtime_checkable
+class SurveyingRule(FollowingRule, Protocol):
+    """A rule whose view of one neighbour depends on what the others say."""
+
+    def survey(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
+        """Called before the appraisals of each selection. Never raises."""

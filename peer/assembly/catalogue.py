@@ -18,7 +18,7 @@ class Family(Protocol):
     def prepare(self, network: Network, sites: Mapping[str, Site]) -> Network:
         """Refuses what cannot work, and fills in defaults. A lone agent has only its own site."""
 
-    def specification(self, network: Network, site: Site) -> dict[str, Any]:
+    def specification(self, network: Network, site: Site, factory: Any = None) -> dict[str, Any]:
         """JSON values that must be equal between neighbours, beside the common ones."""
 
     def build_rule(self, network: Network, site: Site, roster: Roster, factory: Any = None) -> Rule:

@@ -94,4 +94,6 @@ def _agent_json(agent: AgentOutcome) -> dict[str, Any]:
     }
     if isinstance(posterior, DiscretePosterior):
         described["hypotheses"] = posterior.probabilities
+    if decisions := getattr(posterior, "decisions", None):
+        described["decisions"] = list(decisions)
     return described | ({"test": agent.test} if agent.test else {})

@@ -12,9 +12,9 @@ from peer.assembly.catalogue import family_of
 from peer.assembly.plan import Plan
 from peer.assembly.reports import AgentReport, NeighbourReport, coefficients_of
 from peer.beliefs.parcel import Parcel
-from peer.data.rows import Labels
+from peer.data.rows import Column, Labels
 from peer.protocol.neighbour import Neighbour
-from peer.protocol.node import Node
+from peer.protocol.node import Node, Phase
 from peer.protocol.settings import NodeSettings
 
 
@@ -23,7 +23,7 @@ class Participant:
         self, plan: Plan, roster: Roster, timing: NodeSettings, factory: Any = None
     ) -> None:
         network, self.id = plan.network, roster.me
-        self._network, self._site = network, plan.sites[self.id]
+        self._network, self._site, self._factory = network, plan.sites[self.id], factory
         # Rows that could not be used, by reason. Streams add to it.
         self.left_out = dict(self._site.left_out)
         self.learner = Learner(
@@ -39,29 +39,31 @@ class Participant:
         )
         lockstep = network.algorithm != "baygo" if network.lockstep is None else network.lockstep
         self.settings = replace(
-            timing, follows=self.learner.follows, lockstep=lockstep, rounds=network.rounds
+            timing,
+            follows=self.learner.follows,
+            lockstep=lockstep,
+            # A missing neighbour's weight can move to oneself; a block of a subspace's cannot.
+            needs_all=network.algorithm == "subspace",
+            rounds=network.rounds,
         )
         self.node = Node(roster.neighbours, self.settings)
 
     def specification(self) -> str:
         """All that must be equal for two agents to be learning the same thing."""
         network, rows = self._network, self._site.rows
-        columns = {**rows.features, f"target {network.target}": rows.target}
-        kinds = {
-            name.casefold(): "categorical" if isinstance(column, Labels) else "numeric"
-            for name, column in columns.items()
+        whole: dict[str, Any] = {
+            "network": network.name,
+            "algorithm": network.algorithm,
+            "lockstep": self.settings.lockstep,
+            "target": f"{network.target} ({_kind(rows.target)})".casefold(),
         }
-        # Each view of a social network has columns of its own.
-        shared = {"network": network.name, "algorithm": network.algorithm}
+        # In social learning each agent has a model and columns of its own.
         if network.algorithm != "social":
-            shared |= {"model": network.model or ""}
-            shared |= {
-                f"column {name}".replace("column target ", "target "): kind
-                for name, kind in kinds.items()
-            }
-        fixed = {} if network.keeps_evidence else network.model_dump(include={"levels", "classes"})
-        particular = family_of(network).specification(network, self._site)
-        whole = {**shared, **fixed, **particular, "lockstep": self.settings.lockstep}
+            whole["model"] = network.model
+            whole |= {f"column {n.casefold()}": _kind(each) for n, each in rows.features.items()}
+        if not network.keeps_evidence:
+            whole |= network.model_dump(include={"levels", "classes"})
+        whole |= family_of(network).specification(network, self._site, self._factory)
         return json.dumps(whole, sort_keys=True)
 
     def state(self, rounds: int) -> Parcel:
@@ -75,7 +77,7 @@ class Participant:
 
     def report(self) -> AgentReport:
         node, learner = self.node, self.learner
-        standing, problem = learner.standing, learner.diverged
+        standing, problem = learner.standing, learner.diverged or self._pause()
         left_out = dict(self.left_out)
         for reason, count in standing.left_out.items():
             left_out[reason] = left_out.get(reason, 0) + count
@@ -87,7 +89,7 @@ class Participant:
             following=node.following,
             published=node.links.sequence,
             missing=standing.missing,
-            pending=standing.pending or problem is not None,
+            pending=standing.pending or node.has_instructions or problem is not None,
             agreement=standing.agreement,
             passed=learner.passed is not None,
             left_out=left_out,
@@ -98,6 +100,13 @@ class Participant:
                 name: self._about(name, each) for name, each in node.links.neighbours.items()
             },
         )
+
+    def _pause(self) -> str | None:
+        if not self.settings.needs_all or self.node.phase is Phase.FINISHED:
+            return None
+        down = sorted(self.node.links.neighbours.keys() - set(self.node.links.reachable()))
+        why = "its block of the subspace's matrix cannot move to another agent"
+        return f"{self.id} has paused until {', '.join(down)} is back: {why}" if down else None
 
     def _about(self, name: str, neighbour: Neighbour) -> NeighbourReport:
         rejections = self.learner.rejections
@@ -110,3 +119,7 @@ class Participant:
             rejected=rejections.counts[name],
             problem=rejections.reasons.get(name),
         )
+
+
+def _kind(column: Column | None) -> str:
+    return "categorical" if isinstance(column, Labels) else "numeric"

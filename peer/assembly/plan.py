@@ -40,7 +40,7 @@ def plan_network(network: Network, tables: Any = None, test: Any = None) -> Plan
     }
     if network.algorithm == "centralised":
         sites, network = _pooled(list(sites.values())), network.changed(members={}, graph=None)
-    return _finish(network, list(sites), sites, _test_rows(network, dataset, test), notes)
+    return _finish(network, list(sites), sites, _test_rows(network, dataset, test, notes), notes)
 
 
 def plan_agent(network: Network, agent: str, table: Any = None) -> Plan:
@@ -55,13 +55,18 @@ def plan_agent(network: Network, agent: str, table: Any = None) -> Plan:
     dataset, network, notes = _load(network, None if table is None else {agent: table}, only=agent)
     site = next((each for each in dataset.sites if each.id == agent), None)
     sites = {agent: site or _empty_site(agent, network)}
-    return _finish(network, list(network.members), sites, _test_rows(network, dataset, None), notes)
+    return _finish(
+        network, list(network.members), sites, _test_rows(network, dataset, None, notes), notes
+    )
 
 
 def columns_of(network: Network) -> Columns:
+    features, task = network.features, network.task
+    if features is not None and task and task.casefold() not in map(str.casefold, features):
+        features = (*features, task)
     return Columns(
         target=network.target,
-        features=network.features,
+        features=features,
         categorical=network.categorical,
         site=network.site,
         decimal=network.decimal,
@@ -158,13 +163,20 @@ def _read_own(files: Sequence[tuple[str, str]], columns: Columns) -> Dataset:
     return load(dict(files), columns)
 
 
-def _test_rows(network: Network, dataset: Dataset, table: Any) -> Rows | None:
+def _test_rows(network: Network, dataset: Dataset, table: Any, notes: list[str]) -> Rows | None:
     if table is None and network.test is not None and network.test.endswith(".safetensors"):
         from peer.data.shards import read_site
 
         return read_site(Path(network.test)).rows
     source = network.test if table is None else table
-    return dataset.test if source is None else read_rows(source, dataset.columns)[0]
+    if source is None:
+        return dataset.test
+    rows, usable = read_rows(source, dataset.columns)
+    if len(rows) < len(usable):
+        notes.append(
+            f"{len(usable) - len(rows):,} test rows have a missing value, and are not scored."
+        )
+    return rows
 
 
 def _choose_model(network: Network, batches: Sequence[Rows]) -> tuple[str, str]:

@@ -42,13 +42,15 @@ class AgentReport:
     quality: dict[str, float]
     notes: tuple[str, ...]
     neighbours: dict[str, NeighbourReport] = field(default_factory=dict)
+    metrics: str | None = None  # where they are served
 
     @property
     def bytes(self) -> int:
         return sum(neighbour.bytes for neighbour in self.neighbours.values())
 
     def to_json(self) -> str:
-        return json.dumps(self, default=vars)
+        neighbours = {name: vars(each) for name, each in self.neighbours.items()}
+        return json.dumps(finite({**vars(self), "neighbours": neighbours}))
 
     @classmethod
     def from_json(cls, text: str) -> AgentReport:
@@ -97,6 +99,9 @@ def judge(
     everyone = reports.values()
     if network.until_accuracy is not None and not gone and all(each.passed for each in everyone):
         return Ending.ACCURACY
+    paused = (each.pending and not each.neighbours.keys().isdisjoint(gone) for each in everyone)
+    if network.algorithm == "subspace" and any(paused):
+        return Ending.STUCK
     complete = is_complete(network.members, reports)
     # Agents in lockstep never rest, so without a limit on rounds they are done once complete.
     if complete and (network.keeps_evidence or (network.lockstep and network.rounds is None)):

@@ -82,7 +82,7 @@ def check_rows(network: Network, rows: Rows) -> None:
         )
 
 
-def specification(network: Network, site: Site) -> dict[str, Any]:
+def specification(network: Network, site: Site, factory: object = None) -> dict[str, Any]:
     keys = {"noise", "prior_variance", "hypotheses", "half_life"}
     return network.model_dump(mode="json", include=keys)
 

@@ -55,6 +55,16 @@ def from_options(options: Mapping[str, Any]) -> Network:
     return _validate(options, "", Path())
 
 
+def with_member(network: Network, name: str, changes: Mapping[str, Any]) -> Network:
+    """With that member added or changed. `changes` are checked as options are."""
+    known = network.members.get(name, Member()).model_dump(exclude_defaults=True)
+    try:
+        member = from_options({"members": {name: {**known, **changes}}}).members[name]
+    except BaygoError as error:
+        raise BaygoError(str(error).replace("--members", name, 1)) from None
+    return network.changed(members={**network.members, name: member})
+
+
 def _validate(keys: Mapping[str, Any], where: str, folder: Path) -> Network:
     try:
         return Network.model_validate(keys, context={"folder": folder})

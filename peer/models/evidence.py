@@ -14,7 +14,7 @@ from peer.models.posterior import Posterior
 
 
 class Evidence(NamedTuple):
-    """What one site's rows say. `header` describes `values`, whose first number is the row count."""
+    """What one site's rows say. `header` describes `values`, which start with the row count."""
 
     header: str
     values: np.ndarray

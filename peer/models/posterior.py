@@ -84,3 +84,16 @@ def unpack_posterior(parcel: Parcel) -> Posterior:
         raise InvalidParcel(f"{kind!r} is not a kind of posterior")
     posterior: Posterior = import_module(_KINDS[kind]).unpack_posterior(parcel)
     return posterior
+
+
+def spread(prediction: Prediction, usable: np.ndarray) -> Prediction:
+    """From the usable rows of a table to all of them, with NaN for the others."""
+
+    def widen(values: np.ndarray) -> np.ndarray:
+        wide = np.full((len(usable), *values.shape[1:]), np.nan)
+        wide[usable] = values
+        return wide
+
+    if isinstance(prediction, Classes):
+        return Classes(prediction.classes, widen(prediction.probabilities))
+    return Numbers(*map(widen, vars(prediction).values()))

@@ -16,6 +16,7 @@ class Hello:
     receiver: str
     incarnation: int
     specification: str
+    uptime_seconds: float = 0.0
 
 
 def objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str | None:

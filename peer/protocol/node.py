@@ -51,6 +51,7 @@ class Node:
         self._subscription: _Subscription | None = None
         self._subscriptions = 0
         self._unpublished: Stepped | None = None
+        self._applying = False
         self._has_work = False
         self._has_news = False
         self._save_at = inf
@@ -58,6 +59,11 @@ class Node:
     @property
     def resting(self) -> bool:
         return self.phase in (Phase.IDLE, Phase.FINISHED)
+
+    @property
+    def has_instructions(self) -> bool:
+        """Whether something from the site has yet to take effect."""
+        return bool(self._instructions) or self._applying
 
     def handle(self, event: events.Event, now: float) -> list[Effect]:
         self._apply(event, now)
@@ -151,7 +157,7 @@ class Node:
             self._step(ended=None, heard={})
             return None
         summaries = {}
-        for name in self.links.reachable():
+        for name in self.links.neighbours if self._settings.needs_all else self.links.reachable():
             summary = links[name].summary_of(current) if name in links else None
             if summary is not None:
                 summaries[name] = summary.body
@@ -201,11 +207,11 @@ class Node:
     def _step(self, ended: int | None, heard: Mapping[str, bytes]) -> None:
         begins = None if self._finished() else self.rounds + 1
         self._compute(Step(ended, begins, self.links.reachable(), heard, tuple(self._instructions)))
-        self._instructions.clear()
+        self._applying, self._instructions = bool(self._instructions), []
 
     def _stepped(self, stepped: Stepped, now: float) -> None:
         self._has_work, self._has_news = stepped.has_work, True
-        self._unpublished = stepped
+        self._unpublished, self._applying = stepped, False
         self._save_at = min(self._save_at, now + self._settings.save_seconds)
         if now >= self._save_at or (stepped.published and stepped.published.save_first):
             self._save()

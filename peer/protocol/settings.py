@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class NodeSettings:
     follows: bool = True  # one payload a round; otherwise the summaries of all are combined
     lockstep: bool = False  # wait each round for every neighbour that is not down
+    needs_all: bool = False  # in lockstep, wait even for a neighbour that is down
     rounds: int | None = None
 
     # An idle link carries one heartbeat each way in this time.

@@ -25,18 +25,20 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., unsubscribe: _Optional[_Union[Unsubscribe, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "sender", "receiver", "incarnation", "specification")
+    __slots__ = ("protocol", "sender", "receiver", "incarnation", "specification", "uptime_seconds")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SPECIFICATION_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     sender: str
     receiver: str
     incarnation: int
     specification: str
-    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[str] = ..., receiver: _Optional[str] = ..., incarnation: _Optional[int] = ..., specification: _Optional[str] = ...) -> None: ...
+    uptime_seconds: float
+    def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[str] = ..., receiver: _Optional[str] = ..., incarnation: _Optional[int] = ..., specification: _Optional[str] = ..., uptime_seconds: _Optional[float] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("sequence", "round", "heard", "body")
@@ -120,13 +122,21 @@ class StatusReply(_message.Message):
     report: str
     def __init__(self, report: _Optional[str] = ...) -> None: ...
 
+class Table(_message.Message):
+    __slots__ = ("csv", "parcel")
+    CSV_FIELD_NUMBER: _ClassVar[int]
+    PARCEL_FIELD_NUMBER: _ClassVar[int]
+    csv: str
+    parcel: bytes
+    def __init__(self, csv: _Optional[str] = ..., parcel: _Optional[bytes] = ...) -> None: ...
+
 class PredictRequest(_message.Message):
     __slots__ = ("table", "level")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
-    table: bytes
+    table: Table
     level: float
-    def __init__(self, table: _Optional[bytes] = ..., level: _Optional[float] = ...) -> None: ...
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., level: _Optional[float] = ...) -> None: ...
 
 class PredictReply(_message.Message):
     __slots__ = ("mean", "sd", "lower", "upper", "classes", "probabilities", "missing")
@@ -150,9 +160,9 @@ class AddRowsRequest(_message.Message):
     __slots__ = ("table", "batch")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
-    table: bytes
+    table: Table
     batch: str
-    def __init__(self, table: _Optional[bytes] = ..., batch: _Optional[str] = ...) -> None: ...
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., batch: _Optional[str] = ...) -> None: ...
 
 class AddRowsReply(_message.Message):
     __slots__ = ("accepted", "left_out", "repeated")

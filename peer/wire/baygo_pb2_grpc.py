@@ -103,7 +103,7 @@ class Neighbour:
 
 
 class SiteStub:
-    """For the people and programs at a site.
+    """For the people and programs at a site. An agent's own certificate makes an operator of that agent.
     """
 
     def __init__(self, channel):
@@ -135,7 +135,7 @@ class SiteStub:
 
 
 class SiteServicer:
-    """For the people and programs at a site.
+    """For the people and programs at a site. An agent's own certificate makes an operator of that agent.
     """
 
     def Status(self, request, context):
@@ -198,7 +198,7 @@ def add_SiteServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Site:
-    """For the people and programs at a site.
+    """For the people and programs at a site. An agent's own certificate makes an operator of that agent.
     """
 
     @staticmethod

@@ -1,0 +1,112 @@
+"""Saved results: JSON for people and programs, safetensors for predictions."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from peer.assembly.outcome import Outcome
+from peer.assembly.plan import Plan, columns_of
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.columns import Columns
+from peer.data.shards import digest
+from peer.errors import BaygoError
+from peer.models.posterior import Posterior, unpack_posterior
+from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
+
+RESULT, REPORT, POSTERIORS, _CLAIM = "result.json", "report.html", "posteriors", "run.json"
+
+# What may differ when a run is resumed: it does not change what is being learned.
+_MAY_DIFFER = {
+    *("data", "test", "site", "agents", "split", "decimal", "graph", "members", "edges", "removed"),
+    *("out", "timeout", "rounds", "until_accuracy", "threads", "max_message_mb", "selection"),
+    *("insecure", "credentials", "follow", "feed", "device"),
+}
+
+
+@dataclass(frozen=True)
+class SavedPosterior:
+    posterior: Posterior
+    columns: Columns
+    missing: tuple[str, ...] = ()  # members whose data it lacks
+
+
+def claim_folder(plan: Plan, folder: Path) -> None:
+    """Refuses a folder that holds the work of other data or another model."""
+    settings = plan.network.model_dump(mode="json", exclude=_MAY_DIFFER, exclude_defaults=True)
+    rows = {name: digest(site.rows) for name, site in plan.sites.items()}
+    claim: dict[str, Any] = {"format": FORMAT, "data": rows, **settings}
+    path = folder / _CLAIM
+    try:
+        if path.exists():
+            held = dict(json.loads(path.read_bytes()))
+            if differing := sorted(
+                k for k in held.keys() | claim.keys() if held.get(k) != claim.get(k)
+            ):
+                raise BaygoError(
+                    f"{folder} holds a run that differs in {', '.join(differing)}: give --out "
+                    "another folder"
+                )
+            return
+        for name in (RESULT, REPORT, POSTERIORS, "state"):
+            if (folder / name).exists():
+                raise BaygoError(f"{folder / name} would be overwritten: give --out another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(claim, indent=1).encode(), 0o644)
+    except OSError as error:
+        raise BaygoError(f"cannot use {folder} for results: {error.strerror}") from None
+    except (ValueError, TypeError):
+        raise BaygoError(f"{path} was not written by BayGO: give --out another folder") from None
+
+
+def save_outcome(outcome: Outcome, folder: Path) -> None:
+    """Into a folder that has been claimed. Raises OSError."""
+    columns = replace(columns_of(outcome.plan.network), site=None)
+    (folder / POSTERIORS).mkdir(exist_ok=True)
+    for name, agent in outcome.agents.items():
+        if agent.posterior is not None:
+            saved = SavedPosterior(agent.posterior, columns, agent.report.missing)
+            save_posterior(saved, _posterior_path(folder, name))
+    text = json.dumps({"format": FORMAT, **outcome.as_json()}, indent=1)
+    write_atomically(folder / RESULT, text.encode(), 0o644)
+
+
+def save_posterior(saved: SavedPosterior, path: Path) -> None:
+    facts = {"columns": asdict(saved.columns), "missing": list(saved.missing)}
+    write_parcel(path, saved.posterior.pack().under("posterior") | Parcel(facts))
+
+
+def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
+    """From a posterior's file, or from a result: that of `agent`, or else of the best informed."""
+    try:
+        if path.is_dir() or path.suffix == ".json":
+            path = _choose(path / RESULT if path.is_dir() else path, agent)
+        parcel = read_parcel(path)
+        keys = parcel.fact("columns", dict).items()
+        columns = Columns(**{key: tuple(v) if isinstance(v, list) else v for key, v in keys})
+        return SavedPosterior(
+            unpack_posterior(parcel.part("posterior")), columns, parcel.names("missing")
+        )
+    except OSError as error:
+        raise BaygoError(
+            f"cannot read {error.filename or path}: {error.strerror or 'no such file'}"
+        ) from None
+    except InvalidParcel as error:
+        raise BaygoError(f"{path} is not a saved posterior: {error}") from None
+    except (ValueError, TypeError, KeyError):
+        raise BaygoError(f"{path} is not a result of BayGO") from None
+
+
+def _choose(result: Path, agent: str | None) -> Path:
+    lacking = {
+        each["id"]: len(each["missing"]) for each in json.loads(result.read_bytes())["agents"]
+    }
+    if agent is not None and agent not in lacking:
+        raise BaygoError(f"{result} has no agent {agent}: it has {', '.join(lacking)[:500]}")
+    return _posterior_path(result.parent, agent or min(lacking, key=lambda name: lacking[name]))
+
+
+def _posterior_path(folder: Path, agent: str) -> Path:
+    return folder / POSTERIORS / f"{file_name(agent)}.safetensors"

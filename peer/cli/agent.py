@@ -1,0 +1,53 @@
+import logging
+import signal
+from pathlib import Path
+
+import click
+
+from peer.cli.options import insecure_option
+from peer.config.files import network_file, read_network, with_member
+
+
+@click.command("agent")
+@click.argument("network_path", metavar="NETWORK", type=click.Path(path_type=Path))
+@click.option("--id", "name", required=True, help="Which member this is.")
+@click.option("--data", help="This site's file, in place of the one in NETWORK.")
+@click.option("--state", help="The folder for checkpoints. Default: state/ID beside NETWORK.")
+@click.option("--credentials", help="The folder with this agent's key. Default: beside NETWORK.")
+@click.option("--listen", metavar="HOST:PORT", help="Where to listen, if not at its address.")
+@click.option("--metrics", metavar="HOST:PORT", help="Where to serve /metrics.")
+@click.option("--follow", is_flag=True, default=None, help="Go on reading the file as it grows.")
+@insecure_option
+def command(
+    network_path: Path,
+    name: str,
+    credentials: str | None,
+    follow: bool | None,
+    insecure: bool | None,
+    **own: str | None,
+) -> None:
+    """Run one agent until Ctrl-C or SIGTERM. Changes to the members in NETWORK apply at once."""
+    from peer.assembly.plan import plan_agent
+    from peer.runtime.agent import Agent
+    from peer.runtime.process import serve, state_folder, watch_file
+
+    log = logging.getLogger("peer")
+    log.setLevel(logging.INFO)
+    path = network_file(network_path)
+    options = {"credentials": credentials, "follow": follow, "insecure": insecure}
+    network = read_network(path, {key: value for key, value in options.items() if value})
+    if name in network.members:
+        network = with_member(network, name, {key: value for key, value in own.items() if value})
+    plan = plan_agent(network, name)
+
+    async def announce_and_watch(agent: Agent) -> None:
+        for note in plan.notes:
+            log.info(note)
+        place = network.members[name].bind
+        how = f"listens on {place}" if place else "only dials"
+        security = "in plaintext" if network.insecure else "with mutual TLS"
+        log.info("%s %s %s; metrics at %s", name, how, security, agent.report().metrics)
+        await watch_file(agent, path)
+
+    state = state_folder(network, path, name)
+    serve(lambda: Agent(plan, name, state), announce_and_watch, (signal.SIGINT, signal.SIGTERM))

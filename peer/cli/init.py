@@ -1,0 +1,44 @@
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from peer.cli.options import json_option, network_from, network_options
+from peer.config.files import FILE_NAME
+from peer.errors import BaygoError
+
+
+@click.command("init")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("data", nargs=-1)
+@click.option(
+    "--address",
+    "addresses",
+    multiple=True,
+    metavar="ID=HOST:PORT",
+    help="Where a member is dialled; ID= for one that cannot listen. Default: this machine.",
+)
+@network_options()
+@json_option
+def command(
+    folder: Path, data: tuple[str, ...], addresses: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
+    """Write FOLDER/network.toml, and credentials for each member, an operator and a predictor.
+
+    DATA is as for `run`. Without it, each site names its file with `baygo agent --data`.
+    """
+    from peer.provision.folder import create
+
+    if odd := [each for each in addresses if "=" not in each]:
+        raise BaygoError(f"--address takes ID=HOST:PORT, not {odd[0]!r}")
+    given = {name: address for name, _, address in (each.rpartition("=") for each in addresses)}
+    network, notes = create(network_from(data, options), folder, given)
+    for note in notes:
+        click.echo(note, err=True)
+    path, members = folder / FILE_NAME, list(network.members)
+    if as_json:
+        click.echo(json.dumps({"network": str(path), "members": members}))
+    else:
+        click.echo(f"Wrote {path} and credentials for {len(members)} members. Start each with")
+        click.echo(f"  baygo agent {path} --id {members[0]}")

@@ -1,0 +1,80 @@
+"""The `baygo` command. A subcommand is imported only when it is run, so that help is quick."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+import time
+from importlib import import_module
+
+import click
+
+from peer.errors import BaygoError
+
+STARTED = time.monotonic()
+
+_COMMANDS = {
+    "demo": "Watch 12 agents learn together on generated sensor data.",
+    "run": "Learn from tables or images, with one process an agent.",
+    "simulate": "The same in one process, on a virtual clock, repeatably.",
+    "predict": "Predict with uncertainty, from a result or a live agent.",
+    "init": "Write a network file and its members' credentials.",
+    "agent": "Run one agent of a network until it is stopped.",
+    "status": "Show what each agent knows, whom it follows, what is down.",
+    "member": "Add, renew or remove a member.",
+    "add-rows": "Give a running agent more rows.",
+    "withdraw": "Take a site's rows out of every posterior, for good.",
+    "deploy": "Write files for Docker Compose, systemd or Kubernetes.",
+    "adapt": "Fit a dif-maml launch model to a new task's few examples.",
+    "reproduce": "Run an experiment of the papers: claim against result.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"peer.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="baygo")
+def baygo() -> None:
+    """Sites that cannot share their data learn the model that pooling it would give."""
+
+
+def main() -> None:
+    # Before numpy and gRPC load. Agents share few cores, where extra threads cost dearly.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "True")
+    logging.basicConfig(format="%(message)s")
+    # Unwinds like Ctrl-C, so that child processes and temporary files go too.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        sys.exit(baygo(prog_name="baygo", standalone_mode=False))
+    except click.Abort:
+        _fail("Interrupted.", 130)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except BaygoError as error:
+        _fail(f"Error: {error}", 1)
+    except OSError as error:
+        _fail(f"Error: {error.filename or 'the system'}: {error.strerror or error}", 1)
+
+
+def _fail(message: str, status: int) -> None:
+    click.echo(message, err=True)
+    sys.exit(status)

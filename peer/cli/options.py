@@ -1,0 +1,65 @@
+"""Options made from the keys of the network file, so that the two cannot drift apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import click
+
+from peer.config.files import from_options, is_network_file, read_network
+from peer.config.network import Network
+from peer.errors import BaygoError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+insecure_option = click.option("--insecure", is_flag=True, default=None, help="Use plaintext.")
+
+
+def network_options(only: Collection[str] | None = None) -> Callable[[F], F]:
+    """Each arrives as a keyword argument, which is None unless it was given."""
+
+    def decorate(function: F) -> F:
+        for key, field in reversed(Network.model_fields.items()):
+            if field.description is None or (only is not None and key not in only):
+                continue
+            flag, kinds = key.replace("_", "-"), _leaves(field.annotation)
+            text = field.description
+            if field.default not in (None, False, ()) and not field.default_factory:
+                text += f" Default: {field.default}."
+            if bool in kinds:
+                names = f"--{flag}" if field.default is False else f"--{flag}/--no-{flag}"
+                function = click.option(names, key, is_flag=True, default=None, help=text)(function)
+                continue
+            if choices := [kind for kind in kinds if isinstance(kind, str) and len(kind) > 1]:
+                text += f" One of: {', '.join(choices)}."
+            metavar = "N" if kinds[0] in (int, float) else "TEXT"
+            function = click.option(f"--{flag}", key, metavar=metavar, help=text)(function)
+        return function
+
+    return decorate
+
+
+def network_from(data: Sequence[str], options: Mapping[str, Any]) -> Network:
+    """From a network file, which the options override, or from the options and the data alone."""
+    given = {key: value for key, value in options.items() if value is not None}
+    files = [source for source in data if is_network_file(source)]
+    if files and len(data) > 1:
+        raise BaygoError(f"give {files[0]} alone: its data goes under its key `data`")
+    return read_network(files[0], given) if files else from_options({**given, "data": data})
+
+
+def live_network(path: str, insecure: bool | None) -> Network:
+    """The file of a network whose agents are to be called."""
+    network = read_network(path, {"insecure": True} if insecure else {})
+    if not network.members:
+        raise BaygoError(f"{path} lists no members: `baygo init` writes a file that does")
+    return network
+
+
+def _leaves(annotation: Any) -> list[Any]:
+    """The types and literal values within an annotation."""
+    if get_origin(annotation) is Literal or not get_args(annotation):
+        return list(get_args(annotation)) or [annotation]
+    return [leaf for part in get_args(annotation) for leaf in _leaves(part)]

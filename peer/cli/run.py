@@ -1,0 +1,20 @@
+from typing import Any
+
+import click
+
+from peer.cli.learning import conclude, in_processes, learn
+from peer.cli.options import json_option, network_from, network_options
+
+
+@click.command("run")
+@click.argument("data", nargs=-1, required=True)
+@network_options()
+@json_option
+def command(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Learn from DATA with one process for each agent, over gRPC on this machine.
+
+    DATA is a table, several tables (one site each), an .npz, a folder of idx files, the name
+    `mnist`, or a network file.
+    """
+    network = network_from(data, options)
+    conclude(learn(network, in_processes(network)), network, as_json)

@@ -1,0 +1,18 @@
+from typing import Any
+
+import click
+
+from peer.cli.learning import conclude, learn
+from peer.cli.options import json_option, network_from, network_options
+
+
+@click.command("simulate")
+@click.argument("data", nargs=-1, required=True)
+@network_options()
+@json_option
+def command(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Like `run`, but in one process and on a virtual clock, so it repeats bit for bit."""
+    from peer.sim.simulator import Simulation
+
+    network = network_from(data, options)
+    conclude(learn(network, lambda plan, watcher: Simulation(plan).run(watcher)), network, as_json)

@@ -1,0 +1,21 @@
+import asyncio
+
+import click
+
+from peer.cli.options import insecure_option, live_network
+
+
+@click.command("withdraw")
+@click.argument("network_path", metavar="NETWORK")
+@click.option("--id", "name", required=True, help="The agent whose site withdraws.")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@insecure_option
+def command(network_path: str, name: str, yes: bool, insecure: bool | None) -> None:
+    """Take a site's rows out of every posterior. Its agent goes on relaying for the others."""
+    from peer.runtime.client import Client
+
+    client = Client(live_network(network_path, insecure), name)
+    if not yes:
+        click.confirm(f"{name} can never add rows again under this id. Go on?", abort=True)
+    asyncio.run(client.withdraw())
+    click.echo(f"{name} has withdrawn. Keep it running until `baygo status` says complete.")

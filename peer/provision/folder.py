@@ -1,0 +1,149 @@
+"""A network's folder: its file, its credentials, and changes to its members."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from peer.assembly.membership import with_members
+from peer.assembly.plan import plan_network
+from peer.config.files import FILE_NAME, read_network, with_member, write_network
+from peer.config.members import Member
+from peer.config.network import Network
+from peer.errors import BaygoError
+from peer.graph.topologies import reach
+from peer.runtime.credentials import Authority, Identity, Role, issue_network
+
+FIRST_PORT, FIRST_METRICS_PORT = 7701, 9701
+
+
+def create(
+    network: Network, folder: Path, addresses: Mapping[str, str]
+) -> tuple[Network, tuple[str, ...]]:
+    """Writes the file and the credentials. Returns the settings, and notes on the data."""
+    for path in (folder / FILE_NAME, folder / "credentials"):
+        if path.exists():
+            raise BaygoError(f"{path} exists already; `baygo member add` changes a network")
+    network, notes = settle(network, list(addresses))
+    if strangers := sorted(addresses.keys() - network.members.keys()):
+        raise BaygoError(f"--address names {strangers[0]}, which is not a member")
+    for index, (name, member) in enumerate(list(network.members.items())):
+        local = {
+            "address": f"127.0.0.1:{FIRST_PORT + index}",
+            "metrics": f"127.0.0.1:{FIRST_METRICS_PORT + index}",
+        }
+        given = {"address": addresses[name] or None} if name in addresses else {}
+        network = with_member(
+            network, name, {**local, **member.model_dump(exclude_defaults=True), **given}
+        )
+    named = network.name if "name" in network.model_fields_set else f"baygo-{secrets.token_hex(4)}"
+    network = network.changed(name=named, credentials=None)
+    try:
+        issue_network(folder / "credentials", network.members)
+        write_network(network, folder / FILE_NAME)
+    except OSError as error:
+        raise BaygoError(f"cannot write to {folder}: {error.strerror}") from None
+    return network, notes
+
+
+def settle(network: Network, named: Sequence[str] = ()) -> tuple[Network, tuple[str, ...]]:
+    """Spells out what sites must agree on, from as much of the data as is at hand."""
+    if not network.data and not any(member.data for member in network.members.values()):
+        return with_members(network, _ids(network, named)).changed(agents=None), ()
+    plan = plan_network(network)
+    settled, ids = plan.network, tuple(plan.sites)
+    if len(network.data) > 1 and network.site is None:
+        # One table a site: each member names its own, so no device needs the others'.
+        members = dict(settled.members)
+        for name, source in zip(ids, network.data, strict=False):
+            members[name] = members[name].model_copy(update={"data": (source,)})
+        settled = settled.changed(members=members, data=(), agents=None)
+    elif network.data and network.site is None and network.agents is None:
+        # Pinned, so that a later member does not change who holds which rows.
+        settled = settled.changed(agents=tuple(n for n in ids if not settled.members[n].data))
+    return settled, plan.notes
+
+
+def add_member(path: Path, name: str, changes: Mapping[str, Any], days: float) -> bool:
+    """Adds a member, or renews its certificate and applies `changes`. Returns whether it is new."""
+    network = _spelt_out(path)
+    if name in network.removed:
+        raise BaygoError(f"{name} was removed for good, and can only return under a new id")
+    authority, old = Authority(_credentials(network)), network.members.get(name)
+    if old is None and not changes.get("neighbours"):
+        raise BaygoError(f"{name} is not a member yet, so it needs --neighbours")
+    members = dict(network.members)
+    if "neighbours" in changes:
+        members = {other: _without(member, name) for other, member in members.items()}
+    changed = with_member(network.changed(members=members), name, changes)
+    changed = with_members(changed, list(changed.members))
+    authority.issue(Identity(Role.AGENT, name), days)
+    if changed != network:
+        _rewrite(changed, path)
+    return old is None
+
+
+def renew_client(path: Path, role: Role, days: float) -> None:
+    Authority(_credentials(read_network(path))).issue(Identity(role), days)
+
+
+def remove_member(path: Path, name: str) -> list[tuple[str, str]]:
+    """Returns the edges that were added, between its neighbours, to keep the graph in one piece."""
+    network = _spelt_out(path)
+    if name not in network.members:
+        raise BaygoError(f"{name} is not among the members in {path}")
+    graph = {
+        n: list(_without(each, name).neighbours or ())
+        for n, each in network.members.items()
+        if n != name
+    }
+    first, *others = network.members[name].neighbours or ("",)
+    added = []
+    for other in others:
+        if other not in reach(graph, first):
+            graph[first].append(other)
+            graph[other].append(first)
+            added.append((first, other))
+    members = {
+        n: network.members[n].model_copy(update={"neighbours": tuple(graph[n])}) for n in graph
+    }
+    edges = tuple(edge for edge in network.edges if name not in edge.between)
+    changed = network.changed(members=members, edges=edges, removed=(*network.removed, name))
+    _rewrite(with_members(changed, list(members)), path)
+    return added
+
+
+def _spelt_out(path: Path) -> Network:
+    network = read_network(path)
+    if not network.members:
+        raise BaygoError(f"{path} lists no members: `baygo init` writes a file that does")
+    if network.data and network.site is None and network.agents is None:
+        network = network.changed(
+            agents=tuple(n for n, each in network.members.items() if not each.data)
+        )
+    return with_members(network, list(network.members))
+
+
+def _rewrite(network: Network, path: Path) -> None:
+    beside = network.credentials == path.parent / "credentials"
+    write_network(network.changed(credentials=None) if beside else network, path)
+
+
+def _credentials(network: Network) -> Path:
+    assert network.credentials is not None  # a file always has a default
+    return network.credentials
+
+
+def _ids(network: Network, named: Sequence[str]) -> Sequence[str]:
+    if isinstance(network.agents, int):
+        return [f"a{number + 1}" for number in range(min(network.agents, 100_000))]
+    if ids := network.agents or list(network.members) or named:
+        return ids
+    raise BaygoError("name the data, or the members with --agents or --address")
+
+
+def _without(member: Member, name: str) -> Member:
+    neighbours = tuple(other for other in member.neighbours or () if other != name)
+    return member.model_copy(update={"neighbours": neighbours})

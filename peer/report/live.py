@@ -1,0 +1,53 @@
+"""The view of a run in progress: redrawn on a terminal, plain lines anywhere else."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import inf
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from peer.assembly.outcome import Watcher
+from peer.assembly.reports import AgentReport
+from peer.report.terminal import printable, reports_table, size
+
+_FRAME_SECONDS = 0.1
+_LINE_SECONDS = 1.0
+
+
+@contextmanager
+def live_view(members: Sequence[str], rounds: int | None, out: Console) -> Iterator[Watcher]:
+    shown_at = -inf
+    live = Live(console=out, auto_refresh=False, transient=True)
+
+    def watch(seconds: float, reports: Mapping[str, AgentReport]) -> None:
+        nonlocal shown_at
+        pause = _FRAME_SECONDS if out.is_terminal else _LINE_SECONDS
+        if not reports or time.monotonic() - shown_at < pause:
+            return
+        shown_at = time.monotonic()
+        ordered = [reports[name] for name in members if name in reports]
+        heard = sum(len(members) - len(report.missing) for report in ordered) / len(members) ** 2
+        least, most = min(each.rounds for each in ordered), max(each.rounds for each in ordered)
+        line = (
+            f"{seconds:.1f} s: {len(ordered)}/{len(members)} agents up, rounds {least} to {most}, "
+            f"{heard:.0%} of the data spread, {size(sum(each.bytes for each in ordered))} sent"
+        )
+        if out.is_terminal:
+            fitting = {report.id: report for report in ordered[: max(out.height - 6, 1)]}
+            bar = ProgressBar(1, least / rounds if rounds else heard, width=40)
+            live.update(Group(reports_table(fitting, len(members)), Text(line), bar), refresh=True)
+        else:
+            edges = [f"{each.id} follows {each.following}" for each in ordered if each.following]
+            out.print(printable("; ".join([line, *edges[:4]])), soft_wrap=True)
+
+    if out.is_terminal:
+        with live:
+            yield watch
+    else:
+        yield watch

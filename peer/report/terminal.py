@@ -1,0 +1,161 @@
+"""Tables for the terminal: estimates with intervals, and what each agent knows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import floor, isfinite, isnan, log10
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from peer.assembly.outcome import Outcome
+from peer.assembly.reports import AgentReport
+from peer.models.discrete import DiscretePosterior
+from peer.models.posterior import Estimate
+
+_MOST_AGENTS = 60
+
+
+def console(stderr: bool = False) -> Console:
+    """Names from users' files stay text: no markup, and no folding of lines that are piped."""
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not made.is_terminal:
+        made.width = 400
+    return made
+
+
+def printable(text: str) -> str:
+    return "".join(
+        each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text
+    )
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)
+) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for position, name in enumerate(header):
+        justify = "left" if position in left else "right"
+        made.add_column(Text(printable(name)), justify=justify, overflow="fold")  # type: ignore[arg-type]
+    for row in rows:
+        made.add_row(*(Text(printable(str(cell))) for cell in row))
+    return made
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
+
+
+def figure(value: float, scale: float = 0.0) -> str:
+    """With four digits, or as many as an uncertainty of `scale` makes meaningful."""
+    if not isfinite(value):
+        return "-" if isnan(value) else f"{value}"
+    if value and isfinite(scale) and 0 < scale < abs(value) / 100:
+        return f"{value:.{min(floor(log10(abs(value) / scale)) + 3, 10)}g}"
+    return f"{value:.4g}"
+
+
+def plus_minus(estimate: Estimate | None) -> str:
+    """The mean, and half the width of the 95% interval."""
+    if estimate is None:
+        return "-"
+    reach = estimate.interval()[1] - estimate.mean
+    return f"{estimate.mean:.4g}" + ("" if isnan(reach) else f" ± {reach:.2g}")
+
+
+def estimates_table(estimates: Mapping[str, Estimate]) -> Table:
+    def row(name: str, each: Estimate) -> list[str]:
+        ends = " to ".join(figure(end, each.scale) for end in each.interval())
+        return [
+            name,
+            figure(each.mean, each.scale),
+            figure(each.sd),
+            "-" if isnan(each.scale) else ends,
+        ]
+
+    return table(
+        ["coefficient", "mean", "sd", "95% interval"], map(row, estimates, estimates.values())
+    )
+
+
+def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> None:
+    agents = list(outcome.agents.values())
+    if with_agents and agents:
+        out.print(_agents_table(outcome), "")
+    informed = sorted(
+        (each for each in agents if each.posterior), key=lambda each: len(each.report.missing)
+    )
+    if informed and (posterior := informed[0].posterior) and (estimates := posterior.estimates()):
+        agreed = outcome.complete and informed[0].report.agreement
+        out.print(
+            "The posterior of every agent:"
+            if agreed
+            else printable(f"The posterior of {informed[0].report.id}:")
+        )
+        if isinstance(posterior, DiscretePosterior):
+            likeliest = sorted(posterior.probabilities.items(), key=lambda each: -each[1])[:10]
+            out.print(
+                table(["hypothesis", "probability"], [(n, f"{p:.4g}") for n, p in likeliest]), ""
+            )
+        out.print(estimates_table(estimates), "")
+    for note in outcome.notes[len(outcome.plan.notes) :]:
+        out.print(printable(f"Note: {note}."), soft_wrap=True)
+    rows = sum(each.report.rows for each in agents)
+    state = "Complete" if outcome.complete else "Not complete"
+    out.print(
+        f"{state}: {rows:,} rows at {len(agents)} agents, {outcome.seconds:.2f} s, {size(outcome.bytes)} sent."
+    )
+
+
+def _agents_table(outcome: Outcome) -> Table:
+    agents = list(outcome.agents.values())
+    # Sites with rows left out are always shown.
+    shown = [each for at, each in enumerate(agents) if at < _MOST_AGENTS or each.report.left_out]
+    estimates = [each.posterior.estimates() if each.posterior else {} for each in shown]
+    names = list(estimates[0]) if len(estimates[0]) <= 3 else []
+    scores = [name for name in agents[0].test if name != "rows"]
+    header = ["agent", "rows", "rounds", "sent", *names, *scores]
+    rows = [
+        [
+            *(each.report.id, f"{each.report.rows:,}", each.report.rounds, size(each.report.bytes)),
+            *(plus_minus(known.get(name)) for name in names),
+            *(
+                figure(each.test.get(name) or 0.0) if each.test.get(name) is not None else "-"
+                for name in scores
+            ),
+        ]
+        for each, known in zip(shown, estimates, strict=True)
+    ]
+    if any(each.report.left_out for each in shown):
+        header.append("left out")
+        for row, each in zip(rows, shown, strict=True):
+            row.append(", ".join(f"{n:,} {why}" for why, n in each.report.left_out.items()))
+    if len(agents) > len(shown):
+        rows.append([f"{len(agents) - len(shown):,} more"])
+    return table(header, rows, left=(0, 4 + len(names) + len(scores)))
+
+
+def reports_table(reports: Mapping[str, AgentReport], members: int) -> Table:
+    """Who follows whom, how far apart they are, and how much of the network each has heard."""
+
+    def row(report: AgentReport) -> list[object]:
+        followed = report.neighbours.get(report.following or "")
+        heard = members - len(report.missing)
+        bar = ("█" * (10 * heard // members)).ljust(10, "░")
+        down = [
+            f"{name} {each.state}" for name, each in report.neighbours.items() if each.state != "up"
+        ]
+        return [
+            *(report.id, f"{report.rows:,}", report.rounds, report.following or report.phase),
+            "-" if followed is None or followed.kl is None else f"{followed.kl:.3g}",
+            *(f"{bar} {heard}/{members}", size(report.bytes), ", ".join(down)),
+        ]
+
+    header = ["agent", "rows", "round", "follows", "KL", "data of", "sent", "neighbours"]
+    return table(header, map(row, reports.values()), left=(0, 3, 5, 7))

@@ -1,0 +1,274 @@
+"""One agent on real sockets: drives the node with gRPC, a compute thread and a disk."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from math import inf
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from peer.assembly.membership import rosters, with_members
+from peer.assembly.participant import Participant
+from peer.assembly.plan import Plan
+from peer.assembly.reports import AgentReport
+from peer.config.network import Network
+from peer.errors import BaygoError
+from peer.models.posterior import Posterior
+from peer.protocol import effects, events
+from peer.protocol.jobs import Step
+from peer.protocol.settings import NodeSettings
+from peer.runtime.checkpoints import Checkpoints
+from peer.runtime.credentials import Credentials, Identity, Role
+from peer.runtime.intake import Intake
+from peer.runtime.metrics import Metrics, Snapshot
+from peer.runtime.site_service import SiteService
+from peer.runtime.switchboard import SERVICE, Switchboard
+from peer.runtime.transport import open_server
+from peer.wire.baygo_pb2_grpc import add_SiteServicer_to_server
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Agent:
+    """Serves from `async with` until the block is left. `state` is its folder on disk."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        id: str,
+        state: Path,
+        *,
+        factory: Any = None,
+        timing: NodeSettings | None = None,
+    ) -> None:
+        self.id, self.network, self._state = id, plan.network, state
+        self._site = site = plan.sites[id]
+        if plan.network.follow:
+            # The follower reads the file from its start, and only up to its last whole line.
+            plan = replace(plan, sites={id: replace(site, rows=site.rows[:0])})
+        identity, folder = Identity(Role.AGENT, id), plan.network.credentials
+        self._credentials = None if plan.network.insecure else Credentials.load(folder, identity)
+        self.participant = Participant(
+            plan, rosters(plan.network)[id], timing or NodeSettings(), factory
+        )
+        self.changed = asyncio.Event()  # set whenever the report may have changed
+        self._metrics = Metrics(id, self._snapshot)
+        self._metrics_url: str | None = None
+        self._timer: tuple[float, asyncio.TimerHandle] | None = None
+        self._exits = AsyncExitStack()
+        self._running = False
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._start()
+        except BaseException:
+            await self._exits.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._exits.aclose()
+
+    async def serve_forever(self) -> None:
+        """Raises whatever stops the agent from going on."""
+        failures = [self._failed, self._switchboard.unwelcome]
+        done, _ = await asyncio.wait(failures, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+
+    def report(self) -> AgentReport:
+        self.participant.left_out = self.intake.left_out
+        report = self.participant.report()
+        for name, neighbour in report.neighbours.items():
+            neighbour.bytes = self._switchboard.traffic[name].sent.total()
+            neighbour.problem = self._switchboard.problems.get(name, neighbour.problem)
+        report.notes += tuple(filter(None, (self._checkpoints.problem, self.intake.problem)))
+        report.metrics = self._metrics_url
+        return report
+
+    async def posterior(self) -> Posterior | None:
+        """What the agent would answer with now; None while it knows of no rows."""
+        return await self._loop.run_in_executor(
+            self._computer, self.participant.learner.rule.posterior
+        )
+
+    async def result(self) -> tuple[Posterior | None, dict[str, float]]:
+        learner = self.participant.learner
+        return learner.passed or await self._loop.run_in_executor(self._computer, learner.result)
+
+    def update(self, network: Network) -> None:
+        """Takes over the members, edges and feed of `network`; the rest needs a restart."""
+        if self.id in network.removed:
+            raise BaygoError(f"{self.id} has been removed from the network")
+        if self.id not in network.members:
+            raise BaygoError(f"{self.id} is no longer among the members")
+        network = with_members(network, list(network.members))
+        live = {key: getattr(network, key) for key in ("members", "removed", "edges", "feed")}
+        self.network = self.intake.network = self.network.changed(**live)
+        roster = rosters(self.network)[self.id]
+        self._handle(events.NeighboursChanged(roster.neighbours))
+        self._handle(events.Instructed(roster))
+        self._switchboard.connect(self.network)
+
+    async def _start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._failed: asyncio.Future[None] = self._loop.create_future()
+        exits, member = self._exits, self.network.members[self.id]
+        specification, learner = self.participant.specification(), self.participant.learner
+        self._switchboard = Switchboard(
+            self.id, specification, self._credentials, self._handle, learner.rejections
+        )
+        self.intake = Intake(
+            self.network,
+            self._site,
+            self._state,
+            lambda each: self._handle(events.Instructed(each)),
+        )
+        server = await self._open_server(member.bind) if member.bind else None
+        self._checkpoints = Checkpoints(self._state, self.id, specification)
+        exits.callback(self._checkpoints.close)
+        # An agent that has run before is no newcomer to be turned away.
+        self._switchboard.established = self._checkpoints.restore(self.participant.restore)
+        self._metrics_url, stop_metrics = self._metrics.serve(member.metrics)
+        exits.push_async_callback(asyncio.to_thread, stop_metrics)
+        # Two threads, so that neighbours are served and heartbeats go out during a long step.
+        self._computer = ThreadPoolExecutor(1, f"{self.id} compute")
+        self._server = ThreadPoolExecutor(1, f"{self.id} serve")
+        self._running = True
+        self.intake.replay()
+        exits.push_async_callback(self._stop)
+        self._handle(events.Started())
+        self._switchboard.connect(self.network)
+        if server:
+            await server.start()
+        if self.network.keeps_evidence and (self.network.follow or self.network.data == ("demo",)):
+            self.spawn(self.intake.run())
+
+    async def _open_server(self, address: str) -> Any:
+        server = open_server(address, self._credentials)
+        self._exits.push_async_callback(server.stop, None)
+        server.add_generic_rpc_handlers([self._switchboard.handler()])
+        secure = self._credentials is not None
+        service = SiteService(self.id, secure, self.intake, self.report, self.posterior)
+        add_SiteServicer_to_server(service, server)
+        checks, names = health.aio.HealthServicer(), [SERVICE, "baygo.v1.Site"]
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        for name in names:
+            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+        reflection.enable_server_reflection(
+            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        )
+        return server
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs `work` for as long as the agent does. Its failure is the agent's."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(self._check)
+        self._exits.callback(task.cancel)
+
+    async def _stop(self) -> None:
+        self._running = False
+        if self._timer:
+            self._timer[1].cancel()
+        await self._switchboard.close()
+        self._server.shutdown(wait=False, cancel_futures=True)
+        # A newcomer that was turned away saves nothing, so that it can start again set up right.
+        if self._switchboard.unwelcome.done():
+            await self._loop.run_in_executor(self._computer, self._checkpoints.discard)
+        elif not self._failed.done():
+            await self._loop.run_in_executor(
+                self._computer, self._save, self.participant.node.rounds
+            )
+        self._computer.shutdown(wait=False)
+
+    def _handle(self, event: events.Event) -> None:
+        if not self._running:
+            return
+        node, now = self.participant.node, self._loop.time()
+        for effect in node.handle(event, now):
+            self._perform(effect)
+        self.changed.set()
+        if (deadline := node.deadline()) < (self._timer[0] if self._timer else inf):
+            if self._timer:
+                self._timer[1].cancel()
+            # uvloop's timers count whole milliseconds, and one that rang early would spin.
+            self._timer = deadline, self._loop.call_later(deadline - now + 0.002, self._ring)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._handle(events.TimerFired())
+
+    def _perform(self, effect: effects.Effect) -> None:
+        match effect:
+            case effects.Send(neighbour, message):
+                self._switchboard.send(neighbour, message)
+            case effects.Compute(job):
+                step, work = (
+                    "learn" if isinstance(job, Step) else "select",
+                    self.participant.learner.run,
+                )
+                self._offload(self._computer, step, partial(work, job), events.Computed)
+            case effects.Serve(neighbour, build):
+                self._offload(self._server, "serve", build, partial(events.Served, neighbour))
+            case effects.Save(rounds):
+                self._offload(
+                    self._computer, "save", partial(self._save, rounds), lambda _: events.Saved()
+                )
+            case effects.Disconnect(neighbour):
+                log.info("%s has heard nothing from %s, and counts it as down", self.id, neighbour)
+                self._switchboard.hang_up(neighbour)
+
+    def _offload(
+        self,
+        thread: ThreadPoolExecutor,
+        step: str,
+        work: Callable[[], T],
+        event: Callable[[T], events.Event],
+    ) -> None:
+        def timed() -> T:
+            started = time.perf_counter()
+            outcome = work()
+            self._metrics.observe(step, time.perf_counter() - started)
+            return outcome
+
+        def finish(future: asyncio.Future[T]) -> None:
+            if self._check(future):
+                self._handle(event(future.result()))
+
+        self._loop.run_in_executor(thread, timed).add_done_callback(finish)
+
+    def _check(self, future: asyncio.Future[Any]) -> bool:
+        error = None if future.cancelled() else future.exception()
+        if error and not self._failed.done():
+            self._failed.set_exception(error)
+        return not future.cancelled() and error is None
+
+    def _save(self, rounds: int) -> None:
+        if self.participant.learner.diverged is None:
+            self._checkpoints.save(self.participant.state(rounds))
+
+    def _snapshot(self) -> Snapshot:
+        """Called on the metrics thread; the state belongs to the event loop."""
+
+        async def take() -> Snapshot:
+            return Snapshot(
+                self.report(),
+                self._switchboard.traffic,
+                len(self.network.members),
+                self._switchboard.refusals,
+                self._checkpoints.failures,
+                self._credentials.expires.timestamp() if self._credentials else None,
+                len(asyncio.all_tasks()),
+            )
+
+        return asyncio.run_coroutine_threadsafe(take(), self._loop).result(timeout=30)

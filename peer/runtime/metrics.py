@@ -1,0 +1,159 @@
+"""An agent's Prometheus metrics. Each agent has a registry of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from math import nan
+from zlib import crc32
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from peer.assembly.reports import AgentReport
+from peer.config.members import split_address
+from peer.errors import BaygoError
+from peer.protocol.neighbour import Liveness
+from peer.runtime.connection import Traffic
+
+# More would swamp a dashboard; `baygo status` has them all.
+_MOST_COEFFICIENTS = 50
+_KINDS = ("hello", "summary", "heartbeat", "subscribe", "payload", "unsubscribe")
+_STEP_BUCKETS = (0.0001, 0.001, 0.01, 0.1, 0.3, 1, 3, 10, 60, 600)
+
+Samples = Iterable[tuple[tuple[str, ...], float | None]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    report: AgentReport
+    traffic: Mapping[str, Traffic]
+    members: int
+    refusals: int
+    failed_saves: int
+    certificate_expires: float | None
+    tasks: int
+
+
+class Metrics:
+    def __init__(self, agent: str, snapshot: Callable[[], Snapshot]) -> None:
+        self._agent = agent
+        self._snapshot = snapshot
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self._steps = Histogram(
+            "baygo_step_seconds",
+            "Time that a step took: learn (combine, adapt, publish), select, serve or save.",
+            ["agent", "step"],
+            buckets=_STEP_BUCKETS,
+            registry=self._registry,
+        )
+
+    def observe(self, step: str, seconds: float) -> None:
+        self._steps.labels(self._agent, step).observe(seconds)
+
+    def serve(self, address: str | None) -> tuple[str, Callable[[], None]]:
+        """On a free loopback port if there is no address. Returns the URL, and how to stop."""
+        host, port = split_address(address) if address else ("127.0.0.1", 0)
+        try:
+            server, _ = start_http_server(port, host, self._registry)
+        except OSError as error:
+            raise BaygoError(f"cannot serve metrics on {address}: {error.strerror}") from None
+
+        def stop() -> None:
+            server.shutdown()
+            server.server_close()
+
+        return f"http://{address or f'{host}:{server.server_port}'}/metrics", stop
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._snapshot()
+        for name, meaning, value in _of_agent(now):
+            yield self._family(name, meaning, (), [((), value)])
+        for name, meaning, labels, samples in (*_of_neighbours(now), *_of_model(now.report)):
+            yield self._family(name, meaning, labels, samples)
+
+    def _family(self, name: str, meaning: str, labels: tuple[str, ...], samples: Samples) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"baygo_{name}", meaning, labels=("agent", *labels))
+        for values, value in samples:
+            family.add_metric((self._agent, *values), nan if value is None else value)
+        return family
+
+
+def _of_agent(now: Snapshot) -> Iterator[tuple[str, str, float | None]]:
+    report = now.report
+    yield "rounds_total", "Rounds completed.", report.rounds
+    yield "rows", "Rows of this site that are in use.", report.rows
+    yield "rows_left_out", "Rows of this site that are not in use.", sum(report.left_out.values())
+    yield "members", "Members in this agent's network file.", now.members
+    yield "missing_members", "Members whose data has not reached this agent.", len(report.missing)
+    yield "pending", "1 while local work remains.", report.pending
+    yield (
+        "busy",
+        "1 while it computes, saves or awaits a payload.",
+        report.phase not in ("idle", "finished"),
+    )
+    yield "refused_links_total", "Callers that were refused a link.", now.refusals
+    yield "failed_saves_total", "Checkpoints that could not be written.", now.failed_saves
+    yield "tasks", "Asyncio tasks in the agent's event loop.", now.tasks
+    if report.agreement:
+        meaning = "Equal on agents that hold the same posterior."
+        yield "posterior_checksum", meaning, crc32(report.agreement.encode())
+    if now.certificate_expires is not None:
+        meaning = "When this agent's certificate expires."
+        yield "certificate_expiry_timestamp_seconds", meaning, now.certificate_expires
+
+
+def _of_neighbours(now: Snapshot) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
+    report, by = now.report, ("neighbour",)
+    both = [(name, each, now.traffic[name]) for name, each in report.neighbours.items()]
+    for name, meaning, values in (
+        (
+            "following",
+            "1 for the neighbour followed now.",
+            [n == report.following for n, _, _ in both],
+        ),
+        (
+            "kl_nats",
+            "KL(own || neighbour) when it last had news.",
+            [each.kl for _, each, _ in both],
+        ),
+        ("selections_total", "Subscriptions opened.", [each.selections for _, each, _ in both]),
+        ("stalls_total", "Subscriptions dropped as stalled.", [each.stalls for _, each, _ in both]),
+        ("rejected_total", "Messages dropped as invalid.", [each.rejected for _, each, _ in both]),
+        ("links_total", "Links opened.", [traffic.links for _, _, traffic in both]),
+        (
+            "subscription_seconds",
+            "Time from the last request to its payload.",
+            [traffic.subscription_seconds for _, _, traffic in both],
+        ),
+    ):
+        yield (
+            name,
+            meaning,
+            by,
+            [((n,), value) for (n, _, _), value in zip(both, values, strict=True)],
+        )
+    states = [((n, state.value), each.state == state) for n, each, _ in both for state in Liveness]
+    yield "neighbour_state", "1 for the neighbour's state.", (*by, "state"), states
+    for way in ("sent", "received"):
+        counts = [
+            ((n, kind), getattr(traffic, way)[kind]) for n, _, traffic in both for kind in _KINDS
+        ]
+        yield f"{way}_bytes_total", f"Bytes {way}, before TLS and HTTP/2.", (*by, "kind"), counts
+
+
+def _of_model(report: AgentReport) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
+    shown = list(report.coefficients.items())[:_MOST_COEFFICIENTS]
+    for part in ("mean", "sd"):
+        samples = [((name,), each[part]) for name, each in shown]
+        yield (
+            f"coefficient_{part}",
+            f"Posterior {part} of a coefficient.",
+            ("coefficient",),
+            samples,
+        )
+    quality = [((name,), value) for name, value in report.quality.items()]
+    yield "model_quality", "The model's own measures of its fit.", ("measure",), quality

@@ -1,0 +1,58 @@
+"""Delay, bandwidth and outages on an edge, imposed by its two agents without any privilege."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from peer.config.members import Edge
+from peer.runtime.connection import Stream
+
+_MOST_FRAMES_IN_FLIGHT = 256
+
+
+def outage_left(edge: Edge | None) -> float:
+    """Seconds until the edge works again. Both ends agree, as far as their clocks do."""
+    if edge is None or edge.outage_every_s is None:
+        return 0.0
+    return max(edge.outage_for_s - time.time() % edge.outage_every_s, 0.0)
+
+
+class _Shaped:
+    """Each end shapes what it sends."""
+
+    def __init__(self, stream: Stream, edge: Edge) -> None:
+        self._stream = stream
+        self._edge = edge
+        self._line: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_MOST_FRAMES_IN_FLIGHT)
+
+    async def read(self) -> object:
+        return await self._stream.read()
+
+    async def write(self, message: bytes) -> None:
+        if self._edge.kbit_per_s:
+            await asyncio.sleep(len(message) / (125 * self._edge.kbit_per_s))
+        await self._line.put((time.monotonic() + self._edge.delay_ms / 1000, message))
+
+    async def carry(self) -> None:
+        while True:
+            due, message = await self._line.get()
+            await asyncio.sleep(due - time.monotonic())
+            await asyncio.sleep(outage_left(self._edge))
+            await self._stream.write(message)
+
+
+@asynccontextmanager
+async def shaped(stream: Stream, edge: Edge | None) -> AsyncIterator[Stream]:
+    if edge is None:
+        yield stream
+        return
+    wrapped = _Shaped(stream, edge)
+    carrying = asyncio.create_task(wrapped.carry())
+    try:
+        yield wrapped
+    finally:
+        carrying.cancel()
+        await asyncio.gather(carrying, return_exceptions=True)

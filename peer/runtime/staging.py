@@ -1,0 +1,46 @@
+"""Lays out a run on this machine as separate sites would: a file of rows and a key for each."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from peer.assembly.plan import Plan
+from peer.config.files import FILE_NAME, write_network
+from peer.config.members import is_loopback
+from peer.data.rows import Site
+from peer.data.shards import write_site
+from peer.runtime.credentials import authority_files, issue_network
+from peer.runtime.ports import free_addresses
+from peer.storage import file_name
+
+
+def stage(plan: Plan, folder: Path) -> Path:
+    """Returns the network file. `folder` is private, and goes when the run ends."""
+    network, addresses = plan.network, free_addresses()
+    # In a file that gives addresses, a member without one is meant not to listen.
+    addressed = any(member.address for member in network.members.values())
+    members = {}
+    for name, member in network.members.items():
+        write_site(plan.sites[name], rows := folder / f"rows-{file_name(name)}.safetensors")
+        local = member.address is not None and is_loopback(member.address)
+        address = member.address if local or (addressed and not member.address) else next(addresses)
+        changes = {"data": (str(rows),), "address": address, "state": None}
+        members[name] = member.model_copy(
+            update=changes | ({} if local else {"listen": None, "metrics": None})
+        )
+    test = None
+    if plan.test is not None:
+        write_site(Site("test", plan.test), test := folder / "test.safetensors")
+    credentials = network.credentials
+    if not network.insecure and not (credentials and authority_files(credentials)[0].exists()):
+        issue_network(credentials := folder / "credentials", members)
+    staged = network.changed(
+        members=members,
+        credentials=credentials,
+        test=test and str(test),
+        data=(),
+        follow=False,
+        feed=0,
+    )
+    write_network(staged, folder / FILE_NAME)
+    return folder / FILE_NAME

@@ -1,0 +1,240 @@
+"""Keeps one link open to each neighbour, whichever end dials it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import grpc
+
+from peer.algorithms.rejections import Rejections
+from peer.config.members import Edge
+from peer.config.network import Network
+from peer.errors import BaygoError
+from peer.protocol import events
+from peer.protocol.handshake import PROTOCOL, Hello, objection, replaces
+from peer.protocol.messages import Message
+from peer.runtime.connection import Connection, Stream, Traffic
+from peer.runtime.credentials import Credentials, Identity, Role
+from peer.runtime.shaping import outage_left, shaped
+from peer.runtime.transport import Context, caller, explain, open_channel
+from peer.wire.frames import GRPC_PREFIX_BYTES, FrameReader, InvalidFrame, encode_frame
+
+log = logging.getLogger(__name__)
+
+SERVICE = "baygo.v1.Neighbour"
+_HANDSHAKE_SECONDS = 15.0
+# A neighbour that starts dials at once, so the end that waits for it need not hurry.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 2.0
+_BROKEN = (grpc.RpcError, grpc.aio.BaseError, grpc.aio.InternalError, asyncio.InvalidStateError)
+
+
+@dataclass(frozen=True)
+class _Link:
+    connection: Connection
+    hello: Hello
+    dialler: str
+
+
+class Switchboard:
+    def __init__(
+        self,
+        me: str,
+        specification: str,
+        credentials: Credentials | None,
+        handle: Callable[[events.Event], None],
+        rejections: Rejections,
+    ) -> None:
+        self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
+        self.problems: dict[str, str] = {}  # why a neighbour is not linked
+        self.refusals = 0  # of callers
+        # Fails when this agent turns out to be a newcomer that nobody will link with.
+        self.unwelcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.established = False
+        self._me = me
+        self._hello = Hello(PROTOCOL, me, "", secrets.randbits(64), specification)
+        self._started = time.monotonic()
+        self._credentials = credentials
+        self._handle = handle
+        self._rejections = rejections
+        self._addresses: dict[str, str | None] = {}
+        self._edges: dict[str, Edge] = {}
+        self._limit = 0
+        self._links: dict[str, _Link] = {}
+        self._diallers: dict[str, asyncio.Task[None]] = {}
+        self._mismatch: str | None = None
+
+    def connect(self, network: Network) -> None:
+        """Dials this agent's neighbours in `network`, and hangs up on all others."""
+        names = network.members[self._me].neighbours or ()
+        before, self._addresses = self._addresses, {n: network.members[n].address for n in names}
+        self._limit = network.max_message_bytes
+        mine = [edge for edge in network.edges if self._me in edge.between]
+        self._edges = {name: edge for edge in mine for name in edge.between}
+        for name in before.keys() - self._addresses.keys():
+            self.hang_up(name)
+            self.problems.pop(name, None)
+        for name in list(self._diallers):
+            if before[name] != self._addresses.get(name):
+                self._diallers.pop(name).cancel()
+        for name, address in self._addresses.items():
+            if address is not None and name not in self._diallers:
+                self._diallers[name] = asyncio.create_task(self._keep_dialling(name, address))
+
+    def send(self, name: str, message: Message) -> None:
+        if link := self._links.get(name):
+            link.connection.send(message)
+
+    def hang_up(self, name: str) -> None:
+        if link := self._links.pop(name, None):
+            link.connection.close()
+
+    async def close(self) -> None:
+        self._addresses = {}
+        for name in list(self._links):
+            self.hang_up(name)
+        for task in self._diallers.values():
+            task.cancel()
+        await asyncio.gather(*self._diallers.values(), return_exceptions=True)
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        # Frames pass as bytes: the codec, not gRPC, decides what a malformed one costs.
+        methods = {"Link": grpc.stream_stream_rpc_method_handler(self._answer)}  # type: ignore[var-annotated]
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    async def _keep_dialling(self, name: str, address: str) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            if name in self._links:
+                pause = _FIRST_PAUSE_SECONDS
+            elif not outage_left(self._edges.get(name)):
+                # A new channel each time, since gRPC backs off for minutes from a failed look-up.
+                async with open_channel(address, name, self._credentials) as channel:
+                    problem = await self._dial(name, channel)
+                if problem is None:
+                    pause = _FIRST_PAUSE_SECONDS
+                elif name not in self._links:
+                    self._note(name, f"{self._me} has no link to {name} at {address}: {problem}")
+                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+
+    async def _dial(self, name: str, channel: grpc.aio.Channel) -> str | None:
+        """Carries a link until it ends. Returns why, if there never was one."""
+        call: grpc.aio.StreamStreamCall[bytes, bytes]
+        call = channel.stream_stream(f"/{SERVICE}/Link")()
+        try:
+            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                # The read that follows says why a write failed.
+                with suppress(*_BROKEN):
+                    await self._greet(name, call)
+                theirs = await _read_hello(call)
+            if theirs.sender != name:
+                return f"it says that it is {theirs.sender[:100]!r}"
+            if problem := objection(theirs, self._hello, self._addresses):
+                return problem
+            if self._takes(theirs, self._me):
+                await self._carry(theirs, self._me, call)
+        except TimeoutError:
+            return "it does not answer"
+        except InvalidFrame as error:
+            return str(error)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
+                self._mismatch = error.details()
+            if error.code() is not grpc.StatusCode.ALREADY_EXISTS:
+                return explain(error, self._credentials)
+        finally:
+            call.cancel()
+        return None
+
+    async def _answer(self, requests: object, context: Context) -> None:
+        try:
+            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                theirs = await _read_hello(context)
+        except (TimeoutError, InvalidFrame):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a link begins with a hello")
+        holder, name = caller(context), theirs.sender
+        if self._credentials and holder != Identity(Role.AGENT, name):
+            problem = f"the caller claims to be {name[:100]!r}, but has the certificate of {holder}"
+            await self._refuse(context, grpc.StatusCode.PERMISSION_DENIED, problem)
+        if found := objection(theirs, self._hello, self._addresses):
+            newcomer = theirs.uptime_seconds < time.monotonic() - self._started
+            mismatched = newcomer and name in self._addresses and theirs.receiver == self._me
+            code = (
+                grpc.StatusCode.FAILED_PRECONDITION
+                if mismatched
+                else grpc.StatusCode.PERMISSION_DENIED
+            )
+            await self._refuse(context, code, found)
+        if not self._takes(theirs, name):
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, "there is a link already")
+        with suppress(*_BROKEN):
+            await self._greet(name, context)
+            if self._takes(theirs, name):
+                await self._carry(theirs, name, context)
+
+    async def _refuse(self, context: Context, code: grpc.StatusCode, problem: str) -> None:
+        self.refusals += 1
+        if self.refusals.bit_count() == 1:
+            log.warning("%s refused a link: %s", self._me, problem)
+        await context.abort(code, problem)
+
+    async def _greet(self, name: str, stream: Stream) -> None:
+        uptime = time.monotonic() - self._started
+        frame = encode_frame(replace(self._hello, receiver=name, uptime_seconds=uptime))
+        await stream.write(frame)
+        self.traffic[name].sent["hello"] += len(frame) + GRPC_PREFIX_BYTES
+
+    def _takes(self, theirs: Hello, dialler: str) -> bool:
+        old = self._links.get(theirs.sender)
+        wanted = theirs.sender in self._addresses
+        return wanted and (old is None or replaces(theirs, dialler, old.hello, old.dialler))
+
+    async def _carry(self, theirs: Hello, dialler: str, stream: Stream) -> None:
+        name = theirs.sender
+        async with shaped(stream, self._edges.get(name)) as stream:
+            connection = Connection(
+                stream,
+                self.traffic[name],
+                self._limit,
+                lambda message: self._handle(events.Received(name, message)),
+                partial(self._rejections.add, name, "a message"),
+            )
+            self.hang_up(name)
+            self._links[name] = link = _Link(connection, theirs, dialler)
+            self.established = True
+            self.traffic[name].links += 1
+            if self.problems.pop(name, None):
+                log.info("%s is linked to %s", self._me, name)
+            self._handle(events.LinkOpened(name))
+            try:
+                with suppress(*_BROKEN):
+                    await connection.run()
+            finally:
+                if self._links.get(name) is link:
+                    del self._links[name]
+                    self._handle(events.LinkClosed(name))
+
+    def _note(self, name: str, problem: str) -> None:
+        known, self.problems[name] = self.problems.get(name), problem
+        tried_all = self.problems.keys() >= self._diallers.keys()
+        if self._mismatch and tried_all and not self.established and not self.unwelcome.done():
+            self.unwelcome.set_exception(BaygoError(self._mismatch))
+        elif problem != known and not (self._mismatch and not self.established):
+            log.info(problem)
+
+
+async def _read_hello(stream: Stream) -> Hello:
+    data = await stream.read()
+    hello = FrameReader(limit=0).feed(data) if isinstance(data, bytes) else None
+    if not isinstance(hello, Hello):
+        raise InvalidFrame("it did not begin with a hello")
+    return hello
