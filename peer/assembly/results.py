@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from peer.assembly.outcome import Outcome
 from peer.assembly.plan import Plan, columns_of
+from peer.assembly.predictions import Answer, answer, input_columns
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.config.network import SMALL_MODELS
 from peer.data.columns import Columns
+from peer.data.formats import Source
 from peer.data.shards import digest
+from peer.data.sources import read_rows
 from peer.errors import BaygoError
 from peer.models.posterior import Posterior, unpack_posterior
 from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
@@ -31,6 +36,21 @@ class SavedPosterior:
     posterior: Posterior
     columns: Columns
     missing: tuple[str, ...] = ()  # members whose data it lacks
+    notes: tuple[str, ...] = ()
+
+    def with_model(self, factory: Callable[..., Any] | str | None) -> SavedPosterior:
+        """With the code of a user's own torch module, which a file is not trusted to name."""
+        if factory is None:
+            return self
+        if (give := getattr(self.posterior, "with_factory", None)) is None:
+            raise BaygoError("this result holds all of its model, so it takes no --model")
+        return replace(self, posterior=give(factory))
+
+    def predict(self, source: Source, level: float = 0.95, decimal: str | None = None) -> Answer:
+        columns = input_columns(self.columns, self.posterior)
+        rows, usable = read_rows(source, replace(columns, decimal=decimal or columns.decimal))
+        found = answer(self.posterior, rows, level, self.missing).over(usable)
+        return replace(found, notes=self.notes + found.notes)
 
 
 def claim_folder(plan: Plan, folder: Path) -> None:
@@ -80,32 +100,41 @@ def save_posterior(saved: SavedPosterior, path: Path) -> None:
 
 def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
     """From a posterior's file, or from a result: that of `agent`, or else of the best informed."""
+    notes: tuple[str, ...] = ()
     try:
-        if path.is_dir() or path.suffix == ".json":
-            path = _choose(path / RESULT if path.is_dir() else path, agent)
+        if path.is_dir() or path.suffix.lower() == ".json":
+            path, notes = _choose(path / RESULT if path.is_dir() else path, agent)
+        elif agent is not None:
+            raise BaygoError(f"{path} holds one posterior, so there is no agent to choose")
         parcel = read_parcel(path)
         keys = parcel.fact("columns", dict).items()
         columns = Columns(**{key: tuple(v) if isinstance(v, list) else v for key, v in keys})
-        return SavedPosterior(
-            unpack_posterior(parcel.part("posterior")), columns, parcel.names("missing")
-        )
+        posterior = unpack_posterior(parcel.part("posterior"))
+        return SavedPosterior(posterior, columns, parcel.names("missing"), notes)
     except OSError as error:
         raise BaygoError(
             f"cannot read {error.filename or path}: {error.strerror or 'no such file'}"
         ) from None
     except InvalidParcel as error:
         raise BaygoError(f"{path} is not a saved posterior: {error}") from None
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise BaygoError(f"{path} is not a result of BayGO") from None
 
 
-def _choose(result: Path, agent: str | None) -> Path:
-    lacking = {
-        each["id"]: len(each["missing"]) for each in json.loads(result.read_bytes())["agents"]
-    }
-    if agent is not None and agent not in lacking:
-        raise BaygoError(f"{result} has no agent {agent}: it has {', '.join(lacking)[:500]}")
-    return _posterior_path(result.parent, agent or min(lacking, key=lambda name: lacking[name]))
+def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...]]:
+    """The posterior's file, and a note if another agent's would have answered differently."""
+    whole = json.loads(result.read_bytes())
+    ranks = {each["id"]: (len(each["missing"]), -each["rows"]) for each in whole["agents"]}
+    if agent is not None and agent not in ranks:
+        raise BaygoError(f"{result} has no agent {agent}: it has {', '.join(ranks)[:500]}")
+    names = sorted(ranks, key=lambda name: ranks[name]) if agent is None else [agent]
+    chosen = next((name for name in names if _posterior_path(result.parent, name).exists()), None)
+    if chosen is None:
+        whose = f" of {agent}" if agent else ""
+        raise BaygoError(f"{result.parent / POSTERIORS} holds no posterior{whose}")
+    alike = whole["complete"] and whole["algorithm"] == "baygo" and whole["model"] in SMALL_MODELS
+    note = f"This is the posterior of {chosen}. The agents' differ: --id chooses another."
+    return _posterior_path(result.parent, chosen), () if alike or len(names) == 1 else (note,)
 
 
 def _posterior_path(folder: Path, agent: str) -> Path:

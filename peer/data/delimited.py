@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -10,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from peer.data import engine
+from peer.data import engine, progress
 from peer.data.cells import Cells, CellsBuilder, Sheet, Table, check_size
 from peer.data.files import Opener, reading
 from peer.data.layout import Layout, find_layout, find_mark, records
@@ -96,6 +98,7 @@ class TextTable(Table):
                     )
                 if cut:
                     yield rest[:cut]
+                _tell_progress(self.name, file)
                 offset, rest = offset + cut, rest[cut:]
         if rest and not self.growing:
             if _end_of_rows(rest + b"\n", self.layout.separator) <= len(rest):
@@ -191,6 +194,13 @@ def sample(opener: Opener, name: str, start: int, growing: bool) -> str:
                 )
             head = whole
         return head.decode()
+
+
+def _tell_progress(name: str, file: IO[bytes]) -> None:
+    """By the position in the file on disk, since a gzipped one does not say how long it is."""
+    if not isinstance(file, io.BytesIO):
+        position, size = os.lseek(file.fileno(), 0, os.SEEK_CUR), os.fstat(file.fileno()).st_size
+        progress.tell(name, position / max(size, position, 1))
 
 
 def _end_of_rows(data: bytes, separator: str) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from peer.data.cleaning import Typed
 from peer.data.columns import Columns
 from peer.data.levels import without_unused
-from peer.data.rows import Column, Labels, Rows
+from peer.data.rows import Column, Labels, Rows, featureless
 
 
 def gaps(column: Column) -> np.ndarray:
@@ -73,6 +73,8 @@ def complete_rows(typed: Typed, columns: Columns) -> tuple[Rows, np.ndarray, dic
     complete = usable(typed)
     left_out = reasons(gaps_by_column(typed, incomplete(typed, complete)))
     (rows,) = take(typed, columns, [np.flatnonzero(complete)])
+    if not rows.features and rows.target is None:
+        rows = featureless(int(complete.sum()))
     if typed.blank is not None:
         complete = complete[: len(np.trim_zeros(~typed.blank, "b"))]
     return rows, complete, left_out

@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from peer.data import engine
+from peer.data import engine, progress
 from peer.data.cells import Cells, CellsBuilder, Sheet, Table, check_size
 from peer.data.files import reading
 from peer.data.values import column_mark, tidy
@@ -29,6 +29,7 @@ class ParquetTable(Table):
         cells: dict[int, Cells | np.ndarray] = {}
         with reading(self.name), self.path.open("rb") as file, engine.connect(self.name) as base:
             for position, text in as_text.items():
+                progress.tell(self.name, len(cells) / len(as_text))
                 source, column = _source(file), f"#{position + 1}"
                 if self.numeric[position] and not text:
                     query = f"SELECT coalesce({column}::DOUBLE, 'nan') AS value FROM {source}"

@@ -61,6 +61,11 @@ class Site:
     left_out: Mapping[str, int] = field(default_factory=dict)
 
 
+def featureless(count: int) -> Rows:
+    """Rows to predict for a model without features. Only a column can give them a length."""
+    return Rows({}, np.zeros(count))
+
+
 def concatenate(batches: Sequence[Rows]) -> Rows:
     """Batches with the same columns, end to end."""
     filled = [batch for batch in batches if len(batch)] or [batches[0]]

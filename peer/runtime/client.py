@@ -9,11 +9,12 @@ from typing import Any
 import grpc
 import numpy as np
 
+from peer.assembly.predictions import Answer
 from peer.assembly.reports import AgentReport
 from peer.config.network import Network
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
-from peer.models.posterior import Classes, Numbers, Prediction
+from peer.models.posterior import Classes, Numbers
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.transport import explain, open_channel
 from peer.wire import baygo_pb2 as messages
@@ -41,8 +42,7 @@ class Client:
         reply = await self._call("Status", messages.StatusRequest(), seconds=_STATUS_SECONDS)
         return AgentReport.from_json(reply.report)
 
-    async def predict(self, rows: Rows, level: float = 0.95) -> tuple[Prediction, tuple[str, ...]]:
-        """Also returns the members whose data the agent lacked."""
+    async def predict(self, rows: Rows, level: float = 0.95) -> Answer:
         replies = [
             await self._call("Predict", messages.PredictRequest(table=table, level=level))
             for table in _tables(rows)
@@ -54,9 +54,11 @@ class Client:
         classes, missing = tuple(replies[0].classes), tuple(replies[0].missing)
         if any(tuple(reply.classes) != classes for reply in replies):
             raise BaygoError(f"{self._agent} learned of a new class while it predicted: try again")
+        notes = tuple(note for reply in replies for note in getattr(reply, "notes", ()))
         if classes:
-            return Classes(classes, joined("probabilities").reshape(-1, len(classes))), missing
-        return Numbers(*map(joined, ("mean", "sd", "lower", "upper"))), missing
+            probabilities = joined("probabilities").reshape(-1, len(classes))
+            return Answer(Classes(classes, probabilities), missing, notes)
+        return Answer(Numbers(*map(joined, ("mean", "sd", "lower", "upper"))), missing, notes)
 
     async def add_rows(self, rows: Rows, batch: str) -> int:
         """Returns how many were new. Sending the same batch again, whole, is safe."""

@@ -11,12 +11,13 @@ import grpc
 import numpy as np
 
 from peer.assembly.plan import columns_of
+from peer.assembly.predictions import answer, input_columns
 from peer.assembly.reports import AgentReport
 from peer.beliefs.parcel import InvalidParcel
-from peer.data.rows import Rows
+from peer.data.rows import Rows, featureless
 from peer.data.sources import parse_rows
 from peer.errors import BaygoError
-from peer.models.posterior import Numbers, Posterior, spread
+from peer.models.posterior import Numbers, Posterior
 from peer.runtime.credentials import Identity, Role
 from peer.runtime.intake import Intake
 from peer.runtime.transport import Context, caller
@@ -46,8 +47,6 @@ class SiteService:
         self, request: messages.PredictRequest, context: Context
     ) -> messages.PredictReply:
         async with self._call(context, Role.PREDICTOR):
-            if not 0 <= request.level < 1:
-                raise BaygoError(f"the level must be between 0 and 1, not {request.level}")
             missing, posterior = self.report().missing, await self.posterior()
             if posterior is None:
                 raise BaygoError(f"{self.agent} has learned from no rows yet")
@@ -87,7 +86,8 @@ class SiteService:
     def _read(self, table: messages.Table, with_target: bool) -> tuple[Rows, np.ndarray]:
         like, columns = self.intake.like, replace(columns_of(self.intake.network), decimal=".")
         if not with_target:
-            like, columns = Rows(like.features), replace(columns, target=None)
+            like = Rows(like.features) if like.features else featureless(0)
+            columns = input_columns(columns)
         if not table.HasField("parcel"):
             return parse_rows(table.csv.encode(), columns)
         rows = unpack_rows(decode_parcel(table.parcel, _MOST_TABLE_BYTES), like)
@@ -97,7 +97,8 @@ class SiteService:
         self, posterior: Posterior, request: messages.PredictRequest
     ) -> messages.PredictReply:
         rows, usable = self._read(request.table, False)
-        prediction = spread(posterior.predict(rows, request.level or 0.95), usable)
+        found = answer(posterior, rows, request.level or 0.95).over(usable)
+        prediction = found.prediction
         if isinstance(prediction, Numbers):
             return messages.PredictReply(
                 **{name: each.tolist() for name, each in vars(prediction).items()}

@@ -1,0 +1,88 @@
+"""A prediction for every row of a table, from a saved result or a live agent alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from peer.data.columns import Columns
+from peer.data.rows import Labels, Rows
+from peer.data.values import key, quoted
+from peer.errors import BaygoError
+from peer.models.design import UnknownLevel, feature_of
+from peer.models.posterior import Classes, Posterior, Prediction, spread
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`prediction` has NaN for the rows that cannot be predicted, and `notes` say why."""
+
+    prediction: Prediction
+    missing: tuple[str, ...] = ()  # members whose data the posterior lacks
+    notes: tuple[str, ...] = ()
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """`mean`, `sd`, `lower` and `upper`; or the likeliest `class` and each `p(CLASS)`."""
+        if not isinstance(self.prediction, Classes):
+            return dict(vars(self.prediction))
+        classes, probabilities = self.prediction.classes, self.prediction.probabilities
+        chosen = np.where(np.isnan(probabilities[:, 0]), -1, probabilities.argmax(axis=1))
+        return {
+            "class": np.array([*classes, None], dtype=object)[chosen],
+            **{f"p({name})": probabilities[:, at] for at, name in enumerate(classes)},
+        }
+
+    def over(self, usable: np.ndarray) -> Answer:
+        """From the complete rows of a table to all of them."""
+        blank = np.flatnonzero(~usable)
+        notes = (f"No prediction for {_rows(blank)}: a value is missing.",) if len(blank) else ()
+        return Answer(spread(self.prediction, usable), self.missing, notes + self.notes)
+
+
+def input_columns(columns: Columns, posterior: Posterior | None = None) -> Columns:
+    """What to read of a table to predict. Some agents see only a few of the network's columns."""
+    features = getattr(posterior, "features", columns.features)
+    kept = {key(name) for name in features or ()}
+    return replace(
+        columns,
+        target=None,
+        site=None,
+        features=features,
+        categorical=tuple(name for name in columns.categorical or () if key(name) in kept),
+        yes_no=tuple(name for name in columns.yes_no if key(name) in kept),
+    )
+
+
+def answer(posterior: Posterior, rows: Rows, level: float, missing: tuple[str, ...] = ()) -> Answer:
+    """A row with a level that the model has never seen is left blank: any guess could mislead."""
+    if not 0 < level < 1:
+        raise BaygoError(f"the level must be between 0 and 1, such as 0.95, not {level:g}")
+    known, notes = np.ones(len(rows), dtype=bool), []
+    while True:
+        try:
+            with np.errstate(all="ignore"):
+                prediction = posterior.predict(rows if known.all() else rows[known], level)
+            return Answer(spread(prediction, known), missing, tuple(notes))
+        except UnknownLevel as unknown:
+            column = feature_of(rows, unknown.column)
+            assert isinstance(column, Labels)
+            strange = known & (column.positions(unknown.known) < 0)
+            levels = [quoted(column.levels[code]) for code in np.unique(column.codes[strange])]
+            notes.append(
+                f"No prediction for {_count(int(strange.sum()))}: the model has learned from no "
+                f"rows in which {quoted(unknown.column)} is {_some(levels, ' or ')}."
+            )
+            known &= ~strange
+
+
+def _count(rows: int) -> str:
+    return f"{rows:,} row{'s' * (rows != 1)}"
+
+
+def _rows(positions: np.ndarray) -> str:
+    return f"{_count(len(positions))} ({_some([str(at + 1) for at in positions[:6]], ', ')})"
+
+
+def _some(names: list[str], between: str) -> str:
+    return between.join(names[:5] + ["..."] * (len(names) > 5))
