@@ -1,0 +1,116 @@
+"""A model for each site, drawn towards its neighbours' (Nassif, Vlaski, Richard and Sayed, 2020).
+
+The network minimises the sum of the sites' costs plus eta / 2 times the sum over edges of the
+edge's weight times the squared distance between its two models.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from peer.algorithms.heterogeneous.census import Census
+from peer.algorithms.heterogeneous.descending import Course, Descending, Heard, weights_of
+from peer.algorithms.rule import Instruction, Roster, Round, Standing
+from peer.beliefs.parcel import Parcel
+from peer.models.point.regression import FOLDS, Copy, Regression
+from peer.models.posterior import Posterior
+
+# Candidates for eta x the largest weighted degree, in units of a cost's curvature.
+_PULLS = (0, 0.03, 0.1, 0.3, 1, 3, 10, 30)
+
+
+def candidates(degree: float, bend: float) -> list[float]:
+    return [float(f"{pull * bend / degree:.2g}") for pull in _PULLS] if degree else [0.0]
+
+
+def copies_for(etas: Sequence[float], degree: float) -> list[Copy]:
+    """For each eta, a copy for each fold if there is a choice to make, then one with all rows.
+
+    The limit on the step keeps an agent's weight on itself from turning negative.
+    """
+    folds = [*range(FOLDS if len(etas) > 1 else 0), -1]
+    limits = [1 / (eta * degree) if eta * degree else np.inf for eta in etas]
+    return [Copy(fold, limit) for limit in limits for fold in folds]
+
+
+class Multitask(Descending[Regression]):
+    """With several `etas`, all are learned side by side and cross-validation picks one.
+
+    Shortly before the end each site floods its held-out losses, so that all make the same choice.
+    """
+
+    def __init__(
+        self,
+        descent: Regression,
+        roster: Roster,
+        course: Course,
+        etas: Sequence[float],
+        edges: Mapping[str, float],
+    ) -> None:
+        super().__init__(descent, roster, course)
+        self._etas, self._edges = etas, edges
+        self._each = len(descent.steps) // len(etas)
+        self._pulls = np.repeat(etas, self._each)[:, None, None]
+        self._losses = Census(roster.members, len(etas))
+        self._scored_at = course.rounds - min(len(roster.members), course.rounds // 4)
+        self._choice = len(etas) // 2
+
+    def _mix(self, round: Round, heard: Mapping[str, Heard]) -> np.ndarray:
+        own, others = self._adapted, weights_of(heard)
+        pull = sum(self._edges.get(name, 1.0) * (others[name] - own) for name in others)
+        steps = self._descent.steps * self._course.pace(round.number)
+        return np.asarray(own + steps * self._pulls * pull)
+
+    def _answer(self) -> Posterior:
+        return self._descent.posterior(self._weights[: (self._choice + 1) * self._each])
+
+    def instruct(self, instruction: Instruction) -> None:
+        super().instruct(instruction)
+        self._losses.keep(self._roster.members)
+
+    def read(self, neighbour: str, parcel: Parcel) -> Heard:
+        if (losses := parcel.part("losses")).facts:
+            self._losses.read(losses)
+        return super().read(neighbour, parcel)
+
+    def combine(self, round: Round, heard: Mapping[str, Heard]) -> None:
+        super().combine(round, heard)
+        if len(self._etas) == 1 or round.number < self._scored_at:
+            return
+        if self._roster.me not in self._losses:
+            losses = self._descent.held_out_losses(self._weights).reshape(len(self._etas), -1)
+            self._losses.enter({self._roster.me: losses.sum(axis=1).clip(0, 1e99)})
+        self._take_losses([each.parcel for each in heard.values()])
+
+    def standing(self) -> Standing:
+        standing, eta = super().standing(), self._etas[self._choice]
+        if len(self._etas) == 1:
+            return replace(standing, quality={"eta": eta})
+        if len(self._losses.missing) == len(self._roster.members):
+            return replace(standing, pending=True)
+        note = f"Cross-validation chose eta = {eta:g}."
+        if 0 < self._choice == len(self._etas) - 1:
+            note += " That is the largest tried: the sites may be alike enough to share one model."
+        pending = standing.pending or bool(self._losses.missing)
+        return replace(
+            standing, pending=pending, quality={"eta": eta}, notes=(*standing.notes, note)
+        )
+
+    def restore(self, state: Parcel) -> None:
+        super().restore(state)
+        self._take_losses([state])
+
+    def _take_losses(self, parcels: Sequence[Parcel]) -> None:
+        parts = [part for parcel in parcels if (part := parcel.part("losses")).facts]
+        self._losses.merge([self._losses.read(part) for part in parts])
+        if len(table := self._losses.table()):
+            self._choice = int(table.sum(axis=0).argmin())
+
+    def _pack(self, weights: np.ndarray, whole: bool) -> Parcel:
+        parcel = super()._pack(weights, whole)
+        if self._roster.me not in self._losses:
+            return parcel
+        return parcel | self._losses.pack(whole).under("losses")

@@ -1,0 +1,62 @@
+"""The sites' models, stacked, must lie in a subspace (Nassif, Vlaski and Sayed, 2020)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from peer.algorithms.heterogeneous.descending import (
+    Course,
+    Descending,
+    Heard,
+    roster_in,
+    weights_of,
+)
+from peer.algorithms.rule import Instruction, Roster, Round
+from peer.errors import BaygoError
+from peer.graph.subspace import design_blocks
+from peer.graph.topologies import Graph
+from peer.models.point.regression import Regression
+
+
+class Subspace(Descending[Regression]):
+    """`basis` has shape (agents, 1 or coefficients, vectors), in the graph's order of agents.
+
+    With 1, the same relation holds for each coefficient, and the blocks are plain numbers.
+    A block cannot move to another agent as a weight can, so a round that lacks a neighbour is
+    void: the agent keeps the weights that it had.
+    """
+
+    def __init__(
+        self, descent: Regression, roster: Roster, course: Course, graph: Graph, basis: np.ndarray
+    ) -> None:
+        self._graph, self._basis = graph, basis
+        self._blocks: dict[str, np.ndarray] = {}
+        super().__init__(descent, roster, course)
+
+    def instruct(self, instruction: Instruction) -> None:
+        if roster_in(instruction) != self._roster:
+            raise BaygoError("a subspace is for one set of members and links: start a new network")
+
+    def _calibrate(self) -> None:
+        if self._profiles.missing:
+            return
+        super()._calibrate()
+        basis = self._basis
+        if basis.shape[1] > 1:
+            basis = np.array([self._descent.to_weights(vectors) for vectors in basis])
+        matrix, me = design_blocks(self._graph, basis).matrix, self._roster.me
+        position = {name: index for index, name in enumerate(self._graph)}
+        self._blocks = {
+            name: matrix[position[me], :, position[name]].copy() for name in (me, *self._graph[me])
+        }
+
+    def _mix(self, round: Round, heard: Mapping[str, Heard]) -> np.ndarray:
+        known = {**weights_of(heard), self._roster.me: self._adapted}
+        if not known.keys() >= self._blocks.keys():
+            return self._weights
+        parts = (
+            block @ known[name].reshape(len(block), -1) for name, block in self._blocks.items()
+        )
+        return np.asarray(sum(parts)).reshape(self._weights.shape)

@@ -1,0 +1,138 @@
+"""The rule of social learning: each agent's view, its own classifier, and the stream."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from peer.algorithms.heterogeneous.social import Pooling, Schooling, Social, Stream
+from peer.algorithms.rule import Roster, Rule
+from peer.assembly.catalogue import family_of
+from peer.assembly.heterogeneous.links import weighting_of
+from peer.assembly.heterogeneous.tables import row_by_site
+from peer.assembly.plan import columns_of
+from peer.config.heterogeneous import View
+from peer.config.members import Member
+from peer.config.network import Network
+from peer.data.formats import open_table
+from peer.data.rows import Labels, Site
+from peer.data.sources import read_rows
+from peer.errors import BaygoError
+from peer.models.point.decisions import Decisions, Sight
+
+_PATCH = re.compile(r"\[?(\d+):(\d+)[\s,;]+(\d+):(\d+)\]?")
+
+
+def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
+    if network.stream is None:
+        raise BaygoError("social needs --stream, a table of the observations to decide on")
+    if len(network.classes or ()) < 2:
+        raise BaygoError(
+            f"social decides between classes: name {network.target} in --categorical. A lone "
+            "agent takes them from `classes` in its network file"
+        )
+    if isinstance(network.views, Path):
+        network = network.changed(views=_read_views(network, network.views))
+    lengths = []
+    for site in sites.values():
+        try:
+            _alone(network, site)
+            lengths.append(len(_read_stream(network, _sight(network, site)).seen))
+        except BaygoError as error:
+            raise BaygoError(f"the view of {site.id}: {error}") from None
+    if not max(lengths):
+        raise BaygoError(f"{network.stream} has no observations")
+    return network.changed(rounds=network.rounds or max(lengths))
+
+
+def specification(network: Network, site: Site, factory: Any = None) -> dict[str, Any]:
+    return {}
+
+
+def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None) -> Rule:
+    (alone, seen), sight = _alone(network, site), _sight(network, site)
+
+    def rule() -> Rule:
+        return family_of(alone).build_rule(alone, seen, Roster(site.id, (), (site.id,)), factory)
+
+    def revive(saved: Decisions) -> Decisions:
+        return saved.with_factory(factory or alone.model) if saved.needs_factory else saved
+
+    assert isinstance(site.rows.target, Labels) and network.classes
+    schooling = Schooling(rule, network.training_rounds, site.rows.target, sight, revive)
+    pooling = Pooling(weighting_of(network, site.id), network.forgetting, network.episode)
+    return Social(schooling, _read_stream(network, sight), network.classes, roster, pooling)
+
+
+def _view(network: Network, site: Site) -> View:
+    return network.views.get(site.id, View()) if isinstance(network.views, dict) else View()
+
+
+def _sight(network: Network, site: Site) -> Sight:
+    view, spellings = _view(network, site), {name.casefold(): name for name in site.rows.features}
+    wanted = view.features or site.rows.features
+    return Sight(tuple(spellings.get(name.casefold(), name) for name in wanted), view.patch)
+
+
+def _alone(network: Network, site: Site) -> tuple[Network, Site]:
+    """The settings and rows with which the agent trains, as the only member of a network."""
+    view = _view(network, site)
+    model = view.model or network.model or ""
+    model = model if ":" in model else model.lower()
+    if model not in ("logistic", "mlp") and ":" not in model:
+        raise BaygoError(f"a classifier is logistic, mlp or module:factory, not {model!r}")
+    seen = replace(site, rows=_sight(network, site).of(site.rows))
+    alone = network.changed(
+        algorithm="baygo",
+        model=model,
+        hidden=view.hidden or network.hidden,
+        members={site.id: Member()},
+        rounds=network.training_rounds,
+        # Only beliefs leave the site, so no row need be held back.
+        min_rows=1,
+    )
+    return family_of(alone).prepare(alone, {site.id: seen}), seen
+
+
+def _read_stream(network: Network, sight: Sight) -> Stream:
+    """The true classes, where the table has them, are only for scoring."""
+    assert network.stream is not None and network.classes
+    columns = replace(columns_of(network), site=None)
+    rows, seen = read_rows(network.stream, replace(columns, target=None, features=sight.features))
+    truth = np.full(len(seen), -1)
+    if (
+        open_table(network.stream, columns, str(network.stream)).find(network.target or "")
+        is not None
+    ):
+        labelled, known = read_rows(network.stream, replace(columns, features=()))
+        assert isinstance(labelled.target, Labels)
+        truth = np.full(max(len(seen), len(known)), -1)
+        truth[np.flatnonzero(known)] = labelled.target.positions(network.classes)
+    return Stream(sight.of(rows), seen, truth[: len(seen)])
+
+
+def _read_views(network: Network, path: Path) -> dict[str, View]:
+    views = {}
+    for name, row in row_by_site(network, path).items():
+        keys: dict[str, Any] = {column: text for column, text in row.items() if text}
+        for listed in keys.keys() & {"features", "hidden"}:
+            keys[listed] = [part.strip() for part in re.split("[,;]", keys[listed]) if part.strip()]
+        if "patch" in keys:
+            if not (ends := _PATCH.fullmatch(keys["patch"])):
+                raise BaygoError(f"{path}, {name}: a patch is rows and columns, such as 0:9 9:19")
+            keys["patch"] = ends.groups()[:2], ends.groups()[2:]
+        try:
+            views[name] = View.model_validate(keys)
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+            raise BaygoError(
+                f"{path}, {name}, {error['loc'][0]}: {error['msg']}. The columns are site, "
+                f"{', '.join(View.model_fields)}"
+            ) from None
+    return views

@@ -1,0 +1,139 @@
+"""A torch module's local steps for diffusion and Dif-MAML. They are Adam's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import ceil
+
+import numpy as np
+import torch
+
+from peer.data.rows import Rows
+from peer.models.neural.adam import Adam
+from peer.models.neural.architecture import Architecture, mean_loss
+from peer.models.neural.heterogeneous_maml import Adaptation, Batch
+from peer.models.neural.heterogeneous_point import NeuralPoint, set_values, values_of
+from peer.models.neural.modules import seeded
+from peer.models.point.episodes import Episodes
+from peer.seeds import generator
+
+
+@dataclass(frozen=True)
+class Pacing:
+    rate: float
+    steps: int  # a round, at the largest site
+    batch: int  # rows, or tasks
+
+
+class NeuralDescent:
+    """Sites take steps in proportion to their rows, so that every row counts about the same."""
+
+    def __init__(self, architecture: Architecture, rows: Rows, pacing: Pacing, agent: str) -> None:
+        self._architecture, self._rows, self._pacing = architecture, rows, pacing
+        self._agent = agent
+        self._network = architecture.build()
+        self._network.module.train()
+        self._layout, self._start = self._network.layout(), values_of(self._network)
+        self._adam = Adam([self._network.weights], (0.9, 0.999))
+        self._profile = np.concatenate([[self.rows], *architecture.encoding.moments(rows)])
+        self.calibrate(self._profile[None], whole=False)
+
+    @property
+    def rows(self) -> int:
+        return len(self._rows)
+
+    @property
+    def rows_a_round(self) -> int:
+        return self._steps * min(self._pacing.batch, self.rows)
+
+    def profile(self) -> np.ndarray:
+        return self._profile
+
+    def calibrate(self, profiles: np.ndarray, whole: bool) -> None:
+        counts, (means, variances) = profiles[:, 0], np.hsplit(profiles[:, 1:], 2)
+        shares, origin = counts / max(counts.sum(), 1), means[counts.argmax()]
+        mean = origin + shares @ (means - origin)
+        variance = shares @ (variances.clip(0) + (means - mean) ** 2)
+        self._scaler = self._architecture.encoding.scaled(mean, variance)
+        self._steps = ceil(self._pacing.steps * self.rows / max(counts.max(), self.rows, 1))
+
+    def start(self) -> np.ndarray:
+        return self._start
+
+    def descend(self, weights: np.ndarray, round_number: int, pace: float) -> np.ndarray:
+        if not self._steps:
+            return weights
+        random = generator(self._architecture.seed, self._agent, round_number, "descent")
+        set_values(self._network, weights)
+        with seeded(int(random.integers(2**63)), self._architecture.device):
+            for _ in range(self._steps):
+                self._adam.step([self._gradient(random)], self._pacing.rate * pace)
+        return values_of(self._network)
+
+    def posterior(self, weights: np.ndarray) -> NeuralPoint:
+        classes = self._architecture.encoding.classes
+        return NeuralPoint(self._architecture, self._scaler, weights, self._layout, classes)
+
+    def _gradient(self, random: np.random.Generator) -> torch.Tensor:
+        size = max(min(self._pacing.batch, self.rows), 2)  # BatchNorm needs two
+        inputs, targets = self._batch(random.choice(self.rows, size, replace=size > self.rows))
+        return self._flat(mean_loss(self._network.outputs(inputs), targets, 1.0))
+
+    def _batch(self, positions: np.ndarray) -> Batch:
+        rows = self._rows[positions]
+        return self._scaler.inputs(rows), self._scaler.targets(rows)
+
+    def _flat(self, loss: torch.Tensor) -> torch.Tensor:
+        return torch.cat([each.reshape(-1) for each in self._network.gradients(loss)])
+
+
+@dataclass(frozen=True)
+class MetaCost:
+    episodes: Episodes
+    adaptation: Adaptation
+    second_order: bool
+
+
+class MetaDescent(NeuralDescent):
+    """Lowers the loss after adapting to a task (Kayaalp, Vlaski and Sayed, 2022).
+
+    Every site with a task counts the same, as in their objective.
+    """
+
+    def __init__(
+        self, architecture: Architecture, rows: Rows, pacing: Pacing, agent: str, cost: MetaCost
+    ) -> None:
+        self._cost = cost
+        super().__init__(architecture, rows, pacing, agent)
+
+    @property
+    def rows(self) -> int:
+        return self._cost.episodes.rows
+
+    @property
+    def rows_a_round(self) -> int:
+        return self._steps * self._pacing.batch * self._cost.episodes.rows_each
+
+    def calibrate(self, profiles: np.ndarray, whole: bool) -> None:
+        super().calibrate(profiles, whole)
+        self._steps = self._pacing.steps if self.rows else 0
+
+    def posterior(self, weights: np.ndarray) -> NeuralPoint:
+        ways = self._cost.episodes.ways is not None
+        return replace(super().posterior(weights), adaptation=self._cost.adaptation, ways=ways)
+
+    def _gradient(self, random: np.random.Generator) -> torch.Tensor:
+        cost, total = self._cost, torch.zeros_like(self._network.weights)
+        for _ in range(self._pacing.batch):
+            episode = cost.episodes.draw(random)
+            examples, queries = self._batch(episode.examples), self._batch(episode.queries)
+            total += self._flat(
+                cost.adaptation.loss_after(self._network, examples, queries, cost.second_order)
+            )
+        return total / self._pacing.batch
+
+    def _batch(self, positions: np.ndarray) -> Batch:
+        if (ways := self._cost.episodes.ways) is None:
+            return super()._batch(positions)
+        labels = np.repeat(np.arange(ways, dtype=np.int64), len(positions) // ways)
+        return self._scaler.inputs(self._rows[positions]), labels

@@ -1,0 +1,1 @@
+"""Models that are one point, found by gradient descent. They give no uncertainty."""

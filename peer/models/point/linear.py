@@ -1,0 +1,70 @@
+"""A regression's coefficients, with no claim about how sure they are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from math import nan
+
+import numpy as np
+
+from peer.beliefs.parcel import Parcel
+from peer.data.rows import Rows
+from peer.models.coefficients import recentred
+from peer.models.design import Design, blocks
+from peer.models.likelihoods import class_probabilities
+from peer.models.posterior import Classes, Estimate, Numbers, Prediction
+
+
+def bare_numbers(mean: np.ndarray) -> Numbers:
+    unknown = np.full(len(mean), nan)
+    return Numbers(mean, unknown, unknown, unknown)
+
+
+def coefficient_names(design: Design, classes: tuple[str, ...], intercept: bool) -> list[str]:
+    terms = design.terms[0 if intercept else 1 :]
+    if len(classes) <= 2:
+        return list(terms)
+    return [f"{equation}: {term}" for equation in classes[1:] for term in terms]
+
+
+@dataclass(frozen=True)
+class LinearPoint:
+    """`centred` has a row for each equation. `path` has a row of `coefficients` for each trace."""
+
+    design: Design
+    classes: tuple[str, ...]
+    intercept: bool
+    centred: np.ndarray
+    path: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        """In the data's own units and the order of `estimates`."""
+        if not self.intercept:
+            return self.centred[:, 1:].ravel()
+        return recentred(self.centred.ravel(), -self.design.centre)
+
+    def estimates(self) -> dict[str, Estimate]:
+        names = coefficient_names(self.design, self.classes, self.intercept)
+        means = self.coefficients.tolist()
+        return {name: Estimate(mean, nan) for name, mean in zip(names, means, strict=True)}
+
+    def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
+        predictors = np.empty((len(rows), len(self.centred)))
+        for block in blocks(len(rows), self.centred.shape[1]):
+            predictors[block] = self.design.matrix(rows[block]) @ self.centred.T
+        if self.classes:
+            return Classes(self.classes, class_probabilities(predictors))
+        return bare_numbers(predictors[:, 0])
+
+    def pack(self) -> Parcel:
+        facts = {"classes": list(self.classes), "intercept": self.intercept}
+        arrays = {"centred": self.centred, "path": self.path}
+        return self.design.pack() | Parcel({"kind": "point", "form": "linear", **facts}, arrays)
+
+    @classmethod
+    def unpack(cls, parcel: Parcel) -> LinearPoint:
+        design, classes = Design.unpack(parcel), parcel.names("classes")
+        centred = parcel.array("centred", (max(len(classes) - 1, 1), len(design.terms)))
+        path = parcel.array("path", (None, None))
+        return cls(design, classes, parcel.fact("intercept", bool), centred, path)

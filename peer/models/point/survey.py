@@ -1,0 +1,113 @@
+"""Coordinates and a step size that suit every site, from the sites' means and covariances."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from peer.beliefs.gaussian import fold, folded_size, unfold
+from peer.data.rows import Rows
+from peer.errors import BaygoError
+from peer.models.design import Design, blocks
+
+# A direction with less than this share of the variance is collinear, and is not stretched.
+_FLAT = 1e-10
+
+
+@dataclass(frozen=True)
+class RegressionForm:
+    """Least squares, or logistic regression over `classes`, of which the first is the reference."""
+
+    design: Design  # uncentred
+    classes: tuple[str, ...]
+    intercept: bool
+    standardise: bool
+    batch: int
+
+    @property
+    def equations(self) -> int:
+        return max(len(self.classes) - 1, 1)
+
+    @property
+    def width(self) -> int:
+        return len(self.design.kept) + self.intercept
+
+    @property
+    def bend(self) -> float:
+        """The most that a row's loss can curve along its linear predictors."""
+        return {0: 1.0, 2: 0.25}.get(len(self.classes), 0.5)
+
+    def profile(self, rows: Rows) -> np.ndarray:
+        """The count, the target's mean and variance, and the terms' means and covariance.
+
+        No product of a term with the target is in it, so it does not tell the site's own model.
+        """
+        size = len(self.design.kept)
+        if not len(rows):
+            return np.zeros(3 + size + folded_size(size))
+        target = rows.target if isinstance(rows.target, np.ndarray) else np.zeros(1)
+        # Measured from one of the rows, a constant column has exactly no variance.
+        shifted = replace(self.design, centre=self.design.matrix(rows[:1])[0, 1:])
+        parts = (shifted.matrix(rows[block]) for block in blocks(len(rows), size))
+        moments = np.sum([part.T @ part for part in parts], axis=0) / len(rows)
+        offset = moments[0, 1:]
+        covariance = moments[1:, 1:] - np.outer(offset, offset)
+        head = [len(rows), target.mean(), target.var()]
+        return np.concatenate([head, shifted.centre + offset, fold(covariance)])
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Weights z stand for the coefficients `spread @ z` of the centred `design`."""
+
+    design: Design
+    spread: np.ndarray  # (1 + terms, width)
+    mean_rows: float
+    target_mean: float
+    target_sd: float
+    curvature: float  # of the steepest site's cost, allowing for the scatter of a batch
+
+    @classmethod
+    def of(cls, form: RegressionForm, profiles: np.ndarray) -> Survey:
+        size, counts = len(form.design.kept), profiles[:, 0]
+        shares = counts / max(counts.sum(), 1)
+        means, covariances = profiles[:, 3 : 3 + size], unfold(profiles[:, 3 + size :], size)
+        centre = np.zeros(size)
+        if form.standardise and form.intercept:
+            origin = means[counts.argmax()]
+            centre = origin + shares @ (means - origin)
+        offsets = np.column_stack([np.ones(len(counts)), means - centre])
+        moments = offsets[:, :, None] * offsets[:, None, :]
+        moments[:, 1:, 1:] += covariances
+        spread = np.eye(1 + size)
+        if form.standardise:
+            spread[1:, 1:] = _whitening(np.tensordot(shares, moments, 1)[1:, 1:])
+        spread = spread[:, 0 if form.intercept else 1 :]
+
+        mean_rows = max(counts.mean(), 1e-9)
+        values = np.linalg.eigvalsh(spread.T @ moments @ spread)
+        # Mean-square stability of a batch of Gaussian rows; the whole site has no scatter.
+        scatter = (values.sum(axis=1) + values[:, -1]) * (counts > form.batch) / form.batch
+        curvature = form.bend * float(((values[:, -1] + scatter) * counts / mean_rows).max())
+        target_mean = float(shares @ profiles[:, 1])
+        variance = float(shares @ (profiles[:, 2] + (profiles[:, 1] - target_mean) ** 2))
+        sd = variance**0.5 if variance > 0 else 1.0
+        design = replace(form.design, centre=centre)
+        return cls(design, spread, mean_rows, target_mean, sd, curvature if curvature > 0 else 1.0)
+
+    def check(self, step: float | None) -> None:
+        if step is not None and step * self.curvature >= 2:
+            raise BaygoError(
+                f"a step of {step:g} is unstable on this data: it must be below "
+                f"{2 / self.curvature:.3g}. Without --step, one is chosen"
+            )
+
+
+def _whitening(covariance: np.ndarray) -> np.ndarray:
+    """An invertible W such that the terms times W are uncorrelated and of unit variance."""
+    variances = covariance.diagonal()
+    sd = np.sqrt(np.where(variances > 0, variances, 1))
+    values, vectors = np.linalg.eigh(covariance / sd / sd[:, None])
+    stretch = np.where(values > _FLAT, values, 1) ** -0.5
+    return np.asarray((vectors * stretch) @ vectors.T / sd[:, None])
