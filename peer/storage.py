@@ -53,7 +53,8 @@ def write_parcel(path: Path, parcel: Parcel) -> None:
 
     facts = json.dumps(parcel.facts)
     arrays = {name: np.asarray(array, order="C") for name, array in parcel.arrays.items()}
-    metadata = {"format": str(FORMAT), "facts": facts, "crc32": _checksum(facts, arrays)}
+    metadata = {"format": str(FORMAT), "facts": facts}
+    metadata["crc32"] = _checksum(metadata, arrays)
     write_atomically(path, save(arrays, metadata))
 
 
@@ -65,18 +66,19 @@ def read_parcel(path: Path) -> Parcel:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError) as error:
+    except (SafetensorError, TypeError, AttributeError, ValueError) as error:
         raise InvalidParcel(f"it is damaged ({error})") from None
-    if metadata.get("format", str(FORMAT)) != str(FORMAT):
-        raise NewerFormat(f"it has format {metadata['format']}, and this release reads {FORMAT}")
-    facts = metadata.get("facts", "")
-    if metadata.get("crc32") != _checksum(facts, arrays):
+    if metadata.pop("crc32", None) != _checksum(metadata, arrays):
         raise InvalidParcel("it is damaged, or was not written by BayGO")
-    return Parcel(json.loads(facts), arrays)
+    if (found := metadata.get("format")) != str(FORMAT):
+        raise NewerFormat(f"it has format {found}, and this release reads {FORMAT}")
+    return Parcel(json.loads(metadata["facts"]), arrays)
 
 
-def _checksum(facts: str, arrays: dict[str, np.ndarray]) -> str:
-    checksum = crc32(facts.encode())
+def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    """The same for every format, so that a damaged file is never taken for a newer one."""
+    layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
+    checksum = crc32(json.dumps([metadata, layout], sort_keys=True).encode())
     for name in sorted(arrays):
         checksum = crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
     return str(checksum)

@@ -27,11 +27,16 @@ def command() -> None:
 @_days
 def add(path: Path, name: str, days: int, **changes: str | None) -> None:
     """Add a member and issue its certificate. For an existing member, renew the certificate."""
-    given = {key: value for key, value in changes.items() if value is not None}
+    given: dict[str, str | None] = {
+        key: value for key, value in changes.items() if value is not None
+    }
+    given |= {key: None for key in ("address", "metrics") if changes[key] == ""}
     if add_member(network_file(path), name, given, days):
         click.echo(f"Added {name}. Every member needs the new network file.")
     else:
         click.echo(f"Renewed {name}. Restart it with its new certificate and key.")
+        if given:
+            click.echo("Every member needs the new network file.")
 
 
 @command.command()

@@ -51,6 +51,8 @@ class Served:
 class Saved:
     """The save has ended, well or not: versions heal a lost one, so a full disk stops nobody."""
 
+    failed: bool = False
+
 
 @dataclass(frozen=True, slots=True)
 class Instructed:

@@ -21,6 +21,11 @@ class Hello:
 
 def objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str | None:
     """Why a link with the sender of `theirs` must be refused, in words for both ends."""
+    problem = _objection(theirs, ours, neighbours)
+    return problem and "".join(each if each.isprintable() else "?" for each in problem)
+
+
+def _objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str | None:
     them, us = theirs.sender[:100], ours.sender
     if theirs.protocol != ours.protocol:
         return f"{them} speaks protocol {theirs.protocol} and {us} protocol {ours.protocol}"
@@ -40,11 +45,11 @@ def _differences(theirs: Hello, ours: Hello) -> str:
     except (ValueError, TypeError, RecursionError):
         return "the specification cannot be read"
     return "; ".join(
-        f"{key} is {other.get(key)!r:.200} at {theirs.sender} but {own.get(key)!r:.200} at "
+        f"{key:.100} is {other.get(key)!r:.200} at {theirs.sender} but {own.get(key)!r:.200} at "
         f"{ours.sender}"
         for key in sorted(own.keys() | set(map(str, other)))
         if other.get(key) != own.get(key)
-    )[:1000]
+    )[:600]
 
 
 def replaces(new: Hello, new_dialler: str, old: Hello, old_dialler: str) -> bool:

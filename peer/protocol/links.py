@@ -84,7 +84,9 @@ class Links:
 
     def receive(self, name: str, link: Link, message: Message | None, now: float) -> bool:
         """Returns whether there is reason to select again."""
-        news, link.suspect, link.last_heard_at = link.suspect, False, now
+        link.last_heard_at = now
+        if news := link.shunned_until is not None and now >= link.shunned_until:
+            link.shunned_until = None
         match message:
             case Summary():
                 news |= link.remember(message, self._keep)
@@ -102,11 +104,13 @@ class Links:
 
     def served(self, event: Served, now: float) -> None:
         neighbour = self.neighbours[event.neighbour]
-        answered, neighbour.serving = neighbour.serving, None
-        if (link := neighbour.link) and answered and link.wanted is answered:
-            link.wanted = None
-            if event.payload is not None:
-                self.send(event.neighbour, Payload(answered.subscription, event.payload), now)
+        serving, neighbour.serving = neighbour.serving, None
+        if serving and serving[0] is neighbour.link:
+            # One who has given up gets an empty payload, and so learns how long to wait.
+            (link, request), body = serving, b""
+            if link.wanted is request:
+                link.wanted, body = None, event.payload or b""
+            self.send(event.neighbour, Payload(request.subscription, body), now)
         self._serve(event.neighbour)
 
     def deadline(self) -> float:
@@ -165,10 +169,10 @@ class Links:
     def _serve(self, name: str) -> None:
         """One payload at a time is built for a neighbour, however often it asks."""
         neighbour = self.neighbours[name]
-        request = neighbour.link.wanted if neighbour.link else None
-        if request is None or neighbour.serving or not self._editions:
+        link = neighbour.link
+        if not link or not (request := link.wanted) or neighbour.serving or not self._editions:
             return
         of_round = (edition for edition in self._editions if edition.round == request.round)
         edition = next(of_round, self._editions[-1])
-        neighbour.serving = request
+        neighbour.serving = link, request
         self._effects.append(Serve(name, partial(edition.published.serve, name, request.body)))

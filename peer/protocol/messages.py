@@ -31,6 +31,8 @@ class Subscribe:
 
 @dataclass(frozen=True, slots=True)
 class Payload:
+    """An empty `body` says that there is none to give, or that it was ready too late."""
+
     subscription: int
     body: bytes
 

@@ -26,13 +26,20 @@ class Link:
     sent: int = 0  # the newest of ours that went out
     unconfirmed: list[int] = field(default_factory=list)  # ours, in flight
     streamed_at: float = 0.0
-    suspect: bool = False  # let a subscription stall, and has been silent since
+    shunned_until: float | None = None  # after a stall; its first word after this time ends it
+    stalls_in_a_row: int = 0
+    unanswered_since: float | None = None  # of the subscriptions that were dropped as stalled
+    refused_at: int | None = None  # their summary when they last had no payload to give
     newest_subscription: int = 0
     wanted: Subscribe | None = None  # their open subscription to us
 
     @property
     def heard(self) -> int:
         return self.summaries[-1].sequence if self.summaries else 0
+
+    @property
+    def worth_asking(self) -> bool:
+        return self.shunned_until is None and self.refused_at != self.heard
 
     def remember(self, summary: Summary, keep: int) -> bool:
         """Files a summary by sequence, so an old or repeated one never replaces a newer one."""
@@ -57,7 +64,7 @@ class Neighbour:
     awaited_until: float | None
     patience: float  # seconds that a subscription may go without progress
     link: Link | None = None
-    serving: Subscribe | None = None  # the request whose payload is being built
+    serving: tuple[Link, Subscribe] | None = None  # the request whose payload is being built
     divergence: float | None = None
     selections: int = 0
     stalls: int = 0

@@ -7,7 +7,6 @@ A driver feeds `Node.handle` events, carries out the effects that it returns, in
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from math import inf
 
@@ -16,10 +15,8 @@ from peer.protocol.effects import Compute, Effect, Save
 from peer.protocol.jobs import Select, Selected, Step, Stepped
 from peer.protocol.links import Links
 from peer.protocol.messages import Message, Payload, Subscribe, Unsubscribe
-from peer.protocol.neighbour import Link
 from peer.protocol.settings import NodeSettings
-
-_MOST_PATIENCE_SECONDS = 600.0
+from peer.protocol.subscription import Subscription, forgive
 
 
 class Phase(StrEnum):
@@ -28,14 +25,6 @@ class Phase(StrEnum):
     SUBSCRIBED = "subscribed"
     IDLE = "idle"
     FINISHED = "finished"  # has run its rounds, and only serves
-
-
-@dataclass(slots=True)
-class _Subscription:
-    number: int
-    neighbour: str
-    link: Link
-    progress_at: float
 
 
 class Node:
@@ -48,7 +37,7 @@ class Node:
         self.links = Links(settings, self._effects)
         self._first_neighbours = tuple(neighbours)
         self._instructions: list[object] = []
-        self._subscription: _Subscription | None = None
+        self._subscription: Subscription | None = None
         self._subscriptions = 0
         self._unpublished: Stepped | None = None
         self._applying = False
@@ -77,7 +66,8 @@ class Node:
         return effects
 
     def deadline(self) -> float:
-        return min(self.links.deadline(), self._stalls_at(), self._save_at if self.resting else inf)
+        stalls_at = self._subscription.stalls_at if self._subscription else inf
+        return min(self.links.deadline(), stalls_at, self._save_at if self.resting else inf)
 
     def _apply(self, event: events.Event, now: float) -> None:
         known = self.links.neighbours
@@ -90,7 +80,9 @@ class Node:
                 self._selected(selected, now)
             case events.Served(name) if name in known:
                 self.links.served(event, now)
-            case events.Saved():
+            case events.Saved(failed):
+                if failed:
+                    self._save_at = now + self._settings.save_seconds
                 self._publish(now)
             case events.TimerFired():
                 self._has_news |= self.links.expire(now)
@@ -112,16 +104,24 @@ class Node:
         if (link := self.links.neighbours[name].link) is None:
             return
         self._has_news |= self.links.receive(name, link, message, now)
-        if (held := self._subscription) is None or held.link is not link:
-            return
-        if message is None:
-            held.progress_at = now
-        elif isinstance(message, Payload) and message.subscription == held.number:
+        held = self._subscription
+        if held and held.link is link and message is None:
+            held.progressed(now)
+        elif isinstance(message, Payload):
+            if held and held.link is link and message.subscription == held.number:
+                self._take(held, message.body, now)
+            else:
+                self._has_news |= forgive(self.links.neighbours[name], link, now)
+
+    def _take(self, held: Subscription, body: bytes, now: float) -> None:
+        held.progressed(now)
+        held.answered(self._settings.stall_seconds)
+        if body or self._settings.lockstep:
             self._subscription = None
-            neighbour = self.links.neighbours[name]
-            if now - held.progress_at < neighbour.patience / 4:
-                neighbour.patience = max(neighbour.patience / 2, self._settings.stall_seconds)
-            self._end_round({name: message.body})
+            self._end_round({held.name: body})
+        else:
+            held.link.refused_at = held.link.considered
+            self._select_again()
 
     def _advance(self) -> None:
         """Takes the next step of a round, if there is reason to and nobody to wait for."""
@@ -143,10 +143,10 @@ class Node:
             ready = fresh or self._has_work or not self.links.reachable()
         if not ready and not self._instructions:
             return None
-        trusted = {name: link for name, link in links.items() if not link.suspect}
-        for link in trusted.values():
-            link.considered = link.heard
-        return {name: link.summaries[-1].body for name, link in trusted.items()}
+        for link in links.values():
+            if link.shunned_until is None:
+                link.considered = link.heard
+        return {name: link.summaries[-1].body for name, link in links.items() if link.worth_asking}
 
     def _of_this_round(self) -> dict[str, bytes] | None:
         links, current = self.links.open_links(), self.rounds + 1
@@ -177,26 +177,25 @@ class Node:
         elif (neighbour := self.links.neighbours.get(name)) and neighbour.link:
             neighbour.selections += 1
             self._subscriptions += 1
-            self._subscription = _Subscription(self._subscriptions, name, neighbour.link, now)
+            self._subscription = Subscription(
+                self._subscriptions, name, neighbour, neighbour.link, now
+            )
             self.phase, self.following = Phase.SUBSCRIBED, name
             request = Subscribe(self._subscriptions, self.rounds + 1, selected.request)
             self.links.send(name, request, now)
 
-    def _stalls_at(self) -> float:
-        held = self._subscription
-        return held.progress_at + self.links.neighbours[held.neighbour].patience if held else inf
-
     def _drop_failed_subscription(self, now: float) -> None:
         if (held := self._subscription) is None:
             return
-        neighbour = self.links.neighbours.get(held.neighbour)
+        neighbour = self.links.neighbours.get(held.name)
         if neighbour and neighbour.link is held.link:
-            if now < self._stalls_at():
+            if now < held.stalls_at:
                 return
-            neighbour.stalls += 1
-            neighbour.patience = min(2 * neighbour.patience, _MOST_PATIENCE_SECONDS)
-            held.link.suspect = True
-            self.links.send(held.neighbour, Unsubscribe(held.number), now)
+            held.stalled(self._settings.stall_seconds, now)
+            self.links.send(held.name, Unsubscribe(held.number), now)
+        self._select_again()
+
+    def _select_again(self) -> None:
         self._subscription, self.following = None, None
         self.phase, self._has_news = Phase.IDLE, True
 

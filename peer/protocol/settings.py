@@ -16,8 +16,8 @@ class NodeSettings:
     silence_seconds: float = 10.0
     # How long a neighbour may take to start before it counts as down. It can still join later.
     join_seconds: float = 30.0
-    # A subscription without progress is dropped after this. The time doubles with each stall,
-    # so that a slow link or a payload that takes long to build gets through in the end.
+    # A subscription without progress is dropped after this. A neighbour whose answer then comes
+    # late is given longer, so that a slow link or a slow build gets through in the end.
     stall_seconds: float = 2.0
     # For links that lose messages. A gRPC stream loses none while it is open.
     resend_seconds: float | None = None

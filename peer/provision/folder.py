@@ -40,6 +40,7 @@ def create(
         )
     named = network.name if "name" in network.model_fields_set else f"baygo-{secrets.token_hex(4)}"
     network = network.changed(name=named, credentials=None)
+    _check_addresses(network)
     try:
         issue_network(folder / "credentials", network.members)
         write_network(network, folder / FILE_NAME)
@@ -79,6 +80,8 @@ def add_member(path: Path, name: str, changes: Mapping[str, Any], days: float) -
         members = {other: _without(member, name) for other, member in members.items()}
     changed = with_member(network.changed(members=members), name, changes)
     changed = with_members(changed, list(changed.members))
+    if changes:
+        _check_addresses(changed)
     authority.issue(Identity(Role.AGENT, name), days)
     if changed != network:
         _rewrite(changed, path)
@@ -99,7 +102,9 @@ def remove_member(path: Path, name: str) -> list[tuple[str, str]]:
         for n, each in network.members.items()
         if n != name
     }
-    first, *others = network.members[name].neighbours or ("",)
+    around = network.members[name].neighbours or ()
+    # The new edges meet at one that listens, if any does.
+    first, *others = sorted(around, key=lambda n: not network.members[n].address) or ("",)
     added = []
     for other in others:
         if other not in reach(graph, first):
@@ -113,6 +118,25 @@ def remove_member(path: Path, name: str) -> list[tuple[str, str]]:
     changed = network.changed(members=members, edges=edges, removed=(*network.removed, name))
     _rewrite(with_members(changed, list(members)), path)
     return added
+
+
+def _check_addresses(network: Network) -> None:
+    """Refuses a network that could never be complete."""
+    members = network.members
+    holders: dict[str, str] = {}
+    for name, member in members.items():
+        if member.address and (first := holders.setdefault(member.address, name)) != name:
+            raise BaygoError(f"{first} and {name} both have the address {member.address}")
+    linkable = {
+        name: [n for n in member.neighbours or () if member.address or members[n].address]
+        for name, member in members.items()
+    }
+    start = next(iter(holders.values()), next(iter(members)))
+    if apart := sorted(members.keys() - set(reach(linkable, start))):
+        raise BaygoError(
+            f"{apart[0]} could never link with {start} or through others: of two neighbours at "
+            "least one needs an address"
+        )
 
 
 def _spelt_out(path: Path) -> Network:

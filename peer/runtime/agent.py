@@ -92,7 +92,9 @@ class Agent:
         for name, neighbour in report.neighbours.items():
             neighbour.bytes = self._switchboard.traffic[name].sent.total()
             neighbour.problem = self._switchboard.problems.get(name, neighbour.problem)
-        report.notes += tuple(filter(None, (self._checkpoints.problem, self.intake.problem)))
+        reminder = self._credentials.reminder(self.id) if self._credentials else None
+        problems = self._checkpoints.problem, self.intake.problem, reminder
+        report.notes += tuple(filter(None, problems))
         report.metrics = self._metrics_url
         return report
 
@@ -108,16 +110,19 @@ class Agent:
 
     def update(self, network: Network) -> None:
         """Takes over the members, edges and feed of `network`; the rest needs a restart."""
+        if network.name != self.network.name:
+            raise BaygoError(f"the file is of the network {network.name}, not {self.network.name}")
         if self.id in network.removed:
             raise BaygoError(f"{self.id} has been removed from the network")
         if self.id not in network.members:
             raise BaygoError(f"{self.id} is no longer among the members")
         network = with_members(network, list(network.members))
         live = {key: getattr(network, key) for key in ("members", "removed", "edges", "feed")}
+        before = rosters(self.network)[self.id]
         self.network = self.intake.network = self.network.changed(**live)
-        roster = rosters(self.network)[self.id]
-        self._handle(events.NeighboursChanged(roster.neighbours))
-        self._handle(events.Instructed(roster))
+        if (roster := rosters(self.network)[self.id]) != before:
+            self._handle(events.NeighboursChanged(roster.neighbours))
+            self._handle(events.Instructed(roster))
         self._switchboard.connect(self.network)
 
     async def _start(self) -> None:
@@ -195,8 +200,12 @@ class Agent:
         if not self._running:
             return
         node, now = self.participant.node, self._loop.time()
-        for effect in node.handle(event, now):
-            self._perform(effect)
+        try:
+            for effect in node.handle(event, now):
+                self._perform(effect)
+        except Exception as error:
+            # gRPC or a timer would swallow it, and leave an agent that looks alive and is not.
+            self._fail(error)
         self.changed.set()
         if (deadline := node.deadline()) < (self._timer[0] if self._timer else inf):
             if self._timer:
@@ -221,9 +230,7 @@ class Agent:
             case effects.Serve(neighbour, build):
                 self._offload(self._server, "serve", build, partial(events.Served, neighbour))
             case effects.Save(rounds):
-                self._offload(
-                    self._computer, "save", partial(self._save, rounds), lambda _: events.Saved()
-                )
+                self._offload(self._computer, "save", partial(self._save, rounds), events.Saved)
             case effects.Disconnect(neighbour):
                 log.info("%s has heard nothing from %s, and counts it as down", self.id, neighbour)
                 self._switchboard.hang_up(neighbour)
@@ -249,13 +256,19 @@ class Agent:
 
     def _check(self, future: asyncio.Future[Any]) -> bool:
         error = None if future.cancelled() else future.exception()
-        if error and not self._failed.done():
-            self._failed.set_exception(error)
+        if error:
+            self._fail(error)
         return not future.cancelled() and error is None
 
-    def _save(self, rounds: int) -> None:
+    def _fail(self, error: BaseException) -> None:
+        if not self._failed.done():
+            self._failed.set_exception(error)
+
+    def _save(self, rounds: int) -> bool:
+        """Returns whether it failed."""
         if self.participant.learner.diverged is None:
             self._checkpoints.save(self.participant.state(rounds))
+        return self._checkpoints.problem is not None
 
     def _snapshot(self) -> Snapshot:
         """Called on the metrics thread; the state belongs to the event loop."""

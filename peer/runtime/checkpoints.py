@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import logging
@@ -25,22 +26,36 @@ class Checkpoints:
         self.failures = 0
         self._agent = agent
         self._owner = {**json.loads(specification), "agent": agent}
+        self._good: Path | None = None
+        self._lock: int | None = None
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = os.open(folder, os.O_RDONLY)
-        except OSError as error:
-            raise BaygoError(f"cannot keep state in {folder}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._claim()
         except BlockingIOError:
-            self.close()
             raise BaygoError(
                 f"{agent} is running already: its state folder {folder} is in use"
             ) from None
-        self._good: Path | None = None
+        except OSError as error:
+            # On a full disk the agent takes part all the same, and each save tries again.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise BaygoError(f"cannot keep state in {folder}: {error.strerror}") from None
+
+    def _claim(self) -> None:
+        """Makes and locks the folder, also after it has been deleted under a running agent."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._lock is not None and os.path.samestat(os.fstat(self._lock), self.folder.stat()):
+            return
+        self.close()
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.close()
+            raise
 
     def close(self) -> None:
-        os.close(self._lock)
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = None
 
     def restore(self, into: Callable[[Parcel], None]) -> bool:
         """From the newest checkpoint that is whole. Returns whether there was one."""
@@ -63,7 +78,7 @@ class Checkpoints:
     def save(self, state: Parcel) -> None:
         """A failure leaves the older checkpoints as they were, and is told through `problem`."""
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._claim()
             stored = self._stored()
             path = self.folder / f"checkpoint-{max(stored, default=0) + 1}.safetensors"
             write_parcel(path, state | Parcel({"owner": self._owner}))

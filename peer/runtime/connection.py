@@ -17,6 +17,7 @@ from peer.wire.frames import (
     InvalidFrame,
     cut,
     encode_frame,
+    is_long,
     kind_of,
 )
 
@@ -107,25 +108,22 @@ class Connection:
                 if isinstance(message, Payload):
                     self._traffic.subscription_seconds = clock() - self._subscribed_at
                 self._deliver(message)
+                del message  # it may be long, and the next one may be long in coming
             if len(data) < CHUNK_BYTES:
                 paid_until = max(paid_until, clock()) + 1 / MOST_MESSAGES_A_SECOND
                 if paid_until > clock() + 1:
-                    self._reject(f"it sends over {MOST_MESSAGES_A_SECOND} messages a second")
+                    self._reject(f"over {MOST_MESSAGES_A_SECOND} come a second, so it is slowed")
                     await asyncio.sleep(0.1)
 
     async def _write(self) -> None:
         """Short messages pass between the chunks of a long one."""
         long: tuple[str, Iterator[bytes]] | None = None
         while True:
-            for key, message in list(self._waiting.items()):
-                is_long = len(getattr(message, "body", b"")) > CHUNK_BYTES - 64
-                if self._waiting.get(key) is not message or (is_long and long):
-                    continue
-                del self._waiting[key]
-                if is_long:
-                    long = key[0], cut(encode_frame(message))
-                else:
-                    await self._put(key[0], encode_frame(message))
+            for key in list(self._waiting):
+                if not is_long(self._waiting[key]):
+                    await self._put(key[0], encode_frame(self._waiting.pop(key)))
+                elif long is None:
+                    long = key[0], cut(self._waiting.pop(key))
             if long and (chunk := next(long[1], None)):
                 await self._put(long[0], chunk)
                 continue

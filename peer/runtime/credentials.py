@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -20,6 +20,7 @@ from peer.errors import BaygoError
 from peer.storage import file_name, write_atomically
 
 VALID_DAYS = 825
+_REMINDER_DAYS = 30
 _AUTHORITY_DAYS = 20 * 365
 # A device without a battery wakes in 1970, and must still be let in.
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
@@ -86,15 +87,13 @@ class Credentials:
             paired = (
                 serialization.load_pem_private_key(key, None).public_key() == parsed.public_key()
             )
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, UnsupportedAlgorithm):
             raise BaygoError(f"the credentials of {identity} in {folder} are damaged") from None
         try:
             parsed.verify_directly_issued_by(issuer)
         except (ValueError, TypeError, InvalidSignature):
             raise BaygoError(f"{paths[1]} was not issued by this network's {paths[0]}") from None
-        names = parsed.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        holder = Identity.from_uri(names.get_values_for_type(x509.UniformResourceIdentifier)[0])
-        if holder != identity:
+        if (holder := _holder(parsed) or "no member") != identity:
             raise BaygoError(f"{paths[1]} is the certificate of {holder}, not of {identity}")
         if not paired:
             raise BaygoError(f"{paths[2]} is not the key of {paths[1]}")
@@ -104,6 +103,14 @@ class Credentials:
             )
         return cls(authority, certificate, key, expires)
 
+    def reminder(self, holder: str) -> str | None:
+        if self.expires - datetime.now(UTC) > timedelta(days=_REMINDER_DAYS):
+            return None
+        return (
+            f"the certificate of {holder} is valid until {self.expires:%Y-%m-%d}: "
+            "`baygo member add` renews it"
+        )
+
 
 class Authority:
     """Its key is needed only to issue certificates, and belongs on no device."""
@@ -111,12 +118,14 @@ class Authority:
     def __init__(self, folder: Path) -> None:
         certificate, key = (_read(path) for path in authority_files(folder))
         try:
-            self._subject = x509.load_pem_x509_certificate(certificate).subject
+            parsed = x509.load_pem_x509_certificate(certificate)
             loaded = serialization.load_pem_private_key(key, None)
         except (ValueError, TypeError):
             raise BaygoError(f"the authority in {folder} is damaged") from None
-        assert isinstance(loaded, ec.EllipticCurvePrivateKey)
-        self._folder, self._key = folder, loaded
+        paired = loaded.public_key() == parsed.public_key()
+        if not paired or not isinstance(loaded, ec.EllipticCurvePrivateKey):
+            raise BaygoError(f"authority.key in {folder} is not the key of authority.crt")
+        self._folder, self._subject, self._key = folder, parsed.subject, loaded
 
     @classmethod
     def create(cls, folder: Path) -> Authority:
@@ -153,6 +162,14 @@ def issue_network(folder: Path, agents: Iterable[str]) -> None:
     clients = Identity(Role.OPERATOR), Identity(Role.PREDICTOR)
     for identity in (*clients, *(Identity(Role.AGENT, agent) for agent in agents)):
         authority.issue(identity)
+
+
+def _holder(certificate: x509.Certificate) -> Identity | None:
+    try:
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        return Identity.from_uri(names.get_values_for_type(x509.UniformResourceIdentifier)[0])
+    except (x509.ExtensionNotFound, IndexError):
+        return None
 
 
 def _read(path: Path) -> bytes:

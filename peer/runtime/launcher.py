@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import logging
 import multiprocessing
+import os
+import socket
+import struct
 import tempfile
 import time
 from collections import Counter
@@ -19,6 +22,7 @@ from pathlib import Path
 from peer.assembly.outcome import AgentOutcome, Outcome, Watcher
 from peer.assembly.plan import Plan
 from peer.assembly.reports import AgentReport, Ending, judge
+from peer.config.network import Network
 from peer.errors import BaygoError
 from peer.models.posterior import unpack_posterior
 from peer.runtime.forks import warm_up
@@ -29,8 +33,14 @@ log = logging.getLogger(__name__)
 
 MOST_PROCESSES = 500
 MOST_RESTARTS = 5
+# An agent reports at least this often. One that does not is frozen, and is treated as dead.
+ALIVE_SECONDS = 3.0
+_FROZEN_SECONDS = 30.0
+_START_SECONDS = 120.0
 _RESULT_SECONDS = 120.0
 _STOP_SECONDS = 5.0
+# Reports from before a restart can make a network look stuck for a moment.
+_STUCK_SECONDS = 1.0
 # The first byte of what an agent writes to its launcher.
 REPORT, RESULT, ERROR = b"r", b"p", b"e"
 
@@ -46,20 +56,32 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
         try:
             for name in plan.network.members:
                 crew.start(name)
-            while (ending := judge(plan.network, crew.reports, crew.gone)) is None:
-                if time.monotonic() - started > plan.network.timeout:
-                    ending = Ending.TIMEOUT
+            while True:
+                ending = _await_ending(plan.network, crew, watcher, started)
+                seconds, late = time.monotonic() - started, ending is Ending.TIMEOUT
+                results, whole = crew.results(_STOP_SECONDS if late else _RESULT_SECONDS)
+                if whole or late:
                     break
-                crew.listen()
-                if watcher:
-                    watcher(time.monotonic() - started, crew.reports)
-            seconds = time.monotonic() - started
-            results = crew.results(_STOP_SECONDS if ending is Ending.TIMEOUT else _RESULT_SECONDS)
         finally:
             crew.stop(saving=plan.network.out is not None)
     agents = {name: results[name] for name in plan.network.members if name in results}
     sent = crew.earlier_bytes + sum(report.bytes for report in crew.reports.values())
     return Outcome(plan, ending, round(seconds, 3), sent, agents)
+
+
+def _await_ending(network: Network, crew: _Crew, watcher: Watcher | None, started: float) -> Ending:
+    moving_at = time.monotonic()
+    while True:
+        ending, now = judge(network, crew.reports, crew.gone), time.monotonic()
+        if ending is None:
+            moving_at = now
+        elif ending is not Ending.STUCK or now > moving_at + _STUCK_SECONDS:
+            return ending
+        if now - started > network.timeout:
+            return Ending.TIMEOUT
+        crew.listen()
+        if watcher:
+            watcher(time.monotonic() - started, crew.reports)
 
 
 def _agent_main(path: str, name: str, pipe: Connection) -> None:
@@ -68,10 +90,11 @@ def _agent_main(path: str, name: str, pipe: Connection) -> None:
     run_for_launcher(path, name, pipe)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Child:
     name: str
     process: BaseProcess
+    grace: float = _START_SECONDS  # until it must have been heard from
 
 
 class _Crew:
@@ -83,34 +106,50 @@ class _Crew:
         self._children: dict[Connection, _Child] = {}
         self._deaths: Counter[str] = Counter()
         self._results: dict[str, AgentOutcome] = {}
-        self._ending = False
 
     def start(self, name: str) -> None:
         context = multiprocessing.get_context("forkserver")
         ours, theirs = context.Pipe()
         process = context.Process(target=_agent_main, args=(self._path, name, theirs), name=name)
+        # An agent that freezes half-way through a message must not freeze the launcher too.
+        with socket.socket(fileno=os.dup(ours.fileno())) as end:
+            limit = struct.pack("ll", int(_FROZEN_SECONDS), 0)
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         with theirs:
             process.start()
         self._children[ours] = _Child(name, process)
 
     def listen(self) -> None:
-        for pipe in wait(list(self._children), timeout=0.1):
+        before = time.monotonic()
+        ready = wait(list(self._children), timeout=0.1)
+        # Capped, since a launcher that was suspended along with its agents must not blame them.
+        waited = min(time.monotonic() - before, 0.2)
+        for child in self._children.values():
+            child.grace -= waited
+        for pipe in ready:
             assert isinstance(pipe, Connection)
+            self._children[pipe].grace = _FROZEN_SECONDS
             try:
                 self._receive(self._children[pipe].name, pipe.recv_bytes())
             except (EOFError, OSError):
                 self._bury(pipe)
+        for pipe in [pipe for pipe, child in self._children.items() if child.grace < 0]:
+            log.warning("%s has stopped answering", self._children[pipe].name)
+            self._bury(pipe)
 
-    def results(self, patience: float) -> dict[str, AgentOutcome]:
-        self._ending, deadline = True, time.monotonic() + patience
-        for pipe in self._children:
+    def results(self, patience: float) -> tuple[dict[str, AgentOutcome], bool]:
+        """Also returns whether nobody died meanwhile. If one did, the run has not ended yet."""
+        deadline, deaths, self._results = time.monotonic() + patience, self._deaths.total(), {}
+        asked = list(self._children)
+        for pipe in asked:
             with suppress(OSError):
                 pipe.send_bytes(RESULT)
         while time.monotonic() < deadline and any(
-            child.name not in self._results for child in self._children.values()
+            pipe in self._children and self._children[pipe].name not in self._results
+            for pipe in asked
         ):
             self.listen()
-        return self._results
+        return self._results, deaths == self._deaths.total()
 
     def stop(self, saving: bool) -> None:
         """Agents get time for a last checkpoint only if their state outlives the run."""
@@ -138,11 +177,13 @@ class _Crew:
     def _bury(self, pipe: Connection) -> None:
         child = self._children.pop(pipe)
         pipe.close()
+        child.process.join(_STOP_SECONDS * (child.grace >= 0))
+        child.process.kill()
         child.process.join()
         if last := self.reports.pop(child.name, None):
             self.earlier_bytes += last.bytes
         self._deaths[child.name] += 1
-        if self._deaths[child.name] > MOST_RESTARTS or self._ending:
+        if self._deaths[child.name] > MOST_RESTARTS:
             log.warning("%s died (status %s), and is given up", child.name, child.process.exitcode)
             self.gone.add(child.name)
         else:

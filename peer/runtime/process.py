@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from peer.config.files import read_network
 from peer.config.network import Network
 from peer.errors import BaygoError
 from peer.runtime.agent import Agent
-from peer.runtime.launcher import ERROR, REPORT, RESULT
+from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.storage import file_name
 from peer.wire.parcels import encode_parcel
 
@@ -47,7 +48,7 @@ async def watch_file(agent: Agent, path: Path) -> None:
             status = path.stat()
             if seen != (seen := (status.st_mtime_ns, status.st_size, status.st_ino)):
                 network = await asyncio.to_thread(read_network, path)
-                if agent.id in network.removed:
+                if agent.id in network.removed and network.name == agent.network.name:
                     break
                 agent.update(network)
         except FileNotFoundError:
@@ -92,7 +93,7 @@ def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
 
 async def _report(agent: Agent, pipe: Connection) -> None:
     """Ends when the launcher does, however it dies."""
-    loop, last = asyncio.get_running_loop(), ""
+    loop, last, sent_at = asyncio.get_running_loop(), "", 0.0
 
     def wake() -> None:
         loop.remove_reader(pipe.fileno())
@@ -101,17 +102,21 @@ async def _report(agent: Agent, pipe: Connection) -> None:
     try:
         while True:
             agent.changed.clear()
-            if last != (last := agent.report().to_json()):
+            if last != (last := agent.report().to_json()) or loop.time() > sent_at + ALIVE_SECONDS:
                 pipe.send_bytes(REPORT + last.encode())
+                sent_at = loop.time()
             if pipe.poll():
                 pipe.recv_bytes()
-                result = await _result(agent)
+                scoring = asyncio.create_task(_result(agent))
+                while not (await asyncio.wait([scoring], timeout=ALIVE_SECONDS))[0]:
+                    pipe.send_bytes(REPORT + last.encode())
                 pipe.send_bytes(REPORT + agent.report().to_json().encode())
-                await asyncio.to_thread(pipe.send_bytes, RESULT + result)
+                await asyncio.to_thread(pipe.send_bytes, RESULT + scoring.result())
             loop.add_reader(pipe.fileno(), wake)
             os.set_blocking(pipe.fileno(), True)  # uvloop has changed it
             await asyncio.sleep(_REPORT_SECONDS)
-            await agent.changed.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(agent.changed.wait(), ALIVE_SECONDS)
     except (EOFError, OSError):
         return
     finally:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import grpc
 
@@ -42,6 +43,7 @@ class _Link:
     connection: Connection
     hello: Hello
     dialler: str
+    born_at: float  # when the far process started, on our clock
 
 
 class Switchboard:
@@ -86,7 +88,9 @@ class Switchboard:
             if before[name] != self._addresses.get(name):
                 self._diallers.pop(name).cancel()
         for name, address in self._addresses.items():
-            if address is not None and name not in self._diallers:
+            if address is None and network.members[self._me].address is None:
+                self._tell(name, f"neither {self._me} nor {name} has an address to be dialled at")
+            elif address is not None and name not in self._diallers:
                 self._diallers[name] = asyncio.create_task(self._keep_dialling(name, address))
 
     def send(self, name: str, message: Message) -> None:
@@ -128,8 +132,7 @@ class Switchboard:
 
     async def _dial(self, name: str, channel: grpc.aio.Channel) -> str | None:
         """Carries a link until it ends. Returns why, if there never was one."""
-        call: grpc.aio.StreamStreamCall[bytes, bytes]
-        call = channel.stream_stream(f"/{SERVICE}/Link")()
+        call: Any = channel.stream_stream(f"/{SERVICE}/Link")()
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 # The read that follows says why a write failed.
@@ -139,6 +142,8 @@ class Switchboard:
             if theirs.sender != name:
                 return f"it says that it is {theirs.sender[:100]!r}"
             if problem := objection(theirs, self._hello, self._addresses):
+                return problem
+            if problem := self._twin(theirs):
                 return problem
             if self._takes(theirs, self._me):
                 await self._carry(theirs, self._me, call)
@@ -151,6 +156,8 @@ class Switchboard:
                 self._mismatch = error.details()
             if error.code() is not grpc.StatusCode.ALREADY_EXISTS:
                 return explain(error, self._credentials)
+        except _BROKEN:
+            return "the connection was lost"
         finally:
             call.cancel()
         return None
@@ -159,7 +166,7 @@ class Switchboard:
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 theirs = await _read_hello(context)
-        except (TimeoutError, InvalidFrame):
+        except (TimeoutError, InvalidFrame, *_BROKEN):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a link begins with a hello")
         holder, name = caller(context), theirs.sender
         if self._credentials and holder != Identity(Role.AGENT, name):
@@ -173,7 +180,11 @@ class Switchboard:
                 if mismatched
                 else grpc.StatusCode.PERMISSION_DENIED
             )
+            if name in self._addresses and name not in self._links:
+                self.problems[name] = found
             await self._refuse(context, code, found)
+        if found := self._twin(theirs):
+            await self._refuse(context, grpc.StatusCode.PERMISSION_DENIED, found)
         if not self._takes(theirs, name):
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "there is a link already")
         with suppress(*_BROKEN):
@@ -193,6 +204,13 @@ class Switchboard:
         await stream.write(frame)
         self.traffic[name].sent["hello"] += len(frame) + GRPC_PREFIX_BYTES
 
+    def _twin(self, theirs: Hello) -> str | None:
+        """A restarted agent is younger than the one that it replaces. An older one is a second."""
+        old = self._links.get(theirs.sender)
+        if old and old.hello.incarnation != theirs.incarnation and _birth(theirs) < old.born_at:
+            return f"two agents run as {theirs.sender}, and {self._me} links to the later one"
+        return None
+
     def _takes(self, theirs: Hello, dialler: str) -> bool:
         old = self._links.get(theirs.sender)
         wanted = theirs.sender in self._addresses
@@ -209,9 +227,10 @@ class Switchboard:
                 partial(self._rejections.add, name, "a message"),
             )
             self.hang_up(name)
-            self._links[name] = link = _Link(connection, theirs, dialler)
+            self._links[name] = link = _Link(connection, theirs, dialler, _birth(theirs))
             self.established = True
             self.traffic[name].links += 1
+            self.traffic[name].received["hello"] += len(encode_frame(theirs)) + GRPC_PREFIX_BYTES
             if self.problems.pop(name, None):
                 log.info("%s is linked to %s", self._me, name)
             self._handle(events.LinkOpened(name))
@@ -223,6 +242,11 @@ class Switchboard:
                     del self._links[name]
                     self._handle(events.LinkClosed(name))
 
+    def _tell(self, name: str, problem: str) -> None:
+        if self.problems.get(name) != problem:
+            log.warning(problem)
+        self.problems[name] = problem
+
     def _note(self, name: str, problem: str) -> None:
         known, self.problems[name] = self.problems.get(name), problem
         tried_all = self.problems.keys() >= self._diallers.keys()
@@ -230,6 +254,10 @@ class Switchboard:
             self.unwelcome.set_exception(BaygoError(self._mismatch))
         elif problem != known and not (self._mismatch and not self.established):
             log.info(problem)
+
+
+def _birth(hello: Hello) -> float:
+    return time.monotonic() - hello.uptime_seconds
 
 
 async def _read_hello(stream: Stream) -> Hello:

@@ -122,6 +122,11 @@ class SiteStub:
                 request_serializer=peer_dot_wire_dot_baygo__pb2.PredictRequest.SerializeToString,
                 response_deserializer=peer_dot_wire_dot_baygo__pb2.PredictReply.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/baygo.v1.Site/Describe',
+                request_serializer=peer_dot_wire_dot_baygo__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=peer_dot_wire_dot_baygo__pb2.DescribeReply.FromString,
+                _registered_method=True)
         self.AddRows = channel.unary_unary(
                 '/baygo.v1.Site/AddRows',
                 request_serializer=peer_dot_wire_dot_baygo__pb2.AddRowsRequest.SerializeToString,
@@ -147,6 +152,13 @@ class SiteServicer:
 
     def Predict(self, request, context):
         """Operators and prediction clients.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Describe(self, request, context):
+        """The columns that Predict and AddRows take. Open to the same callers as Predict.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -178,6 +190,11 @@ def add_SiteServicer_to_server(servicer, server):
                     servicer.Predict,
                     request_deserializer=peer_dot_wire_dot_baygo__pb2.PredictRequest.FromString,
                     response_serializer=peer_dot_wire_dot_baygo__pb2.PredictReply.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=peer_dot_wire_dot_baygo__pb2.DescribeRequest.FromString,
+                    response_serializer=peer_dot_wire_dot_baygo__pb2.DescribeReply.SerializeToString,
             ),
             'AddRows': grpc.unary_unary_rpc_method_handler(
                     servicer.AddRows,
@@ -245,6 +262,33 @@ class Site:
             '/baygo.v1.Site/Predict',
             peer_dot_wire_dot_baygo__pb2.PredictRequest.SerializeToString,
             peer_dot_wire_dot_baygo__pb2.PredictReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baygo.v1.Site/Describe',
+            peer_dot_wire_dot_baygo__pb2.DescribeRequest.SerializeToString,
+            peer_dot_wire_dot_baygo__pb2.DescribeReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,8 @@
 """Messages as frames, cut into chunks that stay far below gRPC's limit on a message."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from io import BytesIO
 
 from google.protobuf.message import DecodeError
 
@@ -12,6 +14,10 @@ from peer.wire.baygo_pb2 import Chunk, Frame
 CHUNK_BYTES = 64 * 1024
 # What gRPC puts before each message.
 GRPC_PREFIX_BYTES = 5
+# No agent gets this far, and one in lockstep would jump to whatever round it was told.
+_MOST_ROUNDS = 2**40
+
+_WithBody = Summary | Subscribe | Payload
 
 _CLASSES: dict[str, type[Message | Hello]] = {
     kind.__name__.lower(): kind
@@ -36,57 +42,69 @@ def encode_frame(message: Message | Hello) -> bytes:
     return frame.SerializeToString()
 
 
-def cut(frame: bytes) -> Iterator[bytes]:
-    if len(frame) <= CHUNK_BYTES:
-        yield frame
+def is_long(message: Message) -> bool:
+    return isinstance(message, _WithBody) and len(message.body) > CHUNK_BYTES
+
+
+def cut(message: Message) -> Iterator[bytes]:
+    """Its frames. A long body is never copied whole, which would hold up the event loop."""
+    if not (isinstance(message, _WithBody) and is_long(message)):
+        yield encode_frame(message)
         return
-    for offset in range(0, len(frame), CHUNK_BYTES):
-        chunk = Chunk(total=len(frame), offset=offset, data=frame[offset : offset + CHUNK_BYTES])
+    body, head = message.body, encode_frame(replace(message, body=b""))
+    for offset in range(0, len(body), CHUNK_BYTES):
+        data = body[offset : offset + CHUNK_BYTES]
+        chunk = Chunk(total=len(body), offset=offset, data=data, head=b"" if offset else head)
         yield Frame(chunk=chunk).SerializeToString()
 
 
 class FrameReader:
-    """Decodes the frames of one link, in order."""
+    """Decodes the frames of one link, in order. Memory is taken only for bytes that have come."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._total = 0
-        self._buffer = bytearray()
+        self._unfinished: tuple[_WithBody, int, BytesIO] | None = None
 
     def feed(self, data: bytes) -> Message | Hello | None:
-        """None while a long frame is unfinished. Raises InvalidFrame."""
+        """None while a long message is unfinished. Raises InvalidFrame."""
         frame = _parse(data)
-        if frame.HasField("chunk"):
-            whole = self._collect(frame.chunk)
-            if whole is None:
-                return None
-            frame = _parse(whole)
-        kind = frame.WhichOneof("kind")
-        if kind is None or kind not in _CLASSES:
-            raise InvalidFrame("it is of no known kind")
-        fields, message_class = getattr(frame, kind), _CLASSES[kind]
-        return message_class(*(getattr(fields, name) for name in message_class.__match_args__))
+        return self._collect(frame.chunk) if frame.HasField("chunk") else _message(frame)
 
-    def _collect(self, chunk: Chunk) -> bytearray | None:
-        buffer, self._buffer, data = self._buffer, bytearray(), chunk.data
+    def _collect(self, chunk: Chunk) -> Message | None:
+        unfinished, self._unfinished, data = self._unfinished, None, chunk.data
         if chunk.total > self._limit:
-            raise InvalidFrame(f"it announces {chunk.total} bytes; the limit is {self._limit}")
-        if chunk.offset == 0:
-            buffer, self._total = bytearray(), chunk.total
-        in_place = (chunk.offset, chunk.total) == (len(buffer), self._total)
-        if not in_place or not 0 < len(data) <= self._total - len(buffer):
+            raise InvalidFrame(
+                f"it announces {chunk.total:,} bytes, and the limit (max_message_mb) is "
+                f"{self._limit:,}"
+            )
+        if chunk.offset == 0 and isinstance(head := _message(_parse(chunk.head)), _WithBody):
+            unfinished = head, chunk.total, BytesIO()
+        if unfinished is None:
+            raise InvalidFrame("a chunk belongs to no message")
+        message, total, body = unfinished
+        in_place = (chunk.offset, chunk.total) == (body.tell(), total)
+        if not in_place or not 0 < len(data) <= total - body.tell():
             raise InvalidFrame("a chunk is out of place")
-        buffer += data
-        if len(buffer) == self._total:
-            return buffer
-        self._buffer = buffer
+        body.write(data)
+        if body.tell() == total:
+            return replace(message, body=body.getvalue())
+        self._unfinished = unfinished
         return None
 
 
-def _parse(data: bytes | bytearray) -> Frame:
-    frame = Frame()
+def _message(frame: Frame) -> Message | Hello:
+    kind = frame.WhichOneof("kind")
+    if kind is None or kind not in _CLASSES:
+        raise InvalidFrame("it is of no known kind")
+    fields, message_class = getattr(frame, kind), _CLASSES[kind]
+    message = message_class(*(getattr(fields, name) for name in message_class.__match_args__))
+    if isinstance(message, Summary) and max(message.round, message.sequence) > _MOST_ROUNDS:
+        raise InvalidFrame("its round or its number is out of range")
+    return message
+
+
+def _parse(data: bytes) -> Frame:
     try:
-        frame.MergeFromString(memoryview(data))  # type: ignore[arg-type]
+        return Frame.FromString(data)
     except DecodeError as error:
         raise InvalidFrame("it cannot be decoded") from error
-    return frame
