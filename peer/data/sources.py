@@ -66,7 +66,7 @@ def load(
         columns = replace(columns, extra=(*columns.extra, rule.column))
 
     _refuse_repeats(given)
-    owners = _source_ids(sources, agents) if one_each and columns.site is None else None
+    owners = source_ids(sources, agents) if one_each and columns.site is None else None
     tables = [
         open_table(
             source, columns, _name(source, number, len(given), owners[number] if owners else None)
@@ -196,7 +196,7 @@ def _refuse_repeats(sources: Sequence[Source]) -> None:
         seen.add(path)
 
 
-def _source_ids(
+def source_ids(
     sources: Sequence[Source] | Mapping[str, Source], agents: int | Sequence[str] | None
 ) -> list[str]:
     if agents is not None and len(agent_ids(agents)) != len(sources):
