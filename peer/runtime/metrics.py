@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import nan
@@ -39,6 +40,7 @@ class Metrics:
     def __init__(self, agent: str, snapshot: Callable[[], Snapshot]) -> None:
         self._agent = agent
         self._snapshot = snapshot
+        self._started = time.time()
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -69,7 +71,8 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         now = self._snapshot()
-        for name, meaning, value in _of_agent(now):
+        started = "start_timestamp_seconds", "When this agent started.", self._started
+        for name, meaning, value in (started, *_of_agent(now)):
             yield self._family(name, meaning, (), [((), value)])
         for name, meaning, labels, samples in (*_of_neighbours(now), *_of_model(now.report)):
             yield self._family(name, meaning, labels, samples)

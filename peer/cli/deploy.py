@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+import re
+import shlex
+from importlib.metadata import version
+from ipaddress import IPv4Network
+from pathlib import Path
+
+import click
+
+from peer.config.files import network_file, read_network
+from peer.errors import BaygoError
+from peer.provision.compose import compose_project
+from peer.provision.deployment import Deployment, prepare, safe_name
+from peer.provision.keys import issue_missing
+from peer.provision.kubernetes import kubernetes_manifests
+from peer.provision.output import Output, write_output
+from peer.provision.source import is_checkout
+from peer.provision.systemd import systemd_bundles
+
+_network = click.argument("path", metavar="NETWORK", type=click.Path(path_type=Path))
+_out = click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write. Default: one named after this command, beside NETWORK.",
+)
+
+
+@click.group("deploy")
+def command() -> None:
+    """Write the files that run a network. Each agent gets its own key and rows, and no others."""
+
+
+@command.command()
+@_network
+@_out
+@click.option(
+    "--subnet",
+    type=IPv4Network,
+    metavar="CIDR",
+    help="The addresses to cut Docker networks from. Default: a /16 within 10.128.0.0/9.",
+)
+def compose(path: Path, out: Path | None, subnet: IPv4Network | None) -> None:
+    """A container an agent and a Docker network an edge, with Prometheus and Grafana."""
+    deployment, folder = _prepared(path, out, "compose")
+    _write(deployment, compose_project(deployment, subnet, is_checkout(folder)), folder)
+    click.echo(f"Start it with\n  cd {_typed(folder)} && docker compose up")
+
+
+@command.command()
+@_network
+@_out
+def systemd(path: Path, out: Path | None) -> None:
+    """A bundle for each device, with a hardened unit and its install script."""
+    deployment, folder = _prepared(path, out, "systemd")
+    _write(deployment, systemd_bundles(deployment), folder)
+    first = safe_name(next(iter(deployment.network.members)))
+    click.echo("Copy each bundle to its own device, and install it there:")
+    click.echo(f"  scp -rp {_typed(folder / first)} DEVICE:")
+    click.echo(f"  ssh -t DEVICE sudo sh {first}/install.sh")
+
+
+@command.command()
+@_network
+@_out
+@click.option("--image", help="The agents' image, as the cluster pulls it. Default: baygo:VERSION.")
+@click.option(
+    "--monitoring",
+    metavar="NAMESPACE",
+    default="monitoring",
+    show_default=True,
+    help="The namespace that may read the metrics.",
+)
+def kubernetes(path: Path, out: Path | None, image: str | None, monitoring: str) -> None:
+    """Manifests with volumes, secrets, probes, and network policies for the graph."""
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", monitoring):
+        raise BaygoError(f"--monitoring: {monitoring!r} cannot be the name of a namespace")
+    deployment, folder = _prepared(path, out, "kubernetes")
+    extras = deployment.extras
+    image = image or f"baygo:{version('baygo')}{'-neural' if extras else ''}"
+    _write(deployment, kubernetes_manifests(deployment, image, monitoring), folder)
+    build = ["docker", "build", *["--build-arg", f"EXTRAS={extras}"] * bool(extras), "--tag", image]
+    click.echo("Build the image, bring it to the cluster, and apply the manifests:")
+    click.echo(f"  {shlex.join(build)} {_typed(folder / 'image')}")
+    click.echo(f"  kubectl apply --server-side --filename {_typed(folder)}")
+
+
+@command.command(hidden=True)
+@_network
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def keys(path: Path, folder: Path) -> None:
+    """What a Compose project runs before its agents."""
+    issued = issue_missing(read_network(path).members, folder)
+    names = ", ".join(map(str, issued))
+    click.echo(f"Issued credentials to {names}." if issued else "All credentials are in order.")
+
+
+def _prepared(path: Path, out: Path | None, kind: str) -> tuple[Deployment, Path]:
+    return prepare(read_network(path)), out or network_file(path).parent / kind
+
+
+def _write(deployment: Deployment, output: Output, folder: Path) -> None:
+    write_output(output, folder)
+    for note in (*deployment.notes, *output.notes):
+        click.echo(note, err=True)
+    click.echo(f"Wrote the files for {len(deployment.network.members)} agents in {folder.absolute()}")
+
+
+def _typed(path: Path) -> str:
+    return shlex.quote(str(path))

@@ -1,0 +1,48 @@
+"""Credentials that a Compose project makes for itself, each holder's in a volume of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from peer.errors import BaygoError
+from peer.runtime.credentials import Authority, Credentials, Identity, Role, authority_files
+from peer.storage import write_atomically
+
+# Also when the alert on a certificate fires, so that starting again cures the alert.
+RENEWAL_DAYS = 30
+
+
+def holders(members: Iterable[str]) -> dict[str, Identity]:
+    """By the name of the folder that each one's volume is mounted on."""
+    agents = {str(n): Identity(Role.AGENT, agent) for n, agent in enumerate(members, start=1)}
+    return {"operator": Identity(Role.OPERATOR), **agents}
+
+
+def issue_missing(members: Iterable[str], top: Path) -> list[Identity]:
+    """Returns those who had no usable credentials, or ones near their end."""
+    home = top / "authority"
+    certificate = authority_files(home)[0]
+    authority = Authority(home) if certificate.exists() else Authority.create(home)
+    issued = []
+    for name, identity in holders(members).items():
+        if _will_last(folder := top / name, identity, certificate.read_bytes()):
+            continue
+        authority.issue(identity)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for path in (certificate, *identity.files(home)):
+            write_atomically(folder / path.name, path.read_bytes())
+        for path in identity.files(home):
+            path.unlink()
+        issued.append(identity)
+    return issued
+
+
+def _will_last(folder: Path, identity: Identity, authority: bytes) -> bool:
+    try:
+        held = Credentials.load(folder, identity)
+    except BaygoError:
+        return False
+    left = held.expires - datetime.now(UTC)
+    return held.authority == authority and left > timedelta(days=RENEWAL_DAYS)
