@@ -83,7 +83,8 @@ class MetaSettings(Section):
         None,
         gt=0,
         lt=1e50,
-        description="dif-maml: the step of an adaptation. Default: 0.01, or 0.4 with --ways.",
+        description="dif-maml: the step of an adaptation. "
+        "Default: from the module, or 0.4 with --ways.",
     )
     inner_steps: int = Field(1, ge=1, le=100, description="dif-maml: steps in an adaptation.")
     first_order: bool = Field(False, description="dif-maml: leave out second derivatives.")

@@ -19,7 +19,7 @@ from peer.models.point.episodes import Episodes
 
 _RATE, _BATCH, _LOCAL_STEPS, _ROUNDS = 0.003, 64, 20, 100
 _META_RATE, _META_ROUNDS = 0.003, 1000
-_INNER_STEP, _INNER_STEP_WAYS = 0.01, 0.4
+_INNER_STEP_WAYS = 0.4  # new classes are learned from nothing, and their loss levels off
 
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
@@ -71,20 +71,20 @@ def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None
         NeuralDescent,
         Pacing,
     )
-    from peer.models.neural.heterogeneous_maml import Adaptation
+    from peer.models.neural.heterogeneous_maml import Adaptation, natural_step
 
     limit_threads(network.threads or 1)
-    inputs, rate, steps = _inputs(network, site), network.step, network.local_steps
-    architecture, rate = (
-        neural._architecture(network, inputs, factory),
-        rate or network.learning_rate,
-    )
+    inputs, steps = _inputs(network, site), network.local_steps
+    rate = network.step or network.learning_rate
+    architecture = neural._architecture(network, inputs, factory)
     if network.algorithm == "diffusion":
         steps = _LOCAL_STEPS if steps is None else steps
         pacing = Pacing(rate or _RATE, steps, network.batch or _BATCH)
         descent = NeuralDescent(architecture, inputs.rows, pacing, site.id)
     else:
-        inner_step = network.inner_step or (_INNER_STEP_WAYS if network.ways else _INNER_STEP)
+        inner_step = network.inner_step or (
+            _INNER_STEP_WAYS if network.ways else natural_step(architecture)
+        )
         adaptation = Adaptation(inner_step, network.inner_steps)
         cost = MetaCost(_episodes(network, site.rows), adaptation, not network.first_order)
         pacing = Pacing(rate or _META_RATE, 1 if steps is None else steps, network.tasks)

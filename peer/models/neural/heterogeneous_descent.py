@@ -11,7 +11,7 @@ import torch
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import Architecture, mean_loss
-from peer.models.neural.heterogeneous_maml import Adaptation, Batch
+from peer.models.neural.heterogeneous_maml import Adaptation, Batch, flat_gradient
 from peer.models.neural.heterogeneous_point import NeuralPoint, set_values, values_of
 from peer.models.neural.modules import seeded
 from peer.models.point.episodes import Episodes
@@ -77,14 +77,11 @@ class NeuralDescent:
     def _gradient(self, random: np.random.Generator) -> torch.Tensor:
         size = max(min(self._pacing.batch, self.rows), 2)  # BatchNorm needs two
         inputs, targets = self._batch(random.choice(self.rows, size, replace=size > self.rows))
-        return self._flat(mean_loss(self._network.outputs(inputs), targets, 1.0))
+        return flat_gradient(self._network, mean_loss(self._network.outputs(inputs), targets, 1.0))
 
     def _batch(self, positions: np.ndarray) -> Batch:
         rows = self._rows[positions]
         return self._scaler.inputs(rows), self._scaler.targets(rows)
-
-    def _flat(self, loss: torch.Tensor) -> torch.Tensor:
-        return torch.cat([each.reshape(-1) for each in self._network.gradients(loss)])
 
 
 @dataclass(frozen=True)
@@ -127,9 +124,8 @@ class MetaDescent(NeuralDescent):
         for _ in range(self._pacing.batch):
             episode = cost.episodes.draw(random)
             examples, queries = self._batch(episode.examples), self._batch(episode.queries)
-            total += self._flat(
-                cost.adaptation.loss_after(self._network, examples, queries, cost.second_order)
-            )
+            loss = cost.adaptation.loss_after(self._network, examples, queries, cost.second_order)
+            total += flat_gradient(self._network, loss)
         return total / self._pacing.batch
 
     def _batch(self, positions: np.ndarray) -> Batch:

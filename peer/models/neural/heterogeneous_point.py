@@ -21,7 +21,7 @@ from peer.models.design import used_levels
 from peer.models.neural.architecture import Architecture, BuiltNetwork
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.heterogeneous_maml import Adaptation
-from peer.models.neural.modules import Factory, Perceptron, import_factory, seeded
+from peer.models.neural.modules import Factory, Perceptron, import_factory
 from peer.models.point.linear import bare_numbers
 from peer.models.posterior import Classes, Estimate, Prediction
 
@@ -92,11 +92,8 @@ class NeuralPoint:
         classes, targets = self._targets(examples)
         adaptation = replace(self.adaptation, steps=steps or self.adaptation.steps)
         network, inputs = self._built(), self.scaler.inputs(examples)
-        with seeded(self.architecture.seed, self.architecture.device):
-            # A single row has no batch statistics.
-            network.module.train(len(inputs) > 1)
-            parameters = adaptation.apply(network, (inputs, targets), ways=len(classes))
-        network.weights.copy_(torch.cat([each.detach().reshape(-1) for each in parameters]))
+        network.module.train(len(inputs) > 1)  # a single row has no batch statistics
+        adaptation.apply(network, (inputs, targets), len(classes))
         if len(inputs) > 1:
             _fix_statistics(network, inputs)
         if not np.isfinite(values := values_of(network)).all():
