@@ -128,4 +128,4 @@ class SurveyingRule(FollowingRule, Protocol):
     """A rule whose view of one neighbour depends on what the others say."""
 
     def survey(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
-        """Called before the appraisals of each selection. Never raises."""
+        """Called before the appraisals of each selection. A bad summary comes empty."""

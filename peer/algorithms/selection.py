@@ -50,7 +50,7 @@ class Selector:
         self._candidates = {name: self._read(name, body) for name, body in job.summaries.items()}
         summaries = {name: each.summary for name, each in self._candidates.items() if each.summary}
         if self._surveying:
-            self._surveying.survey(round, summaries)
+            self._surveying.survey(round, {n: summaries.get(n, Parcel()) for n in job.summaries})
             self.reconsider()
         offers = {name: offer for name in summaries if (offer := self._appraise(name))}
         if not offers:

@@ -131,9 +131,8 @@ def _read(network: Network, columns: Columns, tables: Any, only: str | None) -> 
     if len(shared):
         named = len(shared) == 1 and network.site is None and not isinstance(shared, Mapping)
         agents = network.agents if network.agents is not None else (named and sharers) or None
-        datasets.append(
-            load(shared, columns, agents=agents, split=network.split, seed=network.seed)
-        )
+        one_each = network.site is None and (len(shared) > 1 or isinstance(shared, Mapping))
+        datasets.append(_load_sources(network, shared, columns, agents, one_each))
         columns = datasets[0].columns
     files = [
         (name, source)
@@ -142,7 +141,7 @@ def _read(network: Network, columns: Columns, tables: Any, only: str | None) -> 
         if only in (None, name) and tables is None
     ]
     if files:
-        datasets.append(_read_own(files, replace(columns, site=None)))
+        datasets.append(_read_own(network, files, replace(columns, site=None)))
     if not datasets:
         if only is None or not columns.settled:
             raise BaygoError("no data was given: name a table, or put `data` in the network file")
@@ -152,7 +151,7 @@ def _read(network: Network, columns: Columns, tables: Any, only: str | None) -> 
     return Dataset(tuple(sites.values()), datasets[-1].columns, datasets[0].test, notes)
 
 
-def _read_own(files: Sequence[tuple[str, str]], columns: Columns) -> Dataset:
+def _read_own(network: Network, files: Sequence[tuple[str, str]], columns: Columns) -> Dataset:
     if len({name for name, _ in files}) < len(files):
         raise BaygoError("a member's `data` is one file")
     if columns.settled and all(Path(source).suffix == ".safetensors" for _, source in files):
@@ -160,7 +159,21 @@ def _read_own(files: Sequence[tuple[str, str]], columns: Columns) -> Dataset:
 
         sites = (replace(read_site(Path(source)), id=name) for name, source in files)
         return Dataset(tuple(sites), columns)
-    return load(dict(files), columns)
+    return _load_sources(network.changed(split="iid"), dict(files), columns, None, one_each=True)
+
+
+def _load_sources(
+    network: Network,
+    sources: Any,
+    columns: Columns,
+    agents: int | Sequence[str] | None,
+    one_each: bool,
+) -> Dataset:
+    if one_each and network.algorithm == "social" and network.split == "iid":
+        from peer.assembly.apart import load_apart
+
+        return load_apart(sources, columns, agents)
+    return load(sources, columns, agents=agents, split=network.split, seed=network.seed)
 
 
 def _test_rows(network: Network, dataset: Dataset, table: Any, notes: list[str]) -> Rows | None:
@@ -228,9 +241,8 @@ def _with_vocabulary(network: Network, batches: Sequence[Rows]) -> Network:
     def levels(columns: Sequence[Column | None]) -> tuple[str, ...]:
         return merge_levels([used_levels(each) for each in columns if isinstance(each, Labels)])
 
-    found = {
-        name: levels([rows.features[name] for rows in batches]) for name in batches[0].features
-    }
+    names = dict.fromkeys(name for rows in batches for name in rows.features)
+    found = {name: levels([rows.features.get(name) for rows in batches]) for name in names}
     return network.changed(
         levels={**{name: each for name, each in found.items() if each}, **network.levels},
         classes=network.classes or levels([rows.target for rows in batches]) or None,

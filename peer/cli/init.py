@@ -29,11 +29,13 @@ def command(
     DATA is as for `run`. Without it, each site names its file with `baygo agent --data`.
     """
     from peer.provision.folder import create
+    from peer.report.progress import reading_bar
 
     if odd := [each for each in addresses if "=" not in each]:
         raise BaygoError(f"--address takes ID=HOST:PORT, not {odd[0]!r}")
     given = {name: address for name, _, address in (each.rpartition("=") for each in addresses)}
-    network, notes = create(network_from(data, options), folder, given)
+    with reading_bar():
+        network, notes = create(network_from(data, options), folder, given)
     for note in notes:
         click.echo(note, err=True)
     path, members = folder / FILE_NAME, list(network.members)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import click
@@ -36,10 +35,11 @@ def learn(network: Network, engine: Callable[[Plan, Watcher], Outcome]) -> Outco
     from peer.assembly.results import claim_folder
     from peer.report.folder import History, save_run
     from peer.report.live import live_view
+    from peer.report.progress import reading_bar
     from peer.report.terminal import console, printable
 
     progress = console(stderr=True)
-    with progress.status("Reading the data") if progress.is_terminal else nullcontext():
+    with reading_bar():
         plan = plan_network(network)
     for note in plan.notes:
         progress.print(printable(note), soft_wrap=True)
