@@ -107,8 +107,7 @@ def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
         elif agent is not None:
             raise BaygoError(f"{path} holds one posterior, so there is no agent to choose")
         parcel = read_parcel(path)
-        keys = parcel.fact("columns", dict).items()
-        columns = Columns(**{key: tuple(v) if isinstance(v, list) else v for key, v in keys})
+        columns = Columns.from_json(parcel.fact("columns", dict))
         posterior = unpack_posterior(parcel.part("posterior"))
         return SavedPosterior(posterior, columns, parcel.names("missing"), notes)
     except OSError as error:

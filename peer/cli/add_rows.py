@@ -18,14 +18,12 @@ def command(
 
     The same batch is never counted twice, so it is safe to run this again.
     """
-    from peer.assembly.plan import columns_of
     from peer.data.shards import digest
     from peer.data.sources import read_rows
     from peer.runtime.client import Client
 
-    network = live_network(network_path, insecure)
-    client = Client(network, name)
-    rows, usable = read_rows(data, columns_of(network))
+    client = Client(live_network(network_path, insecure), name)
+    rows, usable = read_rows(data, asyncio.run(client.columns()))
     added = asyncio.run(client.add_rows(rows, batch or digest(rows)))
     counts = {"it had already": len(rows) - added, "with a missing value": len(usable) - len(rows)}
     others = "".join(f"; {count:,} {why} were left out" for why, count in counts.items() if count)

@@ -94,7 +94,6 @@ def _ask(
 ) -> Answer:
     import asyncio
 
-    from peer.assembly.plan import columns_of
     from peer.assembly.predictions import input_columns
     from peer.data.sources import read_rows
     from peer.runtime.client import Client
@@ -102,6 +101,7 @@ def _ask(
     network = live_network(str(path), insecure)
     if name is None:
         raise BaygoError(f"say which agent to ask, with --id: {', '.join(network.members)[:500]}")
-    client, columns = Client(network, name), input_columns(columns_of(network))
+    client = Client(network, name)
+    columns = input_columns(asyncio.run(client.columns()))
     rows, usable = read_rows(new_data, replace(columns, decimal=decimal or columns.decimal))
     return asyncio.run(client.predict(rows, level)).over(usable)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,11 @@ class Columns:
     settled: bool = False
     # Categorical columns in which Y, N, T, F, 1 and 0 mean yes and no. A few rows cannot show it.
     yes_no: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, keys: Mapping[str, Any]) -> Columns:
+        """The inverse of `asdict` and JSON. Raises TypeError for other keys."""
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in keys.items()
+        }
+        return cls(**values)

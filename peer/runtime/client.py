@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from peer.assembly.predictions import Answer
 from peer.assembly.reports import AgentReport
 from peer.config.network import Network
+from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.posterior import Classes, Numbers
@@ -42,6 +44,11 @@ class Client:
         reply = await self._call("Status", messages.StatusRequest(), seconds=_STATUS_SECONDS)
         return AgentReport.from_json(reply.report)
 
+    async def columns(self) -> Columns:
+        """As the agent read them: a network file may leave that to each site's own table."""
+        reply = await self._call("Describe", messages.DescribeRequest())
+        return Columns.from_json(json.loads(reply.columns))
+
     async def predict(self, rows: Rows, level: float = 0.95) -> Answer:
         replies = [
             await self._call("Predict", messages.PredictRequest(table=table, level=level))
@@ -54,7 +61,7 @@ class Client:
         classes, missing = tuple(replies[0].classes), tuple(replies[0].missing)
         if any(tuple(reply.classes) != classes for reply in replies):
             raise BaygoError(f"{self._agent} learned of a new class while it predicted: try again")
-        notes = tuple(note for reply in replies for note in getattr(reply, "notes", ()))
+        notes = tuple(note for reply in replies for note in reply.notes)
         if classes:
             probabilities = joined("probabilities").reshape(-1, len(classes))
             return Answer(Classes(classes, probabilities), missing, notes)
@@ -89,7 +96,7 @@ class Client:
         if self._network.insecure:
             return None
         folder, operator = self._network.credentials, Identity(Role.OPERATOR)
-        able = [Identity(Role.PREDICTOR)] * (method == "Predict")
+        able = [Identity(Role.PREDICTOR)] * (method in ("Describe", "Predict"))
         able += [operator, Identity(Role.AGENT, self._agent)]
         held = (each for each in able if folder and each.files(folder)[1].exists())
         return Credentials.load(folder, next(held, operator))

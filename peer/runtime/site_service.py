@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import grpc
 import numpy as np
@@ -17,6 +18,7 @@ from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows, featureless
 from peer.data.sources import parse_rows
 from peer.errors import BaygoError
+from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
 from peer.runtime.credentials import Identity, Role
 from peer.runtime.intake import Intake
@@ -43,6 +45,15 @@ class SiteService:
         async with self._call(context):
             return messages.StatusReply(report=self.report().to_json())
 
+    async def Describe(
+        self, request: messages.DescribeRequest, context: Context
+    ) -> messages.DescribeReply:
+        async with self._call(context, Role.PREDICTOR):
+            posterior = await self.posterior()
+            columns = replace(columns_of(self.intake.network), site=None)
+            columns = replace(columns, features=input_columns(columns, posterior).features)
+            return messages.DescribeReply(columns=json.dumps(asdict(columns)))
+
     async def Predict(
         self, request: messages.PredictRequest, context: Context
     ) -> messages.PredictReply:
@@ -58,7 +69,7 @@ class SiteService:
         self, request: messages.AddRowsRequest, context: Context
     ) -> messages.AddRowsReply:
         async with self._call(context):
-            rows, usable = await asyncio.to_thread(self._read, request.table, True)
+            rows, usable = await asyncio.to_thread(self._read, request.table, None)
             lacking = len(usable) - len(rows)
             is_new = await self.intake.add(
                 request.batch, rows, {"missing a value": lacking} if lacking else {}
@@ -83,11 +94,13 @@ class SiteService:
         except (BaygoError, InvalidParcel) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
 
-    def _read(self, table: messages.Table, with_target: bool) -> tuple[Rows, np.ndarray]:
+    def _read(self, table: messages.Table, asked: Posterior | None) -> tuple[Rows, np.ndarray]:
+        """Rows to learn from, or rows for the posterior `asked` to predict."""
         like, columns = self.intake.like, replace(columns_of(self.intake.network), decimal=".")
-        if not with_target:
-            like = Rows(like.features) if like.features else featureless(0)
-            columns = input_columns(columns)
+        if asked is not None:
+            columns = input_columns(columns, asked)
+            features = {name: feature_of(like, name) for name in columns.features or ()}
+            like = Rows(features) if features else featureless(0)
         if not table.HasField("parcel"):
             return parse_rows(table.csv.encode(), columns)
         rows = unpack_rows(decode_parcel(table.parcel, _MOST_TABLE_BYTES), like)
@@ -96,12 +109,13 @@ class SiteService:
     def _predict(
         self, posterior: Posterior, request: messages.PredictRequest
     ) -> messages.PredictReply:
-        rows, usable = self._read(request.table, False)
+        rows, usable = self._read(request.table, posterior)
         found = answer(posterior, rows, request.level or 0.95).over(usable)
         prediction = found.prediction
         if isinstance(prediction, Numbers):
-            return messages.PredictReply(
-                **{name: each.tolist() for name, each in vars(prediction).items()}
-            )
+            numbers = {name: each.tolist() for name, each in vars(prediction).items()}
+            return messages.PredictReply(**numbers, notes=found.notes)
         probabilities = prediction.probabilities.ravel().tolist()
-        return messages.PredictReply(classes=prediction.classes, probabilities=probabilities)
+        return messages.PredictReply(
+            classes=prediction.classes, probabilities=probabilities, notes=found.notes
+        )

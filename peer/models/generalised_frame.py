@@ -1,0 +1,175 @@
+"""The records of logistic and Poisson regression, and the coordinates in which they add up."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from peer.beliefs.gaussian import fold, folded_size, unfold
+from peer.beliefs.parcel import InvalidParcel
+from peer.data.rows import merge_levels
+from peer.models.design import Design, Layout
+from peer.models.evidence import Evidence, Groups
+from peer.models.likelihoods import Expansion
+from peer.models.moments import Moments, check_values, means_of, merge, values_size
+
+# On the log-odds or log-rate: of the intercept at the mean, of a level, and of one sd of a feature.
+# It is this wide because one outlier can make a feature's sd a thousand times its usual range.
+PRIOR_SD = 1e4
+
+
+@dataclass(frozen=True)
+class Header:
+    """The values are the moments, the misfit, the shift and the folded curvature.
+
+    The last two are over an intercept and every term of the layout, for each class of `basis` but
+    its first. Numbers are centred at the site's means; levels are not, which leaves many zeros.
+    """
+
+    layout: Layout
+    classes: tuple[str, ...]  # of this site's rows
+    basis: tuple[str, ...]  # all the classes that the site knew of
+
+    @property
+    def size(self) -> int:
+        return equations(self.basis) * (len(self.layout.terms) + 1)
+
+    def record(self, moments: Moments, found: Expansion, at: np.ndarray) -> Evidence:
+        shift = found.gradient + found.curvature @ at
+        values = [moments.values(), [found.misfit], shift, fold(found.curvature)]
+        text = json.dumps([self.layout.to_json(), self.classes, self.basis])
+        return Evidence(text, np.concatenate(values))
+
+    def misfits(self, values: np.ndarray) -> np.ndarray:
+        return values[:, values_size(self.layout)]
+
+    def expansions(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each site's curvature and shift."""
+        start = values_size(self.layout) + 1
+        end = start + self.size
+        return unfold(values[:, end:], self.size), values[:, start:end]
+
+    def check(self, values: np.ndarray) -> None:
+        start = values_size(self.layout)
+        if values.shape[1] != start + 1 + self.size + folded_size(self.size):
+            raise InvalidParcel("a record has the wrong length")
+        check_values(self.layout, values[:, :start])
+        if (np.einsum("sii->si", self.expansions(values)[0]) < 0).any():
+            raise InvalidParcel("a record has a negative precision")
+
+
+# Each header with the values of its sites, one site a row.
+Records = list[tuple[Header, np.ndarray]]
+
+
+@lru_cache(maxsize=1024)
+def parse_header(text: str) -> Header:
+    try:
+        features, classes, basis = json.loads(text)
+        return Header(Layout.from_json(features), merge_levels([classes]), merge_levels([basis]))
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise InvalidParcel("a record's header is malformed") from error
+
+
+def parse_groups(groups: Groups) -> Records:
+    return [(parse_header(text), values) for text, values in groups.items()]
+
+
+def equations(classes: tuple[str, ...]) -> int:
+    return max(len(classes) - 1, 1)
+
+
+def site_centres(layout: Layout, moments: np.ndarray) -> np.ndarray:
+    centres: np.ndarray = means_of(layout, moments)[:, :-1] * layout.numeric
+    return centres
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the sites' moments decide: the coefficients that there are, and their prior."""
+
+    moments: Moments
+    design: Design
+    classes: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, order: Layout, records: Records) -> Frame:
+        moments = merge(order, [(header.layout, values) for header, values in records])
+        design, notes = moments.design()
+        classes = merge_levels([header.classes for header, _ in records])
+        if len(classes) == 1:
+            notes += (f"every row has the class {classes[0]}, so there is nothing to tell apart",)
+            classes += (f"{classes[0]} (any other class)",)
+        return cls(moments, design, classes, notes)
+
+    @cached_property
+    def prior(self) -> np.ndarray:
+        """The precision. It has the features' correlations, so that x beside x^2 is not shrunk."""
+        moments, kept = self.moments, self.design.kept
+        variances = np.diag(np.append(1, moments.scale[kept] ** 2))
+        if moments.rows > len(kept):
+            numeric = moments.layout.numeric[kept]
+            both = numeric & numeric[:, None] & ~np.eye(len(kept), dtype=bool)
+            variances[1:, 1:] += both * moments.scatter[kept][:, kept] / moments.weight
+        return _for_classes(np.eye(equations(self.classes)), variances / PRIOR_SD**2)
+
+    def to_sites(self, header: Header, centres: np.ndarray) -> np.ndarray | None:
+        """For sites with this header, the matrices from these coefficients to each site's own.
+
+        None if the sites counted on a class that there no longer is.
+        """
+        if (contrasts := _contrasts(header.basis, self.classes)) is None:
+            return None
+        positions, kept = header.layout.positions_in(self.design.layout), self.design.kept
+        wide = np.zeros((len(centres), len(self.design.layout.terms)))
+        wide[:, positions] = centres
+        maps = np.zeros((len(centres), len(positions) + 1, len(kept) + 1))
+        maps[:, 0, 0], maps[:, 0, 1:] = 1, wide[:, kept] - self.design.centre
+        maps[:, 1:, 1:] = positions[:, None] == kept
+        return _for_classes(contrasts, maps)
+
+    def natural(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
+        """Precision and shift of the prior times the sites' expansions."""
+        precision, shift = self.prior.copy(), np.zeros(len(self.prior))
+        for header, values in records:
+            if (maps := self.to_sites(header, site_centres(header.layout, values))) is not None:
+                curvatures, shifts = header.expansions(values)
+                stacked = maps.reshape(-1, len(shift))
+                precision += stacked.T @ (curvatures @ maps).reshape(stacked.shape)
+                shift += shifts.ravel() @ stacked
+        return precision, shift
+
+    def outdated(self, records: Records) -> int:
+        """How many sites expanded their likelihood for other classes than these."""
+        return sum(
+            len(values)
+            for header, values in records
+            if _folded(header.basis) != _folded(self.classes)
+        )
+
+
+@lru_cache(maxsize=256)
+def _contrasts(basis: tuple[str, ...], classes: tuple[str, ...]) -> np.ndarray | None:
+    """From the log-odds of `classes` against their first to those of `basis` against its first."""
+    if not classes:
+        return np.eye(1)
+    if len(basis) < 2 or not set(_folded(basis)) <= set(_folded(classes)):
+        return None
+    picked = np.eye(len(classes))[[_folded(classes).index(name) for name in _folded(basis)], 1:]
+    return np.asarray(picked[1:] - picked[0])
+
+
+def _for_classes(contrasts: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """The Kronecker product with each matrix. numpy's own takes several times as long."""
+    if contrasts.size == 1:
+        return matrices
+    product = contrasts[:, None, :, None] * matrices[..., None, :, None, :]
+    return np.reshape(product, (*matrices.shape[:-2], len(contrasts) * matrices.shape[-2], -1))
+
+
+def _folded(classes: tuple[str, ...]) -> list[str]:
+    return [name.casefold() for name in classes]
