@@ -1,1 +1,35 @@
-"""BayGO: peer-to-peer Bayesian learning."""
+"""BayGO: peer-to-peer Bayesian learning. Names are imported on first use, to keep starts quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from peer.api.embedding import LiveAgent, serve
+    from peer.api.fitting import fit
+    from peer.api.result import Result, load
+    from peer.assembly.predictions import Answer
+    from peer.errors import BaygoError
+    from peer.models.posterior import Estimate
+
+__all__ = ["Answer", "BaygoError", "Estimate", "LiveAgent", "Result", "fit", "load", "serve"]
+
+_HOMES = {
+    "Answer": "assembly.predictions",
+    "BaygoError": "errors",
+    "Estimate": "models.posterior",
+    "LiveAgent": "api.embedding",
+    "Result": "api.result",
+    "fit": "api.fitting",
+    "load": "api.result",
+    "serve": "api.embedding",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'peer' has no attribute {name!r}")
+        return getattr(import_module(f"peer.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

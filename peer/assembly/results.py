@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from peer.assembly.outcome import Outcome
+from peer.assembly.outcome import AgentOutcome, Outcome
 from peer.assembly.plan import Plan, columns_of
 from peer.assembly.predictions import Answer, answer, input_columns
 from peer.beliefs.parcel import InvalidParcel, Parcel
@@ -81,14 +81,29 @@ def claim_folder(plan: Plan, folder: Path) -> None:
         raise BaygoError(f"{path} was not written by BayGO: give --out another folder") from None
 
 
+def best_informed(outcome: Outcome) -> AgentOutcome | None:
+    informed = (each for each in outcome.agents.values() if each.posterior)
+    return min(informed, key=lambda a: (len(a.report.missing), -a.report.rows), default=None)
+
+
+def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
+    """That of `agent`, or else of the best informed."""
+    network = outcome.plan.network
+    if agent is not None and agent not in outcome.agents:
+        raise BaygoError(f"there is no agent {agent}: they are {', '.join(outcome.agents)[:500]}")
+    chosen = best_informed(outcome) if agent is None else outcome.agents[agent]
+    if chosen is None or chosen.posterior is None:
+        raise BaygoError(f"no rows were used: a site needs min_rows = {network.min_rows} of them")
+    columns = replace(columns_of(network), site=None)
+    return SavedPosterior(chosen.posterior, columns, chosen.report.missing)
+
+
 def save_outcome(outcome: Outcome, folder: Path) -> None:
     """Into a folder that has been claimed. Raises OSError."""
-    columns = replace(columns_of(outcome.plan.network), site=None)
     (folder / POSTERIORS).mkdir(exist_ok=True)
     for name, agent in outcome.agents.items():
         if agent.posterior is not None:
-            saved = SavedPosterior(agent.posterior, columns, agent.report.missing)
-            save_posterior(saved, _posterior_path(folder, name))
+            save_posterior(posterior_of(outcome, name), _posterior_path(folder, name))
     text = json.dumps({"format": FORMAT, **outcome.as_json()}, indent=1)
     write_atomically(folder / RESULT, text.encode(), 0o644)
 

@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from peer.assembly.outcome import Outcome
-from peer.assembly.reports import AgentReport
-from peer.assembly.results import save_outcome
+from peer.assembly.results import REPORT, save_outcome
+from peer.report.history import History
+from peer.report.page import report_page
+from peer.storage import write_atomically
 
-_MOST_MOMENTS = 200
-
-
-@dataclass
-class History:
-    """Moments of a run, thinned evenly so that a long one takes no more memory."""
-
-    moments: list[tuple[float, dict[str, AgentReport]]] = field(default_factory=list)
-    _gap: float = 0.0
-
-    def record(self, seconds: float, reports: Mapping[str, AgentReport]) -> None:
-        if self.moments and seconds < self.moments[-1][0] + self._gap:
-            return
-        self.moments.append((seconds, dict(reports)))
-        if len(self.moments) > _MOST_MOMENTS:
-            del self.moments[1::2]
-            self._gap = (seconds - self.moments[0][0]) / len(self.moments)
+__all__ = ["History", "save_run"]
 
 
-def save_run(outcome: Outcome, history: History, folder: Path) -> None:
+def save_run(outcome: Outcome, history: History, folder: Path, factory: Any = None) -> None:
+    """Into a folder that has been claimed. Raises OSError."""
     save_outcome(outcome, folder)
+    reports = {name: agent.report for name, agent in outcome.agents.items()}
+    history.record(outcome.seconds, reports, last=True)
+    write_atomically(folder / REPORT, report_page(outcome, history, factory).encode(), 0o644)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from copy import copy
 from pathlib import Path
 
+import numpy as np
+
 from peer.algorithms.rule import Instruction, Withdrawal
 from peer.assembly.plan import columns_of
 from peer.assembly.small import check_rows
@@ -121,6 +123,11 @@ class Intake:
                 "only a small model under the algorithm baygo, with no limit on rounds, takes "
                 "more rows or a withdrawal"
             )
+
+
+def lacking_values(usable: np.ndarray) -> dict[str, int]:
+    """The count left out, from which rows of a table were complete."""
+    return {"missing a value": int((~usable).sum())} if not usable.all() else {}
 
 
 def _followed(network: Network, agent: str) -> GrowingFile | None:

@@ -21,7 +21,7 @@ from peer.errors import BaygoError
 from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
 from peer.runtime.credentials import Identity, Role
-from peer.runtime.intake import Intake
+from peer.runtime.intake import Intake, lacking_values
 from peer.runtime.transport import Context, caller
 from peer.wire import baygo_pb2 as messages
 from peer.wire.parcels import decode_parcel
@@ -70,10 +70,8 @@ class SiteService:
     ) -> messages.AddRowsReply:
         async with self._call(context):
             rows, usable = await asyncio.to_thread(self._read, request.table, None)
+            is_new = await self.intake.add(request.batch, rows, lacking_values(usable))
             lacking = len(usable) - len(rows)
-            is_new = await self.intake.add(
-                request.batch, rows, {"missing a value": lacking} if lacking else {}
-            )
             return messages.AddRowsReply(accepted=len(rows), left_out=lacking, repeated=not is_new)
 
     async def Withdraw(

@@ -1,0 +1,1 @@
+"""BayGO from Python. The package `peer` exports all of it."""

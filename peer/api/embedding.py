@@ -1,0 +1,101 @@
+"""`peer.serve`: one agent of a real network, inside the caller's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from peer.api.result import Result
+from peer.api.tables import as_table
+from peer.assembly.plan import columns_of, plan_agent
+from peer.assembly.reports import AgentReport
+from peer.assembly.results import SavedPosterior
+from peer.config.files import network_file, read_network
+from peer.data.sources import read_rows
+from peer.errors import BaygoError
+from peer.runtime.agent import Agent
+from peer.runtime.intake import lacking_values
+from peer.runtime.process import state_folder, watch_file
+
+_GLANCE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class LiveAgent:
+    agent: Agent
+    _serving: asyncio.Task[None]
+
+    def report(self) -> AgentReport:
+        """What `baygo status` shows of this agent."""
+        return self.agent.report()
+
+    async def result(self) -> Result:
+        """The posterior as it is now. It stays the same while the agent learns on."""
+        self._check()
+        report, posterior = self.report(), await self.agent.posterior()
+        if posterior is None:
+            raise BaygoError(f"{self.agent.id} has learned from no rows yet")
+        columns = replace(columns_of(self.agent.network), site=None)
+        return Result(SavedPosterior(posterior, columns, report.missing, report.notes))
+
+    async def settled(self) -> Result:
+        """Waits until this agent has every member's data, and nothing is left for it to do.
+
+        No agent can know that nothing more is on its way: the posterior may yet be refined.
+        """
+        while True:
+            self._check()
+            report = self.report()
+            if not report.missing and not report.pending and report.phase in ("idle", "finished"):
+                return await self.result()
+            await asyncio.sleep(_GLANCE_SECONDS)
+
+    async def add_rows(self, data: Any, batch: str = "") -> int:
+        """Returns how many rows were stored, once they are on disk. A named batch counts once."""
+        self._check()
+        columns = columns_of(self.agent.network)
+        rows, usable = await asyncio.to_thread(read_rows, as_table(data, columns.features), columns)
+        return len(rows) * await self.agent.intake.add(batch, rows, lacking_values(usable))
+
+    async def withdraw(self) -> None:
+        """Takes this site's rows out of every posterior, for good."""
+        await self.agent.intake.withdraw()
+
+    async def serve_forever(self) -> None:
+        """Raises whatever stops the agent from going on."""
+        await asyncio.shield(self._serving)
+
+    def _check(self) -> None:
+        if self._serving.done():
+            self._serving.result()
+
+
+@asynccontextmanager
+async def serve(
+    network: str | PathLike[str],
+    id: str,
+    data: Any = None,
+    *,
+    state: str | PathLike[str] | None = None,
+    factory: Callable[..., Any] | None = None,
+) -> AsyncIterator[LiveAgent]:
+    """What `baygo agent` does, until the block is left. `data` stands in for the member's file."""
+    path = network_file(Path(network))
+    settings = read_network(path)
+    table = None if data is None else as_table(data, settings.features)
+    plan = await asyncio.to_thread(plan_agent, settings, id, table)
+    folder = state_folder(settings, path, id) if state is None else Path(state)
+    async with await asyncio.to_thread(Agent, plan, id, folder, factory=factory) as agent:
+        agent.spawn(watch_file(agent, path))
+        serving = asyncio.create_task(agent.serve_forever())
+        try:
+            yield LiveAgent(agent, serving)
+        finally:
+            serving.cancel()
+            with suppress(asyncio.CancelledError):
+                await serving

@@ -1,0 +1,97 @@
+"""What was learned, to read, predict with, save and load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from peer.api.tables import as_table
+from peer.assembly.outcome import Outcome
+from peer.assembly.predictions import Answer, input_columns
+from peer.assembly.results import (
+    SavedPosterior,
+    claim_folder,
+    load_posterior,
+    posterior_of,
+    save_posterior,
+)
+from peer.errors import BaygoError
+from peer.models.posterior import Estimate
+from peer.report.folder import save_run
+from peer.report.history import History
+from peer.report.terminal import console, estimates_table
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """One agent's posterior. `outcome` has the whole run, if this came from `fit`."""
+
+    saved: SavedPosterior
+    outcome: Outcome | None = None
+    _history: History | None = None
+    _factory: Callable[..., Any] | None = None
+
+    @classmethod
+    def of(cls, outcome: Outcome, history: History, factory: Callable[..., Any] | None) -> Result:
+        return cls(posterior_of(outcome), outcome, history, factory)
+
+    @property
+    def estimates(self) -> dict[str, Estimate]:
+        """The coefficients by name, in the data's units. A neural model has none to read."""
+        return dict(self.saved.posterior.estimates())
+
+    @property
+    def complete(self) -> bool:
+        return self.outcome.complete if self.outcome else not self.saved.missing
+
+    @property
+    def notes(self) -> list[str]:
+        """Such as the model chosen, columns dropped, or a feature that separates the target."""
+        return self.outcome.notes if self.outcome else list(self.saved.notes)
+
+    def at(self, agent: str) -> Result:
+        """The posterior of another agent, for the algorithms in which they differ."""
+        if self.outcome is None:
+            raise BaygoError("this is one agent's posterior: `load` takes the id of another")
+        return replace(self, saved=posterior_of(self.outcome, agent))
+
+    def predict(self, data: Any, level: float = 0.95) -> Answer:
+        """For each row of a table, a file, or an array with the features in their order."""
+        features = input_columns(self.saved.columns, self.saved.posterior).features
+        return self.saved.predict(as_table(data, features), level)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """To a folder, as `--out` does; or this posterior alone, to a `.safetensors` file."""
+        path = Path(path).expanduser()
+        try:
+            if path.suffix == ".safetensors":
+                save_posterior(self.saved, path)
+            elif self.outcome is None or self._history is None:
+                raise BaygoError("one agent's posterior is saved to a file named *.safetensors")
+            else:
+                claim_folder(self.outcome.plan, path)
+                save_run(self.outcome, self._history, path, self._factory)
+        except OSError as error:
+            raise BaygoError(f"cannot write {path}: {error.strerror}") from None
+
+    def __repr__(self) -> str:
+        out, state = console(), "complete" if self.complete else "not complete"
+        with out.capture() as captured:
+            out.print(f"The posterior for {self.saved.columns.target}, {state}")
+            out.print(
+                *[estimates_table(self.estimates)] * bool(self.estimates), *self.notes, sep="\n"
+            )
+        return captured.get().rstrip()
+
+
+def load(
+    path: str | PathLike[str],
+    agent: str | None = None,
+    *,
+    factory: Callable[..., Any] | None = None,
+) -> Result:
+    """From what `--out` or `Result.save` wrote. A torch module of your own needs its `factory`."""
+    return Result(load_posterior(Path(path).expanduser(), agent).with_model(factory))

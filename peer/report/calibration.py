@@ -1,0 +1,73 @@
+"""Whether a posterior's predictions are as sure as they should be."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from peer.assembly.outcome import AgentOutcome, Outcome
+from peer.data.rows import Rows, concatenate
+from peer.errors import BaygoError
+from peer.models.posterior import Classes
+from peer.models.scoring import calibration, predict_known
+from peer.report.charts import line_chart
+from peer.report.markup import Markup, tag
+from peer.seeds import generator
+
+_MOST_ROWS, _MOST_NEURAL_ROWS = 20_000, 2_000
+_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+# A bin with fewer rows says too little to be drawn.
+_FEWEST_IN_A_BIN = 5
+
+
+def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
+    network, posterior = outcome.plan.network, agent.posterior
+    assert posterior is not None
+    if network.algorithm == "dif-maml":
+        return [tag("p", "A launch model is judged after it has adapted to a task, not as it is.")]
+    rows, which = _rows(outcome, agent)
+    try:
+        if getattr(posterior, "needs_factory", False):
+            posterior = posterior.with_factory(network.model)  # type: ignore[attr-defined]
+        prediction, rows = predict_known(posterior, rows)
+    except BaygoError as error:
+        return [tag("p", f"It cannot be shown: {error}")]
+    if not len(rows):
+        return [tag("p", "There are no rows to judge it on.")]
+    about = f"The predictions of {agent.report.id} for {len(rows):,} {which}"
+    if isinstance(prediction, Classes):
+        counts, confidence, right = calibration(prediction, rows)
+        filled = counts >= min(_FEWEST_IN_A_BIN, counts.max())
+        points = np.column_stack([confidence, right])[filled] / counts[filled, None]
+        title, label = "How often the likeliest class was right", "the probability given to it"
+    elif np.isnan(prediction.sd).all():
+        return [tag("p", f"{network.algorithm} gives no intervals, so there are none to check.")]
+    else:
+        truth, covered = np.asarray(rows.target), []
+        for level in _LEVELS:
+            ends = posterior.predict(rows, level)
+            assert not isinstance(ends, Classes)
+            covered.append(np.mean((ends.lower <= truth) & (truth <= ends.upper)))
+        points = np.column_stack([_LEVELS, covered])
+        title, label = "How often the interval held the value", "the level of the interval"
+        if network.model == "poisson":
+            about += " Intervals of small counts hold more than their level, since they end on one."
+    chart = line_chart(title, label, {"": points.tolist()}, "{:.0%}".format, square=True)
+    reading = "On the diagonal they are as sure as they should be; below it, too sure."
+    return [tag("p", f"{about} {reading}"), tag("div", chart, class_="charts")]
+
+
+def _rows(outcome: Outcome, agent: AgentOutcome) -> tuple[Rows, str]:
+    plan = outcome.plan
+    if plan.test is not None:
+        batches, which = [plan.test], "test rows."
+    else:
+        # Agents that may end with different models are each judged on their own site.
+        pooled = plan.network.algorithm == "baygo"
+        sites = plan.sites.values() if pooled else [plan.sites[agent.report.id]]
+        batches = [site.rows for site in sites]
+        which = "rows that it learned from, which flatter it: --test gives a fair check."
+    most = _MOST_NEURAL_ROWS if plan.network.is_neural else _MOST_ROWS
+    share = most / max(sum(map(len, batches)), most)
+    random = generator(0, "calibration")
+    drawn = (random.choice(len(each), round(share * len(each)), replace=False) for each in batches)
+    return concatenate([each[np.sort(at)] for each, at in zip(batches, drawn, strict=True)]), which
