@@ -237,7 +237,7 @@ services:
       - no-new-privileges:true
     restart: unless-stopped
     ports:
-      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
+      - 127.0.0.1:9090:9090
     volumes:
       - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus_state:/prometheus
@@ -271,7 +271,7 @@ services:
       - no-new-privileges:true
     restart: unless-stopped
     ports:
-      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+      - 127.0.0.1:3000:3000
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: 'true'
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer

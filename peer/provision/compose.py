@@ -158,7 +158,7 @@ def _prometheus(agents: Sequence[str]) -> dict[str, Any]:
         "image": PROMETHEUS_IMAGE,
         **_CONFINED,
         "restart": "unless-stopped",
-        "ports": ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"],
+        "ports": ["127.0.0.1:9090:9090"],
         "volumes": ["./deploy/prometheus:/etc/prometheus:ro", "prometheus_state:/prometheus"],
         "networks": ["default", *map(_monitoring, agents)],
         # It is on every agent's monitoring network, and must be no router between them.
@@ -172,7 +172,7 @@ def _grafana() -> dict[str, Any]:
         "image": GRAFANA_IMAGE,
         **_CONFINED,
         "restart": "unless-stopped",
-        "ports": ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"],
+        "ports": ["127.0.0.1:3000:3000"],
         "environment": {
             "GF_AUTH_ANONYMOUS_ENABLED": "true",
             "GF_AUTH_ANONYMOUS_ORG_ROLE": "Viewer",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from importlib.metadata import distribution
+from io import BytesIO
 from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 import tomli_w
 
@@ -52,6 +54,14 @@ def source_files() -> dict[str, File]:
         "README.md": File(f"{installed.metadata['Summary']}\n"),
         **package,
     }
+
+
+def source_archive() -> File:
+    with ZipFile(buffer := BytesIO(), "w") as archive:
+        for name, file in source_files().items():
+            assert isinstance(file.content, str | bytes)
+            archive.writestr(ZipInfo(f"baygo/{name}"), file.content, ZIP_DEFLATED)
+    return File(buffer.getvalue())
 
 
 def build_context() -> dict[str, File]:

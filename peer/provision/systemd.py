@@ -8,8 +8,9 @@ from peer.config.members import Member, is_loopback, split_address
 from peer.provision.deployment import AGENT_PORT, ROWS_FILE, Deployment, safe_name
 from peer.provision.monitoring import dashboard_file, prometheus_files
 from peer.provision.output import HEADER, File, Output, template, under, without_expansion
-from peer.provision.source import source_files
+from peer.provision.source import source_archive
 
+_SOURCE = "baygo-source.zip"
 _CONFINEMENT = {
     "NoNewPrivileges": "yes",
     "CapabilityBoundingSet": "",
@@ -38,8 +39,8 @@ _CONFINEMENT = {
 
 def systemd_bundles(deployment: Deployment) -> Output:
     members, notes = _addressed(deployment)
-    shared, source = deployment.shared_files(members), source_files()
-    wanted = f"./source[{deployment.extras}]" if deployment.extras else "./source"
+    shared, source = deployment.shared_files(members), source_archive()
+    wanted = f"./{_SOURCE}" + (f"[{deployment.extras}]" if deployment.extras else "")
     files: dict[str, File] = {}
     for agent in members:
         keys = {name: File(content, 0o600) for name, content in deployment.keys(agent).items()}
@@ -52,7 +53,7 @@ def systemd_bundles(deployment: Deployment) -> Output:
             "install.sh": File(template("install.sh"), 0o755),
             "requirements.txt": File(f"{wanted}\n"),
             **under("settings", settings),
-            **under("source", source),
+            _SOURCE: source,
         }
         files |= under(safe_name(agent), bundle)
     notes += [

@@ -11,6 +11,7 @@ from peer.config.members import Edge
 from peer.runtime.connection import Stream
 
 _MOST_FRAMES_IN_FLIGHT = 256
+_TIMER_SECONDS = 0.001
 
 
 def outage_left(edge: Edge | None) -> float:
@@ -26,22 +27,31 @@ class _Shaped:
     def __init__(self, stream: Stream, edge: Edge) -> None:
         self._stream = stream
         self._edge = edge
+        self._free_at = 0.0
         self._line: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_MOST_FRAMES_IN_FLIGHT)
 
     async def read(self) -> object:
         return await self._stream.read()
 
     async def write(self, message: bytes) -> None:
-        if self._edge.kbit_per_s:
-            await asyncio.sleep(len(message) / (125 * self._edge.kbit_per_s))
-        await self._line.put((time.monotonic() + self._edge.delay_ms / 1000, message))
+        sending = len(message) / (125 * self._edge.kbit_per_s) if self._edge.kbit_per_s else 0
+        # A running total, since timers count whole milliseconds and a short frame takes less.
+        self._free_at = max(self._free_at, time.monotonic()) + sending
+        await _sleep_until(self._free_at - _TIMER_SECONDS)
+        await self._line.put((self._free_at + self._edge.delay_ms / 1000, message))
 
     async def carry(self) -> None:
         while True:
             due, message = await self._line.get()
-            await asyncio.sleep(due - time.monotonic())
-            await asyncio.sleep(outage_left(self._edge))
+            await _sleep_until(due)
+            while left := outage_left(self._edge):
+                await asyncio.sleep(max(left, _TIMER_SECONDS))
             await self._stream.write(message)
+
+
+async def _sleep_until(moment: float) -> None:
+    while (left := moment - time.monotonic()) > 0:
+        await asyncio.sleep(max(left, _TIMER_SECONDS))
 
 
 @asynccontextmanager

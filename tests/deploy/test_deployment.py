@@ -1,0 +1,108 @@
+import re
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from peer.assembly.plan import plan_agent, plan_network
+from peer.config.files import read_network, with_member
+from peer.errors import BaygoError
+from peer.provision.deployment import prepare, safe_name
+from peer.provision.keys import holders, issue_missing
+from peer.provision.output import yaml_file
+from peer.runtime.credentials import Authority, Credentials, Identity, Role
+
+KINDS = ["compose", "systemd", "kubernetes"]
+
+
+@given(st.lists(st.text(min_size=1, max_size=64) | st.text("aA-1_ ", min_size=1), unique=True))
+def test_safe_names_are_distinct_host_names(ids):
+    names = [safe_name(each) for each in ids]
+    assert len(set(names)) == len(ids)
+    assert all(re.fullmatch(r"[a-z]([a-z0-9-]{0,22}[a-z0-9])?", name) for name in names)
+
+
+@given(st.text(st.characters(exclude_categories=["C", "Zl", "Zp"])))
+def test_any_text_stays_text_in_yaml(text):
+    assert yaml.safe_load(yaml_file({text: [text]}).content) == {text: [text]}
+
+
+def test_words_that_other_yaml_readers_convert_are_quoted():
+    assert yaml_file({"a": ["y", "1e3"]}).content.endswith("- 'y'\n  - '1e3'\n")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"agents": 3, "split": "paper"},
+        {"agents": 3, "algorithm": "baygo-paper"},
+        {"agents": 3, "algorithm": "diffusion"},
+    ],
+)
+def test_an_agent_plans_the_same_without_the_table(tmp_path, table, init, deploy, options):
+    path = init(data=[str(tmp_path / "table.csv")], target="y", **options)
+    whole = plan_network(read_network(path))
+    folder = deploy("compose", path) / "deploy"
+    (tmp_path / "table.csv").unlink()
+    assert str(tmp_path) not in (folder / "network/network.toml").read_text()
+    for agent, site in whole.sites.items():
+        own = {"data": str(folder / "rows" / agent / "rows.safetensors")}
+        plan = plan_agent(with_member(read_network(folder / "network"), agent, own), agent)
+        np.testing.assert_array_equal(plan.sites[agent].rows.target, site.rows.target)
+        assert plan.network.members[agent].neighbours == whole.network.members[agent].neighbours
+    assert (folder / "rows").stat().st_mode & 0o077 == 0
+
+
+def test_a_module_of_the_users_own_travels_with_the_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def make(): ...\n")
+    (tmp_path / "n.toml").write_text('model = "mine:make"\nmembers.a.data = "/on/the/device.csv"')
+    deployment = prepare(read_network("n.toml"))
+    assert deployment.attachments == {"mine.py": b"def make(): ...\n"}
+    assert deployment.extras == "neural"
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("agents = 3", "a1 has no data"),
+        ('data = "demo"\nmembers.a.data = "gone.csv"', "gone.csv, the data of a, does not exist"),
+        ('data = "table.csv"\ntarget = "y"\nagents = 2\nfollow = true', "its own `data`"),
+        ('data = "table.csv"\ntarget = "y"\nagents = 2\nfeed = 1', "demo"),
+        ('members.a.data = "gone.csv"', "not a file on this machine"),
+    ],
+)
+def test_what_could_not_start_is_refused(tmp_path, table, deploy, text, problem):
+    (tmp_path / "n.toml").write_text(text)
+    with pytest.raises(BaygoError, match=problem):
+        deploy("compose", tmp_path / "n.toml")
+    assert not (tmp_path / "compose").exists()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_its_own_files_are_overwritten(init, deploy, kind):
+    path = init(data=["demo"], agents=2)
+    folder = deploy(kind, path)
+    first = {each: each.read_bytes() for each in folder.rglob("*.y*ml")}
+    deploy(kind, path)
+    assert first == {each: each.read_bytes() for each in first}
+    for each in first:
+        each.write_text("mine")
+    with pytest.raises(BaygoError, match="is not the work of this command"):
+        deploy(kind, path)
+    assert {each.read_text() for each in first} == {"mine"}
+
+
+def test_keys_are_issued_once_and_renewed_near_their_end(tmp_path):
+    a, b, c = (Identity(Role.AGENT, name) for name in "abc")
+    assert issue_missing("ab", tmp_path) == [Identity(Role.OPERATOR), a, b]
+    assert issue_missing("ab", tmp_path) == []
+    Authority(tmp_path / "authority").issue(b, days=10)
+    for path in b.files(tmp_path / "authority"):
+        path.replace(tmp_path / "2" / path.name)
+    assert issue_missing("abc", tmp_path) == [b, c]
+    held = {Credentials.load(tmp_path / n, each).authority for n, each in holders("abc").items()}
+    assert len(held) == 1
+    assert all(len(list(folder.glob("*.key"))) == 1 for folder in tmp_path.iterdir())
