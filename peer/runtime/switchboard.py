@@ -80,7 +80,10 @@ class Switchboard:
         before, self._addresses = self._addresses, {n: network.members[n].address for n in names}
         self._limit = network.max_message_bytes
         mine = [edge for edge in network.edges if self._me in edge.between]
-        self._edges = {name: edge for edge in mine for name in edge.between}
+        edges, self._edges = self._edges, {name: edge for edge in mine for name in edge.between}
+        for name, link in self._links.items():
+            if edges.get(name) != self._edges.get(name):
+                link.connection.close()  # it opens again, under the new conditions
         for name in before.keys() - self._addresses.keys():
             self.hang_up(name)
             self.problems.pop(name, None)

@@ -2,9 +2,12 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import statsmodels.api as sm
+from prometheus_client.parser import text_string_to_metric_families
 
 from peer.assembly.membership import with_members
 from peer.assembly.reports import is_complete
@@ -32,6 +35,21 @@ async def until(condition, describe=lambda: "", seconds=PATIENCE_SECONDS):
         assert asyncio.get_running_loop().time() < deadline, f"still waiting: {describe()}"
         await asyncio.sleep(0.02)
     return found
+
+
+async def scrape(url):
+    """Values by name, neighbour and kind, and under "series" how many there are."""
+
+    def fetch():
+        with build_opener(ProxyHandler({})).open(url, timeout=60) as reply:
+            return reply.read().decode()
+
+    families = text_string_to_metric_families(await asyncio.to_thread(fetch))
+    samples = [each for family in families for each in family.samples]
+    return {"series": len(samples)} | {
+        (each.name, each.labels.get("neighbour"), each.labels.get("kind")): each.value
+        for each in samples
+    }
 
 
 def rows_of(frame):
@@ -138,24 +156,24 @@ class Crew:
         identity = Identity(name) if isinstance(name, Role) else Identity(Role.AGENT, name)
         return Credentials.load(self.folder / "credentials", identity)
 
-    @asynccontextmanager
-    async def mock(self, name, to, credentials=None, **hello):
-        """Dials `to` as `name`. Raises AioRpcError if it is refused."""
-        address, credentials = self.network.members[to].bind, credentials or self.credentials(name)
-        usual = Hello(PROTOCOL, name, to, 1, self[to].participant.specification())
-        async with open_channel(address, to, credentials) as channel:
-            mock = Mock(channel.stream_stream(f"/{SERVICE}/Link")())
-            with suppress(Exception):  # the read says why
-                await mock.send(Hello(**{**_fields(usual), **hello}))
-            await mock.next(Hello)
-            try:
-                yield mock
-            finally:
-                mock.call.cancel()
+    def mock(self, name, to, credentials=None, **hello):
+        hello = {"specification": self[to].participant.specification(), **hello}
+        return dial(self.network, name, to, credentials=credentials, **hello)
 
 
-def _fields(message):
-    return {name: getattr(message, name) for name in message.__match_args__}
+@asynccontextmanager
+async def dial(network, name, to, specification, credentials=None, **hello):
+    """A mock of `name`, linked to `to`. Raises AioRpcError if it is refused."""
+    credentials = credentials or Credentials.load(network.credentials, Identity(Role.AGENT, name))
+    async with open_channel(network.members[to].address, to, credentials) as channel:
+        mock = Mock(channel.stream_stream(f"/{SERVICE}/Link")())
+        with suppress(Exception):  # the read says why
+            await mock.send(replace(Hello(PROTOCOL, name, to, 1, specification), **hello))
+        await mock.next(Hello)
+        try:
+            yield mock
+        finally:
+            mock.call.cancel()
 
 
 class Mock:

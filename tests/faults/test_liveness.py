@@ -6,31 +6,16 @@ import socket
 import threading
 import time
 from dataclasses import replace
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from peer.config.members import split_address
 from peer.errors import BaygoError
 from peer.protocol.jobs import Step
 from peer.runtime import transport
-from tests.faults.crew import BRISK, Relay
+from tests.faults.crew import BRISK, Relay, scrape
 
 WATCHFUL = replace(BRISK, silence_seconds=1.5)
-
-
-async def scrape(agent):
-    def fetch():
-        with build_opener(ProxyHandler({})).open(agent.report().metrics, timeout=60) as reply:
-            return reply.read().decode()
-
-    families = text_string_to_metric_families(await asyncio.to_thread(fetch))
-    return {
-        (each.name, each.labels.get("neighbour"), each.labels.get("kind")): each.value
-        for family in families
-        for each in family.samples
-    }
 
 
 async def test_twelve_agents_in_any_order_and_one_late_link_as_configured(crew_of):
@@ -62,7 +47,9 @@ async def test_every_byte_sent_on_an_edge_is_accounted_for_in_the_metrics(crew_o
     edges = [(n, other) for n, each in crew.network.members.items() for other in each.neighbours]
     async with asyncio.timeout(120):
         while True:
-            seen = {name: await scrape(agent) for name, agent in crew.agents.items()}
+            seen = {
+                name: await scrape(agent.report().metrics) for name, agent in crew.agents.items()
+            }
             pairs = [
                 (
                     seen[one]["baygo_sent_bytes_total", other, kind],
@@ -193,7 +180,7 @@ async def test_during_a_long_step_heartbeats_and_metrics_go_on_and_nobody_waits(
         await crew.until(stuck.is_set)
         beats = crew.view("s2", "s0").bytes
         await crew.until(lambda: crew.view("s2", "s0").bytes > beats + 200)
-        assert (await scrape(crew["s2"]))["baygo_busy", None, None] == 1
+        assert (await scrape(crew["s2"].report().metrics))["baygo_busy", None, None] == 1
         await crew.add_rows("s1")
         await crew.until(lambda: not crew["s1"].report().pending)
         await crew.until(lambda: crew["s1"].report().agreement == crew["s0"].report().agreement)
@@ -224,7 +211,7 @@ async def test_frequent_pings_on_a_silent_link_do_not_break_it(crew_of, monkeypa
     await crew.start("s1", "s0")
     await crew.settled()
     await asyncio.sleep(2)
-    assert (await scrape(crew["s0"]))["baygo_links_total", "s1", None] == 1
+    assert (await scrape(crew["s0"].report().metrics))["baygo_links_total", "s1", None] == 1
 
 
 async def test_stopping_leaves_no_task_and_frees_the_ports(crew_of):

@@ -44,7 +44,7 @@ class Follower:
 def test_a_neighbour_that_never_answers_takes_little_of_the_time():
     follower = Follower()
     follower.wait(600)
-    assert 10 < len(follower.sent) and follower.waited < 60
+    assert len(follower.sent) > 10 and follower.waited < 60
 
 
 def test_news_that_was_not_delivered_keeps_the_network_from_looking_at_rest():

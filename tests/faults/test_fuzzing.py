@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.wire.frames import FrameReader, InvalidFrame
+from peer.wire.parcels import decode_parcel, encode_parcel
+from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule, unchecked
+
+facts = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**64), 2**64) | st.text() | st.floats(-1e308, 1e308),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+tensors = arrays.arrays(
+    st.sampled_from("?bBhiqQfd").map(np.dtype),
+    arrays.array_shapes(min_dims=0, min_side=0),
+    elements={"allow_nan": False, "allow_infinity": False},
+)
+
+
+@given(
+    st.dictionaries(st.text(), facts, max_size=3), st.dictionaries(st.text(), tensors, max_size=3)
+)
+def test_a_parcel_comes_back_with_its_types_and_shapes(facts, tensors):
+    found = decode_parcel(encode_parcel(Parcel(facts, tensors)), 1 << 20)
+    assert found.facts == facts and found.arrays.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(found.arrays[name], tensor, strict=True)
+
+
+@given(st.lists(st.binary(max_size=40), max_size=5))
+def test_arbitrary_bytes_are_a_frame_or_are_refused(frames):
+    reader = FrameReader(100)
+    for frame in frames:
+        try:
+            message = reader.feed(frame)
+        except InvalidFrame:
+            continue
+        assert len(getattr(message, "body", b"")) <= 100
+
+
+@pytest.mark.parametrize("fact", [np.nan, [[-np.inf]], 10**400, {"\ud800": 1}])
+def test_facts_that_would_break_their_reader_later_are_refused_at_once(fact):
+    with pytest.raises(InvalidParcel):
+        decode_parcel(unchecked(Parcel({"fact": fact})), 1 << 20)
+
+
+def test_the_decoders_survive_damage(tmp_path):
+    assert sum(fuzz_decoders(seed, tmp_path)["rejected"] for seed in range(100)) > 5000
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_survives_a_neighbour_that_sends_damaged_messages(rule, tmp_path):
+    if "hidden" in RULES[rule][1]:
+        pytest.importorskip("torch")
+    assert sum(fuzz_rule(rule, seed, tmp_path)["rejected"] for seed in range(8)) > 0
