@@ -20,10 +20,12 @@ from peer.data.rows import Labels, Rows
 from peer.graph.weights import Weighting
 from peer.models.design import UnknownLevel, feature_of
 from peer.models.point.decisions import Decisions, Sight
-from peer.models.posterior import Classes, Posterior
+from peer.models.posterior import Classes, Posterior, spread
+from peer.seeds import generator
 
 # No one observation may be so sure that the stream could never outweigh it.
 _LEAST_PROBABILITY = 1e-6
+_MARGINAL_ROWS = 5000
 
 
 def consistency_bound(
@@ -71,7 +73,7 @@ class Schooling:
 
     rule: Callable[[], Rule]
     rounds: int
-    labels: Labels
+    rows: Rows
     sight: Sight
     # Gives a classifier from a checkpoint the code of its model.
     revive: Callable[[Decisions], Decisions]
@@ -97,7 +99,7 @@ class Social:
         self._pooling = pooling
         self._reach = Reach(roster)
         self._classifier: Posterior | None = None
-        self._trained = Standing(len(schooling.labels), ())
+        self._trained = Standing(len(schooling.rows), ())
         self._evidence: np.ndarray | None = None
         self._belief = self._adapted = np.zeros(len(classes))
         self._chosen = np.full(len(stream.seen), -1, np.int32)
@@ -178,7 +180,8 @@ class Social:
         return Parcel({"degree": self._degree}, {"belief": belief}) | self._reach.pack()
 
     def _train(self) -> Posterior | None:
-        if np.count_nonzero(self._schooling.labels.counts()) < 2:
+        labels = self._schooling.rows.target
+        if not isinstance(labels, Labels) or np.count_nonzero(labels.counts()) < 2:
             return None
         rule = self._schooling.rule()
         for number in range(1, self._schooling.rounds + 1):
@@ -191,21 +194,29 @@ class Social:
     def _log_ratios(self) -> np.ndarray:
         """log p(class | view) / p(class), by observation. What the agent cannot judge is zero."""
         ratios = np.zeros((len(self._chosen), len(self._classes)))
-        rows, times = self._stream.rows, np.flatnonzero(self._stream.seen)
-        while self._classifier is not None:
-            try:
-                prediction = self._classifier.predict(rows)
-            except UnknownLevel as unknown:
-                column = feature_of(rows, unknown.column)
-                assert isinstance(column, Labels)
-                known = column.positions(unknown.known) >= 0
-                rows, times = rows[known], times[known]
-                continue
-            assert isinstance(prediction, Classes)
-            own, labels = prediction.classes, self._schooling.labels
-            counts = np.bincount(labels.positions(own) + 1, minlength=len(own) + 1)[1:]
-            logs = np.log(np.maximum(prediction.probabilities, _LEAST_PROBABILITY))
-            places = Labels(np.arange(len(own)), own).positions(self._classes)
-            ratios[times[:, None], places] = logs - np.log(counts / counts.sum())
-            break
+        if (classifier := self._classifier) is None or not len(self._stream.rows):
+            return ratios
+        # The classifier's own p(class), not the labels', so that a lopsided one adds no drift.
+        rows = self._schooling.rows
+        sample = generator(0, "marginal").permutation(len(rows))[:_MARGINAL_ROWS]
+        usual, seen = (_predict(classifier, each) for each in (rows[sample], self._stream.rows))
+        marginal = np.nanmean(usual.probabilities, axis=0)
+        logs = np.log(
+            seen.probabilities.clip(_LEAST_PROBABILITY) / marginal.clip(_LEAST_PROBABILITY)
+        )
+        places = Labels(np.arange(len(seen.classes)), seen.classes).positions(self._classes)
+        ratios[np.flatnonzero(self._stream.seen)[:, None], places] = np.nan_to_num(logs)
         return ratios - ratios.mean(axis=1, keepdims=True)
+
+
+def _predict(classifier: Posterior, rows: Rows) -> Classes:
+    """NaN for a row with a level that the classifier has never seen."""
+    try:
+        prediction = classifier.predict(rows)
+    except UnknownLevel as unknown:
+        column = feature_of(rows, unknown.column)
+        assert isinstance(column, Labels)
+        known = column.positions(unknown.known) >= 0
+        prediction = spread(_predict(classifier, rows[known]), known)
+    assert isinstance(prediction, Classes)
+    return prediction

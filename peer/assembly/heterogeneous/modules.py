@@ -76,7 +76,7 @@ def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None
     limit_threads(network.threads or 1)
     inputs, steps = _inputs(network, site), network.local_steps
     rate = network.step or network.learning_rate
-    architecture = neural._architecture(network, inputs, factory)
+    architecture = neural.architecture_of(network, inputs, factory)
     if network.algorithm == "diffusion":
         steps = _LOCAL_STEPS if steps is None else steps
         pacing = Pacing(rate or _RATE, steps, network.batch or _BATCH)

@@ -64,8 +64,8 @@ def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None
     def revive(saved: Decisions) -> Decisions:
         return saved.with_factory(factory or alone.model) if saved.needs_factory else saved
 
-    assert isinstance(site.rows.target, Labels) and network.classes
-    schooling = Schooling(rule, network.training_rounds, site.rows.target, sight, revive)
+    assert network.classes
+    schooling = Schooling(rule, network.training_rounds, seen.rows, sight, revive)
     pooling = Pooling(weighting_of(network, site.id), network.forgetting, network.episode)
     return Social(schooling, _read_stream(network, sight), network.classes, roster, pooling)
 

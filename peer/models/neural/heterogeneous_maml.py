@@ -83,6 +83,6 @@ def _loss(
 ) -> torch.Tensor:
     inputs, targets = batch
     named = dict(zip(network.names, parameters, strict=True))
-    shaped = network.tensor(inputs).view(len(inputs), *network._shape)
+    shaped = network.tensor(inputs).view(len(inputs), *network.shape)
     outputs = functional_call(network.module, named, (shaped,))
     return mean_loss(outputs.reshape(len(inputs), -1)[:, : ways or None], targets, 1.0)
