@@ -13,6 +13,7 @@ import numpy as np
 from peer.algorithms.rejections import Rejections
 from peer.algorithms.rule import FollowingRule, Instruction, Publication, Round, Rule, Standing
 from peer.algorithms.selection import Selector
+from peer.algorithms.snapshots import Snapshot
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.models.posterior import Posterior
@@ -32,6 +33,7 @@ class LearnerSettings:
     max_message_bytes: int = 64 << 20
     test: Rows | None = None
     until_accuracy: float | None = None
+    keeps_snapshots: bool = False
 
 
 class Learner:
@@ -41,6 +43,7 @@ class Learner:
         self.standing = Standing(rows=0, missing=(), pending=True)
         self.diverged: str | None = None
         self.passed: tuple[Posterior, dict[str, float]] | None = None  # met `until_accuracy`
+        self.snapshots: dict[int, Snapshot] = {}
         self._settings = settings
         self._decode = partial(decode_parcel, limit=settings.max_message_bytes)
         self._screened: Posterior | None = None
@@ -71,7 +74,10 @@ class Learner:
 
     def _step(self, job: Step) -> Stepped:
         if job.ended is not None:
-            self.rule.combine(Round(job.ended, job.reachable), self._read(job.heard))
+            heard = self._read(job.heard)
+            self.rule.combine(Round(job.ended, job.reachable), heard)
+            if self._settings.keeps_snapshots and (posterior := self.rule.posterior()):
+                self.snapshots[job.ended] = Snapshot(posterior, tuple(heard))
             self._check_accuracy()
         for instruction in job.instructions:
             self.rule.instruct(cast(Instruction, instruction))

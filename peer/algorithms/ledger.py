@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
@@ -49,6 +50,8 @@ class Ledger:
     def __init__(self, members: tuple[str, ...]) -> None:
         self.records: dict[str, Record] = {}
         self.whole = 0
+        # Under each header, the origins in order and their bodies.
+        self._shelves: dict[str, tuple[list[str], list[bytes]]] = {}
         self._spelt_out: dict[str, str] = {}
         self.set_members(members)
 
@@ -68,34 +71,61 @@ class Ledger:
         for record in records:
             held = self.records.get(record.origin)
             if record > held if held else len(self.records) < MOST_MEMBERS:
-                self.records[record.origin] = record
-                self.whole ^= record.digest ^ (held.digest if held else 0)
-                if (position := self._positions.get(record.origin)) is not None:
-                    self._counters[position] = record.counter
+                if held:
+                    self._unshelve(held)
+                self._shelve(record)
         return self.whole != before
 
     def groups(self, without: str | None = None) -> dict[str, np.ndarray]:
         """The values under each header, in an order that does not depend on arrival."""
-        origins = sorted(self.records)
-        return _grouped(self.records[origin] for origin in origins if origin != without)
+        groups = {}
+        for header, (origins, bodies) in sorted(self._shelves.items()):
+            if without in self.records and self.records[without].header == header:
+                position = bisect_left(origins, without)
+                bodies = bodies[:position] + bodies[position + 1 :]
+            if header and bodies:
+                groups[header] = _stacked(bodies)
+        return groups
+
+    def _shelve(self, record: Record) -> None:
+        origins, bodies = self._shelves.setdefault(record.header, ([], []))
+        position = bisect_left(origins, record.origin)
+        origins.insert(position, record.origin)
+        bodies.insert(position, record.body)
+        self.records[record.origin] = record
+        self.whole ^= record.digest
+        if record.origin in self._positions:
+            self._counters[self._positions[record.origin]] = record.counter
+
+    def _unshelve(self, record: Record) -> None:
+        origins, bodies = self._shelves[record.header]
+        position = bisect_left(origins, record.origin)
+        del origins[position], bodies[position]
+        if not origins:
+            del self._shelves[record.header]
+        self.whole ^= record.digest
 
     def digest(self) -> Parcel:
         facts = {"roster": self._roster, "whole": f"{self.whole:016x}"}
         return Parcel(facts, {"counters": self._counters.copy()})
 
     def has_news(self, neighbour: str, digest: Parcel) -> bool:
-        whole = digest.fact("whole", str)
+        whole, theirs = digest.fact("whole", str), self._counters_in(digest)
         if whole == f"{self.whole:016x}":
             return False
-        if digest.fact("roster", str) == self._roster:
-            ahead = digest.array("counters", self._counters.shape, np.int64) - self._counters
-            if ahead.any():
-                return bool((ahead > 0).any())
+        if theirs is not None and (theirs != self._counters).any():
+            return bool((theirs > self._counters).any())
         return self._spelt_out.get(neighbour) != whole
 
+    def _counters_in(self, digest: Parcel) -> np.ndarray | None:
+        if digest.fact("roster", str) != self._roster:
+            return None
+        return digest.array("counters", self._counters.shape, np.int64)
+
     def request(self, digest: Parcel) -> Parcel:
-        same_roster = digest.facts["roster"] == self._roster
-        if same_roster and (digest.arrays["counters"] > self._counters).any():
+        """For a digest that `has_news` has accepted."""
+        theirs = self._counters_in(digest)
+        if theirs is not None and (theirs > self._counters).any():
             return self.digest()
         versions = np.array([record[:2] for record in self.records.values()], dtype=np.uint64)
         return Parcel({"origins": list(self.records)}, {"versions": versions.reshape(-1, 2)})
@@ -117,7 +147,8 @@ class Ledger:
                 return pack_records(sent) | Parcel({"all_of": whole} if sent == lacking else {})
             if request.fact("roster", str) != roster:
                 return pack_records([])
-            ahead = np.flatnonzero(counters > request.array("counters", counters.shape, np.int64))
+            theirs = request.array("counters", counters.shape, np.int64)
+            ahead = np.flatnonzero(counters > np.maximum(theirs, 0))
             return pack_records(_within_limit([records[members[at]] for at in ahead.tolist()]))
 
         return answer
@@ -159,22 +190,17 @@ def unpack_records(parcel: Parcel, check: Callable[[str, np.ndarray], None]) -> 
             origins, counters.tolist(), kinds.tolist(), lengths.tolist(), ends.tolist(), strict=True
         )
     ]
-    for header, group in _grouped(records).items():
-        check(header, group)
+    for kind in np.unique(kinds).tolist():
+        among = np.flatnonzero(kinds == kind)
+        if np.ptp(lengths[among]):
+            raise InvalidParcel("records under one header differ in length")
+        if headers[kind]:
+            check(headers[kind], _stacked([records[at].body for at in among.tolist()]))
     return records
 
 
-def _grouped(records: Iterable[Record]) -> dict[str, np.ndarray]:
-    bodies: dict[str, list[bytes]] = {}
-    for record in records:
-        bodies.setdefault(record.header, []).append(record.body)
-    bodies.pop("", None)
-    if any(len(set(map(len, group))) > 1 for group in bodies.values()):
-        raise InvalidParcel("records under one header differ in length")
-    return {
-        header: np.frombuffer(b"".join(group)).reshape(len(group), -1)
-        for header, group in bodies.items()
-    }
+def _stacked(bodies: list[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(bodies)).reshape(len(bodies), -1)
 
 
 def _within_limit(records: list[Record]) -> list[Record]:

@@ -35,6 +35,7 @@ class Participant:
                 max_message_bytes=network.max_message_bytes,
                 test=plan.test,
                 until_accuracy=network.until_accuracy,
+                keeps_snapshots=self.id in network.snapshots,
             ),
         )
         lockstep = network.algorithm != "baygo" if network.lockstep is None else network.lockstep

@@ -101,7 +101,9 @@ def _finish(
 
 
 def _load(network: Network, tables: Any, only: str | None) -> tuple[Dataset, Network, list[str]]:
-    columns = columns_of(network)
+    # A file that is followed may end in half a line.
+    growing = network.follow and only is not None
+    columns = replace(columns_of(network), growing=growing)
     if network.model == "logistic":
         columns = _with_categorical_target(columns)
     dataset = _read(network, columns, tables, only)
@@ -110,10 +112,9 @@ def _load(network: Network, tables: Any, only: str | None) -> tuple[Dataset, Net
         model, reason = _choose_model(network, [site.rows for site in dataset.sites])
         notes.append(f"The model is {model}: {dataset.columns.target} {reason}. --model overrides.")
         network = network.changed(model=model)
-    if network.model == "logistic" and dataset.columns.target not in (
-        dataset.columns.categorical or ()
-    ):
-        dataset = _read(network, _with_categorical_target(dataset.columns), tables, only)
+    found = replace(dataset.columns, growing=growing)
+    if network.model == "logistic" and found.target not in (found.categorical or ()):
+        dataset = _read(network, _with_categorical_target(found), tables, only)
     return dataset, with_columns(network, dataset.columns), notes
 
 

@@ -27,7 +27,11 @@ class Categorical:
         return probabilities
 
     def kl(self, other: Categorical) -> float:
-        return float(self.probabilities @ (self.log_probabilities - other.log_probabilities))
+        """Sums p log(p / q) - p + q, as the plain sum loses all once a belief rounds to one."""
+        p, q = self.probabilities, other.probabilities
+        gap = self.log_probabilities - other.log_probabilities
+        near = gap.clip(-1, 1)
+        return float(np.where(gap == near, p * (near + np.expm1(-near)), p * gap - p + q).sum())
 
     @classmethod
     def pool(cls, beliefs: Sequence[Categorical], weights: Sequence[float]) -> Categorical:

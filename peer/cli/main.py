@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -59,6 +60,8 @@ def main() -> None:
         os.environ.setdefault(name, "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "True")
+    # Imports and ledgers make many objects and few cycles, so the default collects in vain.
+    gc.set_threshold(50_000)
     logging.basicConfig(format="%(message)s")
     # Unwinds like Ctrl-C, so that child processes and temporary files go too.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -104,6 +104,8 @@ class RunSettings(Section):
     until_accuracy: float | None = Field(
         None, gt=0, le=1, description="Stop when every agent has had this test accuracy."
     )
+    # For experiments: these agents keep the posterior of every round, in memory.
+    snapshots: tuple[AgentId, ...] = ()
     timeout: float = Field(600, gt=0, description="Give up after this many seconds.")
     out: Location | None = Field(None, description="A folder for results and checkpoints.")
     threads: int | None = Field(None, ge=1, description="Compute threads of a neural agent.")
