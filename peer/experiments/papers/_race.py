@@ -1,0 +1,72 @@
+"""How many rounds each strategy needs to reach one level, and the paper's claims about that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+
+from peer.experiments.findings import Claim, Series
+
+# What the paper's word "comparable" is taken to allow, in rounds.
+_COMPARABLE = 1.5
+
+
+@dataclass(frozen=True)
+class Race:
+    """For each strategy, whether it was at the level: shape (seeds, rounds)."""
+
+    there: Mapping[str, np.ndarray]
+
+    def by_seed(self, strategy: str) -> np.ndarray:
+        """The first round at the level; infinite for a run that never was."""
+        there = self.there[strategy]
+        return np.where(there.any(axis=1), there.argmax(axis=1) + 1, inf)
+
+    def rounds(self, strategy: str) -> float:
+        return float(np.median(self.by_seed(strategy)))
+
+    def told(self, strategy: str) -> str:
+        """The median over seeds, and the range."""
+        each, limit = self.by_seed(strategy), self.there[strategy].shape[1]
+        median, least, most = (
+            f"{value:g}" if value < inf else f"over {limit}"
+            for value in (self.rounds(strategy), each.min(), each.max())
+        )
+        if least == most:
+            return f"{strategy} {median}"
+        return f"{strategy} {median} ({least} to {most})"
+
+    def faster(self, rival: str, source: str) -> Claim:
+        holds = self.rounds("BayGO") < self.rounds(rival)
+        return Claim(f"BayGO needs fewer rounds than {rival}", source, self._both(rival), holds)
+
+    def comparable(self, rival: str, source: str) -> Claim:
+        claim = f"BayGO is comparable to {rival}: at most {_COMPARABLE} times its rounds"
+        ours = self.rounds("BayGO")
+        holds = ours < inf and ours <= _COMPARABLE * self.rounds(rival)
+        return Claim(claim, source, self._both(rival), holds)
+
+    def _both(self, rival: str) -> str:
+        return f"rounds: {self.told('BayGO')}, {self.told(rival)}"
+
+
+def for_good(there: np.ndarray) -> np.ndarray:
+    """True from the round after which it is never false again."""
+    return np.logical_and.accumulate(there[:, ::-1], axis=1)[:, ::-1]
+
+
+def pairs(curves: Mapping[str, np.ndarray], strategies: Sequence[str]) -> list[Series]:
+    """Means over seeds of curves with shape (seeds, rounds, 2), for agents 1 and 2."""
+    series = []
+    for strategy in strategies:
+        first, second = curves[strategy].mean(axis=0).T
+        rounds = np.arange(1, len(first) + 1)
+        if np.allclose(first, second):
+            series.append(Series(strategy, rounds, first))
+        else:
+            series.append(Series(f"{strategy}, agent 1", rounds, first))
+            series.append(Series(f"{strategy}, agent 2", rounds, second, "dashed"))
+    return series

@@ -1,0 +1,79 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from peer.algorithms.snapshots import Snapshot
+from peer.experiments.bench import Bench
+from peer.experiments.papers._race import Race, for_good
+from peer.experiments.papers._strategies import posteriors_of, settings_of, stays_connected
+
+RANDOM = np.random.default_rng(1)
+TABLES = {
+    f"a{number}": {"x": RANDOM.normal(size=rows), "y": RANDOM.normal(size=rows)}
+    for number, rows in enumerate((40, 5, 6), 1)
+}
+WEIGHTS = {
+    "NoCol": np.eye(3),
+    "FulCon": np.full((3, 3), 1 / 3),
+    "PosM": np.array([[2, 2, 2], [3, 3, 0], [3, 0, 3]]) / 6,
+    "NegM": np.array([[3, 0, 3], [0, 3, 3], [2, 2, 2]]) / 6,
+}
+
+
+def run(strategy, network=False):
+    bench, options = Bench(network=network), settings_of(strategy, 3, watched=3) | {"agents": None}
+    return bench.run(bench.plan(TABLES, target="y", rounds=4, noise=1, **options))
+
+
+def slopes(outcome, agent):
+    return [each.estimates()["x"].mean for each in posteriors_of(outcome, agent, 4)]
+
+
+@pytest.mark.parametrize("strategy", WEIGHTS)
+def test_each_round_of_a_baseline_is_eq_18_with_its_weights(strategy):
+    columns = [np.array([np.ones(len(each["x"])), *each.values()]) for each in TABLES.values()]
+    # A precision matrix with the shift as a third column.
+    evidence = np.array([each[:2] @ each.T for each in columns])
+    natural, expected = 2 * np.eye(2, 3), []
+    for _ in range(4):
+        natural = np.tensordot(WEIGHTS[strategy], natural + evidence, 1)
+        expected.append(np.linalg.solve(natural[..., :2], natural[..., 2:])[:, 1, 0])
+    outcome = run(strategy)
+    assert np.allclose([slopes(outcome, agent) for agent in TABLES], np.transpose(expected))
+
+
+def test_real_agents_give_the_simulators_curves_and_choices():
+    simulated, real = run("BayGO"), run("BayGO", network=True)
+    for agent in TABLES:
+        assert slopes(real, agent) == slopes(simulated, agent)
+        heard = [[s.heard for s in o.agents[agent].snapshots.values()] for o in (real, simulated)]
+        assert heard[0] == heard[1] and [len(each) for each in heard[0]] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("followed", "connected"),
+    [
+        ({"a": "bbbb", "b": "aacc", "c": "aaaa"}, True),
+        ({"a": "bbbc", "b": "aaaa", "c": "aaaa"}, True),
+        ({"a": "bcbb", "b": "acaa", "c": "abab"}, False),
+    ],
+)
+def test_connection_is_judged_on_the_second_half(followed, connected):
+    agents = {
+        name: SimpleNamespace(
+            report=SimpleNamespace(rounds=4),
+            snapshots={number: Snapshot(None, (other,)) for number, other in enumerate(others, 1)},
+        )
+        for name, others in followed.items()
+    }
+    assert stays_connected(SimpleNamespace(agents=agents)) is connected
+
+
+def test_a_race_counts_only_what_lasts_and_never_rewards_not_arriving():
+    there = for_good(np.array([[1, 0, 1, 1], [0, 1, 1, 1], [1, 1, 1, 0]], bool))
+    never = np.zeros((3, 4), bool)
+    assert Race({"BayGO": there}).told("BayGO") == "BayGO 3 (2 to over 4)"
+    assert Race({"BayGO": there, "NegM": never}).faster("NegM", "").holds
+    stuck = Race({"BayGO": never, "NegM": never})
+    assert not stuck.faster("NegM", "").holds and not stuck.comparable("NegM", "").holds
