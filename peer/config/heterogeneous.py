@@ -9,10 +9,26 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from peer.config.section import Location, Names, Section, lower
+from peer.errors import BaygoError
 
 _WeightRule = Annotated[Literal["metropolis", "uniform"], BeforeValidator(lower)]
 _Weight = Annotated[float, Field(gt=0, lt=1e50)]
 _Span = tuple[Annotated[int, Field(ge=0)], Annotated[int, Field(ge=1)]]
+
+
+_DESCENDING = ("diffusion", "multitask", "subspace", "dif-maml")
+# The algorithms that each setting belongs to.
+_OWNERS = {
+    **dict.fromkeys(("step", "cooling"), _DESCENDING),
+    **dict.fromkeys(("intercept", "trace"), _DESCENDING[:3]),
+    **dict.fromkeys(("task", "ways", "shots", "queries", "tasks"), ("dif-maml",)),
+    **dict.fromkeys(("inner_step", "inner_steps", "first_order"), ("dif-maml",)),
+    **dict.fromkeys(("views", "stream", "forgetting", "episode", "training_rounds"), ("social",)),
+    **dict.fromkeys(("coordinates", "nearest"), (*_DESCENDING, "social")),
+    "eta": ("multitask",),
+    "subspace": ("subspace",),
+    "weights": ("diffusion", "multitask", "dif-maml", "social"),
+}
 
 
 class View(Section):
@@ -113,4 +129,10 @@ class SocialSettings(Section):
 
 
 class HeterogeneousSettings(SocialSettings, MetaSettings, DescentSettings):
-    pass
+    def check_belonging(self, algorithm: str) -> None:
+        """Refuses a setting that `algorithm` would ignore."""
+        for key, owners in _OWNERS.items():
+            given = getattr(self, key) != HeterogeneousSettings.model_fields[key].default
+            if given and algorithm not in owners:
+                option = "--" + key.replace("_", "-")
+                raise BaygoError(f"{option} is for {' or '.join(owners)}, not {algorithm}")

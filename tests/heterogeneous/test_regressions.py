@@ -110,6 +110,27 @@ def test_a_restarted_agent_rejoins_over_faulty_links(wipe):
     assert_same_fits(plants(), coefficients(simulated.run()), pooled_fit(plants()), 0.3)
 
 
+@pytest.mark.parametrize(
+    "options", [{"algorithm": "diffusion"}, {"algorithm": "subspace", "subspace": TREND}]
+)
+def test_an_agent_that_is_wiped_near_the_end_does_not_spoil_the_result(options):
+    simulated = learn(plants(), **options, rounds=200)
+    cases.run_to(simulated, "north", 180)
+    simulated.crash("east", wipe=True)
+    simulated.start("east")
+    expected = coefficients(learn(plants(), **options, rounds=200).run())
+    assert_same_fits(plants(), coefficients(simulated.run()), expected, 0.3)
+
+
+def test_a_site_that_joins_too_late_to_count_leaves_the_run_incomplete():
+    simulated = learn(plants(), "diffusion", rounds=100)
+    simulated.crash("west")
+    cases.run_to(simulated, "north", 80)
+    simulated.start("west")
+    outcome = simulated.run()
+    assert not outcome.complete and any("joined after" in note for note in outcome.notes)
+
+
 def test_multitask_reaches_the_regularised_optimum_of_given_weights(tmp_path):
     (path := tmp_path / "edges.csv").write_text(
         "Source;Target;Weight\nnorth;east;0,5\nEAST;south;2\nsouth;west;1\n"

@@ -26,6 +26,7 @@ class Census:
         self._size = size
         self._entries: dict[str, np.ndarray] = {}
         self._asked = True
+        self.quiet = False  # the last merge brought nothing, from neighbours that hold the same
         self.keep(members)
 
     def keep(self, members: Sequence[str]) -> None:
@@ -57,6 +58,7 @@ class Census:
     def merge(self, heard: Sequence[Returns]) -> bool:
         news = [self.enter(each.entries) for each in heard]
         self._asked = any(each.digest != self._digest for each in heard)
+        self.quiet = not (self._asked or any(news))
         return any(news)
 
     def pack(self, whole: bool = False) -> Parcel:

@@ -49,7 +49,7 @@ def mixed(
     own: np.ndarray, others: Mapping[str, np.ndarray], row: Mapping[str, float]
 ) -> np.ndarray:
     """What `row` does not give to the others stays with `own`."""
-    total = own * (1 - sum(row.values()))
+    total: np.ndarray = own * (1 - sum(row.values()))
     for name, weight in row.items():
         total += weight * others[name]
     return total
@@ -63,7 +63,7 @@ class Descending(Generic[D]):
         self._profiles = Census(roster.members, len(descent.profile()))
         self._profiles.enter({roster.me: descent.profile()})
         self._weights = self._adapted = descent.start()
-        self._begun = self._diverged = False
+        self._begun = self._diverged = self._too_late = False
         self._degree = 0
         self._path: list[np.ndarray] = []
         self._mark: np.ndarray | None = None
@@ -74,6 +74,10 @@ class Descending(Generic[D]):
     def _mix(self, round: Round, heard: Mapping[str, Heard]) -> np.ndarray:
         """The new weights, from `_adapted` and from neighbours that have all begun."""
         raise NotImplementedError
+
+    def _join(self, others: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Where to begin among neighbours that are under way, so as not to drag them back."""
+        return np.asarray(np.mean(list(others.values()), axis=0))
 
     def _answer(self) -> Posterior:
         return self._descent.posterior(self._weights)
@@ -107,13 +111,18 @@ class Descending(Generic[D]):
         return Heard(weights, degree_in(parcel), self._profiles.read(parcel.part("sites")), parcel)
 
     def combine(self, round: Round, heard: Mapping[str, Heard]) -> None:
+        begun = {name: each for name, each in heard.items() if each.weights is not None}
         if self._begun:
-            begun = {name: each for name, each in heard.items() if each.weights is not None}
             self._weights = self._mix(round, begun)
             self._watch(round.number)
         news = self._profiles.merge([each.profiles for each in heard.values()])
-        if news if self._begun else not (news and self._profiles.missing):
+        if self._begun and news:
             self._calibrate()
+            self._too_late |= self._course.pace(round.number) < 1
+        elif not self._begun and (self._profiles.quiet or not self._profiles.missing):
+            self._calibrate()
+            if self._begun and begun:
+                self._weights = self._join(weights_of(begun))
         if self._course.trace and round.number % self._course.trace == 0:
             answer = self._answer()
             self._path += [answer.coefficients] if isinstance(answer, LinearPoint) else []
@@ -127,11 +136,13 @@ class Descending(Generic[D]):
             notes += (f"{self._roster.me} has diverged: use a smaller step",)
         if self._drift > _SETTLED:
             notes += ("The coefficients had not settled when the step shrank: use more --rounds.",)
+        if self._too_late:
+            notes += ("A site joined after the step had begun to shrink: run again to take it in.",)
         regression = isinstance(self._descent, Regression)
         return Standing(
             self._descent.rows,
             self._profiles.missing,
-            pending=self._diverged or not self._begun,
+            pending=self._diverged or self._too_late or not self._begun,
             left_out=self._course.left_out,
             estimates=self._answer().estimates() if regression and self._begun else {},
             notes=notes,

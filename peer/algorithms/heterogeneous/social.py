@@ -206,7 +206,7 @@ class Social:
         )
         places = Labels(np.arange(len(seen.classes)), seen.classes).positions(self._classes)
         ratios[np.flatnonzero(self._stream.seen)[:, None], places] = np.nan_to_num(logs)
-        return ratios - ratios.mean(axis=1, keepdims=True)
+        return np.asarray(ratios - ratios.mean(axis=1, keepdims=True))
 
 
 def _predict(classifier: Posterior, rows: Rows) -> Classes:

@@ -52,10 +52,25 @@ class Subspace(Descending[Regression]):
             name: matrix[position[me], :, position[name]].copy() for name in (me, *self._graph[me])
         }
 
+    def _join(self, others: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The nearest weights that the neighbours' would leave as they are."""
+        own = self._blocks[self._roster.me]
+        start = self._weights.reshape(len(own), -1)
+        if len(others) < len(self._blocks) - 1:
+            return self._weights
+        pull = (
+            self._product({**others, self._roster.me: self._weights}).reshape(start.shape) - start
+        )
+        change = np.linalg.lstsq(np.eye(len(own)) - own, pull, rcond=1e-6)[0]
+        return np.asarray(self._weights + change.reshape(self._weights.shape))
+
     def _mix(self, round: Round, heard: Mapping[str, Heard]) -> np.ndarray:
         known = {**weights_of(heard), self._roster.me: self._adapted}
         if not known.keys() >= self._blocks.keys():
             return self._weights
+        return self._product(known)
+
+    def _product(self, known: Mapping[str, np.ndarray]) -> np.ndarray:
         parts = (
             block @ known[name].reshape(len(block), -1) for name, block in self._blocks.items()
         )

@@ -8,33 +8,17 @@ from typing import Any, cast
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly.catalogue import Family
 from peer.assembly.heterogeneous import links, modules, regressions, social
-from peer.config.heterogeneous import HeterogeneousSettings
 from peer.config.network import Network
 from peer.data.rows import Site
 from peer.errors import BaygoError
 
 PRELOAD: tuple[str, ...] = ()
 
-_DESCENDING = ("diffusion", "multitask", "subspace", "dif-maml")
-# The algorithms that each setting belongs to. The rest are for all five.
-_OWNERS = {
-    **dict.fromkeys(("step", "cooling"), _DESCENDING),
-    **dict.fromkeys(("intercept", "trace"), _DESCENDING[:3]),
-    **dict.fromkeys(("task", "ways", "shots", "queries", "tasks"), ("dif-maml",)),
-    **dict.fromkeys(("inner_step", "inner_steps", "first_order"), ("dif-maml",)),
-    **dict.fromkeys(("views", "stream", "forgetting", "episode", "training_rounds"), ("social",)),
-    "eta": ("multitask",),
-    "subspace": ("subspace",),
-    "weights": ("diffusion", "multitask", "dif-maml", "social"),
-}
-
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
-    for key, owners in _OWNERS.items():
-        given = getattr(network, key) != HeterogeneousSettings.model_fields[key].default
-        if given and network.algorithm not in owners:
-            option = "--" + key.replace("_", "-")
-            raise BaygoError(f"{option} is for {' or '.join(owners)}, not {network.algorithm}")
+    network.check_belonging(network.algorithm)
+    if network.algorithm != "social" and (network.noise or network.prior_variance):
+        raise BaygoError(f"{network.algorithm} has no prior, so no --noise or --prior-variance")
     return _part(network).prepare(links.prepare(network), sites)
 
 

@@ -8,7 +8,7 @@ from peer.config.network import Network
 from peer.data.sources import read_text_table
 from peer.errors import BaygoError
 
-_ID_COLUMNS = ("site", "agent", "id", "name")
+_ID_COLUMNS = ("site", "agent", "id", "name", "station", "location")
 
 
 def member_named(network: Network, text: str) -> str | None:
@@ -21,9 +21,11 @@ def rows_by_site(network: Network, path: Path) -> dict[str, list[dict[str, str]]
     """Each member's rows, with headers in lower case. Other sites' rows are passed over."""
     spellings = (*([network.site.casefold()] if network.site else []), *_ID_COLUMNS)
     rows = [{name.casefold(): text for name, text in row.items()} for row in read_text_table(path)]
-    column = next((name for name in spellings if rows and name in rows[0]), None)
-    if column is None:
+    columns = [name for name in spellings if rows and name in rows[0]]
+    if not columns:
         raise BaygoError(f"{path} needs rows, and a column `site` with the agents' ids")
+    known = {name.casefold() for name in network.members}
+    column = max(columns, key=lambda name: len(known & {row[name].casefold() for row in rows}))
     found: dict[str, list[dict[str, str]]] = {name: [] for name in network.members}
     for row in rows:
         if member := member_named(network, row.pop(column)):
