@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from peer.config.section import Section
+from peer.config.section import Location, Section
 
 
 def _split_widths(value: Any) -> Any:
@@ -24,13 +24,16 @@ class NeuralSettings(Section):
         None,
         gt=0,
         le=1,
-        description="A neural model's first step size. Default: 0.006, or 0.001 for baygo-paper.",
+        description="A neural model's first step size. Default: 0.0035, or 0.001 for baygo-paper.",
     )
     local_steps: int | None = Field(
         None,
         ge=0,
         description="Gradient steps a round at the largest site; 0 turns training off. "
         "Default: from its rows.",
+    )
+    round_share: float = Field(
+        1.0, gt=0, le=1, description="baygo-paper: the share of a site's rows drawn for a round."
     )
     tempering: float = Field(
         300.0,
@@ -39,7 +42,7 @@ class NeuralSettings(Section):
         description="How many times narrower, in variance, a neural posterior is than Laplace's.",
     )
     quantisation: float = Field(
-        0.3,
+        0.7,
         ge=1e-3,
         le=2,
         description="The step, in posterior sd, to which a neural payload rounds the means.",
@@ -51,6 +54,9 @@ class NeuralSettings(Section):
         "auto",
         pattern=r"^(auto|cpu|cuda(:\d+)?)$",
         description="auto (CUDA if present), cpu, cuda or cuda:N.",
+    )
+    history: Location | None = Field(
+        None, description="A folder in which a neural agent keeps its posterior of every round."
     )
     # Written by `init`, for agents that have no rows to tell from: each array column's shape.
     shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]] = Field(default_factory=dict)

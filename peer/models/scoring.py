@@ -10,6 +10,8 @@ from peer.models.posterior import Classes, Numbers, Posterior, Prediction
 from peer.seeds import generator
 
 _CALIBRATION_BINS = 15
+_FIRST_PART = 256
+_STANDARD_ERRORS = 2
 
 
 def score(posterior: Posterior, test: Rows) -> dict[str, float]:
@@ -35,16 +37,26 @@ def predict_known(posterior: Posterior, rows: Rows) -> tuple[Prediction, Rows]:
 def reaches(posterior: Posterior, test: Rows, accuracy: float) -> dict[str, float] | None:
     """The scores on the whole test set, if its accuracy is at least `accuracy`.
 
-    Random samples come first, and end it early when they fall two standard errors short.
+    The rows are scored in random parts, and it ends early when those so far fall short by more
+    than chance would explain. So a pass is exact, and a narrow one may be missed.
     """
     order = generator(0, "screening").permutation(len(test))
-    for size in (256, 1024, 3072):
-        if 2 * size < len(test):
-            found = score(posterior, test[order[:size]]).get("accuracy", 0.0)
-            if found < accuracy - 2 * np.sqrt(accuracy * (1 - accuracy) / size):
-                return None
-    scores = score(posterior, test)
-    return scores if scores.get("accuracy", 0.0) >= accuracy else None
+    parts: list[tuple[Classes, Labels]] = []
+    right = seen = start = 0
+    while start < len(test):
+        end = min(start + min(max(start, _FIRST_PART), len(test) // 8 + _FIRST_PART), len(test))
+        prediction, known = predict_known(posterior, test[order[start:end]])
+        assert isinstance(prediction, Classes) and isinstance(known.target, Labels)
+        parts.append((prediction, known.target))
+        right, seen, start = right + calibration(prediction, known)[2].sum(), seen + len(known), end
+        error = np.sqrt(seen * accuracy * (1 - accuracy) * (1 - end / len(test)))
+        if right < accuracy * seen - _STANDARD_ERRORS * error - 1e-9:
+            return None
+    if not seen:
+        return None
+    whole = Classes(parts[0][0].classes, np.vstack([each.probabilities for each, _ in parts]))
+    truth = Labels(np.concatenate([each.codes for _, each in parts]), parts[0][1].levels)
+    return {"rows": seen, **_score_classes(whole, Rows({}, truth))}
 
 
 def calibration(prediction: Classes, test: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,6 +14,9 @@ def warm_up(network: Network) -> None:
     It is a fresh interpreter that never starts gRPC: a child forked after that would hang.
     """
     modules = ["peer.runtime.process", family_name(network), *family_of(network).PRELOAD]
+    if network.is_neural:
+        # Also for the algorithms whose family has small models, and so preloads no torch.
+        modules += ["peer.models.neural.training", "peer.models.neural.heterogeneous_descent"]
     multiprocessing.set_forkserver_preload(modules)
     # Ctrl-C reaches the whole process group. Its members inherit this, and leave it to us.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -88,18 +88,18 @@ def _accepted_shape(
     module: nn.Module, shape: tuple[int, ...], outputs: int, tokens: bool
 ) -> tuple[int, ...]:
     """Data sets store a grey image without the channel axis that a convolution wants."""
-    causes = []
+    shapes, causes = [], []
     for candidate in dict.fromkeys((shape, (1, *shape), (prod(shape),))):
         try:
             with torch.no_grad():
                 found = module(torch.zeros(3, *candidate, dtype=torch.int64 if tokens else None))
             if found.shape == (3, outputs) or (outputs == 1 and found.shape == (3,)):
                 return candidate
-            causes.insert(0, f"for 3 rows it gives shape {tuple(found.shape)}")
+            shapes.append(f"for 3 rows it gives shape {tuple(found.shape)}")
         except Exception as error:
             causes.append(_cause(error))
     raise BaygoError(
-        f"the model must turn rows of shape {shape} into {outputs} outputs each, but {causes[0]}"
+        f"the model must turn rows of shape {shape} into {outputs} outputs each, but {(shapes or causes)[0]}"
     )
 
 

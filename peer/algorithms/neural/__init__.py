@@ -1,0 +1,1 @@
+"""`baygo` for neural models."""

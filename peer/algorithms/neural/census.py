@@ -1,0 +1,99 @@
+"""What the members' rows add up to: their number, their classes and the scales of the inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from peer.algorithms.ledger import TOMBSTONE, Ledger, Record
+from peer.beliefs.parcel import InvalidParcel
+from peer.data.rows import Labels, Rows
+from peer.models.neural.encoding import Encoding, Scaler
+
+_HEADER = "tally"
+_LACKING = 0.05  # of the rows that a site would hold of a class, were there no skew
+_WIDE_GAPS = 0.15
+_LEAST_GIVEN_UP = 0.02
+
+
+def tally(encoding: Encoding, rows: Rows) -> np.ndarray:
+    """A site's record: its rows, the rows of each class, then the means and the variances."""
+    counts = np.zeros(len(encoding.classes))
+    if isinstance(rows.target, Labels):
+        counts += np.bincount(rows.target.positions(encoding.classes), minlength=len(counts))
+    return np.concatenate([[len(rows)], counts, *encoding.moments(rows)])
+
+
+def record_of(origin: str, counter: int, values: np.ndarray) -> Record:
+    if not values[0]:
+        return Record.of(origin, counter)
+    return Record.of(origin, counter, _HEADER, values.tobytes())
+
+
+def check_tallies(encoding: Encoding, header: str, values: np.ndarray) -> None:
+    classes = len(encoding.classes)
+    if header != _HEADER or values.shape[1] != 1 + classes + 2 * encoding.scales:
+        raise InvalidParcel("a record is not a tally of this model's rows")
+    counts, variances = values[:, 1 : 1 + classes], values[:, -encoding.scales :]
+    if (values[:, 0] < 1).any() or (counts < 0).any() or (variances < 0).any():
+        raise InvalidParcel("a record has no rows, or a negative count or variance")
+
+
+@dataclass(frozen=True)
+class Census:
+    """`departed` holds the members whose rows must have no part in the posterior."""
+
+    rows: int
+    largest: int
+    shares: np.ndarray  # of the classes
+    counts: np.ndarray  # rows by site and class
+    scaler: Scaler
+    departed: tuple[str, ...]
+
+    @classmethod
+    def of(cls, ledger: Ledger, encoding: Encoding) -> Census:
+        classes = len(encoding.classes)
+        values = ledger.groups().get(_HEADER, np.zeros((1, 1 + classes + 2 * encoding.scales)))
+        rows, counts, means, variances = np.split(
+            values, np.cumsum([1, classes, encoding.scales]), axis=1
+        )
+        weights = rows[:, 0] / max(rows.sum(), 1)
+        mean = means[0] + weights @ (means - means[0])
+        # Members not heard from yet are taken to be of average size, with even classes.
+        expected = counts.sum(0) + (len(ledger.missing) * rows.mean() + 1) / max(classes, 1)
+        shares = expected / expected.sum()
+        return cls(
+            rows=int(rows.sum()),
+            largest=int(rows.max()),
+            shares=shares,
+            counts=counts,
+            scaler=encoding.scaled(mean, weights @ (variances + (means - mean) ** 2)),
+            departed=tuple(
+                sorted(name for name, each in ledger.records.items() if each.counter == TOMBSTONE)
+            ),
+        )
+
+    def skew(self, own: np.ndarray, progress: float) -> np.ndarray:
+        """What the site with the tally `own` adds to the logits in training.
+
+        The log of a class's share there over its share in the network stops sites from pulling
+        towards their own classes, and is the right likelihood under label shift. Where sites
+        differ in their inputs it is a bias, so it fades out by half-way, unless sites lack classes.
+        """
+        if not len(self.shares):
+            return self.shares
+        classes = len(self.shares)
+        # Half a row a class keeps an absent class's offset finite.
+        local = (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
+        # The offset excuses a site from telling its classes from those that it lacks. Where no
+        # other site holds both, nobody would learn to, so that much of the offset is given up.
+        holdings = self.counts / np.maximum(self.counts.sum(0), 1)
+        met = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
+        local += (_LEAST_GIVEN_UP + self.shares @ (met < _LACKING) / 2) * (self.shares - local)
+        lacking = self.counts < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
+        gaps = self.counts.sum(1) @ lacking @ self.shares / max(self.rows, 1)
+        skew: np.ndarray = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS)) * np.log(
+            local / self.shares
+        )
+        return skew

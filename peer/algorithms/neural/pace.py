@@ -1,0 +1,134 @@
+"""When an agent takes its next round, whom it weighs how much, and when it is done."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+
+# A relay speaks for this share of the largest site behind it. Below one, so that a site that has
+# left cannot be kept alive by a loop of relays.
+_RELAYED = 0.5
+_QUORUM = 0.75
+_MOST_ROWS = 1e15
+
+
+@dataclass(frozen=True)
+class Position:
+    """What a summary says of its sender. `weights` are those that it gives its own neighbours."""
+
+    version: int
+    rows: int
+    waited_for: bool  # it has rounds of its own still to come
+    weights: Mapping[str, float]
+
+    def pack(self) -> Parcel:
+        return Parcel(asdict(self))
+
+    @classmethod
+    def unpack(cls, parcel: Parcel) -> Position:
+        version, rows = parcel.fact("version", int), parcel.fact("rows", int)
+        weights = parcel.fact("weights", dict)
+        for number in (version, rows, *weights.values()):
+            if not isinstance(number, int | float) or not 0 <= number <= _MOST_ROWS:
+                raise InvalidParcel("its version, rows or weights are out of range")
+        return cls(version, rows, parcel.fact("waited_for", bool), weights)
+
+
+class Pace:
+    """`progress` runs from 0 to 1 and sets the step size. It is pooled along with the weights, so
+    a newcomer is drawn forward and draws the others back, to learn its rows.
+    """
+
+    def __init__(self, me: str) -> None:
+        self.rows = 0
+        self.progress = 0.0
+        self.version = 0
+        self._me = me
+        self._positions: dict[str, Position] = {}
+        self._weights: dict[str, float] = {}
+        self._met: set[str] = set()
+        self._is_starting = False
+        self._at_last_round: dict[str, int] = {}  # each neighbour's version then
+        self._taken: dict[str, int] = {}  # the version last pooled
+        self._taken_in: dict[str, int] = {}  # the own version when that was
+        self._parted_at: dict[str, float] = {}  # the own progress when last in touch
+
+    def position(self, waited_for: bool) -> Position:
+        return Position(self.version, self.rows, waited_for, self._weights)
+
+    def survey(
+        self, reachable: Collection[str], heard: Collection[str], positions: dict[str, Position]
+    ) -> None:
+        """`positions` are of those among `heard` whose summaries are sound."""
+        self._met.update(heard)
+        # Until the first training, a neighbour that is still starting may be the largest of all.
+        self._is_starting = (
+            not self._met.issuperset(reachable)
+            and not self.version
+            and not any(each.version for each in positions.values())
+        )
+        for name in sorted(positions.keys() - self._positions.keys()):
+            # What two sides learned while apart has to be reconciled, by learning some of it again.
+            self.progress = min(self.progress, (self.progress + self._parted_at.get(name, 0)) / 2)
+        self._parted_at |= dict.fromkeys(positions, self.progress)
+        self._positions = positions
+        self._weights = {
+            name: _speaks_for(each.rows, each.weights, {self._me: 0, **positions})
+            for name, each in positions.items()
+        }
+
+    def resume(self, version: int, progress: float, neighbours: tuple[str, ...]) -> None:
+        self.version, self.progress = version, progress
+        self._parted_at = dict.fromkeys(neighbours, progress)
+
+    def is_due(self) -> bool:
+        """Whether three quarters of the rows around, the own included, have moved on since the last round.
+
+        So small sites go at the pace of the large, and a large one waits for nobody. The agent
+        whose last round began first always finds this true, so the network cannot lock.
+        """
+        waiting = sum(
+            self._weights[name]
+            for name, each in self._positions.items()
+            if each.waited_for and each.version == self._at_last_round.get(name)
+        )
+        total = self.rows + sum(self._weights.values())
+        return waiting <= (1 - _QUORUM) * total and not self._is_starting
+
+    def largest(self) -> int:
+        return max((each.rows for each in self._positions.values()), default=0)
+
+    def has_news(self, name: str) -> bool:
+        return self._weights[name] > 0 and self._positions[name].version != self._taken.get(name, 0)
+
+    def share(self, name: str, pooled: Collection[str] = ()) -> float:
+        """The neighbour's weight, n_j / (n_i + n_j), counting what each relays.
+
+        The neighbours already `pooled` in this round count towards n_i.
+        """
+        theirs = self._weights.get(name, 0)
+        if not theirs:
+            return 0.0
+        known = {name: 0, **self._positions[name].weights}
+        ours = _speaks_for(self.rows, self._weights, known)
+        return theirs / (theirs + ours + sum(self._weights[each] for each in pooled))
+
+    def age(self, name: str) -> int:
+        """Rounds since the neighbour was last followed."""
+        return max(1, self.version - self._taken_in.get(name, 0))
+
+    def took(self, name: str, version: int, progress: float, share: float) -> None:
+        self._taken[name], self._taken_in[name] = version, self.version
+        self.progress += share * (progress - self.progress)
+
+    def advance(self, progress: float) -> None:
+        """After a round's training."""
+        self.progress, self.version = min(1.0, progress), self.version + 1
+        self._at_last_round = {name: each.version for name, each in self._positions.items()}
+
+
+def _speaks_for(rows: int, weights: Mapping[str, float], known: Mapping[str, object]) -> float:
+    """An agent's own rows or, if more, its share of a neighbour's that the listener lacks."""
+    return max([rows, *(_RELAYED * each for name, each in weights.items() if name not in known)])

@@ -1,0 +1,125 @@
+"""Tempered beliefs in few bytes: the payload, and the sketch that a summary carries.
+
+Neither depends on what the receiver holds, so a lost message or a restart needs no repair and one
+encoding serves every neighbour.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from peer.beliefs.meanfield import LARGEST_WEIGHT, SKETCH_SIZE, MeanField, bounded
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.beliefs.tempered import LOG_FISHERS, PIECE, Tempered
+from peer.seeds import generator
+
+_FISHER_STEPS_A_NAT = 16
+_SKETCH_STEPS = 8  # in a nat of precision, and in an sd of the mean
+# Codes from -7 to 7 take four bits; this sixteenth value says that the code is listed in `far`.
+_ZERO, _FAR = 7, 15
+_MOST_GAIN = 1e24
+
+
+def quantise(belief: Tempered, step: float, random: np.random.Generator) -> Parcel:
+    """The mean in steps of `step` posterior sd, rounded without bias; log Fisher factors.
+
+    Two codes share a byte: zstd's entropy coder then gets close to their entropy, in half the time.
+    """
+    logs = np.log(np.clip(belief.fisher, *np.exp(LOG_FISHERS)))
+    log_fisher = np.rint(logs * _FISHER_STEPS_A_NAT).astype(np.int16)
+    sent = replace(belief, fisher=_fisher(log_fisher))
+    half = (len(belief.shift) + 1) // 2
+    codes, far = np.zeros(2 * half, np.uint8), [np.empty(0, np.float32)]
+    for span, piece in _inverse_steps(sent, step):
+        piece *= belief.shift[span]
+        piece += _uniform(len(piece), random)
+        np.floor(piece, out=piece)
+        beyond = np.flatnonzero(np.abs(piece) > _ZERO)
+        far.append(piece[beyond])
+        piece += _ZERO
+        piece[beyond] = _FAR
+        codes[span] = piece
+    arrays = {
+        "codes": codes[:half] * np.uint8(16) + codes[half:],
+        "far": np.concatenate(far),
+        "log_fisher": log_fisher,
+        "statistics": belief.statistics,
+    }
+    return Parcel({"gain": float(belief.gain), "step": step}, arrays)
+
+
+def dequantise(parcel: Parcel, like: Tempered) -> Tempered:
+    """Raises InvalidParcel."""
+    gain, step = parcel.fact("gain", float), parcel.fact("step", float)
+    if not (0 <= gain <= _MOST_GAIN and 1e-3 <= step <= 1e3):
+        raise InvalidParcel("its gain or step is out of range")
+    least, most = (log * _FISHER_STEPS_A_NAT for log in LOG_FISHERS)
+    fisher = _fisher(bounded(parcel, "log_fisher", like.fisher.shape, least, most, np.int16))
+    size = len(like.shift)
+    pairs = parcel.array("codes", ((size + 1) // 2,), np.uint8)
+    high = pairs // np.uint8(16)
+    codes = np.concatenate([high, pairs & np.uint8(15)])[:size]
+    beyond = np.flatnonzero(codes == _FAR)
+    shift = np.subtract(codes, _ZERO, dtype=np.float32)
+    shift[beyond] = bounded(parcel, "far", beyond.shape, -1e24, 1e24)
+    belief = replace(
+        like, gain=gain, shift=shift, fisher=fisher, statistics=like.read_statistics(parcel)
+    )
+    for span, piece in _inverse_steps(belief, step):
+        shift[span] /= piece
+    if len(beyond) and np.abs(shift[beyond]).max() > LARGEST_WEIGHT:
+        raise InvalidParcel("a weight is out of range")
+    return belief
+
+
+def pack_sketch(sketch: MeanField, floor: float) -> Parcel:
+    """Under two bytes a coordinate after zstd. No precision is below `floor`."""
+    logs = np.clip(np.rint(np.log(sketch.precision / floor) * _SKETCH_STEPS), 0, 255)
+    means = np.rint(sketch.mean * np.sqrt(_precision(logs, floor)) * _SKETCH_STEPS)
+    arrays = {
+        "log_precision": logs.astype(np.uint8),
+        "mean": np.clip(means, -32767, 32767).astype(np.int16),
+    }
+    return Parcel(arrays=arrays)
+
+
+def unpack_sketch(parcel: Parcel, like: Tempered) -> MeanField:
+    """Raises InvalidParcel."""
+    shape = (min(len(like.shift), SKETCH_SIZE),)
+    precision = _precision(parcel.array("log_precision", shape, np.uint8), like.floor)
+    mean = parcel.array("mean", shape, np.int16) / (np.sqrt(precision) * _SKETCH_STEPS)
+    return MeanField(mean, precision)
+
+
+def _precision(logs: np.ndarray, floor: float) -> np.ndarray:
+    precision: np.ndarray = floor * np.exp(logs / np.float32(_SKETCH_STEPS))
+    return precision
+
+
+def _fisher(log_fisher: np.ndarray) -> np.ndarray:
+    fisher: np.ndarray = np.exp(log_fisher / np.float32(_FISHER_STEPS_A_NAT))
+    return fisher
+
+
+def _inverse_steps(belief: Tempered, step: float) -> Iterator[tuple[slice, np.ndarray]]:
+    finer = replace(belief, floor=belief.floor / step**2, gain=belief.gain / step**2)
+    return ((span, np.sqrt(piece, out=piece)) for span, piece in finer.precisions())
+
+
+def _uniform(count: int, random: np.random.Generator) -> np.ndarray:
+    """A random stretch of a fixed table: fresh draws would take longer than all the rest."""
+    if count > PIECE:
+        return random.random(count, np.float32)
+    start = random.integers(PIECE)
+    return _table()[start : start + count]
+
+
+@cache
+def _table() -> np.ndarray:
+    """Twice over, and evenly spread, so that each weight's draw is uniform whatever its place."""
+    spread = (generator(0, "rounding").permutation(PIECE) + 0.5) / PIECE
+    return np.tile(spread.astype(np.float32), 2)

@@ -1,0 +1,168 @@
+"""A mean-field Gaussian whose precision is `floor + gain * Fisher information`.
+
+The Fisher information of a weight is the mean of (error of its output x its input) squared, which
+is close to a factor for its row times a factor for its column. Only those factors are kept, so
+the precision of a million weights takes a few thousand numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from peer.beliefs.meanfield import LARGEST_WEIGHT, MeanField, bounded, sketch_coordinates
+from peer.beliefs.parcel import Parcel
+
+LOG_FISHERS = (-50.0, 20.0)
+_LARGEST_STATISTIC = 1e30
+# Weights are handled this many at a time, so that temporaries stay in the processor's cache.
+PIECE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The parameters as matrices, in the order of the flat vector of weights.
+
+    A vector of Fisher factors holds, block by block, the row means and then the column means.
+    """
+
+    shapes: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, shapes: Sequence[Sequence[int]]) -> Blocks:
+        matrices = [(s[0], prod(s[1:])) if len(s) > 1 else (1, prod(s)) for s in shapes]
+        return cls(tuple(matrices))
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """Where each block begins, and the last one ends, among the weights and the factors."""
+        sizes = [(0, 0), *((rows * columns, rows + columns) for rows, columns in self.shapes)]
+        return np.cumsum(sizes, axis=0).T
+
+    @property
+    def size(self) -> int:
+        return int(self._starts[0, -1])
+
+    @property
+    def factors(self) -> int:
+        return int(self._starts[1, -1])
+
+    def precisions(
+        self, fisher: np.ndarray, floor: float, gain: float
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """The precision of every weight, piece by piece, in arrays that the caller may change."""
+        scaled = self._scaled(fisher, gain)
+        for (rows, columns), start, at in zip(self.shapes, *self._starts.tolist(), strict=False):
+            by_row, by_column = scaled[at : at + rows], scaled[at + rows : at + rows + columns]
+            stride = max(1, PIECE // max(columns, 1))
+            for row in range(0, rows if columns else 0, stride):
+                piece = np.einsum("i,j->ij", by_row[row : row + stride], by_column).ravel()
+                piece += np.float32(floor)
+                yield slice(start + row * columns, start + row * columns + len(piece)), piece
+
+    def precision_at(
+        self, coordinates: np.ndarray, fisher: np.ndarray, floor: float, gain: float
+    ) -> np.ndarray:
+        block = np.searchsorted(self._starts[0], coordinates, side="right") - 1
+        rows, columns = np.array(self.shapes)[block].T
+        row, column = np.divmod(coordinates - self._starts[0, block], columns)
+        scaled, at = self._scaled(fisher, gain), self._starts[1, block]
+        precision: np.ndarray = scaled[at + row] * scaled[at + rows + column] + np.float32(floor)
+        return precision
+
+    def _scaled(self, fisher: np.ndarray, gain: float) -> np.ndarray:
+        """Factors whose products are `gain` x Fisher, and never subnormal, which is slow."""
+        scaled = fisher.copy()
+        for (rows, columns), at in zip(self.shapes, self._starts[1].tolist(), strict=False):
+            scaled[at : at + rows] *= rows / max(scaled[at : at + rows].sum(), 1e-30)
+            scaled[at + rows : at + rows + columns] *= gain
+        return np.clip(scaled, 1e-15, 1e24, out=scaled)
+
+
+@dataclass(frozen=True)
+class Tempered:
+    """`shift` is the mean less the shared initial weights, on which the prior is centred.
+
+    `floor` is the tempered prior's precision and `gain` is tempering x the network's rows.
+    `statistics` are as in `MeanField`.
+    """
+
+    blocks: Blocks
+    floor: float
+    gain: float
+    shift: np.ndarray
+    fisher: np.ndarray
+    statistics: np.ndarray
+
+    @classmethod
+    def prior(cls, blocks: Blocks, floor: float, statistics: np.ndarray) -> Tempered:
+        shift, fisher = np.zeros(blocks.size, np.float32), np.zeros(blocks.factors, np.float32)
+        return cls(blocks, floor, 0.0, shift, fisher, statistics)
+
+    def precisions(self) -> Iterator[tuple[slice, np.ndarray]]:
+        return self.blocks.precisions(self.fisher, self.floor, self.gain)
+
+    def expanded(self, initial: np.ndarray) -> MeanField:
+        precision = np.empty_like(self.shift)
+        for span, piece in self.precisions():
+            precision[span] = piece
+        return MeanField(initial + self.shift, precision, self.statistics)
+
+    def sketch(self, seed: int, key: int) -> MeanField:
+        chosen = sketch_coordinates(self.blocks.size, seed, key)
+        precision = self.blocks.precision_at(chosen, self.fisher, self.floor, self.gain)
+        return MeanField(self.shift[chosen], precision)
+
+    def pooled(self, other: Tempered, weight: float) -> Tempered:
+        """The log-linear pool with `weight` on `other`: each mean counts by its precision."""
+        shift = np.empty_like(self.shift)
+        ours = self.blocks.precisions(self.fisher, *self._times(1 - weight))
+        theirs = self.blocks.precisions(other.fisher, *self._times(weight))
+        for (span, total), (_, share) in zip(ours, theirs, strict=True):
+            total += share
+            share /= total
+            share *= np.subtract(other.shift[span], self.shift[span], out=total)
+            np.add(self.shift[span], share, out=shift[span])
+        return self._blended(other, weight, shift)
+
+    def averaged(self, other: Tempered, weight: float) -> Tempered:
+        """The plain average, with `weight` on `other` and its gain."""
+        blended = self._blended(other, weight, _between(self.shift, other.shift, weight))
+        return replace(blended, gain=other.gain)
+
+    def _times(self, weight: float) -> tuple[float, float]:
+        return self.floor * weight, self.gain * weight
+
+    def _blended(self, other: Tempered, weight: float, shift: np.ndarray) -> Tempered:
+        fisher = _between(self.fisher, other.fisher, weight)
+        statistics = _between(self.statistics, other.statistics, weight)
+        return replace(self, shift=shift, fisher=fisher, statistics=statistics)
+
+    def pack(self) -> Parcel:
+        arrays = {"shift": self.shift, "fisher": self.fisher, "statistics": self.statistics}
+        return Parcel(arrays=arrays)
+
+    def unpack(self, parcel: Parcel) -> Tempered:
+        """A belief over the same network as this one. Raises InvalidParcel."""
+        return replace(
+            self,
+            shift=bounded(parcel, "shift", self.shift.shape, -LARGEST_WEIGHT, LARGEST_WEIGHT),
+            fisher=bounded(parcel, "fisher", self.fisher.shape, 0, 2 * np.exp(LOG_FISHERS[1])),
+            statistics=self.read_statistics(parcel),
+        )
+
+    def read_statistics(self, parcel: Parcel) -> np.ndarray:
+        limits = -_LARGEST_STATISTIC, _LARGEST_STATISTIC
+        return bounded(parcel, "statistics", self.statistics.shape, *limits, np.float64)
+
+
+def _between(start: np.ndarray, end: np.ndarray, weight: float) -> np.ndarray:
+    """Exact where the two are equal, so that agreeing agents do not drift."""
+    result: np.ndarray = end - start
+    result *= weight
+    result += start
+    return result

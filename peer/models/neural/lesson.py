@@ -1,0 +1,49 @@
+"""What the default rule asks of a network in one round. Free of torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from peer.beliefs.parcel import Parcel
+from peer.beliefs.tempered import Tempered
+from peer.data.rows import Rows
+from peer.models.neural.encoding import Encoding, Scaler
+from peer.models.posterior import Posterior
+
+
+@dataclass(frozen=True)
+class Lesson:
+    rows: Rows
+    scaler: Scaler
+    steps: int
+    progress: float  # through the whole schedule, from 0 to 1
+    network_rows: int
+    skew: np.ndarray  # added to the logits, one a class
+    random: np.random.Generator
+
+
+class Diverged(ArithmeticError):
+    """A round's steps left the weights unusable."""
+
+
+class Pupil(Protocol):
+    @property
+    def encoding(self) -> Encoding: ...
+
+    def prior(self) -> Tempered: ...
+
+    def learn(self, belief: Tempered, lesson: Lesson) -> Tempered:
+        """Raises Diverged, after which it takes smaller steps."""
+
+    def forget(self) -> None:
+        """Drops all that it has kept of the rows, such as the optimiser's moments."""
+
+    def posterior(self, belief: Tempered, scaler: Scaler) -> Posterior: ...
+
+    def state(self) -> Parcel: ...
+
+    def restore(self, state: Parcel) -> None:
+        """Raises InvalidParcel, changing nothing."""

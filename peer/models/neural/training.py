@@ -1,0 +1,197 @@
+"""The default local update: Adam on the log posterior, with a running Fisher estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.beliefs.tempered import Blocks, Tempered
+from peer.data.rows import Rows
+from peer.models.neural.adam import Adam
+from peer.models.neural.architecture import Architecture, mean_loss
+from peer.models.neural.deflation import deflations_of, observing
+from peer.models.neural.encoding import Scaler
+from peer.models.neural.lesson import Diverged, Lesson
+from peer.models.neural.modules import seeded
+from peer.models.neural.posterior import NeuralPosterior
+
+_BETAS = (0.6, 0.99)
+_MEASURE_EVERY = 4  # steps
+_AVERAGED = 0.35  # of a round's steps
+_FISHER_RENEWAL = 0.7  # a round
+# A numeric target's noise is judged on rows kept out of this much of the schedule.
+_CHECKED_UNTIL = 0.6
+_MOST_CHECK_ROWS = 512
+_LEAST_NOISE = 1e-4
+_NOISE_RENEWAL = 0.3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rate: float
+    batch: int
+    prior_variance: float
+    tempering: float
+    noise: float | None = None  # the sd of a numeric target in its own units, if it is known
+
+
+class Trainer:
+    """A belief's last two statistics are a numeric target's mean squared error on the rows trained
+    on, and how much larger it is on others. Their sum is the noise, which the first alone would
+    put ever lower as the network learned its rows by heart.
+    """
+
+    def __init__(self, architecture: Architecture, recipe: Recipe) -> None:
+        self.encoding = architecture.encoding
+        self._architecture = architecture
+        self._recipe = recipe
+        self._network = network = architecture.build()
+        self._initial = network.weights.clone()
+        self._blocks = Blocks.of([each.shape for each in network.parameters])
+        self._first_statistics = np.append(network.statistics(), [1.0, 0.0])
+        self._layout = network.layout()
+        self._caution = 1.0
+        self.forget()
+
+    def prior(self) -> Tempered:
+        floor = self._recipe.tempering / self._recipe.prior_variance
+        return Tempered.prior(self._blocks, floor, self._first_statistics)
+
+    def forget(self) -> None:
+        self._adam = Adam(self._network.parameters, _BETAS)
+        self._deflations = deflations_of(self._network)
+        self._unseen = np.empty(0, np.intp)  # the rest of the current pass over the rows
+        self._pass_over = 0
+
+    def learn(self, belief: Tempered, lesson: Lesson) -> Tempered:
+        network, rows = self._network, lesson.rows
+        network.weights.copy_(network.tensor(belief.shift)).add_(self._initial)
+        network.set_statistics(belief.statistics)
+        checked = not self.encoding.classes and lesson.progress < _CHECKED_UNTIL
+        check = np.arange(4, len(rows) if checked else 0, max(5, len(rows) // _MOST_CHECK_ROWS))
+        trained = np.delete(np.arange(len(rows)), check)
+        errors = self._errors(belief, lesson, trained, check)
+        with seeded(int(lesson.random.integers(2**63)), network.weights.device):
+            network.module.train()
+            shift, fisher = self._descend(lesson, trained, self._noise(belief, lesson.scaler))
+            network.module.eval()
+        # A belief that nobody has trained has no Fisher information to go on from.
+        renewal = _FISHER_RENEWAL if belief.fisher.max() > 1e-20 else 1.0
+        learned = replace(
+            belief,
+            shift=shift.numpy(force=True),
+            fisher=belief.fisher + renewal * (fisher - belief.fisher),
+            statistics=np.append(network.statistics(), errors),
+        )
+        try:
+            return learned.unpack(learned.pack())
+        except InvalidParcel as error:
+            self._caution /= 2
+            self.forget()
+            raise Diverged(str(error)) from error
+
+    def _descend(
+        self, lesson: Lesson, trained: np.ndarray, noise: float
+    ) -> tuple[torch.Tensor, np.ndarray]:
+        """The average shift over the last steps, and the Fisher factors met on the way."""
+        network, recipe, scaler = self._network, self._recipe, lesson.scaler
+        rate = recipe.rate * self._caution * (1 - lesson.progress)
+        pull = 1 / (recipe.prior_variance * lesson.network_rows)
+        skew = network.tensor(lesson.skew).float()
+        initial, average = network.views(self._initial), torch.zeros_like(self._initial)
+        # Counted back from the last step, so that a short round has them too.
+        measured = range(lesson.steps - 1, -1, -_MEASURE_EVERY)
+        averaged = range(lesson.steps - 1, int(lesson.steps * (1 - _AVERAGED)) - 1, -2)
+        measures, pull = [], pull * lesson.steps / len(measured)
+        for step, batch in enumerate(self._batches(lesson, trained)):
+            with observing(self._deflations.values() if step in measured or not step else ()):
+                outputs = network.outputs(scaler.inputs(batch))
+            loss = mean_loss(outputs + skew if len(skew) else outputs, scaler.targets(batch), noise)
+            gradients = network.gradients(loss)
+            matrices = self._matrices(gradients)
+            if step in measured:
+                measures.append(_mean_squares(matrices) * recipe.batch)
+                # The prior's pull is slight, so it is applied for several steps at once.
+                for gradient, now, start in zip(
+                    gradients, network.parameters, initial, strict=True
+                ):
+                    gradient.add_(now.detach() - start, alpha=pull)
+            for position, deflation in self._deflations.items():
+                deflation.apply(matrices[position])
+            # With a smaller epsilon the prior alone would shake a weight that no row touches.
+            self._adam.step(gradients, rate, epsilon=max(1e-8, 10 * rate * pull))
+            if step in averaged:
+                average.add_(network.weights - self._initial, alpha=1 / len(averaged))
+        return average, torch.stack(measures[len(measures) // 2 :]).mean(0).numpy(force=True)
+
+    def _batches(self, lesson: Lesson, trained: np.ndarray) -> Iterator[Rows]:
+        size = self._recipe.batch
+        for _ in range(lesson.steps):
+            # The squared gradient of a batch shows the Fisher information only if its rows are
+            # as good as independent, so a small site draws them with replacement.
+            if len(trained) < 8 * size:
+                yield lesson.rows[lesson.random.choice(trained, size)]
+                continue
+            if len(self._unseen) < size or self._pass_over != len(trained):
+                self._unseen, self._pass_over = lesson.random.permutation(trained), len(trained)
+            chosen, self._unseen = self._unseen[:size], self._unseen[size:]
+            yield lesson.rows[chosen]
+
+    def _errors(
+        self, belief: Tempered, lesson: Lesson, trained: np.ndarray, check: np.ndarray
+    ) -> np.ndarray:
+        errors = belief.statistics[-2:].copy()
+        if not self.encoding.classes:
+            sample = lesson.random.choice(trained, min(len(trained), _MOST_CHECK_ROWS), False)
+            fitted = self._squared_error(lesson.rows[sample], lesson.scaler)
+            errors[0] += _NOISE_RENEWAL * (fitted - errors[0])
+            if len(check):
+                excess = self._squared_error(lesson.rows[check], lesson.scaler) - fitted
+                errors[1] += _NOISE_RENEWAL * (excess - errors[1])
+        return errors
+
+    @torch.no_grad()
+    def _squared_error(self, rows: Rows, scaler: Scaler) -> float:
+        return float(
+            mean_loss(self._network.outputs(scaler.inputs(rows)), scaler.targets(rows), 0.5)
+        )
+
+    def _noise(self, belief: Tempered, scaler: Scaler) -> float:
+        if self._recipe.noise is not None:
+            return float(self._recipe.noise / scaler.scale[-1]) ** 2
+        fitted, excess = belief.statistics[-2:]
+        return float(max(fitted + max(excess, 0), _LEAST_NOISE))
+
+    def _matrices(
+        self, tensors: list[torch.Tensor] | list[torch.nn.Parameter]
+    ) -> list[torch.Tensor]:
+        return [each.view(shape) for each, shape in zip(tensors, self._blocks.shapes, strict=True)]
+
+    def posterior(self, belief: Tempered, scaler: Scaler) -> NeuralPosterior:
+        return NeuralPosterior(
+            self._architecture,
+            scaler,
+            lambda: belief.expanded(self._initial.numpy(force=True)),
+            self._noise(belief, scaler),
+            self._layout,
+            self._network.constants(),
+        )
+
+    def state(self) -> Parcel:
+        return Parcel(arrays=self._network.counters())
+
+    def restore(self, state: Parcel) -> None:
+        held = self._network.counters()
+        self._network.set_constants(
+            {name: state.array(name, each.shape, each.dtype.type) for name, each in held.items()}
+        )
+
+
+def _mean_squares(matrices: list[torch.Tensor]) -> torch.Tensor:
+    """Each matrix's row means and then its column means, of the squared entries."""
+    squares = (matrix.square() for matrix in matrices)
+    return torch.cat([square.mean(axis) for square in squares for axis in (1, 0)]).nan_to_num_(0)
