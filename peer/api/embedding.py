@@ -16,10 +16,9 @@ from peer.assembly.plan import columns_of, plan_agent
 from peer.assembly.reports import AgentReport
 from peer.assembly.results import SavedPosterior
 from peer.config.files import network_file, read_network
-from peer.data.sources import read_rows
+from peer.data.sources import read_own_rows
 from peer.errors import BaygoError
 from peer.runtime.agent import Agent
-from peer.runtime.intake import lacking_values
 from peer.runtime.process import state_folder, watch_file
 
 _GLANCE_SECONDS = 0.05
@@ -59,8 +58,9 @@ class LiveAgent:
         """Returns how many rows were stored, once they are on disk. A named batch counts once."""
         self._check()
         columns = columns_of(self.agent.network)
-        rows, usable = await asyncio.to_thread(read_rows, as_table(data, columns.features), columns)
-        return len(rows) * await self.agent.intake.add(batch, rows, lacking_values(usable))
+        table = as_table(data, columns.features)
+        rows, left_out = await asyncio.to_thread(read_own_rows, table, columns, self.agent.id)
+        return len(rows) * await self.agent.intake.add(batch, rows, left_out)
 
     async def withdraw(self) -> None:
         """Takes this site's rows out of every posterior, for good."""

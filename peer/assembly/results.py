@@ -28,6 +28,7 @@ _MAY_DIFFER = {
     *("data", "test", "site", "agents", "split", "decimal", "graph", "members", "edges", "removed"),
     *("out", "timeout", "rounds", "until_accuracy", "threads", "max_message_mb", "selection"),
     *("insecure", "credentials", "follow", "feed", "device"),
+    *("local_steps", "learning_rate", "quantisation", "history"),
 }
 
 

@@ -19,12 +19,12 @@ def command(
     The same batch is never counted twice, so it is safe to run this again.
     """
     from peer.data.shards import digest
-    from peer.data.sources import read_rows
+    from peer.data.sources import read_own_rows
     from peer.runtime.client import Client
 
     client = Client(live_network(network_path, insecure), name)
-    rows, usable = read_rows(data, asyncio.run(client.columns()))
+    rows, left_out = read_own_rows(data, asyncio.run(client.columns()), name)
     added = asyncio.run(client.add_rows(rows, batch or digest(rows)))
-    counts = {"it had already": len(rows) - added, "with a missing value": len(usable) - len(rows)}
-    others = "".join(f"; {count:,} {why} were left out" for why, count in counts.items() if count)
-    click.echo(f"{name} stored {added:,} rows{others}.")
+    counts = {"that it had already": len(rows) - added, **left_out}
+    others = ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
+    click.echo(f"{name} stored {added:,} rows." + (f" Left out: {others}." if others else ""))

@@ -25,6 +25,8 @@ class Columns:
     settled: bool = False
     # Categorical columns in which Y, N, T, F, 1 and 0 mean yes and no. A few rows cannot show it.
     yes_no: tuple[str, ...] = ()
+    # The file is still being written, so a last line without its line end is left for later.
+    growing: bool = False
 
     @classmethod
     def from_json(cls, keys: Mapping[str, Any]) -> Columns:

@@ -48,8 +48,8 @@ class TextTable(Table):
         ):
             # There is nothing to rearrange, and on wide tables trying costs more than the reading.
             database.execute("PRAGMA disable_optimizer")
-            for block in self._blocks():
-                if block.isspace():
+            for block in self._lines():
+                if not block.strip():
                     continue
                 if not block.isascii():
                     block.decode()  # For a clearer complaint than DuckDB's.
@@ -80,8 +80,20 @@ class TextTable(Table):
             refuse_totals(sheet, last_line.decode(), self.name)
         return sheet
 
+    def _lines(self) -> Iterator[bytes]:
+        """Blocks in which every CR is a line feed. The empty lines that leaves are skipped."""
+        split_end = False
+        for block in self._blocks():
+            if self.layout.width > 1:
+                yield block.replace(b"\r", b"\n")
+                continue
+            # In a table of one column, a spreadsheet saves an empty cell as an empty line.
+            lines = block.removeprefix(b"\n" * split_end).splitlines()
+            yield b"".join((line if line.strip() else b'""') + b"\n" for line in lines)
+            split_end = block.endswith(b"\r")
+
     def _blocks(self) -> Iterator[bytes]:
-        """Whole rows. Every CR becomes a line feed, and the empty lines that leaves are skipped."""
+        """Whole rows."""
         offset, rest = self.start, b""
         with self.opener() as file:
             file.seek(offset)
@@ -89,8 +101,8 @@ class TextTable(Table):
                 left = BLOCK_BYTES if self.end is None else self.end - offset - len(rest)
                 if not (fresh := file.read(min(BLOCK_BYTES, left))):
                     break
-                rest += fresh.replace(b"\r", b"\n")
-                cut = _end_of_rows(rest, self.layout.separator)
+                rest += fresh
+                cut = _end_of_rows(rest.replace(b"\r", b"\n"), self.layout.separator)
                 if len(rest) - cut > MAX_ROW_BYTES:
                     raise BaygoError(
                         f"{self.name} has a row longer than the limit of {MAX_ROW_BYTES:,} bytes, "
@@ -101,7 +113,7 @@ class TextTable(Table):
                 _tell_progress(self.name, file)
                 offset, rest = offset + cut, rest[cut:]
         if rest and not self.growing:
-            if _end_of_rows(rest + b"\n", self.layout.separator) <= len(rest):
+            if _end_of_rows(rest.replace(b"\r", b"\n") + b"\n", self.layout.separator) <= len(rest):
                 raise BaygoError(f"{self.name} has a quote that is never closed: {_opening(rest)}.")
             yield rest + b"\n"
             offset += len(rest)

@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from zlib import crc32
 
 from peer.data import missing
 from peer.data.cleaning import clean, require_target
 from peer.data.columns import Columns
-from peer.data.delimited import TextTable, open_text, sample
+from peer.data.delimited import BLOCK_BYTES, TextTable, open_text, sample
 from peer.data.files import GZIP, PARQUET, ZIP, first_bytes, opener_of, reading
 from peer.data.formats import expected_names
 from peer.data.layout import find_mark
@@ -34,6 +35,7 @@ class GrowingFile:
         self._rest: TextTable | None = None
         self._identity: tuple[int, int] | None = None
         self._witness = b""
+        self._checksum = 0  # of all that has been read
 
     def poll(self) -> tuple[Rows, Mapping[str, int]] | None:
         """The rows added since the last poll and the counts left out, or None if there are none."""
@@ -49,7 +51,8 @@ class GrowingFile:
         first = self._rest is None
         rows, _, left_out = missing.complete_rows(typed, columns)
         assert table.end is not None
-        self._witness = self._ends(table.end)
+        checksum = self._crc(self._rest.start if self._rest else 0, table.end, self._checksum)
+        self._witness, self._checksum = self._ends(table.end), checksum
         self._rest = replace(
             table, start=table.end, end=None, rows_before=table.rows_before + typed.count
         )
@@ -72,11 +75,15 @@ class GrowingFile:
     def _resume(self, rest: TextTable, status: os.stat_result) -> TextTable | None:
         if status.st_size < rest.start:
             change = "has shrunk"
-        elif (status.st_dev, status.st_ino) != self._identity:
+        # Editors and rsync write a new file, which is no harm if it starts as the old one did.
+        elif (status.st_dev, status.st_ino) != self._identity and (
+            self._crc(0, rest.start, 0) != self._checksum
+        ):
             change = "was replaced"
         elif self._ends(rest.start) != self._witness:
             change = "was rewritten"
         else:
+            self._identity = status.st_dev, status.st_ino
             fresh = sample(rest.opener, self._name, rest.start, growing=True)
             if not fresh:
                 return None
@@ -85,6 +92,13 @@ class GrowingFile:
             f"{self._name} {change} since its first {rest.rows_before:,} rows were read. "
             "A file that is followed may only be appended to."
         )
+
+    def _crc(self, start: int, end: int, checksum: int) -> int:
+        with reading(self._name), self.path.open("rb") as file:
+            file.seek(start)
+            for at in range(start, end, BLOCK_BYTES):
+                checksum = crc32(file.read(min(BLOCK_BYTES, end - at)), checksum)
+        return checksum
 
     def _ends(self, end: int) -> bytes:
         size = min(end, _WITNESS_BYTES)

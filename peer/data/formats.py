@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from peer.data.mnist import mnist_folder
 from peer.data.parquet import open_parquet
 from peer.errors import BaygoError
 
-# A path, the name of a data set, or a table in memory.
+# A path, the name of a data set, the bytes of a CSV file, or a table in memory.
 Source = Any
 
 _OLD_EXCEL, _NPY = b"\xd0\xcf\x11", b"\x93NUM"
@@ -29,6 +30,9 @@ def is_path(source: Source) -> bool:
 def open_table(source: Source, columns: Columns, name: str) -> Table:
     if columns.decimal not in (None, ".", ","):
         raise BaygoError(f"The decimal mark is '.' or ',', not {columns.decimal!r}.")
+    names = expected_names(columns)
+    if isinstance(source, bytes):
+        return open_text(lambda: io.BytesIO(source), name, names, columns.decimal)
     if not is_path(source):
         return open_frame(source, name, columns.decimal)
     path = mnist_folder() if source == "mnist" else Path(os.path.expanduser(source))
@@ -44,7 +48,7 @@ def open_table(source: Source, columns: Columns, name: str) -> Table:
         raise BaygoError(
             f"{name} is a workbook, an archive or a bare array. Save it as CSV, Parquet or .npz."
         )
-    return open_text(opener_of(path, name), name, expected_names(columns), columns.decimal)
+    return open_text(opener_of(path, name), name, names, columns.decimal, columns.growing)
 
 
 def expected_names(columns: Columns) -> list[str]:

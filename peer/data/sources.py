@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +12,8 @@ from peer.data import missing, sensors
 from peer.data.cells import Cells, Table
 from peer.data.cleaning import Typed, clean, require_target
 from peer.data.columns import Columns
-from peer.data.delimited import TextTable, open_text
-from peer.data.formats import Source, expected_names, is_path, open_table
+from peer.data.delimited import TextTable
+from peer.data.formats import Source, is_path, open_table
 from peer.data.rows import Rows, Site, concatenate
 from peer.data.sites import (
     agent_ids,
@@ -73,7 +72,7 @@ def load(
         )
         for number, source in enumerate(given)
     ]
-    may_be_empty = columns.settled
+    may_be_empty, columns = columns.settled, replace(columns, growing=False)
     typed, columns, notes = clean(tables, require_target(tables[0], columns))
 
     parts: list[tuple[Site, tuple[str, ...]]] = []
@@ -113,10 +112,19 @@ def read_rows(source: Source, columns: Columns) -> tuple[Rows, np.ndarray]:
     return _read(table.test or table, columns)
 
 
-def parse_rows(text: bytes, columns: Columns) -> tuple[Rows, np.ndarray]:
-    """`read_rows` for CSV text with a header."""
-    names = expected_names(columns)
-    return _read(open_text(lambda: io.BytesIO(text), "the table", names, columns.decimal), columns)
+def read_own_rows(source: Source, columns: Columns, site: str) -> tuple[Rows, dict[str, int]]:
+    """More rows for one site, and the counts left out. A site column, if it is there, is obeyed."""
+    table = open_table(source, columns, _name(source, 0, 1))
+    if columns.site is None or table.find(columns.site) is None:
+        columns = replace(columns, site=None)
+    (typed,), columns, _ = clean([table], columns)
+    others = 0
+    if typed.site is not None:
+        blank = np.zeros(typed.count, dtype=bool) if typed.blank is None else typed.blank
+        typed.blank = blank | (typed.site.positions([site]) < 0)
+        others = int(np.count_nonzero(typed.blank & ~blank))
+    rows, _, left_out = missing.complete_rows(typed, columns)
+    return rows, left_out | ({f"not of the site {site}": others} if others else {})
 
 
 def read_text_table(path: Source, expected: Sequence[str] = ()) -> list[dict[str, str]]:

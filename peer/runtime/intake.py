@@ -17,7 +17,7 @@ from peer.assembly.plan import columns_of
 from peer.assembly.small import check_rows
 from peer.config.network import Network
 from peer.data.following import GrowingFile
-from peer.data.rows import Rows, Site
+from peer.data.rows import Labels, Rows, Site, concatenate
 from peer.data.sensors import sensor_rows
 from peer.errors import BaygoError
 from peer.runtime.spool import Spool
@@ -39,6 +39,7 @@ class Intake:
         self.problem: str | None = None
         self.like = site.rows[:0]
         self._agent = site.id
+        self._examples = _one_of_each_level(site.rows)
         self._spool = Spool(folder)
         self._withdrawn = folder / "withdrawn"
         self._pause = folder / "pause-feed"
@@ -63,7 +64,6 @@ class Intake:
         self._require_evidence()
         if self._withdrawn.exists():
             raise BaygoError(f"{self._agent} has withdrawn, and takes no more rows")
-        check_rows(self.network, rows)
         # Shielded: a caller that gives up must not leave rows stored and yet unused.
         return await asyncio.shield(self._store(batch, rows, left_out))
 
@@ -87,13 +87,15 @@ class Intake:
                 self.problem = problem
 
     async def _poll(self) -> None:
+        if self._withdrawn.exists():
+            return
         if self._file:
             # On a copy, so that rows which are refused are not passed over in silence.
             file = copy(self._file)
             if new := await asyncio.to_thread(file.poll):
                 self._take(*new)
             self._file = file
-        if self.network.feed and not self._pause.exists() and not self._withdrawn.exists():
+        if self.network.feed and not self._pause.exists():
             await self._feed()
 
     async def _feed(self) -> None:
@@ -106,6 +108,7 @@ class Intake:
 
     async def _store(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> bool:
         async with self._storing:
+            self._checked(rows)
             if is_new := await asyncio.to_thread(self._spool.add, batch, rows, left_out):
                 self._batches += 1
                 self._take(rows, left_out)
@@ -113,9 +116,16 @@ class Intake:
 
     def _take(self, rows: Rows, left_out: Mapping[str, int]) -> None:
         if len(rows):
-            check_rows(self.network, rows)
+            self._examples = self._checked(rows)
             self._instruct(rows)
         self.left_out.update(left_out)
+
+    def _checked(self, rows: Rows) -> Rows:
+        """Examples of the levels so far and of these rows', which count together towards limits."""
+        check_rows(self.network, rows)
+        examples = _one_of_each_level(concatenate([self._examples, _one_of_each_level(rows)]))
+        check_rows(self.network, examples)
+        return examples
 
     def _require_evidence(self) -> None:
         if not self.network.keeps_evidence or self.network.rounds is not None:
@@ -125,9 +135,10 @@ class Intake:
             )
 
 
-def lacking_values(usable: np.ndarray) -> dict[str, int]:
-    """The count left out, from which rows of a table were complete."""
-    return {"missing a value": int((~usable).sum())} if not usable.all() else {}
+def _one_of_each_level(rows: Rows) -> Rows:
+    labels = (each for each in (*rows.features.values(), rows.target) if isinstance(each, Labels))
+    firsts = {int(at) for each in labels for at in np.unique(each.codes, return_index=True)[1]}
+    return rows[np.array(sorted(firsts), dtype=np.intp)]
 
 
 def _followed(network: Network, agent: str) -> GrowingFile | None:

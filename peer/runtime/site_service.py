@@ -16,12 +16,12 @@ from peer.assembly.predictions import answer, input_columns
 from peer.assembly.reports import AgentReport
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows, featureless
-from peer.data.sources import parse_rows
+from peer.data.sources import read_own_rows, read_rows
 from peer.errors import BaygoError
 from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
 from peer.runtime.credentials import Identity, Role
-from peer.runtime.intake import Intake, lacking_values
+from peer.runtime.intake import Intake
 from peer.runtime.transport import Context, caller
 from peer.wire import baygo_pb2 as messages
 from peer.wire.parcels import decode_parcel
@@ -50,7 +50,7 @@ class SiteService:
     ) -> messages.DescribeReply:
         async with self._call(context, Role.PREDICTOR):
             posterior = await self.posterior()
-            columns = replace(columns_of(self.intake.network), site=None)
+            columns = columns_of(self.intake.network)
             columns = replace(columns, features=input_columns(columns, posterior).features)
             return messages.DescribeReply(columns=json.dumps(asdict(columns)))
 
@@ -69,9 +69,11 @@ class SiteService:
         self, request: messages.AddRowsRequest, context: Context
     ) -> messages.AddRowsReply:
         async with self._call(context):
-            rows, usable = await asyncio.to_thread(self._read, request.table, None)
-            is_new = await self.intake.add(request.batch, rows, lacking_values(usable))
-            lacking = len(usable) - len(rows)
+            rows, left_out = await asyncio.to_thread(self._rows_to_add, request.table)
+            is_new, lacking = (
+                await self.intake.add(request.batch, rows, left_out),
+                sum(left_out.values()),
+            )
             return messages.AddRowsReply(accepted=len(rows), left_out=lacking, repeated=not is_new)
 
     async def Withdraw(
@@ -92,22 +94,26 @@ class SiteService:
         except (BaygoError, InvalidParcel) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
 
-    def _read(self, table: messages.Table, asked: Posterior | None) -> tuple[Rows, np.ndarray]:
-        """Rows to learn from, or rows for the posterior `asked` to predict."""
-        like, columns = self.intake.like, replace(columns_of(self.intake.network), decimal=".")
-        if asked is not None:
-            columns = input_columns(columns, asked)
-            features = {name: feature_of(like, name) for name in columns.features or ()}
-            like = Rows(features) if features else featureless(0)
+    def _rows_to_add(self, table: messages.Table) -> tuple[Rows, dict[str, int]]:
+        if table.HasField("parcel"):
+            return _unpack(table, self.intake.like), {}
+        columns = replace(columns_of(self.intake.network), decimal=".")
+        return read_own_rows(table.csv.encode(), columns, self.agent)
+
+    def _rows_to_predict(
+        self, table: messages.Table, posterior: Posterior
+    ) -> tuple[Rows, np.ndarray]:
+        columns = input_columns(columns_of(self.intake.network), posterior)
         if not table.HasField("parcel"):
-            return parse_rows(table.csv.encode(), columns)
-        rows = unpack_rows(decode_parcel(table.parcel, _MOST_TABLE_BYTES), like)
+            return read_rows(table.csv.encode(), replace(columns, decimal="."))
+        features = {name: feature_of(self.intake.like, name) for name in columns.features or ()}
+        rows = _unpack(table, Rows(features) if features else featureless(0))
         return rows, np.ones(len(rows), dtype=bool)
 
     def _predict(
         self, posterior: Posterior, request: messages.PredictRequest
     ) -> messages.PredictReply:
-        rows, usable = self._read(request.table, posterior)
+        rows, usable = self._rows_to_predict(request.table, posterior)
         found = answer(posterior, rows, request.level or 0.95).over(usable)
         prediction = found.prediction
         if isinstance(prediction, Numbers):
@@ -117,3 +123,7 @@ class SiteService:
         return messages.PredictReply(
             classes=prediction.classes, probabilities=probabilities, notes=found.notes
         )
+
+
+def _unpack(table: messages.Table, like: Rows) -> Rows:
+    return unpack_rows(decode_parcel(table.parcel, _MOST_TABLE_BYTES), like)

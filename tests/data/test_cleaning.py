@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from peer.data.columns import Columns
-from peer.data.sources import load, parse_rows, read_rows
+from peer.data.sources import load, read_rows
 from peer.errors import BaygoError
 
 Y = Columns(target="y")
@@ -93,7 +93,7 @@ def test_sites_that_spell_yes_and_no_differently_agree(plain):
     dataset = load([{"y": values} for values in spellings], Y)
     assert {site.rows.target.levels for site in dataset.sites} == {("no", "yes")}
     assert [plain(site.rows)["target"] for site in dataset.sites[:4]] == [["yes", "no"]] * 4
-    assert plain(parse_rows(b"y\nN\n", dataset.columns)[0]) == {"target": ["no"]}
+    assert plain(read_rows(b"y\nN\n", dataset.columns)[0]) == {"target": ["no"]}
 
 
 def test_declared_categories_match_however_their_numbers_were_written(table, plain):

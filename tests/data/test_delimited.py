@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from peer.data import delimited
 from peer.data.columns import Columns
-from peer.data.sources import load, number, parse_rows, read_rows, read_text_table
+from peer.data.sources import load, number, read_rows, read_text_table
 from peer.errors import BaygoError
 
 CLEAN = "dose,ward,y\n1.5,east,10\n1234.5,west,-2.25\n3,east,7\n"
@@ -147,7 +147,7 @@ def test_what_the_csv_module_writes_comes_back_at_any_block_size(rows, separator
     csv.writer(text, delimiter=separator).writerows([("x", "remark", "y"), *rows])
     asked = Columns(target="y", features=("x",), settled=True, decimal=".")
     with mock.patch.object(delimited, "BLOCK_BYTES", block):
-        found, kept = parse_rows(text.getvalue().encode(), asked)
+        found, kept = read_rows(text.getvalue().encode(), asked)
     assert kept.tolist() == [x is not None for x, _, _ in rows]
     assert found.features["x"].tolist() == [x for x, _, _ in rows if x is not None]
     assert found.target.tolist() == [y for x, _, y in rows if x is not None]

@@ -54,7 +54,7 @@ def test_a_file_may_only_grow(change, table):
     {
         "has shrunk": lambda: path.write_text("y\n1\n"),
         "was rewritten": lambda: path.write_text("y\n5\n6\n7\n"),
-        "was replaced": lambda: Path(table("y\n1\n2\n3\n", "new.csv")).replace(path),
+        "was replaced": lambda: Path(table("y\n1\n7\n3\n", "new.csv")).replace(path),
         "cannot be read": path.unlink,
     }[change]()
     with pytest.raises(BaygoError, match=change):
@@ -69,3 +69,14 @@ def test_a_compressed_file_cannot_be_followed(table):
 def test_a_wrong_column_is_reported_once_there_is_a_table(table):
     with pytest.raises(BaygoError, match="no column 'y'"):
         GrowingFile(table("a,b\n1,2\n"), Y).poll()
+
+
+def test_a_new_file_that_starts_as_the_old_one_did_is_an_append(table, plain):
+    path = Path(table("y\n1\n"))
+    file = GrowingFile(path, Y)
+    file.poll()
+    append(path, b"2\n")
+    file.poll()
+    Path(table("y\n1\n2\n3\n", "new.csv")).replace(path)
+    assert plain(file.poll()[0]) == {"target": [3]}
+    assert file.poll() is None

@@ -1,0 +1,125 @@
+import io
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+import peer
+from peer.assembly.alone import estimates_alone
+from peer.data import delimited
+from peer.report import progress
+from peer.report.graph import graph_figure
+from peer.report.history import History
+from tests.problems import pooled, regression_sites
+from tests.tables.splits import assert_matches, reference, share, table
+
+NUMBERS, CLASSES = pooled(regression_sites([60, 60])), table("binary", 200, 1)
+HYPOTHESES = {"fair": {"c0": 0.5, "c1": 0.5}, "bent": {"c0": 0.2, "c1": 0.8}}
+TAGS = set(
+    ["body", "h1", "h2", "p", "b", "ul", "li", "div", "span", "section", "table", "thead", "tbody", "tr", "th", "td", "figure", "figcaption", "svg", "g", "title", "text", "line", "rect", "circle", "path", "polygon", "polyline"]
+)
+
+
+def report(folder, *arguments, **settings):
+    """The body, which must be well formed, have only plain elements and draw no NaN."""
+    peer.fit(*arguments, out=folder, **settings)
+    page = (folder / "report.html").read_text()
+    body = ElementTree.fromstring(page[page.index("<body>") : page.rindex("</html>")])
+    assert {each.tag for each in body.iter()} <= TAGS
+    assert not re.search(r"https?:|url\(|@import", page)
+    for each in body.iter():
+        assert not any(name.startswith("on") or name in ("src", "href") for name in each.attrib)
+        drawn = (value for name, value in each.attrib.items() if name != "aria-label")
+        assert not any(re.search("nan|inf", value) for value in drawn)
+    return body
+
+
+def text(body):
+    return " ".join(body.itertext())
+
+
+@pytest.mark.parametrize(
+    ("frame", "settings", "expected"),
+    [
+        (NUMBERS, {"agents": 1}, "How often the interval held"),
+        (NUMBERS, {"agents": 20, "test": NUMBERS[:50]}, "50 test rows"),
+        (NUMBERS[:3], {"agents": 3, "min_rows": 1}, "too few"),
+        (NUMBERS, {"agents": 6, "graph": "line", "rounds": 1}, "Not complete"),
+        (CLASSES, {"agents": 3}, "200 rows that it learned from"),
+        (table("multinomial", 200, 1), {"agents": 2}, "c2: kind=b"),
+        (table("poisson", 200, 1), {"agents": 2, "model": "poisson"}, "small counts"),
+        (CLASSES[["y"]], {"agents": 2, "hypotheses": HYPOTHESES}, "bent"),
+        *(
+            (NUMBERS, {"agents": 3, "algorithm": name, "rounds": 4}, expected)
+            for name, expected in {
+                "baygo-paper": "Where each agent ended",
+                "uniform": "No agent chose",
+                "alone": "Where each agent ended",
+                "centralised": "centre",
+                "diffusion": "gives no intervals",
+            }.items()
+        ),
+    ],
+)
+def test_every_model_and_algorithm_has_a_report(frame, settings, expected, tmp_path):
+    body = report(tmp_path, frame, "y", **settings)
+    assert expected in text(body)
+    assert len(body.findall("section")) == 6
+
+
+def test_names_from_the_data_stay_text(tmp_path):
+    odd = '</title><script>alert(1)</script>" onload="x'
+    frame = CLASSES.rename(columns={"u": odd}).assign(site=[odd, "a&b"] * 100)
+    body = report(tmp_path, frame.rename(columns={"y": "<y>"}), "<y>", site="site")
+    assert text(body).count(odd) > 5
+    assert "<script" not in (tmp_path / "report.html").read_text()
+
+
+def test_a_site_alone_is_its_own_fit_less_what_has_another_meaning_there():
+    frame = table("binary", 600, 2, 0.5)
+    sites = {"whole": frame[:300], "no a": frame[300:].query("kind != 'a'")}
+    result = peer.fit(sites, "y")
+    alone = estimates_alone(result.outcome.plan, beside=result.saved.posterior)
+    assert_matches(alone["whole"], reference(sites["whole"]))
+    assert list(alone["no a"]) == ["u", "v"]
+
+
+def test_arrows_point_at_the_neighbours_that_were_followed(tmp_path):
+    body = report(tmp_path, share(CLASSES, "iid", 3), "y", graph="line")
+    arrows = [each[0].text.split()[:3:2] for each in body.iter("g") if each.get("class") == "arrow"]
+    assert sorted(arrows) == [["s0", "s1"], ["s1", "s0"], ["s1", "s2"], ["s2", "s1"]]
+
+
+@pytest.mark.parametrize("shape", ["ring", "star", "grid", "regular:4"])
+def test_a_thousand_agents_each_get_a_place(shape):
+    from peer.graph.topologies import named_graph
+
+    graph = named_graph(shape, [f"a{number}" for number in range(1000)])
+    followed = {name: {others[0]: 1} for name, others in graph.items()}
+    picture = ElementTree.fromstring(graph_figure(graph, followed, dict.fromkeys(graph, 5)))
+    places = {(float(each.get("cx")), float(each.get("cy"))) for each in picture.iter("circle")}
+    assert len(places) > 950 and np.abs(list(places)).max() < 390
+
+
+def test_the_history_of_a_long_run_is_thinned_evenly():
+    agents = peer.fit(NUMBERS, "y", agents=2).outcome.agents
+    history, reports = History(), {name: each.report for name, each in agents.items()}
+    for step in range(5000):
+        history.record(step, reports)
+    gaps = np.diff([each.seconds for each in history.moments])
+    assert 100 <= len(gaps) <= 200 and gaps.max() <= 3 * np.median(gaps)
+
+
+@pytest.mark.parametrize(("name", "terminal"), [("[b]t.csv", True), ("t.csv.gz", False)])
+def test_a_long_read_shows_its_progress(name, terminal, tmp_path, monkeypatch):
+    NUMBERS.to_csv(tmp_path / name, index=False)
+    out = Console(file=io.StringIO(), force_terminal=terminal, width=300, markup=False)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(progress, "console", lambda stderr: out)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    with progress.reading_bar():
+        peer.fit(tmp_path / name, "y")
+    assert name in out.file.getvalue() and "100%" in out.file.getvalue()
