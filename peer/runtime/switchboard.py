@@ -73,6 +73,7 @@ class Switchboard:
         self._links: dict[str, _Link] = {}
         self._diallers: dict[str, asyncio.Task[None]] = {}
         self._mismatch: str | None = None
+        self._closed = False
 
     def connect(self, network: Network) -> None:
         """Dials this agent's neighbours in `network`, and hangs up on all others."""
@@ -105,7 +106,7 @@ class Switchboard:
             link.connection.close()
 
     async def close(self) -> None:
-        self._addresses = {}
+        self._addresses, self._closed = {}, True
         for name in list(self._links):
             self.hang_up(name)
         for task in self._diallers.values():
@@ -171,6 +172,8 @@ class Switchboard:
                 theirs = await _read_hello(context)
         except (TimeoutError, InvalidFrame, *_BROKEN):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a link begins with a hello")
+        if self._closed:
+            await context.abort(grpc.StatusCode.ABORTED, "it is stopping")
         holder, name = caller(context), theirs.sender
         if self._credentials and holder != Identity(Role.AGENT, name):
             problem = f"the caller claims to be {name[:100]!r}, but has the certificate of {holder}"

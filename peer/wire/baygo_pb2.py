@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15peer/wire/baygo.proto\x12\x08\x62\x61ygo.v1\"\xa1\x02\n\x05\x46rame\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.baygo.v1.HelloH\x00\x12$\n\x07summary\x18\x02 \x01(\x0b\x32\x11.baygo.v1.SummaryH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.baygo.v1.HeartbeatH\x00\x12(\n\tsubscribe\x18\x04 \x01(\x0b\x32\x13.baygo.v1.SubscribeH\x00\x12$\n\x07payload\x18\x05 \x01(\x0b\x32\x11.baygo.v1.PayloadH\x00\x12,\n\x0bunsubscribe\x18\x06 \x01(\x0b\x32\x15.baygo.v1.UnsubscribeH\x00\x12 \n\x05\x63hunk\x18\x07 \x01(\x0b\x32\x0f.baygo.v1.ChunkH\x00\x42\x06\n\x04kind\"\x7f\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\t\x12\x10\n\x08receiver\x18\x03 \x01(\t\x12\x13\n\x0bincarnation\x18\x04 \x01(\x06\x12\x15\n\rspecification\x18\x05 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x06 \x01(\x01\"G\n\x07Summary\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05round\x18\x02 \x01(\x04\x12\r\n\x05heard\x18\x03 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\"\x1a\n\tHeartbeat\x12\r\n\x05heard\x18\x01 \x01(\x04\">\n\tSubscribe\x12\x14\n\x0csubscription\x18\x01 \x01(\x04\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\"-\n\x07Payload\x12\x14\n\x0csubscription\x18\x01 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"#\n\x0bUnsubscribe\x12\x14\n\x0csubscription\x18\x01 \x01(\x04\"B\n\x05\x43hunk\x12\r\n\x05total\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04head\x18\x04 \x01(\x0c\"9\n\x06Parcel\x12\r\n\x05\x66\x61\x63ts\x18\x01 \x01(\t\x12 \n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x10.baygo.v1.Tensor\"B\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x0f\n\rStatusRequest\"\x1d\n\x0bStatusReply\x12\x0e\n\x06report\x18\x01 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\" \n\rDescribeReply\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\t\"0\n\x05Table\x12\r\n\x03\x63sv\x18\x01 \x01(\tH\x00\x12\x10\n\x06parcel\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04\x66orm\"?\n\x0ePredictRequest\x12\x1e\n\x05table\x18\x01 \x01(\x0b\x32\x0f.baygo.v1.Table\x12\r\n\x05level\x18\x02 \x01(\x01\"\x8e\x01\n\x0cPredictReply\x12\x0c\n\x04mean\x18\x01 \x03(\x01\x12\n\n\x02sd\x18\x02 \x03(\x01\x12\r\n\x05lower\x18\x03 \x03(\x01\x12\r\n\x05upper\x18\x04 \x03(\x01\x12\x0f\n\x07\x63lasses\x18\x05 \x03(\t\x12\x15\n\rprobabilities\x18\x06 \x03(\x01\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12\r\n\x05notes\x18\x08 \x03(\t\"?\n\x0e\x41\x64\x64RowsRequest\x12\x1e\n\x05table\x18\x01 \x01(\x0b\x32\x0f.baygo.v1.Table\x12\r\n\x05\x62\x61tch\x18\x02 \x01(\t\"D\n\x0c\x41\x64\x64RowsReply\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x04\x12\x10\n\x08left_out\x18\x02 \x01(\x04\x12\x10\n\x08repeated\x18\x03 \x01(\x08\"\x11\n\x0fWithdrawRequest\"\x0f\n\rWithdrawReply29\n\tNeighbour\x12,\n\x04Link\x12\x0f.baygo.v1.Frame\x1a\x0f.baygo.v1.Frame(\x01\x30\x01\x32\xba\x02\n\x04Site\x12\x38\n\x06Status\x12\x17.baygo.v1.StatusRequest\x1a\x15.baygo.v1.StatusReply\x12;\n\x07Predict\x12\x18.baygo.v1.PredictRequest\x1a\x16.baygo.v1.PredictReply\x12>\n\x08\x44\x65scribe\x12\x19.baygo.v1.DescribeRequest\x1a\x17.baygo.v1.DescribeReply\x12;\n\x07\x41\x64\x64Rows\x12\x18.baygo.v1.AddRowsRequest\x1a\x16.baygo.v1.AddRowsReply\x12>\n\x08Withdraw\x12\x19.baygo.v1.WithdrawRequest\x1a\x17.baygo.v1.WithdrawReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15peer/wire/baygo.proto\x12\x08\x62\x61ygo.v1\"\xa1\x02\n\x05\x46rame\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.baygo.v1.HelloH\x00\x12$\n\x07summary\x18\x02 \x01(\x0b\x32\x11.baygo.v1.SummaryH\x00\x12(\n\theartbeat\x18\x03 \x01(\x0b\x32\x13.baygo.v1.HeartbeatH\x00\x12(\n\tsubscribe\x18\x04 \x01(\x0b\x32\x13.baygo.v1.SubscribeH\x00\x12$\n\x07payload\x18\x05 \x01(\x0b\x32\x11.baygo.v1.PayloadH\x00\x12,\n\x0bunsubscribe\x18\x06 \x01(\x0b\x32\x15.baygo.v1.UnsubscribeH\x00\x12 \n\x05\x63hunk\x18\x07 \x01(\x0b\x32\x0f.baygo.v1.ChunkH\x00\x42\x06\n\x04kind\"\x7f\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06sender\x18\x02 \x01(\t\x12\x10\n\x08receiver\x18\x03 \x01(\t\x12\x13\n\x0bincarnation\x18\x04 \x01(\x06\x12\x15\n\rspecification\x18\x05 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x06 \x01(\x01\"G\n\x07Summary\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05round\x18\x02 \x01(\x04\x12\r\n\x05heard\x18\x03 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\"\x1a\n\tHeartbeat\x12\r\n\x05heard\x18\x01 \x01(\x04\">\n\tSubscribe\x12\x14\n\x0csubscription\x18\x01 \x01(\x04\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\"-\n\x07Payload\x12\x14\n\x0csubscription\x18\x01 \x01(\x04\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"#\n\x0bUnsubscribe\x12\x14\n\x0csubscription\x18\x01 \x01(\x04\"B\n\x05\x43hunk\x12\r\n\x05total\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04head\x18\x04 \x01(\x0c\"9\n\x06Parcel\x12\r\n\x05\x66\x61\x63ts\x18\x01 \x01(\t\x12 \n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x10.baygo.v1.Tensor\"4\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"\x0f\n\rStatusRequest\"\x1d\n\x0bStatusReply\x12\x0e\n\x06report\x18\x01 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\" \n\rDescribeReply\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\t\"0\n\x05Table\x12\r\n\x03\x63sv\x18\x01 \x01(\tH\x00\x12\x10\n\x06parcel\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04\x66orm\"?\n\x0ePredictRequest\x12\x1e\n\x05table\x18\x01 \x01(\x0b\x32\x0f.baygo.v1.Table\x12\r\n\x05level\x18\x02 \x01(\x01\"\x8e\x01\n\x0cPredictReply\x12\x0c\n\x04mean\x18\x01 \x03(\x01\x12\n\n\x02sd\x18\x02 \x03(\x01\x12\r\n\x05lower\x18\x03 \x03(\x01\x12\r\n\x05upper\x18\x04 \x03(\x01\x12\x0f\n\x07\x63lasses\x18\x05 \x03(\t\x12\x15\n\rprobabilities\x18\x06 \x03(\x01\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12\r\n\x05notes\x18\x08 \x03(\t\"?\n\x0e\x41\x64\x64RowsRequest\x12\x1e\n\x05table\x18\x01 \x01(\x0b\x32\x0f.baygo.v1.Table\x12\r\n\x05\x62\x61tch\x18\x02 \x01(\t\"D\n\x0c\x41\x64\x64RowsReply\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x04\x12\x10\n\x08left_out\x18\x02 \x01(\x04\x12\x10\n\x08repeated\x18\x03 \x01(\x08\"\x11\n\x0fWithdrawRequest\"\x0f\n\rWithdrawReply29\n\tNeighbour\x12,\n\x04Link\x12\x0f.baygo.v1.Frame\x1a\x0f.baygo.v1.Frame(\x01\x30\x01\x32\xba\x02\n\x04Site\x12\x38\n\x06Status\x12\x17.baygo.v1.StatusRequest\x1a\x15.baygo.v1.StatusReply\x12;\n\x07Predict\x12\x18.baygo.v1.PredictRequest\x1a\x16.baygo.v1.PredictReply\x12>\n\x08\x44\x65scribe\x12\x19.baygo.v1.DescribeRequest\x1a\x17.baygo.v1.DescribeReply\x12;\n\x07\x41\x64\x64Rows\x12\x18.baygo.v1.AddRowsRequest\x1a\x16.baygo.v1.AddRowsReply\x12>\n\x08Withdraw\x12\x19.baygo.v1.WithdrawRequest\x1a\x17.baygo.v1.WithdrawReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,31 +50,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PARCEL']._serialized_start=773
   _globals['_PARCEL']._serialized_end=830
   _globals['_TENSOR']._serialized_start=832
-  _globals['_TENSOR']._serialized_end=898
-  _globals['_STATUSREQUEST']._serialized_start=900
-  _globals['_STATUSREQUEST']._serialized_end=915
-  _globals['_STATUSREPLY']._serialized_start=917
-  _globals['_STATUSREPLY']._serialized_end=946
-  _globals['_DESCRIBEREQUEST']._serialized_start=948
-  _globals['_DESCRIBEREQUEST']._serialized_end=965
-  _globals['_DESCRIBEREPLY']._serialized_start=967
-  _globals['_DESCRIBEREPLY']._serialized_end=999
-  _globals['_TABLE']._serialized_start=1001
-  _globals['_TABLE']._serialized_end=1049
-  _globals['_PREDICTREQUEST']._serialized_start=1051
-  _globals['_PREDICTREQUEST']._serialized_end=1114
-  _globals['_PREDICTREPLY']._serialized_start=1117
-  _globals['_PREDICTREPLY']._serialized_end=1259
-  _globals['_ADDROWSREQUEST']._serialized_start=1261
-  _globals['_ADDROWSREQUEST']._serialized_end=1324
-  _globals['_ADDROWSREPLY']._serialized_start=1326
-  _globals['_ADDROWSREPLY']._serialized_end=1394
-  _globals['_WITHDRAWREQUEST']._serialized_start=1396
-  _globals['_WITHDRAWREQUEST']._serialized_end=1413
-  _globals['_WITHDRAWREPLY']._serialized_start=1415
-  _globals['_WITHDRAWREPLY']._serialized_end=1430
-  _globals['_NEIGHBOUR']._serialized_start=1432
-  _globals['_NEIGHBOUR']._serialized_end=1489
-  _globals['_SITE']._serialized_start=1492
-  _globals['_SITE']._serialized_end=1806
+  _globals['_TENSOR']._serialized_end=884
+  _globals['_STATUSREQUEST']._serialized_start=886
+  _globals['_STATUSREQUEST']._serialized_end=901
+  _globals['_STATUSREPLY']._serialized_start=903
+  _globals['_STATUSREPLY']._serialized_end=932
+  _globals['_DESCRIBEREQUEST']._serialized_start=934
+  _globals['_DESCRIBEREQUEST']._serialized_end=951
+  _globals['_DESCRIBEREPLY']._serialized_start=953
+  _globals['_DESCRIBEREPLY']._serialized_end=985
+  _globals['_TABLE']._serialized_start=987
+  _globals['_TABLE']._serialized_end=1035
+  _globals['_PREDICTREQUEST']._serialized_start=1037
+  _globals['_PREDICTREQUEST']._serialized_end=1100
+  _globals['_PREDICTREPLY']._serialized_start=1103
+  _globals['_PREDICTREPLY']._serialized_end=1245
+  _globals['_ADDROWSREQUEST']._serialized_start=1247
+  _globals['_ADDROWSREQUEST']._serialized_end=1310
+  _globals['_ADDROWSREPLY']._serialized_start=1312
+  _globals['_ADDROWSREPLY']._serialized_end=1380
+  _globals['_WITHDRAWREQUEST']._serialized_start=1382
+  _globals['_WITHDRAWREQUEST']._serialized_end=1399
+  _globals['_WITHDRAWREPLY']._serialized_start=1401
+  _globals['_WITHDRAWREPLY']._serialized_end=1416
+  _globals['_NEIGHBOUR']._serialized_start=1418
+  _globals['_NEIGHBOUR']._serialized_end=1475
+  _globals['_SITE']._serialized_start=1478
+  _globals['_SITE']._serialized_end=1792
 # @@protoc_insertion_point(module_scope)

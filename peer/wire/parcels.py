@@ -1,6 +1,7 @@
 """Parcels as bytes."""
 
 import json
+from collections.abc import Iterable, Mapping
 from math import isfinite, prod
 
 import numpy as np
@@ -11,8 +12,8 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.wire import baygo_pb2
 
 _DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQfd"}
-# As Python objects, facts and arrays take many times the room that they take on the wire.
-_MOST_FACT_BYTES, _MOST_ARRAYS = 32 << 20, 100_000
+# As Python objects, facts take many times the room that they take on the wire.
+_MOST_HEADER_BYTES = 32 << 20
 
 
 def encode_parcel(parcel: Parcel) -> bytes:
@@ -21,14 +22,27 @@ def encode_parcel(parcel: Parcel) -> bytes:
         facts = json.dumps(parcel.facts, separators=(",", ":"), allow_nan=False)
     except ValueError as error:
         raise InvalidParcel("a fact is not finite") from error
-    message = baygo_pb2.Parcel(facts=facts)
     for name, array in parcel.arrays.items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise InvalidParcel(f"{name} is not finite")
-        message.arrays.add(
-            name=name, dtype=array.dtype.str, shape=array.shape, data=array.tobytes()
-        )
-    return zstandard.compress(message.SerializeToString())
+    return lay_out(facts, parcel.arrays)
+
+
+def lay_out(facts: str, arrays: Mapping[str, np.ndarray]) -> bytes:
+    """The arrays follow the header, since protobuf would copy them while it held up all threads."""
+    header = baygo_pb2.Parcel(facts=facts)
+    for name, array in arrays.items():
+        header.arrays.add(name=name, dtype=array.dtype.str, shape=array.shape)
+    head = header.ByteSize().to_bytes(4, "little") + header.SerializeToString()
+    starts = [0, _aligned(len(head))]
+    for array in arrays.values():
+        starts.append(_aligned(starts[-1] + array.nbytes))
+    data = np.zeros(starts[-1], np.uint8)
+    for start, array in zip(
+        starts, (np.frombuffer(head, np.uint8), *arrays.values()), strict=False
+    ):
+        np.ndarray(array.shape, array.dtype, data, start)[...] = array
+    return zstandard.compress(data.data)
 
 
 def decode_parcel(body: bytes, limit: int) -> Parcel:
@@ -36,12 +50,11 @@ def decode_parcel(body: bytes, limit: int) -> Parcel:
     try:
         if not 0 <= zstandard.frame_content_size(body) <= limit:
             raise InvalidParcel(f"its size is not declared, or is over the limit of {limit:,}")
-        message = baygo_pb2.Parcel.FromString(zstandard.decompress(body))
-        if len(message.arrays) > _MOST_ARRAYS:
-            raise InvalidParcel(f"it has over {_MOST_ARRAYS:,} arrays")
-        return Parcel(
-            _facts(message.facts), {tensor.name: _array(tensor) for tensor in message.arrays}
-        )
+        data = zstandard.decompress(body)
+        if (size := int.from_bytes(data[:4], "little")) > _MOST_HEADER_BYTES:
+            raise InvalidParcel(f"its header is over the limit of {_MOST_HEADER_BYTES >> 20} MiB")
+        header = baygo_pb2.Parcel.FromString(data[4 : 4 + size])
+        return Parcel(_facts(header.facts), _arrays(header.arrays, data, 4 + size))
     except InvalidParcel:
         raise
     except (zstandard.ZstdError, DecodeError, ValueError, RecursionError) as error:
@@ -64,8 +77,6 @@ _FACTS = json.JSONDecoder(parse_float=_finite, parse_int=_whole, parse_constant=
 
 
 def _facts(text: str) -> dict[str, object]:
-    if len(text) > _MOST_FACT_BYTES:
-        raise InvalidParcel(f"its facts are over the limit of {_MOST_FACT_BYTES >> 20} MiB")
     facts = _FACTS.decode(text)
     if not isinstance(facts, dict):
         raise InvalidParcel("its facts are not a JSON object")
@@ -75,8 +86,18 @@ def _facts(text: str) -> dict[str, object]:
     return facts
 
 
-def _array(tensor: baygo_pb2.Tensor) -> np.ndarray:
-    dtype, data, shape = _DTYPES.get(tensor.dtype), tensor.data, tuple(tensor.shape)
-    if dtype is None or len(shape) > 32 or prod(shape) * dtype.itemsize != len(data):
-        raise InvalidParcel("an array's type, shape and length do not agree")
-    return np.frombuffer(data, dtype).reshape(shape)
+def _arrays(tensors: Iterable[baygo_pb2.Tensor], data: bytes, start: int) -> dict[str, np.ndarray]:
+    arrays = {}
+    for tensor in tensors:
+        dtype, shape, start = _DTYPES.get(tensor.dtype), tuple(tensor.shape[:33]), _aligned(start)
+        if dtype is None or len(shape) > 32 or prod(shape) * dtype.itemsize > len(data) - start:
+            raise InvalidParcel("an array's type, shape and length do not agree")
+        arrays[tensor.name] = array = np.ndarray(shape, dtype, data, start)
+        start += array.nbytes
+    if _aligned(start) != len(data):
+        raise InvalidParcel("its length is not that of its arrays")
+    return arrays
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % 8

@@ -18,9 +18,8 @@ from peer.protocol.handshake import PROTOCOL, Hello, objection
 from peer.protocol.messages import Heartbeat, Payload, Subscribe, Summary, Unsubscribe
 from peer.sim.simulator import Simulation
 from peer.storage import read_parcel, write_parcel
-from peer.wire import baygo_pb2
 from peer.wire.frames import CHUNK_BYTES, FrameReader, InvalidFrame, cut
-from peer.wire.parcels import decode_parcel, encode_parcel
+from peer.wire.parcels import decode_parcel, encode_parcel, lay_out
 from tests.problems import plan_for, regression_sites
 
 _NUMBERS = [0, -1, 1, 0.5, -0.0, 2, 1e-320, 1e-150, 1e-30, 1e15, 1e38, 1e99, -1e99, 1e154, 1e308]
@@ -78,10 +77,7 @@ def plan_of(rule, folder):
 
 def unchecked(parcel):
     """As `encode_parcel` would give it, were it not to refuse what is bad."""
-    message = baygo_pb2.Parcel(facts=json.dumps(parcel.facts))
-    for name, each in parcel.arrays.items():
-        message.arrays.add(name=name, dtype=each.dtype.str, shape=each.shape, data=each.tobytes())
-    return zstandard.compress(message.SerializeToString())
+    return lay_out(json.dumps(parcel.facts), parcel.arrays)
 
 
 def _damaged_fact(chance, fact):
