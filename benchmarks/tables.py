@@ -117,8 +117,8 @@ def scaling():
             path, names = Path(folder, "table.csv"), [f"x{at}" for at in range(1, features)]
             numbers = ", ".join(f"round(100 * random(), 4) AS {name}" for name in names)
             query = (
-                "SELECT setseed(0); COPY (SELECT *, round(x1 / 50 - x2 / 50 + random(), 4) AS linear, "
-                "random() < 1 / (1 + exp((x2 - x1) / 50)) AS logistic FROM (SELECT "
+                "SELECT setseed(0); COPY (SELECT *, round((x1 - x2) / 50 + random(), 4) AS "
+                "linear, random() < 1 / (1 + exp((x2 - x1) / 50)) AS logistic FROM (SELECT "
                 f"{numbers}, 'level' || (range % 8) AS kind FROM range({rows}))) TO '{path}'"
             )
             # A child inherits its parent's peak memory, so the parent does none of the work.

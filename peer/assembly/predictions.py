@@ -58,7 +58,8 @@ def answer(posterior: Posterior, rows: Rows, level: float, missing: tuple[str, .
     """A row with a level that the model has never seen is left blank: any guess could mislead."""
     if not 0 < level < 1:
         raise BaygoError(f"the level must be between 0 and 1, such as 0.95, not {level:g}")
-    known, notes = np.ones(len(rows), dtype=bool), []
+    known = np.ones(len(rows), dtype=bool)
+    notes: list[str] = []
     while True:
         try:
             with np.errstate(all="ignore"):

@@ -39,7 +39,7 @@ class Header:
 
     def record(self, moments: Moments, found: Expansion, at: np.ndarray) -> Evidence:
         shift = found.gradient + found.curvature @ at
-        values = [moments.values(), [found.misfit], shift, fold(found.curvature)]
+        values = [moments.values(), np.array([found.misfit]), shift, fold(found.curvature)]
         text = json.dumps([self.layout.to_json(), self.classes, self.basis])
         return Evidence(text, np.concatenate(values))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil, floor, isfinite, log10
+from math import ceil, floor, isfinite, log10, nan
 
 import numpy as np
 
@@ -85,7 +85,7 @@ def line_chart(
 def interval_chart(title: str, sites: Mapping[str, Estimate], band: Estimate | None) -> Markup:
     """Each site's 95% interval, over the network's. Wild ones run off the edge."""
     intervals = {name: each.interval() for name, each in sites.items()}
-    whole = band.interval() if band else ()
+    whole = band.interval() if band else (nan, nan)
     tame = _tame([(sites[name].mean, *ends) for name, ends in intervals.items()], band)
     shown = [each for each in (*tame, *whole, *([band.mean] if band else ())) if isfinite(each)]
     ys = _Axis.over(shown or [0], _BOTTOM, _TOP, pad=0.05)

@@ -17,9 +17,11 @@ from tests.tables.splits import assert_matches, reference, share, table
 
 NUMBERS, CLASSES = pooled(regression_sites([60, 60])), table("binary", 200, 1)
 HYPOTHESES = {"fair": {"c0": 0.5, "c1": 0.5}, "bent": {"c0": 0.2, "c1": 0.8}}
-TAGS = set(
-    ["body", "h1", "h2", "p", "b", "ul", "li", "div", "span", "section", "table", "thead", "tbody", "tr", "th", "td", "figure", "figcaption", "svg", "g", "title", "text", "line", "rect", "circle", "path", "polygon", "polyline"]
-)
+TAGS = {
+    *("body", "h1", "h2", "p", "b", "ul", "li", "div", "span", "section", "figure", "figcaption"),
+    *("table", "thead", "tbody", "tr", "th", "td"),
+    *("svg", "g", "title", "text", "line", "rect", "circle", "path", "polygon", "polyline"),
+}
 
 
 def report(folder, *arguments, **settings):
