@@ -54,7 +54,7 @@ def main(folder: Path) -> bool:
     lowest = [re.sub(r">=([\d.]+).*", r"==\1", each) for each in needed]
     checks = {
         "The wheel": lambda: install(folder, wheel),
-        "A git URL": lambda: install(folder, f"git+{ROOT.as_uri()}"),
+        "A git URL": lambda: install(folder, f"git+{folder.as_uri()}/clone"),
         "The lowest versions allowed": lambda: install(folder, wheel, *lowest),
         "aarch64, Python 3.11": lambda: resolve_for_arm(folder, wheel, "3.11"),
         "aarch64, Python 3.13": lambda: resolve_for_arm(folder, wheel, "3.13"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from peer.provision.keys import RENEWAL_DAYS
+from peer.runtime.credentials import REMINDER_DAYS
 
 SCRAPE_SECONDS = 5
 
@@ -88,8 +88,8 @@ def rule_groups() -> list[dict[str, Any]]:
             "warning",
             "5m",
             "min by (job, agent) (baygo_certificate_expiry_timestamp_seconds) - time() "
-            f"< {RENEWAL_DAYS} * 86400",
-            f"The certificate of {_AGENT} has under {RENEWAL_DAYS} days left.",
+            f"< {REMINDER_DAYS} * 86400",
+            f"The certificate of {_AGENT} has under {REMINDER_DAYS} days left.",
             "Renew it with `baygo member add` and deploy again. Under Compose, run down and up.",
         ),
         _alert(

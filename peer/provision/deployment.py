@@ -28,15 +28,15 @@ _TAKEN_NAMES = ("grafana", "keys", "localhost", "operator", "prometheus")
 
 def safe_name(text: str) -> str:
     """For a host, service, volume or unit. It depends on `text` alone, so state stays with it."""
-    if re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", text[:25]) and len(text) < 25:
-        return text if text not in _TAKEN_NAMES else f"{text}-{_digest(text)}"
-    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
-    stem = "-".join(re.findall("[a-z0-9]+", plain))
-    return f"{(stem if stem[:1].isalpha() else f'a{stem}')[:15].rstrip('-')}-{_digest(text)}"
-
-
-def _digest(text: str) -> str:
-    return sha256(text.encode()).hexdigest()[:8]
+    # A host that begins with a digit may pass for an address; Compose keeps x- for extensions.
+    beginning = "(?!x-)[a-z]"
+    is_plain = len(text) < 25 and re.fullmatch(f"{beginning}[a-z0-9]*(-[a-z0-9]+)*", text)
+    if is_plain and text not in _TAKEN_NAMES:
+        return text
+    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
+    stem = "-".join(re.findall("[a-z0-9]+", letters))
+    stem = stem if re.match(beginning, f"{stem}-") else f"a{stem}"
+    return f"{stem[:15].rstrip('-')}-{sha256(text.encode()).hexdigest()[:8]}"
 
 
 @dataclass(frozen=True)

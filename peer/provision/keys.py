@@ -7,11 +7,15 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from peer.errors import BaygoError
-from peer.runtime.credentials import Authority, Credentials, Identity, Role, authority_files
+from peer.runtime.credentials import (
+    REMINDER_DAYS,
+    Authority,
+    Credentials,
+    Identity,
+    Role,
+    authority_files,
+)
 from peer.storage import write_atomically
-
-# Also when the alert on a certificate fires, so that starting again cures the alert.
-RENEWAL_DAYS = 30
 
 
 def holders(members: Iterable[str]) -> dict[str, Identity]:
@@ -45,4 +49,4 @@ def _will_last(folder: Path, identity: Identity, authority: bytes) -> bool:
     except BaygoError:
         return False
     left = held.expires - datetime.now(UTC)
-    return held.authority == authority and left > timedelta(days=RENEWAL_DAYS)
+    return held.authority == authority and left > timedelta(days=REMINDER_DAYS)

@@ -17,11 +17,11 @@ from peer.runtime.credentials import Authority, Credentials, Identity, Role
 KINDS = ["compose", "systemd", "kubernetes"]
 
 
-@given(st.lists(st.text(min_size=1, max_size=64) | st.text("aA-1_ ", min_size=1), unique=True))
+@given(st.lists(st.text(min_size=1, max_size=64) | st.text("axX-1_ ", min_size=1), unique=True))
 def test_safe_names_are_distinct_host_names(ids):
     names = [safe_name(each) for each in ids]
     assert len(set(names)) == len(ids)
-    assert all(re.fullmatch(r"[a-z]([a-z0-9-]{0,22}[a-z0-9])?", name) for name in names)
+    assert all(re.fullmatch(r"(?!x-)[a-z]([a-z0-9-]{0,22}[a-z0-9])?", name) for name in names)
 
 
 @given(st.text(st.characters(exclude_categories=["C", "Zl", "Zp"])))
