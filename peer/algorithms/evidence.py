@@ -144,7 +144,7 @@ class EvidenceRule:
 
     def standing(self) -> Standing:
         own, fit, held = self._own, self._fit, len(self._guard.waiting)
-        notes = fit.notes if fit else ()
+        notes = (fit.notes if fit else ()) + self._guard.notes
         if own and own.counter == TOMBSTONE:
             notes += (f"{self._me} has withdrawn or been removed, and its rows are not used",)
         elif own and not self._may_speak():

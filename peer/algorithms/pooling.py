@@ -18,6 +18,11 @@ from peer.seeds import generator
 
 B = TypeVar("B", bound=Belief)
 
+_CAVEAT = (
+    "the paper's update counts the same rows again each round, so its intervals are too narrow; "
+    "the algorithm baygo gives the pooled posterior",
+)
+
 
 class UpdatingModel(Protocol[B]):
     @property
@@ -109,9 +114,8 @@ class UniformPooling(Generic[B]):
         return not round.reachable
 
     def standing(self) -> Standing:
-        return Standing(
-            self._model.rows, self._reach.missing, estimates=self.posterior().estimates()
-        )
+        estimates = self.posterior().estimates()
+        return Standing(self._model.rows, self._reach.missing, estimates=estimates, notes=_CAVEAT)
 
     def posterior(self) -> Posterior:
         return self._model.posterior(self._pooled)

@@ -16,7 +16,17 @@ class SmallCellGuard:
         self.waiting = rows
         self.released = 0
         self._min_rows = min_rows
+        self._rare_in: set[str] = set()
         self._seen: Counter[tuple[str, str]] = Counter()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(
+            f"rows are left out wherever a level of {name} has fewer than {self._min_rows} at a "
+            "site, since a record would give them away; --min-rows 1 uses them"
+            for name in sorted(self._rare_in)
+            if len(self.waiting)
+        )
 
     def add(self, rows: Rows) -> None:
         self.waiting = concatenate([self.waiting, rows])
@@ -41,13 +51,18 @@ class SmallCellGuard:
         return rows
 
     def _in_common_levels(self) -> np.ndarray:
-        allowed, before = np.ones(len(self.waiting), dtype=bool), None
+        allowed = np.ones(len(self.waiting), dtype=bool)
         # Holding back one column's rare level can make a level of another column rare.
-        while before != (before := int(allowed.sum())):
+        while True:
+            before = allowed.sum()
             for name, column in _categorical(self.waiting).items():
                 seen = [self._seen[name, level.casefold()] for level in column.levels]
-                allowed &= (column[allowed].counts() + seen >= self._min_rows)[column.codes]
-        return allowed
+                common = (column[allowed].counts() + seen >= self._min_rows)[column.codes]
+                if (allowed & ~common).any():
+                    self._rare_in.add(name)
+                allowed &= common
+            if allowed.sum() == before:
+                return allowed
 
 
 def _categorical(rows: Rows) -> dict[str, Labels]:

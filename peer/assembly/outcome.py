@@ -12,6 +12,11 @@ from peer.assembly.reports import AgentReport, Ending, coefficients_of, finite, 
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Posterior
 
+_WHY_MISSING = {
+    "alone": " Going alone shares nothing, so it is never complete.",
+    "baygo-paper": " The paper's rule can pass a neighbour over for good.",
+}
+
 # Called now and then during a run with the seconds so far and the latest reports.
 Watcher = Callable[[float, Mapping[str, AgentReport]], None]
 
@@ -49,7 +54,12 @@ class Outcome:
     @property
     def notes(self) -> list[str]:
         told = (note for agent in self.agents.values() for note in agent.report.notes)
-        return list(dict.fromkeys([*self.plan.notes, *told]))
+        tested = len(self.plan.test or ())
+        scored = min(
+            (each.test.get("rows", tested) for each in self.agents.values()), default=tested
+        )
+        unscored = f"{tested - scored:,.0f} test rows have a level that was never learned from, and are not scored"
+        return list(dict.fromkeys([*self.plan.notes, *told, *[unscored] * (scored < tested)]))
 
     def shortfall(self) -> str | None:
         """Why the result is not complete, as a sentence."""
@@ -62,7 +72,8 @@ class Outcome:
         }.get(self.ending, "The run came to rest")
         if missing := self.missing:
             more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
-            return f"{cause} with {', '.join(missing[:20])}{more} missing at some agents."
+            why = _WHY_MISSING.get(self.plan.network.algorithm, "")
+            return f"{cause} with {', '.join(missing[:20])}{more} missing at some agents.{why}"
         return f"{cause} before the agents had settled."
 
     def as_json(self) -> dict[str, Any]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from peer.assembly.catalogue import family_of
 from peer.assembly.membership import with_members
+from peer.assembly.small import read_hypotheses
 from peer.config.network import Network
+from peer.config.unused import unused_settings
 from peer.data.columns import Columns
 from peer.data.rows import Column, Labels, Rows, Site, concatenate, merge_levels
 from peer.data.sources import Dataset, load, read_rows
@@ -33,14 +35,33 @@ def plan_network(network: Network, tables: Any = None, test: Any = None) -> Plan
     """Reads every site's rows. `tables` and `test`, in memory, stand in for the files."""
     dataset, network, notes = _load(network, tables, only=None)
     sites = {site.id: site for site in dataset.sites if site.id not in network.removed}
+    _check_sharing(network, sites, tables is not None)
     if network.members and (strangers := sorted(sites.keys() - network.members.keys())):
         raise BaygoError(f"the data has rows for {strangers[0]}, which is not a member")
+    notes += [
+        f"{name} has no data, and only relays." for name in network.members if name not in sites
+    ]
+    notes += unused_settings(network)
     sites = {
         name: sites.get(name) or _empty_site(name, network) for name in network.members or sites
     }
     if network.algorithm == "centralised":
+        with_members(network, list(sites))  # a wrong graph is refused all the same
         sites, network = _pooled(list(sites.values())), network.changed(members={}, graph=None)
     return _finish(network, list(sites), sites, _test_rows(network, dataset, test, notes), notes)
+
+
+def _check_sharing(network: Network, sites: Mapping[str, Site], in_memory: bool) -> None:
+    shared = bool(network.data) or in_memory
+    if not shared and (network.agents or network.site or network.split != "iid"):
+        raise BaygoError("each member has its own data, so there is none for agents, site or split")
+    if network.split != "iid" and len(sites) == 1 and network.agents is None:
+        raise BaygoError(f"--split {network.split} needs --agents, to say how many share the rows")
+    listed = len(network.members) + len(network.removed)
+    if isinstance(network.agents, int) and network.members and network.agents > listed:
+        raise BaygoError(
+            f"the file lists {listed} members, so there cannot be {network.agents} agents"
+        )
 
 
 def plan_agent(network: Network, agent: str, table: Any = None) -> Plan:
@@ -88,6 +109,7 @@ def with_columns(network: Network, columns: Columns) -> Network:
 def _finish(
     network: Network, ids: list[str], sites: dict[str, Site], test: Rows | None, notes: list[str]
 ) -> Plan:
+    network.check_belonging(network.algorithm)
     if network.until_accuracy is not None and not (test and isinstance(test.target, Labels)):
         raise BaygoError("--until-accuracy needs a categorical target, and rows under --test")
     if not network.keeps_evidence:
@@ -104,7 +126,11 @@ def _load(network: Network, tables: Any, only: str | None) -> tuple[Dataset, Net
     # A file that is followed may end in half a line.
     growing = network.follow and only is not None
     columns = replace(columns_of(network), growing=growing)
-    if network.model == "logistic":
+    if isinstance(network.hypotheses, Path):
+        network = network.changed(hypotheses=read_hypotheses(network.hypotheses))
+    keys = {key.casefold() for each in (network.hypotheses or {}).values() for key in each}
+    # Hypotheses without an intercept give the probabilities of classes.
+    if network.model == "logistic" or (keys and "intercept" not in keys and not network.noise):
         columns = _with_categorical_target(columns)
     dataset = _read(network, columns, tables, only)
     notes = list(dataset.notes)

@@ -30,8 +30,6 @@ _PAPER_NOISE, _PAPER_PRIOR_VARIANCE, _PAPER_ROUNDS = 1.0, 0.5, 100
 
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
-    if isinstance(network.hypotheses, Path):
-        network = network.changed(hypotheses=_read_hypotheses(network.hypotheses))
     if (network.model == "discrete") != bool(network.hypotheses):
         raise BaygoError("--model discrete and --hypotheses, a table with one a row, go together")
     if network.algorithm != "baygo":
@@ -130,7 +128,7 @@ def _hypotheses(network: Network, rows: Rows) -> Hypotheses:
     return Hypotheses.about(rows, network.hypotheses, network.noise)
 
 
-def _read_hypotheses(path: Path) -> dict[str, dict[str, float]]:
+def read_hypotheses(path: Path) -> dict[str, dict[str, float]]:
     from peer.data.sources import number, read_text_table
 
     hypotheses: dict[str, dict[str, float]] = {}

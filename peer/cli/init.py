@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from peer.cli.options import json_option, network_from, network_options
+from peer.cli.options import SectionedCommand, json_option, network_from, network_options
 from peer.config.files import FILE_NAME
 from peer.errors import BaygoError
 
 
-@click.command("init")
+@click.command("init", cls=SectionedCommand)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("data", nargs=-1)
 @click.option(
@@ -34,6 +34,8 @@ def command(
     if odd := [each for each in addresses if "=" not in each]:
         raise BaygoError(f"--address takes ID=HOST:PORT, not {odd[0]!r}")
     given = {name: address for name, _, address in (each.rpartition("=") for each in addresses)}
+    if len(given) < len(addresses):
+        raise BaygoError("--address names a member twice")
     with reading_bar():
         network, notes = create(network_from(data, options), folder, given)
     for note in notes:

@@ -64,6 +64,10 @@ def conclude(outcome: Outcome, network: Network, as_json: bool, with_agents: boo
     from peer.assembly.reports import Ending
     from peer.report.terminal import console, print_outcome
 
+    if outcome.complete and not any(agent.report.rows for agent in outcome.agents.values()):
+        raise BaygoError(
+            f"no rows were used: no site has min_rows = {network.min_rows} usable rows"
+        )
     if as_json:
         click.echo(json.dumps(outcome.as_json()))
     else:
@@ -79,7 +83,3 @@ def conclude(outcome: Outcome, network: Network, as_json: bool, with_agents: boo
         if not asked:
             raise BaygoError(shortfall)
         click.echo(shortfall, err=True)
-    elif not any(agent.posterior for agent in outcome.agents.values()):
-        raise BaygoError(
-            f"no rows were used: no site has min_rows = {network.min_rows} usable rows"
-        )

@@ -8,13 +8,39 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 
 from peer.config.files import from_options, is_network_file, read_network
-from peer.config.network import Network
+from peer.config.heterogeneous import HeterogeneousSettings
+from peer.config.network import DataSettings, LearningSettings, Network, RunSettings
+from peer.config.neural import NeuralSettings
 from peer.errors import BaygoError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 insecure_option = click.option("--insecure", is_flag=True, default=None, help="Use plaintext.")
+
+
+_SECTIONS = {
+    "Data": DataSettings,
+    "Learning": LearningSettings,
+    "Running": RunSettings,
+    "Neural models": NeuralSettings,
+    "Sites that differ": HeterogeneousSettings,
+}
+
+
+class SectionedCommand(click.Command):
+    """Lists its many options under the sections of the settings that they come from."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        records = {each.name: each.get_help_record(ctx) for each in options}
+        sections = {
+            title: [records.pop(key) for key in settings.model_fields if key in records]
+            for title, settings in _SECTIONS.items()
+        }
+        for title, listed in {"Options": list(records.values()), **sections}.items():
+            with formatter.section(title):
+                formatter.write_dl([record for record in listed if record])
 
 
 def network_options(only: Collection[str] | None = None) -> Callable[[F], F]:
@@ -27,13 +53,14 @@ def network_options(only: Collection[str] | None = None) -> Callable[[F], F]:
             flag, kinds = key.replace("_", "-"), _leaves(field.annotation)
             text = field.description
             if field.default not in (None, False, ()) and not field.default_factory:
-                text += f" Default: {field.default}."
+                listed = field.default if isinstance(field.default, tuple) else [field.default]
+                text += f" Default: {','.join(map(str, listed))}."
             if bool in kinds:
                 names = f"--{flag}" if field.default is False else f"--{flag}/--no-{flag}"
                 function = click.option(names, key, is_flag=True, default=None, help=text)(function)
                 continue
-            if choices := [kind for kind in kinds if isinstance(kind, str) and len(kind) > 1]:
-                text += f" One of: {', '.join(choices)}."
+            if all(isinstance(kind, str) for kind in kinds):
+                text += f" One of: {', '.join(kinds)}."
             metavar = "N" if kinds[0] in (int, float) else "TEXT"
             function = click.option(f"--{flag}", key, metavar=metavar, help=text)(function)
         return function

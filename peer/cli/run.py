@@ -3,10 +3,10 @@ from typing import Any
 import click
 
 from peer.cli.learning import conclude, in_processes, learn
-from peer.cli.options import json_option, network_from, network_options
+from peer.cli.options import SectionedCommand, json_option, network_from, network_options
 
 
-@click.command("run")
+@click.command("run", cls=SectionedCommand)
 @click.argument("data", nargs=-1, required=True)
 @network_options()
 @json_option

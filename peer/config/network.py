@@ -31,9 +31,14 @@ def _model(model: str) -> str:
 
 
 def _count_or_names(value: Any) -> Any:
-    if not isinstance(value, str):
+    if isinstance(value, list | tuple):
         return value
-    return int(value) if value.strip().lstrip("-").isdecimal() else value.split(",")
+    text = str(value).strip()
+    if text.lstrip("-").isdecimal():
+        return int(text)
+    if not isinstance(value, str) or text.replace(".", "", 1).isdecimal():
+        raise ValueError(f"give a whole number or a list of ids, not {value!r}")
+    return [name.strip() for name in text.split(",")]
 
 
 class DataSettings(Section):
@@ -57,8 +62,12 @@ class DataSettings(Section):
     min_rows: int = Field(
         3, ge=1, description="The fewest rows of a site, an update or a level that are used."
     )
-    follow: bool = Field(False, description="Agents go on reading what is added to their files.")
-    feed: float = Field(0, ge=0, le=1e5, description="Rows a second for agents on demo data.")
+    follow: bool = Field(
+        False, description="Lasting agents go on reading their files as they grow."
+    )
+    feed: float = Field(
+        0, ge=0, le=1e5, description="Rows a second for lasting agents on demo data."
+    )
     half_life: float | None = Field(
         None, ge=1, description="Forget: a row counts half after this many more at its site."
     )

@@ -17,8 +17,9 @@ from peer.models.evidence import Evidence, Fit, Groups
 from peer.models.moments import fading, row_weights
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
 
-# An outcome that a hypothesis rules out counts as this unlikely, which keeps beliefs finite.
-_IMPOSSIBLE = 1e-300
+# The log-likelihood of an outcome that a hypothesis rules out. It keeps beliefs finite, and no
+# number of possible outcomes adds up to it.
+_IMPOSSIBLE = -1e18
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,24 @@ class Hypotheses:
             if (positions < 0).any():
                 level = rows.target.levels[rows.target.codes[positions < 0][0]]
                 raise BaygoError(f"no hypothesis gives a probability for the outcome {level!r}")
-            return np.log(np.maximum(self.table.T[positions], _IMPOSSIBLE))
+            impossible = np.full_like(self.table, _IMPOSSIBLE)
+            return np.log(self.table, out=impossible, where=self.table > 0).T[positions]
         assert rows.target is not None and self.noise is not None
         residuals: np.ndarray = (rows.target[:, None] - self.means(rows)) / self.noise
         return -(residuals**2) / 2
+
+
+@dataclass(frozen=True)
+class _PointMasses(Estimate):
+    """An interval runs between values that hypotheses state, so it holds at least its level."""
+
+    values: tuple[float, ...] = ()
+    weights: tuple[float, ...] = ()
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        shares = (1 - level) / 2, (1 + level) / 2
+        low, high = np.quantile(self.values, shares, weights=self.weights, method="inverted_cdf")
+        return float(low), float(high)
 
 
 @dataclass(frozen=True)
@@ -102,7 +117,13 @@ class DiscretePosterior:
         names = columns if self.hypotheses.noise is None else ("intercept", *columns)
         means = self.belief.probabilities @ table
         sds = np.sqrt(self.belief.probabilities @ (table - means) ** 2)
-        return dict(zip(names, map(Estimate, means.tolist(), sds.tolist()), strict=True))
+        weights = tuple(self.belief.probabilities.tolist())
+        return {
+            name: _PointMasses(mean, sd, values=tuple(values), weights=weights)
+            for name, mean, sd, values in zip(
+                names, means.tolist(), sds.tolist(), table.T.tolist(), strict=True
+            )
+        }
 
     def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
         weights, noise = self.belief.probabilities, self.hypotheses.noise
@@ -177,7 +198,9 @@ class Discrete:
         total = groups["log-likelihoods"][:, 1:].sum(axis=0)
         posterior = self.posterior(Categorical.normalised(total))
         best = float(posterior.belief.probabilities.max())
-        return Fit(posterior, posterior, {"best_hypothesis_probability": best})
+        refuted = self._hypotheses.noise is None and total.max() <= _IMPOSSIBLE / 2
+        notes = ("the data rule out every hypothesis, so the result means nothing",) * bool(refuted)
+        return Fit(posterior, posterior, {"best_hypothesis_probability": best}, notes)
 
     def prior(self) -> Categorical:
         return Categorical.normalised(np.zeros(len(self._hypotheses.names)))

@@ -17,8 +17,8 @@ from peer.models.evidence import Evidence, Fit, Groups
 from peer.models.moments import Moments, check_values, merge
 from peer.models.posterior import Estimate, Numbers
 
-# The prior on each standardised slope is worth this many rows. It only keeps things finite while
-# there are fewer rows than coefficients.
+# While there are fewer rows than coefficients, a prior worth this many rows on each standardised
+# slope keeps things finite. It then goes, since it would bias features that are nearly collinear.
 PRIOR_ROWS = 1e-9
 
 
@@ -102,10 +102,11 @@ class Linear:
             to_own_units[0, 1:] = -design.centre
             prior = to_own_units.T @ to_own_units * self._noise**2 / self._prior_variance
         else:
-            prior = np.diag(np.append(0, PRIOR_ROWS * moments.scale[design.kept] ** 2))
+            worth = PRIOR_ROWS if moments.rows < len(shift) else 0.0
+            prior = np.diag(np.append(0, worth * moments.scale[design.kept] ** 2))
         unit = Gaussian.from_natural(precision + prior, shift)
         variance, freedom = self._noise_of(moments, precision[1:, 1:], shift[1:], unit.mean[1:])
-        if freedom <= 2:
+        if freedom <= 0:
             notes += (f"{moments.rows} rows are too few to estimate {len(shift)} coefficients",)
         coefficients = Coefficients(design, Gaussian(unit.mean, unit.covariance * variance))
         posterior = LinearPosterior(coefficients, variance, freedom)

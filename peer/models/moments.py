@@ -13,7 +13,8 @@ from peer.data.rows import Rows
 from peer.models.design import Design, Layout, blocks
 
 # A term is collinear when the terms before it leave less than this share of its variance.
-_COLLINEAR = 1e-11
+# Rounding error in the cross-products is about a hundredth of it.
+_COLLINEAR = 1e-13
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Moments:
             collinear = _collinear(self.scatter[kept][:, kept]) if self.rows > len(kept) else []
             notes += [
                 f"{self.layout.terms[position]} is collinear with the columns before it, and is "
-                "left out"
+                "left out; if it truly differs from them, centre it or give the difference"
                 for position in kept[collinear]
             ]
             kept = np.delete(kept, collinear) if collinear else kept
@@ -142,15 +143,16 @@ def _centre(matrix: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nda
 def _collinear(scatter: np.ndarray) -> list[int]:
     sd = np.sqrt(scatter.diagonal())
     residual = scatter / sd / sd[:, None]
-    try:
-        if (np.linalg.cholesky(residual).diagonal() ** 2 > _COLLINEAR).all():
-            return []
-    except np.linalg.LinAlgError:
-        pass
-    collinear = []
+    if np.linalg.eigvalsh(residual).min(initial=1) > _COLLINEAR:
+        return []
+    # Each row makes a term's residual from the terms. Rounding error grows with its length, as
+    # for a duration beside the two timestamps that it is the difference of.
+    recipes, collinear = np.eye(len(residual)), []
     for term in range(len(residual)):
-        if residual[term, term] <= _COLLINEAR:
+        if residual[term, term] <= _COLLINEAR * recipes[term] @ recipes[term]:
             collinear.append(term)
         else:
-            residual -= np.outer(residual[term], residual[term] / residual[term, term])
+            shares = residual[term] / residual[term, term]
+            recipes -= np.outer(shares, recipes[term])
+            residual -= np.outer(shares, residual[term])
     return collinear

@@ -52,11 +52,11 @@ def size(count: float) -> str:
     return f"{count:.2f} GB"
 
 
-def figure(value: float, scale: float = 0.0) -> str:
+def figure(value: float | None, scale: float = 0.0) -> str:
     """With four digits, or as many as an uncertainty of `scale` makes meaningful."""
-    if not isfinite(value):
-        return "-" if isnan(value) else f"{value}"
-    if value and isfinite(scale) and 0 < scale < abs(value) / 100:
+    if value is None or isnan(value):
+        return "-"
+    if isfinite(value) and 0 < scale < abs(value) / 100:
         return f"{value:.{min(floor(log10(abs(value) / scale)) + 3, 10)}g}"
     return f"{value:.4g}"
 
@@ -65,7 +65,8 @@ def plus_minus(estimate: Estimate | None) -> str:
     """The mean, and half the width of the 95% interval."""
     if estimate is None:
         return "-"
-    reach = estimate.interval()[1] - estimate.mean
+    low, high = estimate.interval()
+    reach = (high - low) / 2
     return f"{estimate.mean:.4g}" + ("" if isnan(reach) else f" ± {reach:.2g}")
 
 
@@ -108,9 +109,9 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
         out.print(printable(f"Note: {note}."), soft_wrap=True)
     rows = sum(each.report.rows for each in agents)
     state = "Complete" if outcome.complete else "Not complete"
-    out.print(
-        f"{state}: {rows:,} rows at {len(agents)} agents, {outcome.seconds:.2f} s, {size(outcome.bytes)} sent."
-    )
+    who = "1 agent" if len(agents) == 1 else f"{len(agents):,} agents"
+    cost = f"{outcome.seconds:.2f} s, {size(outcome.bytes)} sent"
+    out.print(f"{state}: {rows:,} rows at {who}, {cost}.")
 
 
 def _agents_table(outcome: Outcome) -> Table:
@@ -125,10 +126,7 @@ def _agents_table(outcome: Outcome) -> Table:
         [
             *(each.report.id, f"{each.report.rows:,}", each.report.rounds, size(each.report.bytes)),
             *(plus_minus(known.get(name)) for name in names),
-            *(
-                figure(each.test.get(name) or 0.0) if each.test.get(name) is not None else "-"
-                for name in scores
-            ),
+            *(figure(each.test.get(name)) for name in scores),
         ]
         for each, known in zip(shown, estimates, strict=True)
     ]

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+from peer.assembly.plan import plan_network
+from peer.config.files import from_options
 from peer.data.rows import Rows
 from peer.protocol.messages import Heartbeat, Subscribe
 from peer.sim.simulator import Faults, Simulation
@@ -204,3 +206,40 @@ def test_a_quiet_neighbour_beside_busy_ones_is_heard():
     # Passed over for 2 x degree rounds, and then behind at most the others that are as overdue.
     assert rounds_until_the_quiet_leaf_is_followed(fair=True) < 3 * 4
     assert rounds_until_the_quiet_leaf_is_followed(fair=False) is None
+
+
+@pytest.mark.parametrize("span", [3e5, 3e6, 3e7])
+def test_nearly_collinear_features_are_not_shrunk(span):
+    """Two timestamps, of which only the difference matters."""
+    random = np.random.default_rng(0)
+    start, duration = 1.7e9 + random.uniform(0, span, 200), random.uniform(0, 60, 200)
+    rows = pd.DataFrame({"start": start, "end": start + duration})
+    rows["y"] = 0.25 * duration + random.normal(size=200)
+    rows["duration"] = duration
+    estimates = simulate({"a": rows[:90], "b": rows[90:]}).agents["a"].posterior.estimates()
+    assert "duration" not in estimates
+    found = estimates["end"]
+
+    expected = sm.OLS(rows.y, sm.add_constant(np.column_stack([duration, start - 1.7e9]))).fit()
+    assert found.mean == pytest.approx(expected.params.iloc[1], abs=0.05 * expected.bse.iloc[1])
+    assert found.scale == pytest.approx(expected.bse.iloc[1], rel=0.02)
+
+
+def test_discrete_intervals_stay_among_the_hypotheses_and_refutation_is_told():
+    coins = {"fair": {"0": 0.5, "1": 0.5}, "loaded": {"0": 0, "1": 1}}
+    heads = simulate({"a": {"y": [1, 1, 1, 1]}}, hypotheses=coins).agents["a"].posterior
+    assert heads.estimates()["1"].interval() == (0.5, 1)
+
+    coins["fair"] = {"0": 1, "1": 0}
+    refuted = simulate({"a": {"y": [1, 1, 1]}, "b": {"y": [0, 0, 0, 0]}}, hypotheses=coins)
+    assert any("rule out every hypothesis" in note for note in refuted.notes)
+
+
+def test_what_is_not_used_is_told():
+    sites = regression_sites([10, 10], width=1)
+    for site in sites.values():
+        site["kind"] = ["a"] * 5 + ["b"] * 4 + ["rare"]
+    network = from_options({"target": "y", "delta": 0.9})
+    notes = " ".join(Simulation(plan_network(network, sites, test=sites["s0"])).run().notes)
+    for told in ("--delta has no effect", "a level of kind has fewer than 3", "1 test rows have"):
+        assert told in notes
