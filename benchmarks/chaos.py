@@ -17,6 +17,8 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
+import psutil
+
 from benchmarks.hosts import Hosts, isolate
 from peer.assembly.plan import plan_network
 from peer.errors import BaygoError
@@ -51,7 +53,7 @@ class Striker:
     """Strikes every agent but the healthy ones, two at a time."""
 
     def __init__(self, fleet, kills, longest_freeze):
-        self.done, self.returns = Counter(), []
+        self.done, self.returns, self.costs = Counter(), [], []
         self._fleet, self._chance, self._longest_freeze = fleet, Random(0), longest_freeze
         self._todo = self._chance.sample(
             ["kill", "freeze"], STRIKES, counts=[kills, STRIKES - kills]
@@ -95,6 +97,7 @@ class Striker:
             name,
         )
         self.returns.append(time.monotonic() - started)
+        self.costs.append(sum(psutil.Process(self._fleet.processes[name].pid).cpu_times()[:2]))
 
     def __str__(self):
         return ", ".join(f"{number} {kind}" for kind, number in self.done.most_common())
@@ -185,6 +188,7 @@ async def linear():
             tell(part, "faults", striker)
             returns = f"median {median(striker.returns):.2f} s, longest {slowest:.2f} s"
             tell(part, "from restart until linked and answering", returns, slowest < 2)
+            tell(part, "CPU time of a restart", f"at most {max(striker.costs):.2f} s")
             await judge(part, feeder)
 
             await feeder.during(fill_disk(fleet, "s2"))

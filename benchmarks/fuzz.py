@@ -1,4 +1,4 @@
-"""Fuzzes the decoders and every rule: python -m benchmarks.fuzz [CPU_SECONDS [TARGET...]]."""
+"""Fuzzes the decoders and every rule: python -m benchmarks.fuzz [SECONDS [TARGET...]]."""
 
 import sys
 import tempfile
@@ -13,33 +13,31 @@ from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule
 
 def main(seconds, names):
     targets = {"decoders": fuzz_decoders} | {rule: partial(fuzz_rule, rule) for rule in RULES}
-    names = names or list(targets)
-    shares = {name: 4 if name == "decoders" else 1 for name in names}
-    failures = {}
-    print("| Target | Runs | Damaged messages | Rejected | Failures |")
-    print("| --- | --- | --- | --- | --- |")
+    counts = {name: Counter() for name in names or targets}
+    ends_at, places = time.monotonic() + seconds, set()
     with tempfile.TemporaryDirectory() as folder:
-        for name in names:
-            counts, ends_at = Counter(), None
-            while ends_at is None or time.process_time() < ends_at:
-                try:
-                    counts += targets[name](counts["runs"], Path(folder))
-                except Exception as error:
-                    counts["failures"] += 1
-                    frames = traceback.extract_tb(error.__traceback__)
-                    ours = [each for each in frames if "site-packages" not in each.filename][-2:]
-                    place = " > ".join(f"{Path(f.filename).name}:{f.lineno}" for f in ours)
-                    found = f"{name}, seed {counts['runs']}: {error!r:.200} at {place}"
-                    failures.setdefault((name, place), found)
-                counts["runs"] += 1
-                # The first run pays for imports.
-                share = seconds * shares[name] / sum(shares.values())
-                ends_at = ends_at or time.process_time() + share
-            numbers = (f"{counts[key]:,}" for key in ("runs", "messages", "rejected", "failures"))
-            print(f"| {name} | {' | '.join(numbers)} |", flush=True)
-    for found in failures.values():
-        print("Failure:", found)
-    return bool(failures)
+        while time.monotonic() < ends_at:
+            name = min(counts, key=lambda name: counts[name]["seconds"])
+            count, started = counts[name], time.process_time()
+            try:
+                count.update(targets[name](count["runs"], Path(folder)))
+            except Exception as error:
+                count["failures"] += 1
+                frames = traceback.extract_tb(error.__traceback__)
+                ours = [each for each in frames if "site-packages" not in each.filename][-3:]
+                place = " > ".join(f"{Path(each.filename).name}:{each.lineno}" for each in ours)
+                if (name, place) not in places:
+                    found = f"{name}, seed {count['runs']}: {error!r:.200} at {place}"
+                    print(found, file=sys.stderr)
+                places.add((name, place))
+            count.update(runs=1, seconds=time.process_time() - started)
+    counts["all"] = sum(counts.values(), Counter())
+    print("| Target | CPU s | Runs | Damaged messages | Rejected | Failures |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for name, count in counts.items():
+        keys = "seconds", "runs", "messages", "rejected", "failures"
+        print(f"| {name} | {' | '.join(f'{count[key]:,.0f}' for key in keys)} |")
+    return bool(places)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,8 @@ from peer.wire.baygo_pb2_grpc import add_SiteServicer_to_server
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+LIVE_KEYS = ("members", "removed", "edges", "feed")
+
 
 class Agent:
     """Serves from `async with` until the block is left. `state` is its folder on disk."""
@@ -117,7 +119,7 @@ class Agent:
         if self.id not in network.members:
             raise BaygoError(f"{self.id} is no longer among the members")
         network = with_members(network, list(network.members))
-        live = {key: getattr(network, key) for key in ("members", "removed", "edges", "feed")}
+        live = {key: getattr(network, key) for key in LIVE_KEYS}
         before = rosters(self.network)[self.id]
         self.network = self.intake.network = self.network.changed(**live)
         if (roster := rosters(self.network)[self.id]) != before:

@@ -20,7 +20,7 @@ from peer.errors import BaygoError
 from peer.storage import file_name, write_atomically
 
 VALID_DAYS = 825
-_REMINDER_DAYS = 30
+REMINDER_DAYS = 30
 _AUTHORITY_DAYS = 20 * 365
 # A device without a battery wakes in 1970, and must still be let in.
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
@@ -104,7 +104,7 @@ class Credentials:
         return cls(authority, certificate, key, expires)
 
     def reminder(self, holder: str) -> str | None:
-        if self.expires - datetime.now(UTC) > timedelta(days=_REMINDER_DAYS):
+        if self.expires - datetime.now(UTC) > timedelta(days=REMINDER_DAYS):
             return None
         return (
             f"the certificate of {holder} is valid until {self.expires:%Y-%m-%d}: "

@@ -23,7 +23,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.config.files import read_network
 from peer.config.network import Network
 from peer.errors import BaygoError
-from peer.runtime.agent import Agent
+from peer.runtime.agent import LIVE_KEYS, Agent
 from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.storage import file_name
 from peer.wire.parcels import encode_parcel
@@ -43,7 +43,7 @@ def state_folder(network: Network, path: Path, agent: str) -> Path:
 
 async def watch_file(agent: Agent, path: Path) -> None:
     """Applies each change to the network file. A file with a mistake changes nothing."""
-    seen = None
+    seen, first = None, None
     while True:
         try:
             status = path.stat()
@@ -52,12 +52,26 @@ async def watch_file(agent: Agent, path: Path) -> None:
                 if agent.id in network.removed and network.name == agent.network.name:
                     break
                 agent.update(network)
+                first = first or network
+                if later := _needing_restart(first, network, agent.id):
+                    log.warning("%s takes its new %s only when restarted", agent.id, later)
         except FileNotFoundError:
             pass  # some editors remove a file for a moment while they save it
         except (OSError, BaygoError) as error:
             log.warning("%s keeps its settings: %s", agent.id, error)
         await asyncio.sleep(_RELOAD_SECONDS)
     raise BaygoError(f"{agent.id} has been removed from the network")
+
+
+def _needing_restart(old: Network, new: Network, agent: str) -> str:
+    # `member add` spells out the graph and who shares the rows, and changes neither by that.
+    keys = Network.model_fields.keys() - {*LIVE_KEYS, "graph", "agents"}
+    changed = [key for key in sorted(keys) if getattr(old, key) != getattr(new, key)]
+    was, now = old.members[agent], new.members[agent]
+    changed += [
+        key for key in ("data", "metrics", "state") if getattr(was, key) != getattr(now, key)
+    ]
+    return ", ".join(changed + ["address"] * (was.bind != now.bind))
 
 
 def serve(make: Callable[[], Agent], chore: Chore, stop_signals: tuple[int, ...]) -> None:

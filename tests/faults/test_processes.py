@@ -49,6 +49,8 @@ async def test_members_join_and_leave_a_running_network(tmp_path, tables):
         good = (path := fleet.folder / "network.toml").read_text()
         path.write_text("members = [")
         await until(lambda: "s0 keeps its settings" in fleet.log("s0"))
+        path.write_text("noise = 2\n" + good)
+        await until(lambda: "s0 takes its new noise only when restarted" in fleet.log("s0"))
         path.write_text(good)
 
         assert "Linked s0 and s2" in fleet.member("remove", "s1")

@@ -1,6 +1,11 @@
+from dataclasses import replace
+from random import Random
+
 import pytest
 
+from peer.sim.simulator import Faults, Simulation
 from tests.faults.schedules import TOLERANCES, run_schedule
+from tests.problems import plan_for, regression_sites
 
 # Seeds that the benchmark does not use.
 FIRST = 1_000_000
@@ -15,3 +20,24 @@ def test_every_schedule_of_faults_ends_at_the_pooled_fit(model, streams, count):
         verdict = run_schedule(seed, model, streams)
         assert verdict.complete and verdict.counted_once, seed
         assert verdict.error <= TOLERANCES[model], seed
+
+
+@pytest.mark.parametrize("algorithm", ["baygo-paper", "uniform"])
+def test_lockstep_never_locks_whoever_crashes_or_is_cut_off(algorithm):
+    plan = plan_for(regression_sites([6] * 4), algorithm=algorithm, rounds=12, graph="ring")
+    for seed in range(15):
+        chance = Random(seed)
+        seeded = replace(plan, network=plan.network.changed(seed=seed))
+        simulation = Simulation(seeded, Faults(0.1, 0.1, 0.05))
+        for _ in range(3):
+            simulation.run_until(simulation.now + chance.uniform(0, 1))
+            name, crashes = chance.choice(list(plan.sites)), chance.random() < 0.6
+            if crashes:
+                simulation.crash(name, wipe=chance.random() < 0.5)
+            else:
+                simulation.partition([name])
+            simulation.run_until(simulation.now + 10 ** chance.uniform(-2, 1.1))
+            simulation.start(name) if crashes else simulation.partition(())
+        while any(report.phase != "finished" for report in simulation.reports().values()):
+            assert simulation.now < 200, seed
+            simulation.run_until(simulation.now + 1)
