@@ -67,8 +67,8 @@ class Deployment:
         """What lies in every agent's folder of settings."""
         # Any folder would do: paths inside it are written as relative ones.
         home = Path("/settings")
-        stream = self.network.stream and home / self.network.stream
-        network = self.network.changed(members=members, credentials=credentials, stream=stream)
+        tables = {key: home / path for key, path in _tables(self.network).items()}
+        network = self.network.changed(members=members, credentials=credentials, **tables)
         text = network_text(network, home)
         attached = {name: File(content) for name, content in self.attachments.items()}
         return {FILE_NAME: File(HEADER + text), **attached}
@@ -102,7 +102,7 @@ def prepare(network: Network) -> Deployment:
     notes: tuple[str, ...] = ()
     if network.test or network.until_accuracy:
         notes = ("Deployed agents get no test rows: `baygo predict` asks one about any rows.",)
-    network = network.changed(test=None, until_accuracy=None)
+    network = network.changed(test=None, until_accuracy=None, history=None, out=None)
     own = {name: each.data[0] for name, each in network.members.items() if each.data}
     absent = [name for name, path in own.items() if not os.path.exists(path) and path != "demo"]
     if absent and network.data:
@@ -127,9 +127,8 @@ def prepare(network: Network) -> Deployment:
         },
         data=network.data if generated else (),
         agents=(network.agents or generated) if generated else None,
-        stream=network.stream and Path(_stream_name(network.stream)),
         credentials=None,
-        out=None,
+        **{key: Path(_table_name(key, path)) for key, path in _tables(network).items()},
     )
     # A following member without a file has nothing to follow, and no rows either.
     skipped = {*generated, *(sites if network.follow else ())}
@@ -160,14 +159,18 @@ def _models(network: Network) -> set[str]:
     return needing | ({"mlp"} if network.algorithm == "dif-maml" else set())
 
 
-def _stream_name(path: Path) -> str:
-    return "stream" + "".join(re.findall(r"\.\w+", path.name, re.ASCII)[-2:])
+def _tables(network: Network) -> dict[str, Path]:
+    """Side tables, such as a stream or hypotheses, that the settings name and do not hold."""
+    return {key: path for key, path in network if isinstance(path, Path) and key != "credentials"}
+
+
+def _table_name(key: str, path: Path) -> str:
+    return key + "".join(re.findall(r"\.\w+", path.name, re.ASCII)[-2:])
 
 
 def _attachments(network: Network) -> tuple[dict[str, bytes], list[str]]:
-    attached, notes = {}, []
-    if network.stream:
-        attached[_stream_name(network.stream)] = network.stream.read_bytes()
+    attached = {_table_name(key, path): path.read_bytes() for key, path in _tables(network).items()}
+    notes = []
     for model in sorted(each for each in _models(network) if ":" in each):
         module = model.partition(":")[0]
         if module.isidentifier() and (path := Path(f"{module}.py")).is_file():

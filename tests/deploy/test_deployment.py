@@ -39,6 +39,7 @@ def test_words_that_other_yaml_readers_convert_are_quoted():
         {"agents": 3, "split": "paper"},
         {"agents": 3, "algorithm": "baygo-paper"},
         {"agents": 3, "algorithm": "diffusion"},
+        {"agents": 3, "algorithm": "multitask", "eta": 1},
     ],
 )
 def test_an_agent_plans_the_same_without_the_table(tmp_path, table, init, deploy, options):
@@ -53,6 +54,39 @@ def test_an_agent_plans_the_same_without_the_table(tmp_path, table, init, deploy
         np.testing.assert_array_equal(plan.sites[agent].rows.target, site.rows.target)
         assert plan.network.members[agent].neighbours == whole.network.members[agent].neighbours
     assert (folder / "rows").stat().st_mode & 0o077 == 0
+
+
+def test_a_followed_file_is_mounted_for_its_own_agent_alone(tmp_path, table, deploy):
+    for name in ("a", "b"):
+        table.to_csv(tmp_path / f"{name} $1.csv", index=False)
+    members = 'members.a.data = "a $1.csv"\nmembers.b.data = "b $1.csv"'
+    (tmp_path / "n.toml").write_text(f'target = "y"\nfollow = true\n{members}')
+    folder = deploy("compose", tmp_path / "n.toml")
+    service = yaml.safe_load((folder / "docker-compose.yml").read_text())["services"]["b"]
+    [mount] = [each for each in service["volumes"] if isinstance(each, dict)]
+    assert mount["source"] == str(tmp_path / "b $$1.csv")
+    assert f"--data={mount['target']}" in service["command"]
+    assert read_network(folder / "deploy/network").follow and not (folder / "deploy/rows").exists()
+
+
+def test_a_social_stream_lies_beside_the_network_file(tmp_path, table, init, deploy):
+    table.assign(y=np.where(table["y"] > table["y"].median(), "high", "low")).to_csv(
+        labelled := tmp_path / "labelled.csv", index=False
+    )
+    path = init(data=[str(labelled)], target="y", agents=2, algorithm="social", stream=labelled)
+    folder, content = deploy("compose", path) / "deploy", labelled.read_bytes()
+    labelled.unlink()
+    own = {"data": str(folder / "rows/a1/rows.safetensors")}
+    plan = plan_agent(with_member(read_network(folder / "network"), "a1", own), "a1")
+    assert plan.network.stream.read_bytes() == content
+
+
+def test_a_side_table_travels_though_no_data_is_at_hand(tmp_path, deploy):
+    (tmp_path / "guesses.csv").write_text("name,mean\nlow,0\nhigh,1\n")
+    (tmp_path / "n.toml").write_text('hypotheses = "guesses.csv"\nmembers.a.data = "/d/a.csv"')
+    settings = deploy("systemd", tmp_path / "n.toml") / "a/settings"
+    assert read_network(settings).hypotheses == settings / "hypotheses.csv"
+    assert (settings / "hypotheses.csv").read_text() == (tmp_path / "guesses.csv").read_text()
 
 
 def test_a_module_of_the_users_own_travels_with_the_network(tmp_path, monkeypatch):
