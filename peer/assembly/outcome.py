@@ -53,13 +53,11 @@ class Outcome:
 
     @property
     def notes(self) -> list[str]:
-        told = (note for agent in self.agents.values() for note in agent.report.notes)
-        tested = len(self.plan.test or ())
-        scored = min(
-            (each.test.get("rows", tested) for each in self.agents.values()), default=tested
-        )
-        unscored = f"{tested - scored:,.0f} test rows have a level that was never learned from, and are not scored"
-        return list(dict.fromkeys([*self.plan.notes, *told, *[unscored] * (scored < tested)]))
+        told = [note for agent in self.agents.values() for note in agent.report.notes]
+        scored = [agent.test["rows"] for agent in self.agents.values() if agent.test]
+        if self.plan.test and scored and (unscored := len(self.plan.test) - int(min(scored))):
+            told.append(f"{unscored:,} test rows have a level that is unknown, and are not scored")
+        return list(dict.fromkeys([*self.plan.notes, *told]))
 
     def shortfall(self) -> str | None:
         """Why the result is not complete, as a sentence."""
