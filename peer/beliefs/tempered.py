@@ -57,11 +57,13 @@ class Blocks:
         """The precision of every weight, piece by piece, in arrays that the caller may change."""
         scaled = self._scaled(fisher, gain)
         for (rows, columns), start, at in zip(self.shapes, *self._starts.tolist(), strict=False):
-            by_row, by_column = scaled[at : at + rows], scaled[at + rows : at + rows + columns]
+            # As a matrix product, row x column + 1 x floor takes one pass instead of two.
+            by_row, by_column = np.ones((rows, 2), np.float32), np.empty((2, columns), np.float32)
+            by_row[:, 0] = scaled[at : at + rows]
+            by_column[0], by_column[1] = scaled[at + rows : at + rows + columns], floor
             stride = max(1, PIECE // max(columns, 1))
             for row in range(0, rows if columns else 0, stride):
-                piece = np.einsum("i,j->ij", by_row[row : row + stride], by_column).ravel()
-                piece += np.float32(floor)
+                piece = (by_row[row : row + stride] @ by_column).ravel()
                 yield slice(start + row * columns, start + row * columns + len(piece)), piece
 
     def precision_at(

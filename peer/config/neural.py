@@ -36,13 +36,13 @@ class NeuralSettings(Section):
         1.0, gt=0, le=1, description="baygo-paper: the share of a site's rows drawn for a round."
     )
     tempering: float = Field(
-        300.0,
+        1200.0,
         ge=1,
         le=1e6,
         description="How many times narrower, in variance, a neural posterior is than Laplace's.",
     )
     quantisation: float = Field(
-        0.7,
+        1.0,
         ge=1e-3,
         le=2,
         description="The step, in posterior sd, to which a neural payload rounds the means.",

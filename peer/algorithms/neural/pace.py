@@ -84,7 +84,7 @@ class Pace:
         self._parted_at = dict.fromkeys(neighbours, progress)
 
     def is_due(self) -> bool:
-        """Whether three quarters of the rows around, the own included, have moved on since the last round.
+        """Whether most of the rows around, the own included, have moved on since the last round.
 
         So small sites go at the pace of the large, and a large one waits for nobody. The agent
         whose last round began first always finds this true, so the network cannot lock.

@@ -98,8 +98,9 @@ def _accepted_shape(
             shapes.append(f"for 3 rows it gives shape {tuple(found.shape)}")
         except Exception as error:
             causes.append(_cause(error))
+    cause = (shapes or causes)[0]
     raise BaygoError(
-        f"the model must turn rows of shape {shape} into {outputs} outputs each, but {(shapes or causes)[0]}"
+        f"the model must turn rows of shape {shape} into {outputs} outputs each, but {cause}"
     )
 
 

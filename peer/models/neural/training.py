@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import exp
 
 import numpy as np
 import torch
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.beliefs.tempered import Blocks, Tempered
+from peer.beliefs.tempered import LOG_FISHERS, Blocks, Tempered
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import Architecture, mean_loss
@@ -84,7 +85,7 @@ class Trainer:
         learned = replace(
             belief,
             shift=shift.numpy(force=True),
-            fisher=belief.fisher + renewal * (fisher - belief.fisher),
+            fisher=belief.fisher + renewal * (fisher.clip(max=exp(LOG_FISHERS[1])) - belief.fisher),
             statistics=np.append(network.statistics(), errors),
         )
         try:
@@ -162,7 +163,7 @@ class Trainer:
 
     def _noise(self, belief: Tempered, scaler: Scaler) -> float:
         if self._recipe.noise is not None:
-            return float(self._recipe.noise / scaler.scale[-1]) ** 2
+            return max(float(self._recipe.noise / scaler.scale[-1]) ** 2, _LEAST_NOISE**2)
         fitted, excess = belief.statistics[-2:]
         return float(max(fitted + max(excess, 0), _LEAST_NOISE))
 
@@ -194,4 +195,4 @@ class Trainer:
 def _mean_squares(matrices: list[torch.Tensor]) -> torch.Tensor:
     """Each matrix's row means and then its column means, of the squared entries."""
     squares = (matrix.square() for matrix in matrices)
-    return torch.cat([square.mean(axis) for square in squares for axis in (1, 0)]).nan_to_num_(0)
+    return torch.cat([square.mean(axis) for square in squares for axis in (1, 0)])

@@ -83,7 +83,7 @@ class Variational:
                 deviation = torch.randn_like(sd).mul_(sd)
                 torch.add(mean, deviation, out=network.weights)
                 outputs = network.outputs(scaler.inputs(batch))
-                loss = mean_loss(outputs, scaler.targets(batch), self._noise(scaler)) * rows
+                loss = mean_loss(outputs, scaler.targets(batch), self._noise(scaler)) * self.rows
                 slope = torch.cat([each.view(-1) for each in network.gradients(loss)])
                 by_log_sd = deviation.mul_(slope).addcmul_(sd.square_(), prior_precision).sub_(1)
                 adam.step(

@@ -1,0 +1,32 @@
+"""Each competitor's own virtual environment, made when it is first needed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# p2pfl is GPL-3.0: it runs as a separate program. Its own bounds admit releases that it fails on.
+REQUIREMENTS = {
+    "flower": ["flwr==1.42.0"],
+    "p2pfl": [
+        "p2pfl==0.4.4",
+        "opendp==0.16.0",
+        "pyarrow==20.0.0",
+        "huggingface_hub==0.36.2",
+        "numpy==1.26.4",
+    ],
+}
+TORCH = "torch==2.13.0"
+
+
+def python_of(name):
+    folder, wanted = ROOT / ".venvs" / name, [TORCH, *REQUIREMENTS[name]]
+    python, stamp = folder / "bin" / "python", folder / "installed.txt"
+    if not stamp.exists() or stamp.read_text().split() != wanted:
+        print(f"Installing {name} in {folder}", file=sys.stderr)
+        if not python.exists():
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+        stamp.write_text("\n".join(wanted))
+    return str(python)

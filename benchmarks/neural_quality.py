@@ -1,0 +1,205 @@
+"""How good the default's posterior is, in the simulator: python -m benchmarks.neural_quality PART.
+
+`mnist` runs to the end on four splits, `selection` compares ways to choose a neighbour, and
+`omniglot` and `weather` compare the network with going alone and with central Adam. All but `mnist`
+and `selection` need BAYGO_DATA_DIR.
+"""
+
+import argparse
+import os
+import time
+from itertools import count
+from pathlib import Path
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy as np
+import torch
+from torch import nn
+
+from peer.algorithms.rule import Round
+from peer.assembly.membership import rosters, with_members
+from peer.assembly.neural import architecture_of, build_rule
+from peer.assembly.plan import Plan, plan_network
+from peer.config.files import from_options
+from peer.data.rows import concatenate
+from peer.models.neural.architecture import mean_loss
+from peer.models.scoring import reaches
+from peer.sim.simulator import Simulation
+from peer.wire.parcels import encode_parcel
+
+MNIST = {"data": "mnist", "model": "mlp", "agents": 6, "graph": "complete", "timeout": 3600}
+MNIST_RUNS = {
+    "paper": {"split": "paper"},
+    "dirichlet:0.3": {"split": "dirichlet:0.3"},
+    "dirichlet:0.1": {"split": "dirichlet:0.1"},
+    "ring": {"split": "dirichlet:0.3", "agents": 12, "graph": "ring"},
+}
+WEATHER_FEATURES = (
+    "MinTemp,MaxTemp,Rainfall,WindSpeed9am,WindSpeed3pm,Humidity9am,Humidity3pm,Temp9am,Temp3pm,"
+    "WindDir3pm,RainToday"
+)
+CHARACTERS = 100
+
+
+def run(plan):
+    """The worst agent's scores, and what the run cost."""
+    started, outcome = time.process_time(), Simulation(plan).run()
+    assert outcome.complete, outcome.shortfall()
+    tests = [agent.test for agent in outcome.agents.values()]
+    cells = [
+        f"{100 * min(test['accuracy'] for test in tests):.2f}",
+        *(f"{max(test[name] for test in tests):.3f}" for name in ("nll", "ece")),
+        str(max(agent.report.rounds for agent in outcome.agents.values())),
+        f"{outcome.bytes / 1e6:.0f}",
+        f"{time.process_time() - started:.0f}",
+    ]
+    return " | ".join(cells)
+
+
+def heading(*first):
+    names = [*first, "Accuracy, %", "NLL", "ECE", "Rounds", "MB", "CPU s"]
+    print(f"| {' | '.join(names)} |\n{'| --- ' * len(names)}|")
+
+
+def mnist(asked):
+    heading("Split", "Seed")
+    for name in asked.splits or MNIST_RUNS:
+        for seed in asked.seeds:
+            plan = plan_network(from_options(MNIST | MNIST_RUNS[name] | {"seed": seed}))
+            print(f"| {name} | {seed} | {run(plan)} |", flush=True)
+
+
+def rounds_to_97(plan, choice):
+    """Drives the rules in lockstep, so that an agent can also pool with all its neighbours."""
+    network, random = plan.network, np.random.default_rng(plan.network.seed)
+    places = rosters(network)
+    rules = {name: build_rule(network, plan.sites[name], places[name]) for name in places}
+    published, waiting, sent = {}, list(rules), 0
+    for number in count(1):
+        rounds = {name: Round(number, places[name].neighbours) for name in rules}
+        for name, rule in rules.items():
+            rule.adapt(rounds[name])
+            published[name] = rule.publish() or published[name]
+        for name, rule in rules.items():
+            summaries = {other: published[other].summary for other in places[name].neighbours}
+            rule.survey(rounds[name], summaries)
+            offers = {other: rule.appraise(other, each) for other, each in summaries.items()}
+            worth = {other: each.kl * each.weight for other, each in offers.items() if each}
+            chosen = {
+                "highest score": sorted(worth, key=worth.get)[-1:],
+                "random": random.permutation(list(worth)).tolist()[:1],
+                "all": list(worth),
+            }[choice]
+            payloads = {
+                other: published[other].payload(name, rule.request(other, summaries[other]))
+                for other in chosen
+            }
+            sent += sum(
+                len(encode_parcel(each)) for each in (*payloads.values(), *summaries.values())
+            )
+            rule.combine(
+                rounds[name], {other: rule.read(other, payloads[other]) for other in chosen}
+            )
+        waiting = [
+            name
+            for name in waiting
+            if not (posterior := rules[name].posterior()) or not reaches(posterior, plan.test, 0.97)
+        ]
+        if not waiting or not any(rule.standing().pending for rule in rules.values()):
+            return "never" if waiting else f"{number} ({sent / 1e6:.0f} MB)"
+    return None
+
+
+def selection(asked):
+    choices = ("highest score", "random", "all")
+    print(f"| Split | Seed | {' | '.join(choices)} |\n{'| --- ' * 5}|")
+    for name in asked.splits or ("paper", "dirichlet:0.3"):
+        for seed in asked.seeds:
+            plan = plan_network(from_options(MNIST | MNIST_RUNS[name] | {"seed": seed}))
+            cells = [rounds_to_97(plan, choice) for choice in choices]
+            print(f"| {name} | {seed} | {' | '.join(cells)} |", flush=True)
+
+
+def small_cnn(shape, outputs):
+    def block(before, after):
+        convolution = nn.Conv2d(before, after, 3, stride=2, padding=1)
+        return convolution, nn.BatchNorm2d(after), nn.ReLU()
+
+    layers = *block(1, 16), *block(16, 32), *block(32, 32)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 4 * 4, outputs))
+
+
+def central_adam(plan, steps, rate, decay):
+    """torch's own Adam on the pooled rows, with a cosine schedule; the test accuracy at its best."""
+    rows = concatenate([site.rows for site in plan.sites.values()])
+    architecture = architecture_of(plan.network, next(iter(plan.sites.values())), None)
+    network, encoding = architecture.build(), architecture.encoding
+    scaler, random = encoding.scaled(*encoding.moments(rows)), np.random.default_rng(0)
+    adam = torch.optim.Adam(network.parameters, rate, weight_decay=decay)
+    schedule, best = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps), 0.0
+    for step in range(1, steps + 1):
+        batch = rows[random.choice(len(rows), 128, replace=False)]
+        network.module.train()
+        adam.zero_grad()
+        mean_loss(network.outputs(scaler.inputs(batch)), scaler.targets(batch), 1).backward()
+        adam.step()
+        schedule.step()
+        if step % (steps // 4) == 0:
+            network.module.eval()
+            with torch.no_grad():
+                guesses = network.outputs(scaler.inputs(plan.test)).argmax(1).numpy()
+            best = max(best, np.mean(guesses == scaler.targets(plan.test)))
+    return best
+
+
+def against_baselines(plan, steps, rates, decays):
+    heading("Learner")
+    print(f"| {len(plan.sites)} sites, the worst agent | {run(plan)} |", flush=True)
+    largest = max(plan.sites.values(), key=lambda site: len(site.rows))
+    network = with_members(plan.network.changed(members={}), [largest.id])
+    alone = Plan(network, {largest.id: largest}, plan.test)
+    print(f"| The largest site alone | {run(alone)} |", flush=True)
+    tried = {
+        (rate, decay): central_adam(plan, steps, rate, decay) for rate in rates for decay in decays
+    }
+    rate, decay = best = max(tried, key=tried.get)
+    name = f"Central Adam, best of {len(tried)} (rate {rate}, decay {decay})"
+    print(f"| {name} | {100 * tried[best]:.2f} | | | | | |")
+
+
+def omniglot(asked):
+    with np.load(Path(os.environ["BAYGO_DATA_DIR"]) / "omniglot/omniglot28.npz") as held:
+        images, characters, drawers = held["images"], held["character"], held["drawer"]
+    for seed in asked.seeds:
+        chosen = np.isin(characters, np.random.default_rng(seed).choice(1623, CHARACTERS, False))
+        train, test = (
+            {"image": images[chosen & part], "label": characters[chosen & part]}
+            for part in (drawers <= 15, drawers > 15)
+        )
+        options = {"model": "benchmarks.neural_quality:small_cnn", "target": "label", "seed": seed}
+        options = {**MNIST, **options, "data": (), "categorical": "label", "split": "dirichlet:0.3"}
+        plan = plan_network(from_options(options), [train], test)
+        against_baselines(plan, 600, (0.003, 0.01), (0, 1e-3, 1e-2))
+
+
+def weather(asked):
+    import pandas as pd
+
+    table = pd.read_csv(Path(os.environ["BAYGO_DATA_DIR"]) / "weather/weatherAUS.csv.gz")
+    train, test = table[table.Date < "2017"], table[table.Date >= "2017"].iloc[::5]
+    options = {"model": "mlp", "site": "Location", "target": "RainTomorrow", "timeout": 3600}
+    for seed in asked.seeds:
+        network = from_options(options | {"features": WEATHER_FEATURES, "seed": seed})
+        against_baselines(plan_network(network, [train], test), 4000, (0.001, 0.003), (0, 1e-4))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (mnist, selection, omniglot, weather)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--splits", nargs="+", choices=MNIST_RUNS)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    parts[arguments.part](arguments)

@@ -1,0 +1,93 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from peer.algorithms.neural.quantised import dequantise, pack_sketch, quantise, unpack_sketch
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.beliefs.tempered import Blocks, Tempered
+from peer.wire.parcels import decode_parcel, encode_parcel
+
+STEP = 0.5
+
+
+def belief_of(shapes, spread=1.0, floor=3e3, gain=1e7, seed=0):
+    """Its means lie about `spread` posterior sd from the initial weights."""
+    random, blocks = np.random.default_rng(seed), Blocks.of(shapes)
+    fisher = np.exp(random.uniform(-12, -6, blocks.factors)).astype(np.float32)
+    belief = replace(Tempered.prior(blocks, floor, np.ones(2)), gain=gain, fisher=fisher)
+    return replace(belief, shift=np.float32(spread * sd(belief) * random.normal(size=blocks.size)))
+
+
+def sd(belief):
+    return belief.expanded(np.float32(0)).precision ** -0.5
+
+
+def sent(belief, seed=0):
+    body = encode_parcel(quantise(belief, STEP, np.random.default_rng(seed)))
+    return dequantise(decode_parcel(body, 1 << 30), belief)
+
+
+@given(
+    st.sampled_from([[()], [(7,), (3, 5)], [(40, 3, 3, 3), (1,)], [(130, 300)], [(2, 33_000)]]),
+    st.sampled_from([0, 1, 100]),
+    st.sampled_from([(1e-6, 0.0), (3e3, 1e7), (1e12, 1e15)]),
+)
+def test_means_arrive_within_a_step_and_variances_within_a_tenth(shapes, spread, precision):
+    belief = belief_of(shapes, spread, *precision)
+    found = sent(belief)
+    np.testing.assert_allclose(sd(found), sd(belief), rtol=0.05)
+    assert (np.abs(found.shift - belief.shift) <= 1.06 * STEP * sd(belief)).all()
+    assert np.array_equal(found.statistics, belief.statistics)
+
+
+def test_rounding_has_no_bias():
+    belief, repeats = belief_of([(10, 10)], spread=0.2), 500
+    average = np.mean([sent(belief, seed).shift for seed in range(repeats)], axis=0)
+    # A draw's sd is at most half a step; rounding to the nearest would leave errors of 0.2 sd.
+    assert (np.abs(average - belief.shift) < 4 * STEP / 2 / repeats**0.5 * sd(belief)).all()
+
+
+def test_agreeing_agents_do_not_drift_in_a_thousand_exchanges():
+    pair = [start := belief_of([(6, 9)], spread=3)] * 2
+    for exchange in range(1000):
+        own, other = exchange % 2, 1 - exchange % 2
+        pair[own] = pair[own].pooled(sent(pair[other], exchange), 0.5)
+    assert (np.abs(pair[0].shift - start.shift) < 1.1 * STEP * sd(start)).all()
+    np.testing.assert_allclose(sd(pair[0]), sd(start), rtol=0.05)
+
+
+def test_a_weight_costs_little_more_than_its_entropy():
+    belief = belief_of([(500, 400)])
+    bits = 8 * len(encode_parcel(quantise(belief, STEP, np.random.default_rng(0)))) / 200_000
+    assert bits < np.log2(np.sqrt(2 * np.pi * np.e) / STEP) + 0.35
+
+
+def test_a_sketch_is_small_and_keeps_the_kl():
+    own, other = (belief_of([(500, 400)], seed=seed) for seed in (0, 1))
+    packed = pack_sketch(other.sketch(0, 0), other.floor)
+    assert len(encode_parcel(packed)) < 2500
+    exact = own.expanded(np.float32(0)).kl(other.expanded(np.float32(0)))
+    estimate = own.sketch(0, 0).kl(unpack_sketch(packed, own)) * 200_000 / 1024
+    assert estimate == pytest.approx(exact, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        Parcel({"gain": -1.0}),
+        Parcel({"gain": 1e300}),
+        Parcel({"step": 0.0}),
+        Parcel(arrays={"codes": np.zeros(7, np.uint8)}),
+        Parcel(arrays={"codes": np.full(6, 255, np.uint8)}),
+        Parcel(arrays={"codes": np.full(6, 255, np.uint8), "far": np.full(12, 1e20, np.float32)}),
+        Parcel(arrays={"log_fisher": np.full(7, 30_000, np.int16)}),
+        Parcel(arrays={"statistics": np.array([1, np.nan])}),
+    ],
+)
+def test_a_damaged_payload_is_refused(damage):
+    belief = belief_of([(3, 4)])
+    with pytest.raises(InvalidParcel):
+        dequantise(quantise(belief, STEP, np.random.default_rng(0)) | damage, belief)

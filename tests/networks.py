@@ -1,0 +1,54 @@
+"""Generated problems for neural models, and modules with every awkward kind of parameter."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from peer.assembly.plan import plan_network
+from peer.config.files import from_options
+
+CLASSES = 4
+_CENTRES = 3 * np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])
+
+
+def blobs(rows, classes=range(CLASSES), seed=0):
+    """Classes that a perfect classifier gets right 99.7% of the time; `dead` is always zero."""
+    random = np.random.default_rng(seed)
+    labels = random.choice(list(classes), rows)
+    u, v = (_CENTRES[labels] + random.normal(size=(rows, 2))).T
+    names = np.array([f"c{number}" for number in range(CLASSES)])
+    return {"dead": np.zeros(rows), "u": 1e9 + 100 * u, "v": v, "y": names[labels]}
+
+
+def disjoint_sites(sizes):
+    """The sites with rows hold the classes between them, and no two hold the same."""
+    holders = [number for number, size in enumerate(sizes) if size]
+    shares = dict(zip(holders, np.array_split(range(CLASSES), len(holders)), strict=True))
+    return {f"s{at}": blobs(size, shares.get(at, [0]), at) for at, size in enumerate(sizes)}
+
+
+def neural_plan(sites, test=None, **options):
+    small = {"target": "y", "model": "mlp", "hidden": 16, "local_steps": 5, "learning_rate": 0.02}
+    return plan_network(from_options(small | options), sites, test)
+
+
+def linear(shape, outputs):
+    return nn.Linear(shape[0], outputs)
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(3, 12).requires_grad_(False)
+        self.norm = nn.BatchNorm1d(12)
+        self.first, self.second = nn.Linear(12, 12), nn.Linear(12, 12)
+        self.second.weight = self.first.weight
+        self.dropout = nn.Dropout(0.1)
+        self.head, self.unused = nn.LazyLinear(CLASSES), nn.Linear(12, 2)
+        self.gain = nn.Parameter(torch.tensor(1.0))
+        self.register_buffer("open", torch.ones(12, dtype=torch.bool))
+        self.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+
+    def forward(self, inputs):
+        hidden = self.first(self.norm(self.frozen(inputs))).relu()
+        return self.gain * self.head(self.dropout(self.second(hidden).relu()) * self.open)
