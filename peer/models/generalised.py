@@ -19,11 +19,11 @@ from peer.models.coefficients import Coefficients, recentred
 from peer.models.design import Design, Layout, feature_of, used_levels
 from peer.models.evidence import Evidence, Fit, Groups
 from peer.models.generalised_frame import (
-    PRIOR_SD,
     Frame,
     Header,
     Records,
     equations,
+    log_sizes,
     parse_groups,
     parse_header,
     site_centres,
@@ -88,6 +88,7 @@ class Generalised:
         self._poisson = poisson
         self._half_life = half_life
         self._held: tuple[Rows, Moments, np.ndarray] | None = None
+        self._described = np.zeros(0)
         self._classes: tuple[str, ...] = ()
         self._expanded_at: tuple[Frame, np.ndarray] | None = None
 
@@ -101,17 +102,19 @@ class Generalised:
         if self._half_life:
             rows = rows[-min(ceil(_HALF_LIVES * self._half_life), len(rows)) :]
         self._held = rows, moments, _extent(rows, moments)
+        sizes = log_sizes(rows, moments.layout, self._half_life)
+        self._described = np.concatenate([moments.values(), sizes])
 
     def evidence(self, others: Groups) -> Evidence:
         assert self._held is not None
         moments, records = self._held[1], parse_groups(others)
-        unexpanded = Header(moments.layout, self._classes, ()), moments.values()[None]
+        unexpanded = Header(moments.layout, self._classes, ()), self._described[None]
         frame = Frame.of(self._layout, [*records, unexpanded])
         own = self._own(frame)
         point, found = _mode(own, *frame.natural(records), self._start(frame))
         self._expanded_at = frame, point
         header = Header(moments.layout, self._classes, frame.classes)
-        return header.record(moments, found, own.to_own @ point)
+        return header.record(self._described, found, own.to_own @ point)
 
     def is_stale(self, fit: Fit) -> bool:
         assert isinstance(fit, _Laplace)
@@ -143,7 +146,7 @@ class Generalised:
         if outdated := frame.outdated(records):
             notes += (f"the classes have changed, and {outdated} of the sites have yet to refresh",)
         posterior = GeneralisedPosterior(
-            coefficients, frame.classes, frame.prior * PRIOR_SD**2 if separated else None
+            coefficients, frame.classes, frame.metric if separated else None
         )
         told = coefficients
         if len(shift) > _MOST_CORRELATED:
@@ -236,7 +239,7 @@ def _dispersion(frame: Frame, records: Records) -> tuple[dict[str, float], tuple
 def _separation(coefficients: Coefficients, frame: Frame) -> tuple[bool, tuple[str, ...]]:
     """Whether an estimate would go on growing without the prior, and a note on the largest such."""
     belief = coefficients.belief
-    sizes = np.abs(belief.mean) * np.sqrt(frame.prior.diagonal()) * PRIOR_SD
+    sizes = np.abs(belief.mean) * np.sqrt(frame.metric.diagonal())
     held = np.abs(belief.covariance @ (frame.prior @ belief.mean)) > 0.01 * np.abs(belief.mean)
     held &= sizes > 4
     slopes = held & (np.arange(len(held)) % len(frame.design.terms) > 0)

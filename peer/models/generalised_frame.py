@@ -10,20 +10,24 @@ import numpy as np
 
 from peer.beliefs.gaussian import fold, folded_size, unfold
 from peer.beliefs.parcel import InvalidParcel
-from peer.data.rows import merge_levels
-from peer.models.design import Design, Layout
+from peer.data.rows import Rows, merge_levels
+from peer.models.design import Design, Layout, blocks, feature_of
 from peer.models.evidence import Evidence, Groups
 from peer.models.likelihoods import Expansion
-from peer.models.moments import Moments, check_values, means_of, merge, values_size
+from peer.models.moments import Moments, check_values, means_of, merge, row_weights, values_size
 
-# On the log-odds or log-rate: of the intercept at the mean, of a level, and of one sd of a feature.
-# It is this wide because one outlier can make a feature's sd a thousand times its usual range.
-PRIOR_SD = 1e4
+# On the log-odds or log-rate, of a level or of one unit of a feature's scale. A wider prior would
+# only make a separated target take longer to settle.
+PRIOR_SD = 100.0
+# The intercept is at the features' means, which an outlier can move far from every other row.
+INTERCEPT_SD = 1e5
+# An outlier inflates an sd too, so a scale is at most this many times the usual size of a value.
+_USUAL_SIZES = 4.0
 
 
 @dataclass(frozen=True)
 class Header:
-    """The values are the moments, the misfit, the shift and the folded curvature.
+    """The values are the moments, the `log_sizes`, the misfit, the shift and the folded curvature.
 
     The last two are over an intercept and every term of the layout, for each class of `basis` but
     its first. Numbers are centred at the site's means; levels are not, which leaves many zeros.
@@ -37,26 +41,34 @@ class Header:
     def size(self) -> int:
         return equations(self.basis) * (len(self.layout.terms) + 1)
 
-    def record(self, moments: Moments, found: Expansion, at: np.ndarray) -> Evidence:
+    @property
+    def _misfit_at(self) -> int:
+        return values_size(self.layout) + 2 * len(self.layout.terms)
+
+    def record(self, described: np.ndarray, found: Expansion, at: np.ndarray) -> Evidence:
+        """`described` is the moments and the log sizes."""
         shift = found.gradient + found.curvature @ at
-        values = [moments.values(), np.array([found.misfit]), shift, fold(found.curvature)]
+        values = [described, np.array([found.misfit]), shift, fold(found.curvature)]
         text = json.dumps([self.layout.to_json(), self.classes, self.basis])
         return Evidence(text, np.concatenate(values))
 
     def misfits(self, values: np.ndarray) -> np.ndarray:
-        return values[:, values_size(self.layout)]
+        return values[:, self._misfit_at]
+
+    def log_sizes(self, values: np.ndarray) -> np.ndarray:
+        """Summed over the sites."""
+        return values[:, values_size(self.layout) : self._misfit_at].sum(axis=0).reshape(2, -1)
 
     def expansions(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each site's curvature and shift."""
-        start = values_size(self.layout) + 1
+        start = self._misfit_at + 1
         end = start + self.size
         return unfold(values[:, end:], self.size), values[:, start:end]
 
     def check(self, values: np.ndarray) -> None:
-        start = values_size(self.layout)
-        if values.shape[1] != start + 1 + self.size + folded_size(self.size):
+        if values.shape[1] != self._misfit_at + 1 + self.size + folded_size(self.size):
             raise InvalidParcel("a record has the wrong length")
-        check_values(self.layout, values[:, :start])
+        check_values(self.layout, values[:, : values_size(self.layout)])
         if (np.einsum("sii->si", self.expansions(values)[0]) < 0).any():
             raise InvalidParcel("a record has a negative precision")
 
@@ -82,6 +94,19 @@ def equations(classes: tuple[str, ...]) -> int:
     return max(len(classes) - 1, 1)
 
 
+def log_sizes(rows: Rows, layout: Layout, half_life: float | None) -> np.ndarray:
+    """For each numeric term, the weight of its values that are not 0; then their sum of log |x|."""
+    found, weights = np.zeros((2, len(layout.terms))), row_weights(len(rows), half_life)
+    numeric = (name for name, levels in layout.features if levels is None)
+    for position, name in zip(np.flatnonzero(layout.numeric), numeric, strict=True):
+        column = np.asarray(feature_of(rows, name))
+        for block in blocks(len(rows), 1):
+            sizes = np.abs(column[block], dtype=float)
+            logs = np.log(np.where(sizes > 0, sizes, 1))
+            found[:, position] += np.array([sizes > 0, logs]) @ weights[block]
+    return found.ravel()
+
+
 def site_centres(layout: Layout, moments: np.ndarray) -> np.ndarray:
     centres: np.ndarray = means_of(layout, moments)[:, :-1] * layout.numeric
     return centres
@@ -95,6 +120,7 @@ class Frame:
     design: Design
     classes: tuple[str, ...]
     notes: tuple[str, ...]
+    scale: np.ndarray  # of each term in the design but the intercept
 
     @classmethod
     def of(cls, order: Layout, records: Records) -> Frame:
@@ -104,18 +130,36 @@ class Frame:
         if len(classes) == 1:
             notes += (f"every row has the class {classes[0]}, so there is nothing to tell apart",)
             classes += (f"{classes[0]} (any other class)",)
-        return cls(moments, design, classes, notes)
+        sizes = np.zeros((2, len(moments.layout.terms)))
+        for header, values in records:
+            sizes[:, header.layout.positions_in(moments.layout)] += header.log_sizes(values)
+        usual = np.exp((sizes[1] / np.maximum(sizes[0], 1e-100)).clip(-100, 100))
+        scale = np.minimum(moments.scale, _USUAL_SIZES * usual)
+        return cls(moments, design, classes, notes, scale[design.kept])
 
     @cached_property
-    def prior(self) -> np.ndarray:
-        """The precision. It has the features' correlations, so that x beside x^2 is not shrunk."""
+    def metric(self) -> np.ndarray:
+        """The squared size of a vector of coefficients, on the scale of the predictor.
+
+        It has the features' correlations, so that x beside x^2 does not count as large.
+        """
         moments, kept = self.moments, self.design.kept
-        variances = np.diag(np.append(1, moments.scale[kept] ** 2))
+        variances = np.diag(np.append(1, self.scale**2))
         if moments.rows > len(kept):
             numeric = moments.layout.numeric[kept]
             both = numeric & numeric[:, None] & ~np.eye(len(kept), dtype=bool)
-            variances[1:, 1:] += both * moments.scatter[kept][:, kept] / moments.weight
-        return _for_classes(np.eye(equations(self.classes)), variances / PRIOR_SD**2)
+            ratio = self.scale / moments.scale[kept]
+            covariances = moments.scatter[kept][:, kept] / moments.weight
+            variances[1:, 1:] += both * covariances * ratio * ratio[:, None]
+        return _for_classes(np.eye(equations(self.classes)), variances)
+
+    @cached_property
+    def prior(self) -> np.ndarray:
+        """The precision."""
+        precision = self.metric / PRIOR_SD**2
+        intercepts = np.arange(0, len(precision), len(self.design.terms))
+        precision[intercepts, intercepts] = INTERCEPT_SD**-2
+        return precision
 
     def to_sites(self, header: Header, centres: np.ndarray) -> np.ndarray | None:
         """For sites with this header, the matrices from these coefficients to each site's own.

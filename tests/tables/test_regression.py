@@ -79,7 +79,7 @@ def test_shifted_constant_and_collinear_columns(model):
 def test_the_prior_shrinks_neither_a_feature_with_an_outlier_nor_a_year_and_its_square():
     frame = table("binary", 600, seed=4)
     likelier = "c1" if reference(frame)["u"][0] > 0 else "c0"
-    frame.loc[0, ["u", "y"]] = 2e4, likelier
+    frame.loc[0, ["u", "y"]] = 1e6, likelier
     assert_all_match(simulate(share(frame, "iid", 3)), reference(frame))
     frame = table("binary", 200, seed=4)
     frame["square"] = frame.u**2
@@ -150,3 +150,16 @@ def test_the_weather_stations(data_dir):
     result = peer.fit(frame, "RainTomorrow", site="Location")
     pooled = frame.dropna().drop(columns="Location").rename(columns={"RainTomorrow": "y"})
     assert_all_match(result.outcome, reference(pooled))
+
+
+@pytest.mark.parametrize("model", ["binary", "poisson"])
+@pytest.mark.parametrize("span", [3e7, 1e9])
+def test_two_timestamps_of_which_only_the_difference_matters(model, span):
+    frame = table(model, 400, seed=10, strength=0.5)
+    start = 1.7e9 + span * np.random.default_rng(0).random(400)
+    expected = reference(frame.assign(v=1000 * frame.v, start=(start - start.mean()) / span))
+    stamps = frame.drop(columns="v").assign(start=start, end=start + 1000 * frame.v)
+    outcome = simulate(share(stamps, "by class", 3), model=option(model))
+    found = outcome.agents["s0"].posterior.estimates()
+    assert outcome.complete and not any("separates" in note for note in outcome.notes)
+    assert_matches({"v": found["end"], "u": found["u"]}, {name: expected[name] for name in "vu"})
