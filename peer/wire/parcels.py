@@ -14,6 +14,10 @@ from peer.wire import baygo_pb2
 _DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIqQfd"}
 # As Python objects, facts take many times the room that they take on the wire.
 _MOST_HEADER_BYTES = 32 << 20
+# Repeats among quantised weights are accidents, and looking for them costs both time and bytes.
+_FOR_CODES = zstandard.ZstdCompressionParameters.from_level(
+    1, min_match=7, hash_log=6, write_content_size=1
+)
 
 
 def encode_parcel(parcel: Parcel) -> bytes:
@@ -42,6 +46,8 @@ def lay_out(facts: str, arrays: Mapping[str, np.ndarray]) -> bytes:
         starts, (np.frombuffer(head, np.uint8), *arrays.values()), strict=False
     ):
         np.ndarray(array.shape, array.dtype, data, start)[...] = array
+    if sum(array.nbytes for array in arrays.values() if array.itemsize <= 2) > 1 << 16:
+        return zstandard.ZstdCompressor(compression_params=_FOR_CODES).compress(data.data)
     return zstandard.compress(data.data)
 
 

@@ -150,13 +150,27 @@ def fuzz_rule(rule, seed, folder):
     handle, rows = victim.node.handle, simulation.plan.sites["s1"].rows
     streams = simulation.plan.network.keeps_evidence
 
+    def damage(message):
+        """What is to be combined is damaged anew until it passes the rule's checks."""
+        is_combined = isinstance(message, Payload) or not victim.learner.follows
+        for _ in range(chance.choice([0, 10]) * is_combined):
+            counts["messages"] += 1
+            try:
+                body = damaged_body(chance, message.body)
+                with np.errstate(all="ignore"):
+                    victim.learner.rule.read("s1", decode_parcel(body, 1 << 24))
+                return body
+            except InvalidParcel:
+                counts["rejected"] += 1
+        counts["messages"] += 1
+        return damaged_body(chance, message.body)
+
     def handle_damaged(event, now):
         counts["events"] += 1
         from_s1 = isinstance(event, Received) and event.neighbour == "s1"
         chosen = from_s1 and isinstance(message := event.message, kinds) and message.body
         if chosen and chance.random() < share:
-            counts["messages"] += 1
-            event = Received("s1", replace(message, body=damaged_body(chance, message.body)))
+            event = Received("s1", replace(message, body=damage(message)))
         return handle(event, now)
 
     victim.node.handle = handle_damaged
@@ -173,8 +187,8 @@ def fuzz_rule(rule, seed, folder):
         str(json.loads(agent.report().to_json())["notes"]).encode()
         if (posterior := agent.learner.result()[0]) is not None:
             encode_parcel(posterior.pack())
-    rejections = victim.learner.rejections.counts
-    return Counter(messages=counts["messages"], rejected=rejections["s1"])
+    rejected = counts["rejected"] + victim.learner.rejections.counts["s1"]
+    return Counter(messages=counts["messages"], rejected=rejected)
 
 
 _PARCEL = Parcel(

@@ -57,3 +57,10 @@ def test_every_rule_survives_a_neighbour_that_sends_damaged_messages(rule, tmp_p
     if "hidden" in RULES[rule][1]:
         pytest.importorskip("torch")
     assert sum(fuzz_rule(rule, seed, tmp_path)["rejected"] for seed in range(8)) > 0
+
+
+def test_quantised_weights_come_back_and_take_little_more_than_their_entropy():
+    codes = np.random.default_rng(0).integers(-2, 2, 200_000, dtype=np.int8)
+    body = encode_parcel(Parcel(arrays={"codes": codes}))
+    assert len(body) < 1.05 * len(codes) * 2 / 8
+    np.testing.assert_array_equal(decode_parcel(body, 1 << 20).arrays["codes"], codes)
