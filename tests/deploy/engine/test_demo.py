@@ -140,6 +140,15 @@ def test_posteriors_are_equal_within_ten_seconds_of_the_feed_pausing(stack):
         assert abs(estimate["mean"] - truth) < 6 * estimate["sd"]
 
 
+def test_an_edge_that_is_unplugged_goes_down_and_comes_back(stack):
+    edge = f"{stack.name}_a7_a8", stack.container("a8")
+    docker("network", "disconnect", *edge)
+    down = 'baygo_neighbour_state{state="down"} == 1'
+    eventually(lambda: by_agent(down).keys() == {"a7", "a8"})
+    docker("network", "connect", "--alias", "a8", *edge)
+    eventually(all_linked)
+
+
 def test_a_killed_container_rejoins_with_its_rows(stack):
     rows = by_agent("baygo_rows")["a2"]
     docker("kill", stack.container("a2"))
