@@ -95,6 +95,7 @@ class Striker:
         await self._fleet.until(
             lambda reports: any(each.state == "up" for each in reports[name].neighbours.values()),
             name,
+            seconds=600,
         )
         self.returns.append(time.monotonic() - started)
         self.costs.append(sum(psutil.Process(self._fleet.processes[name].pid).cpu_times()[:2]))

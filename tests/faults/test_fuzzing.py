@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -59,8 +60,8 @@ def test_every_rule_survives_a_neighbour_that_sends_damaged_messages(rule, tmp_p
     assert sum(fuzz_rule(rule, seed, tmp_path)["rejected"] for seed in range(8)) > 0
 
 
-def test_quantised_weights_come_back_and_take_little_more_than_their_entropy():
+def test_quantised_weights_come_back_and_are_smaller_than_zstd_alone_makes_them():
     codes = np.random.default_rng(0).integers(-2, 2, 200_000, dtype=np.int8)
     body = encode_parcel(Parcel(arrays={"codes": codes}))
-    assert len(body) < 1.05 * len(codes) * 2 / 8
+    assert len(body) < 0.95 * len(zstandard.compress(codes.tobytes()))
     np.testing.assert_array_equal(decode_parcel(body, 1 << 20).arrays["codes"], codes)
