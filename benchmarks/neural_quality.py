@@ -131,7 +131,7 @@ def small_cnn(shape, outputs):
 
 
 def central_adam(plan, steps, rate, decay):
-    """torch's own Adam on the pooled rows, with a cosine schedule; the test accuracy at its best."""
+    """torch's Adam on the pooled rows, with a cosine schedule; the test accuracy at its best."""
     rows = concatenate([site.rows for site in plan.sites.values()])
     architecture = architecture_of(plan.network, next(iter(plan.sites.values())), None)
     network, encoding = architecture.build(), architecture.encoding
@@ -180,7 +180,7 @@ def omniglot(asked):
         options = {"model": "benchmarks.neural_quality:small_cnn", "target": "label", "seed": seed}
         options = {**MNIST, **options, "data": (), "categorical": "label", "split": "dirichlet:0.3"}
         plan = plan_network(from_options(options), [train], test)
-        against_baselines(plan, 600, (0.003, 0.01), (0, 1e-3, 1e-2))
+        against_baselines(plan, 600, (0.01, 0.02), (0.003, 0.01, 0.03))
 
 
 def weather(asked):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
-from itertools import pairwise
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,17 +19,17 @@ from peer.assembly.small import fixed_layout
 from peer.config.network import Network
 from peer.data.rows import Labels, Rows, Site
 from peer.errors import BaygoError
+from peer.models.neural.blueprint import Architecture, Factory, Perceptron, import_factory
 from peer.models.neural.encoding import Encoding
 from peer.models.posterior import Posterior
 from peer.storage import file_name, write_parcel
 
-if TYPE_CHECKING:
-    from peer.models.neural.architecture import Architecture
-    from peer.models.neural.modules import Factory
+# The fork server loads torch for any neural model, without waiting for this module's imports.
+PRELOAD: tuple[str, ...] = ()
 
-PRELOAD = ("peer.models.neural.training", "peer.models.neural.variational")
-
-_RATE, _BATCH, _PRIOR_VARIANCE = 0.0035, 128, 0.4
+_BATCH = 128
+# By the prior's centre. One on zero also has the random start to wear away, so it is narrower.
+_PRIOR_VARIANCE = {"start": 0.4, "zero": 0.07}
 _PAPER_RATE, _PAPER_BATCH, _PAPER_PRIOR_VARIANCE, _PAPER_ROUNDS = 0.001, 1024, 1.0, 15
 _PRIOR_VARIANCES = (1e-8, 1e4)
 MOST_MLP_WEIGHTS = 200_000_000
@@ -88,8 +87,7 @@ def check_rows(network: Network, rows: Rows) -> None:
             _check_levels(name, column, network.levels[name])
     if len(rows):
         encoding.raw(rows[:1])
-    widths = (prod(encoding.shape), *network.hidden, encoding.outputs)
-    size = sum(before * after for before, after in pairwise(widths))
+    size = Perceptron(network.hidden).size(encoding)
     if network.model == "mlp" and size > MOST_MLP_WEIGHTS:
         raise BaygoError(f"mlp would have {size:,} weights; the limit is {MOST_MLP_WEIGHTS:,}")
 
@@ -103,7 +101,7 @@ def _check_levels(name: str | None, column: Labels, known: tuple[str, ...]) -> N
 
 def specification(network: Network, site: Site, factory: Factory | None = None) -> dict[str, Any]:
     built = architecture_of(network.changed(device="cpu"), site, factory).build()
-    keys = {"seed", "noise", "prior_variance", "tempering", "standardise", "shapes"}
+    keys = {"seed", "noise", "prior_variance", "prior_centre", "tempering", "standardise", "shapes"}
     described = {"parameter layout": built.layout(), "initial weights": built.checksum()}
     return network.model_dump(mode="json", include=keys) | described
 
@@ -127,10 +125,12 @@ def build_rule(
             noise=network.noise,
         )
         return pooling_rule(Variational(architecture, paper, site.rows, site.id), network, roster)
+    centre = network.prior_centre or ("start" if network.model == "mlp" else "zero")
     recipe = Recipe(
-        rate=network.learning_rate or _RATE,
+        rate=network.learning_rate,
         batch=network.batch or _BATCH,
-        prior_variance=network.prior_variance or _PRIOR_VARIANCE,
+        prior_variance=network.prior_variance or _PRIOR_VARIANCE[centre],
+        about_zero=centre == "zero",
         tempering=network.tempering,
         noise=network.noise,
     )
@@ -165,9 +165,7 @@ def _encoding(network: Network, rows: Rows) -> Encoding:
 
 
 def architecture_of(network: Network, site: Site, factory: Factory | None) -> Architecture:
-    from peer.models.neural.architecture import Architecture
     from peer.models.neural.device import choose_device
-    from peer.models.neural.modules import Perceptron, import_factory
 
     name = network.model or "mlp"
     if factory is None:

@@ -87,7 +87,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Tempered:
-    """`shift` is the mean less the shared initial weights, on which the prior is centred.
+    """`shift` is the mean less the shared initial weights.
 
     `floor` is the tempered prior's precision and `gain` is tempering x the network's rows.
     `statistics` are as in `MeanField`.

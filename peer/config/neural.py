@@ -1,6 +1,6 @@
 """Settings of neural models."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -24,7 +24,7 @@ class NeuralSettings(Section):
         None,
         gt=0,
         le=1,
-        description="A neural model's first step size. Default: 0.0035, or 0.001 for baygo-paper.",
+        description="A neural model's first step size. Default: from its layers and algorithm.",
     )
     local_steps: int | None = Field(
         None,
@@ -34,6 +34,11 @@ class NeuralSettings(Section):
     )
     round_share: float = Field(
         1.0, gt=0, le=1, description="baygo-paper: the share of a site's rows drawn for a round."
+    )
+    prior_centre: Literal["start", "zero"] | None = Field(
+        None,
+        description="Where a neural prior is centred: start (the default for mlp, and right for "
+        "pretrained weights) or zero.",
     )
     tempering: float = Field(
         1200.0,

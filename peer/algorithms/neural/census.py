@@ -14,7 +14,7 @@ from peer.models.neural.encoding import Encoding, Scaler
 _HEADER = "tally"
 _LACKING = 0.05  # of the rows that a site would hold of a class, were there no skew
 _WIDE_GAPS = 0.15
-_LEAST_GIVEN_UP = 0.02
+_UNMET = 0.005  # of two classes' rows, held at the same sites
 
 
 def tally(encoding: Encoding, rows: Rows) -> np.ndarray:
@@ -87,10 +87,10 @@ class Census:
         # Half a row a class keeps an absent class's offset finite.
         local = (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
         # The offset excuses a site from telling its classes from those that it lacks. Where no
-        # other site holds both, nobody would learn to, so that much of the offset is given up.
+        # other site holds both, nobody would learn to, so part of the offset is given up.
         holdings = self.counts / np.maximum(self.counts.sum(0), 1)
         met = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
-        local += (_LEAST_GIVEN_UP + self.shares @ (met < _LACKING) / 2) * (self.shares - local)
+        local += (self.shares @ (met < _UNMET)) ** 2 * (self.shares - local)
         lacking = self.counts < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
         gaps = self.counts.sum(1) @ lacking @ self.shares / max(self.rows, 1)
         skew: np.ndarray = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS)) * np.log(

@@ -9,7 +9,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 
 # A relay speaks for this share of the largest site behind it. Below one, so that a site that has
 # left cannot be kept alive by a loop of relays.
-_RELAYED = 0.5
+_RELAYED = 0.9
 _QUORUM = 0.75
 _MOST_ROWS = 1e15
 
@@ -131,4 +131,6 @@ class Pace:
 
 def _speaks_for(rows: int, weights: Mapping[str, float], known: Mapping[str, object]) -> float:
     """An agent's own rows or, if more, its share of a neighbour's that the listener lacks."""
-    return max([rows, *(_RELAYED * each for name, each in weights.items() if name not in known)])
+    behind = max((each for name, each in weights.items() if name not in known), default=0)
+    # The more rows it has, the more its belief is its own: from about a third it relays nothing.
+    return max(rows, _RELAYED * behind - 2 * rows)

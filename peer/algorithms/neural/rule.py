@@ -166,9 +166,10 @@ class TemperedRule:
         return replace(belief, gain=float(self._settings.tempering * self._census.rows))
 
     def _has_rounds_left(self) -> bool:
-        """A site without rows only relays: it takes a round when it has heard something."""
+        """A site without rows joins in, as a relay, once it has heard something."""
         rounds = self._settings.schedule.rounds
-        return self._pace.rows > 0 and (self._round < rounds if rounds else self._pace.progress < 1)
+        unfinished = self._round < rounds if rounds else self._pace.progress < 1
+        return unfinished and (self._pace.rows > 0 or self._has_learned)
 
     def publish(self) -> Publication | None:
         pace, belief, settings = self._pace, self._belief, self._settings

@@ -1,40 +1,13 @@
-"""What makes a network, and the likelihood of its outputs."""
+"""A built network, and the likelihood of its outputs."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from peer.errors import BaygoError
-from peer.models.neural.encoding import Encoding
+from peer.models.neural.blueprint import Architecture as Architecture
 from peer.models.neural.flat import FlatModule
-from peer.models.neural.modules import Factory, build_module
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """`name` is the setting `model`. A saved result has no `factory` until the user names it."""
-
-    name: str
-    factory: Factory | None
-    encoding: Encoding
-    seed: int
-    device: torch.device | None = None
-
-    def build(self) -> BuiltNetwork:
-        if self.factory is None:
-            raise BaygoError(
-                f"this result needs the code of its model, {self.name!r}, which a file is not "
-                "trusted to name: give it with --model"
-            )
-        encoding = self.encoding
-        module, shape = build_module(
-            self.factory, encoding.shape, encoding.outputs, self.seed, encoding.tokens
-        )
-        return BuiltNetwork(module, shape, self.device)
 
 
 class BuiltNetwork(FlatModule):

@@ -3,51 +3,22 @@
 from __future__ import annotations
 
 import inspect
-import os
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib import import_module
-from itertools import pairwise
 from math import prod
 
 import torch
 from torch import nn
 
 from peer.errors import BaygoError
+from peer.models.neural.blueprint import Factory as Factory
+from peer.models.neural.blueprint import Perceptron as Perceptron
+from peer.models.neural.blueprint import cause_of
+from peer.models.neural.blueprint import import_factory as import_factory
 from peer.seeds import generator
 
-# Called with no arguments or, if it needs any, with the shape of one row and the output width.
-Factory = Callable[..., nn.Module]
-
 _GLOBAL_GENERATOR = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Perceptron:
-    """The factory of `mlp`: fully connected, with ReLU after each hidden layer."""
-
-    hidden: tuple[int, ...]
-
-    def __call__(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
-        layers: list[nn.Module] = [nn.Flatten()]
-        for before, after in pairwise((prod(shape), *self.hidden, outputs)):
-            layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
-        return nn.Sequential(*layers[:-1])
-
-
-def import_factory(name: str) -> Factory:
-    """`package.module:factory`, from the installed packages or the working folder."""
-    module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        factory: Factory = getattr(import_module(module), attribute)
-    except Exception as error:
-        raise BaygoError(f"the model {name} cannot be imported: {_cause(error)}") from error
-    return factory
 
 
 @contextmanager
@@ -75,7 +46,7 @@ def build_module(
             needs_sizes = any(each.default is each.empty for each in named)
             module = factory(shape, outputs) if needs_sizes else factory()
         except Exception as error:
-            raise BaygoError(f"the model's factory failed: {_cause(error)}") from error
+            raise BaygoError(f"the model's factory failed: {cause_of(error)}") from error
         if not isinstance(module, nn.Module):
             raise BaygoError(
                 f"the model's factory gave {type(module).__name__}, not a torch module"
@@ -97,12 +68,8 @@ def _accepted_shape(
                 return candidate
             shapes.append(f"for 3 rows it gives shape {tuple(found.shape)}")
         except Exception as error:
-            causes.append(_cause(error))
+            causes.append(cause_of(error))
     cause = (shapes or causes)[0]
     raise BaygoError(
         f"the model must turn rows of shape {shape} into {outputs} outputs each, but {cause}"
     )
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"

@@ -6,22 +6,22 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 from math import prod
 from statistics import NormalDist
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
-from peer.models.neural.architecture import Architecture
+from peer.models.neural.blueprint import Architecture, Factory, Perceptron, import_factory
 from peer.models.neural.encoding import Scaler
-from peer.models.neural.modules import Factory, Perceptron, import_factory
-from peer.models.neural.predictive import OutputDraws, WeightDraws
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
+
+if TYPE_CHECKING:
+    from peer.models.neural.predictive import OutputDraws, WeightDraws
 
 _BATCH = 256
 # Inputs are encoded, and draws held, for about this many numbers at a time.
@@ -88,10 +88,12 @@ class NeuralPosterior:
         if self.scaler.encoding.classes:
             # A softmax along a short last axis is several times slower.
             return draws.transpose(1, 2).softmax(1).mean(0).T.numpy()
-        return torch.cat([draws.mean(0), draws.var(0, correction=0)], dim=1).numpy()
+        return np.hstack([draws.mean(0).numpy(), draws.var(0, correction=0).numpy()])
 
     @cached_property
     def _draws(self) -> OutputDraws | WeightDraws:
+        from peer.models.neural.predictive import OutputDraws, WeightDraws
+
         factory, encoding, belief = self.architecture.factory, self.scaler.encoding, self.belief
         if (
             isinstance(factory, Perceptron)
@@ -124,13 +126,10 @@ def unpack_posterior(parcel: Parcel) -> NeuralPosterior:
     scaler, belief = Scaler.unpack(parcel.part("inputs")), MeanField.unpack(parcel)
     factory, encoding = None, scaler.encoding
     if "hidden" in parcel.facts:
-        hidden = tuple(parcel.fact("hidden", list))
-        widths = (prod(encoding.shape), *hidden, encoding.outputs)
-        if not all(type(width) is int and width > 0 for width in widths) or len(belief.mean) != sum(
-            (before + 1) * after for before, after in pairwise(widths)
-        ):
+        factory = Perceptron(tuple(parcel.fact("hidden", list)))
+        sound = all(type(width) is int and width > 0 for width in factory.hidden)
+        if not sound or factory.size(encoding) != len(belief.mean):
             raise InvalidParcel("its layers do not match its weights")
-        factory = Perceptron(hidden)
     if (noise := parcel.fact("noise", float)) < 0:
         raise InvalidParcel("noise is negative")
     return NeuralPosterior(

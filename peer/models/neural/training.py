@@ -13,13 +13,18 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import LOG_FISHERS, Blocks, Tempered
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import Architecture, mean_loss
+from peer.models.neural.architecture import mean_loss
+from peer.models.neural.blueprint import Architecture
 from peer.models.neural.deflation import deflations_of, observing
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.lesson import Diverged, Lesson
 from peer.models.neural.modules import seeded
 from peer.models.neural.posterior import NeuralPosterior
 
+_RATE = 0.0035
+# A layer whose outputs are normalised cannot blow them up, and learns better with larger steps.
+_NORMALISED_RATE = 0.01
+_NORMALISERS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.GroupNorm
 _BETAS = (0.6, 0.99)
 _MEASURE_EVERY = 4  # steps
 _AVERAGED = 0.35  # of a round's steps
@@ -33,10 +38,11 @@ _NOISE_RENEWAL = 0.3
 
 @dataclass(frozen=True)
 class Recipe:
-    rate: float
+    rate: float | None  # by default, from the kinds of layer
     batch: int
     prior_variance: float
     tempering: float
+    about_zero: bool  # the prior of weight matrices is centred on zero, not on their start
     noise: float | None = None  # the sd of a numeric target in its own units, if it is known
 
 
@@ -55,6 +61,8 @@ class Trainer:
         self._blocks = Blocks.of([each.shape for each in network.parameters])
         self._first_statistics = np.append(network.statistics(), [1.0, 0.0])
         self._layout = network.layout()
+        normalised = any(isinstance(each, _NORMALISERS) for each in network.module.modules())
+        self._rate = recipe.rate or (_NORMALISED_RATE if normalised else _RATE)
         self._caution = 1.0
         self.forget()
 
@@ -100,7 +108,7 @@ class Trainer:
     ) -> tuple[torch.Tensor, np.ndarray]:
         """The average shift over the last steps, and the Fisher factors met on the way."""
         network, recipe, scaler = self._network, self._recipe, lesson.scaler
-        rate = recipe.rate * self._caution * (1 - lesson.progress)
+        rate = self._rate * self._caution * (1 - lesson.progress)
         pull = 1 / (recipe.prior_variance * lesson.network_rows)
         skew = network.tensor(lesson.skew).float()
         initial, average = network.views(self._initial), torch.zeros_like(self._initial)
@@ -108,6 +116,9 @@ class Trainer:
         measured = range(lesson.steps - 1, -1, -_MEASURE_EVERY)
         averaged = range(lesson.steps - 1, int(lesson.steps * (1 - _AVERAGED)) - 1, -2)
         measures, pull = [], pull * lesson.steps / len(measured)
+        # With a smaller epsilon the prior alone would shake a weight that sits at its centre, and
+        # one that still equals its start costs the payload next to nothing.
+        epsilon = max(1e-8, (0.1 if recipe.about_zero else 10) * rate * pull)
         for step, batch in enumerate(self._batches(lesson, trained)):
             with observing(self._deflations.values() if step in measured or not step else ()):
                 outputs = network.outputs(scaler.inputs(batch))
@@ -120,11 +131,13 @@ class Trainer:
                 for gradient, now, start in zip(
                     gradients, network.parameters, initial, strict=True
                 ):
-                    gradient.add_(now.detach() - start, alpha=pull)
+                    if not (recipe.about_zero and now.ndim > 1):
+                        gradient.add_(now.detach() - start, alpha=pull)
+                    elif gradient.any():  # an unused layer stays as it is
+                        gradient.add_(now.detach(), alpha=pull)
             for position, deflation in self._deflations.items():
                 deflation.apply(matrices[position])
-            # With a smaller epsilon the prior alone would shake a weight that no row touches.
-            self._adam.step(gradients, rate, epsilon=max(1e-8, 10 * rate * pull))
+            self._adam.step(gradients, rate, epsilon)
             if step in averaged:
                 average.add_(network.weights - self._initial, alpha=1 / len(averaged))
         return average, torch.stack(measures[len(measures) // 2 :]).mean(0).numpy(force=True)

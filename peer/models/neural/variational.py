@@ -11,7 +11,8 @@ import torch
 from peer.beliefs.meanfield import PRECISIONS, MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import Architecture, mean_loss
+from peer.models.neural.architecture import mean_loss
+from peer.models.neural.blueprint import Architecture
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.modules import seeded
 from peer.models.neural.posterior import NeuralPosterior

@@ -44,7 +44,7 @@ def test_each_kind_of_parameter_follows_its_policy(awkward):
     # gain, norm, first, second's bias, head, unused: the tied weight once, the frozen layer never.
     assert len(belief.mean) == 1 + 24 + 156 + 12 + 13 * CLASSES + 26
     assert np.array_equal(belief.mean[-26:], fresh.weights[-26:])
-    np.testing.assert_allclose(belief.precision[-26:], 3000, rtol=1e-6)
+    np.testing.assert_allclose(belief.precision[-26:], 1200 / 0.07, rtol=1e-6)
     fresh.weights.zero_()
     assert not fresh.module.second.weight.any()
     constants = agent.posterior.constants

@@ -44,11 +44,11 @@ def learn(sites, test=None, **options):
     [(300, {"seed": 1}), (300, {"seed": 2, "batch": 32}), (3000, {"seed": 1, "rounds": 80})],
 )
 def test_untempered_variances_of_a_linear_model_are_the_analytic_ones(rows, options):
-    """Whatever the start, the batch and the rounds; so they fall tenfold with ten times the rows."""
+    """Whatever the start, batch and rounds; so they fall tenfold with ten times the rows."""
     table = line(rows)
     halves = {f"s{at}": {name: each[at::2] for name, each in table.items()} for at in (0, 1)}
     belief = learn(halves, tempering=1, local_steps=12, **LINEAR, **options).posterior.belief
-    mean, precision = exact_linear(table, 0.4)
+    mean, precision = exact_linear(table, 0.07)
     np.testing.assert_allclose(belief.precision**-0.5, precision**-0.5, rtol=0.3)
     assert (np.abs(belief.mean - mean) * precision**0.5 < 2).all()
 

@@ -1,0 +1,85 @@
+"""What makes a network. Free of torch until one is built, so that results load quickly."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import pairwise
+from math import prod
+from typing import TYPE_CHECKING
+
+from peer.errors import BaygoError
+from peer.models.neural.encoding import Encoding
+
+if TYPE_CHECKING:
+    import torch
+
+    from peer.models.neural.architecture import BuiltNetwork
+
+# Called with no arguments or, if it needs any, with the shape of one row and the output width.
+Factory = Callable[..., "torch.nn.Module"]
+
+
+@dataclass(frozen=True)
+class Perceptron:
+    """The factory of `mlp`: fully connected, with ReLU after each hidden layer."""
+
+    hidden: tuple[int, ...]
+
+    def __call__(self, shape: tuple[int, ...], outputs: int) -> torch.nn.Module:
+        from torch import nn
+
+        layers: list[nn.Module] = [nn.Flatten()]
+        for before, after in pairwise((prod(shape), *self.hidden, outputs)):
+            layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
+        return nn.Sequential(*layers[:-1])
+
+    def size(self, encoding: Encoding) -> int:
+        """How many weights it has."""
+        widths = (prod(encoding.shape), *self.hidden, encoding.outputs)
+        return sum((before + 1) * after for before, after in pairwise(widths))
+
+
+def import_factory(name: str) -> Factory:
+    """`package.module:factory`, from the installed packages or the working folder."""
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        factory: Factory = getattr(import_module(module), attribute)
+    except Exception as error:
+        raise BaygoError(f"the model {name} cannot be imported: {cause_of(error)}") from error
+    return factory
+
+
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`name` is the setting `model`. A saved result has no `factory` until the user names it."""
+
+    name: str
+    factory: Factory | None
+    encoding: Encoding
+    seed: int
+    device: torch.device | None = None
+
+    def build(self) -> BuiltNetwork:
+        from peer.models.neural.architecture import BuiltNetwork
+        from peer.models.neural.modules import build_module
+
+        if self.factory is None:
+            raise BaygoError(
+                f"this result needs the code of its model, {self.name!r}, which a file is not "
+                "trusted to name: give it with --model"
+            )
+        encoding = self.encoding
+        module, shape = build_module(
+            self.factory, encoding.shape, encoding.outputs, self.seed, encoding.tokens
+        )
+        return BuiltNetwork(module, shape, self.device)
