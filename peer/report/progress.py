@@ -21,10 +21,11 @@ def reading_bar() -> Iterator[None]:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     # Without a thread to refresh it, the process may still fork.
     bar = Progress(*columns, console=out, transient=True, auto_refresh=False, redirect_stdout=False)
-    task, shown_at = bar.add_task("", total=1), time.monotonic()
+    task, shown_at = bar.add_task("", total=1), 0.0
 
     def show(name: str, share: float) -> None:
         nonlocal shown_at
+        shown_at = shown_at or time.monotonic()
         waited, text = time.monotonic() - shown_at, printable(f"Reading {name}")
         if out.is_terminal and waited >= _QUIET_SECONDS:
             bar.update(task, description=text, completed=share)

@@ -163,3 +163,12 @@ def test_two_timestamps_of_which_only_the_difference_matters(model, span):
     found = outcome.agents["s0"].posterior.estimates()
     assert outcome.complete and not any("separates" in note for note in outcome.notes)
     assert_matches({"v": found["end"], "u": found["u"]}, {name: expected[name] for name in "vu"})
+
+
+def test_the_default_weather_features_leak_the_target_and_empty_sites(data_dir):
+    frame = pd.read_csv(data_dir / "weather" / "weatherAUS.csv.gz", nrows=60_000)
+    frame = frame[frame.Location.isin(["Albury", "Cobar", "Moree", "Sydney"])]
+    result = peer.fit(frame, "RainTomorrow", site="Location")
+    assert result.complete
+    assert [note.split()[0] for note in result.notes if "separates" in note] == ["RISK_MM"]
+    assert any("'Sunshine' has no values at Albury" in note for note in result.notes)
