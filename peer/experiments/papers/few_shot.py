@@ -70,7 +70,7 @@ def _scores(
 
 
 def _omniglot(bench: Bench, arrays: Table) -> Findings:
-    rounds, count = bench.pick((2, 4), (40, 60), (600, 600))
+    rounds, count = bench.pick((2, 4), (30, 60), (600, 600))
     images, characters, unseen = arrays["images"], arrays["character"], arrays["is_evaluation"] > 0
     owners = np.where(unseen, -1, arrays["alphabet"] % _AGENTS)
     tables = [
@@ -89,6 +89,7 @@ def _omniglot(bench: Bench, arrays: Table) -> Findings:
         )
         found = {name: 100 * _scores(each, tasks, "accuracy") for name, each in trained.items()}
         ours, central, alone = accuracies[shots] = [float(each.mean()) for each in found.values()]
+        bench.say(f"Dif-MAML {ours:.1f}%, centralised {central:.1f}%, alone {alone:.1f}%")
         margin = 1.96 * np.std(found["Dif-MAML"] - found["centralised"]) / count**0.5
         what = f"Omniglot, {_WAYS}-way {shots}-shot: Dif-MAML is"
         claims += [

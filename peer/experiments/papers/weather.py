@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import gzip
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,11 +41,7 @@ def reproduce(bench: Bench) -> Findings:
 
     errors, validated = [error(run(eta)) for eta in etas], run(None)
     ours, eta = error(validated), next(iter(validated.agents.values())).report.quality["eta"]
-    inline = replace(bench, network=False)
-    alone = (inline.run(inline.plan({name: tables[name]}, **settings)) for name in _rained(tables))
-    bayesian = {name: error(outcome) for outcome in alone for name in outcome.agents}
-    # A station that saw one kind of day can only expect more of the same.
-    careful = np.mean([bayesian.get(name, _constant(tables[name], tests[name])) for name in tables])
+    careful = np.mean([_ridge_error(tables[name], tests[name]) for name in tables])
     gain, best = 1 - ours / errors[0], int(np.argmin(errors))
     claims = [
         Claim(
@@ -63,7 +58,7 @@ def reproduce(bench: Bench) -> Findings:
         ),
         Claim(
             "It also beats stations that go alone with a prior against overfitting",
-            "BayGO's Bayesian logistic regression, one station at a time",
+            "Ridge logistic regression, one station at a time",
             f"{ours:.3f} against {careful:.3f}: {1 - ours / careful:.1%} below",
             bool(ours < careful),
         ),
@@ -72,7 +67,7 @@ def reproduce(bench: Bench) -> Findings:
         Series("multitask", etas[1:], errors[1:]),
         Series("chosen by validation", [eta or etas[1]], [ours], "points"),
         level("alone", errors[0], etas[1:]),
-        level("alone, Bayesian", float(careful), etas[1:]),
+        level("alone, with a ridge", float(careful), etas[1:]),
     ]
     chart = Chart("weather", "Predicting tomorrow's rain", "eta", "test error", series, "log")
     method = (
@@ -102,10 +97,24 @@ def _split(bench: Bench) -> tuple[dict[str, dict[str, np.ndarray]], dict[str, Ro
     return tables, tests
 
 
-def _rained(tables: dict[str, dict[str, np.ndarray]]) -> list[str]:
-    return [name for name, table in tables.items() if len(set(table[_TARGET])) > 1]
+def _ridge_error(table: dict[str, np.ndarray], test: Rows) -> float:
+    """Of one station's own fit, with a unit normal prior on each standardised slope."""
+    from scipy.optimize import minimize
 
+    known, new = (
+        np.column_stack([np.asarray(each[n]) for n in _FEATURES]) for each in (table, test.features)
+    )
+    centre, scale = known.mean(axis=0), known.std(axis=0) + 1e-9
+    signs = np.where(table[_TARGET] == "Yes", 1, -1)
 
-def _constant(table: dict[str, np.ndarray], test: Rows) -> float:
+    def odds(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return weights[0] + (rows - centre) / scale @ weights[1:]
+
+    def cost(weights: np.ndarray) -> float:
+        return float(
+            np.logaddexp(0, -signs * odds(weights, known)).sum() + weights[1:] @ weights[1:] / 2
+        )
+
     assert isinstance(test.target, Labels)
-    return float(np.mean(test.target.positions([table[_TARGET][0]]) < 0))
+    fit = minimize(cost, np.zeros(1 + len(_FEATURES))).x
+    return float(np.mean((odds(fit, new) > 0) != test.target.codes))

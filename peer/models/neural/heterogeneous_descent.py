@@ -10,7 +10,8 @@ import torch
 
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import Architecture, mean_loss
+from peer.models.neural.architecture import mean_loss
+from peer.models.neural.blueprint import Architecture
 from peer.models.neural.heterogeneous_maml import Adaptation, Batch, flat_gradient
 from peer.models.neural.heterogeneous_point import NeuralPoint, set_values, values_of
 from peer.models.neural.modules import seeded

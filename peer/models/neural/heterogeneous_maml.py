@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.func import functional_call
 
-from peer.models.neural.architecture import Architecture, BuiltNetwork, mean_loss
+from peer.models.neural.architecture import BuiltNetwork, mean_loss
+from peer.models.neural.blueprint import Architecture
 from peer.models.neural.modules import seeded
 from peer.seeds import generator
 
