@@ -1,0 +1,57 @@
+"""One run of the BayGO paper's image classification, scored after every round."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from peer.data.rows import Labels, Rows
+from peer.experiments.bench import Bench
+from peer.experiments.papers._strategies import DEFAULT, posteriors_of, settings_of
+from peer.models.posterior import Classes, Posterior
+
+_AGENTS, _TEST_STRIDE = 6, 5
+# The paper states neither. A share of 1 costs twenty times as much.
+SHARE, MINIBATCH = 0.05, 256
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Arrays have the shape (rounds, 2), for agents 1 and 2."""
+
+    accuracy: np.ndarray
+    confidence: np.ndarray  # the mean probability of a 2 on the images of a 2
+    payloads: float  # whole posteriors sent a round
+    bytes: float  # a round, summaries included
+
+
+def run(bench: Bench, strategy: str, hidden: int, rounds: int) -> Curves:
+    bench.say(f"seed {bench.seed}: {strategy}")
+    options: dict[str, Any] = settings_of(strategy, _AGENTS)
+    if strategy != DEFAULT:
+        options |= {"batch": MINIBATCH, "round_share": SHARE, "prior_variance": 1}
+    plan = bench.plan(data="mnist", split="paper", hidden=hidden, rounds=rounds, **options)
+    assert plan.test is not None
+    test = plan.test[::_TEST_STRIDE]
+    outcome = bench.run(replace(plan, test=None))
+    scores = np.array(
+        [
+            [_score(posterior, test) for posterior in posteriors_of(outcome, agent, rounds)]
+            for agent in ("a1", "a2")
+        ]
+    ).T
+    snapshots = next(iter(outcome.agents.values())).snapshots
+    links = [each for agent in outcome.agents.values() for each in agent.report.neighbours.values()]
+    # Under uniform weights nobody is selected: every link carries a posterior every round.
+    payloads = sum(link.selections for link in links) / len(snapshots) or len(links)
+    return Curves(scores[0], scores[1], payloads, outcome.bytes / len(snapshots))
+
+
+def _score(posterior: Posterior, test: Rows) -> tuple[float, float]:
+    prediction = posterior.predict(test)
+    assert isinstance(prediction, Classes) and isinstance(test.target, Labels)
+    truth, two = test.target.positions(prediction.classes), prediction.classes.index("2")
+    probabilities = prediction.probabilities
+    return (probabilities.argmax(axis=1) == truth).mean(), probabilities[truth == two, two].mean()
