@@ -8,7 +8,7 @@ and `selection` need BAYGO_DATA_DIR.
 import argparse
 import os
 import time
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -153,16 +153,14 @@ def central_adam(plan, steps, rate, decay):
     return best
 
 
-def against_baselines(plan, steps, rates, decays):
+def against_baselines(plan, steps, rates_and_decays):
     heading("Learner")
     print(f"| {len(plan.sites)} sites, the worst agent | {run(plan)} |", flush=True)
     largest = max(plan.sites.values(), key=lambda site: len(site.rows))
     network = with_members(plan.network.changed(members={}), [largest.id])
     alone = Plan(network, {largest.id: largest}, plan.test)
     print(f"| The largest site alone | {run(alone)} |", flush=True)
-    tried = {
-        (rate, decay): central_adam(plan, steps, rate, decay) for rate in rates for decay in decays
-    }
+    tried = {each: central_adam(plan, steps, *each) for each in rates_and_decays}
     rate, decay = best = max(tried, key=tried.get)
     name = f"Central Adam, best of {len(tried)} (rate {rate}, decay {decay})"
     print(f"| {name} | {100 * tried[best]:.2f} | | | | | |")
@@ -180,18 +178,21 @@ def omniglot(asked):
         options = {"model": "benchmarks.neural_quality:small_cnn", "target": "label", "seed": seed}
         options = {**MNIST, **options, "data": (), "categorical": "label", "split": "dirichlet:0.3"}
         plan = plan_network(from_options(options), [train], test)
-        against_baselines(plan, 600, (0.01, 0.02), (0.003, 0.01, 0.03))
+        against_baselines(plan, 600, [(0.003, 0.01), (0.01, 0.001), (0.01, 0.01)])
 
 
 def weather(asked):
     import pandas as pd
 
     table = pd.read_csv(Path(os.environ["BAYGO_DATA_DIR"]) / "weather/weatherAUS.csv.gz")
-    train, test = table[table.Date < "2017"], table[table.Date >= "2017"].iloc[::5]
+    table = table[table.Location.isin(sorted(set(table.Location))[:: asked.every])]
+    train, test = table[table.Date < "2017"], table[table.Date >= "2017"].iloc[::2]
     options = {"model": "mlp", "site": "Location", "target": "RainTomorrow", "timeout": 3600}
     for seed in asked.seeds:
         network = from_options(options | {"features": WEATHER_FEATURES, "seed": seed})
-        against_baselines(plan_network(network, [train], test), 4000, (0.001, 0.003), (0, 1e-4))
+        against_baselines(
+            plan_network(network, [train], test), 2000, product((0.001, 0.003), (0, 1e-4))
+        )
 
 
 if __name__ == "__main__":
@@ -200,6 +201,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--splits", nargs="+", choices=MNIST_RUNS)
+    parser.add_argument("--every", type=int, default=4, help="weather takes every Nth station")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     parts[arguments.part](arguments)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from peer.models.neural.blueprint import Architecture as Architecture
 from peer.models.neural.flat import FlatModule
 
 

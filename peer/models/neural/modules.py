@@ -12,10 +12,7 @@ import torch
 from torch import nn
 
 from peer.errors import BaygoError
-from peer.models.neural.blueprint import Factory as Factory
-from peer.models.neural.blueprint import Perceptron as Perceptron
-from peer.models.neural.blueprint import cause_of
-from peer.models.neural.blueprint import import_factory as import_factory
+from peer.models.neural.blueprint import Factory, cause_of
 from peer.seeds import generator
 
 _GLOBAL_GENERATOR = threading.RLock()
