@@ -19,8 +19,8 @@ from peer.seeds import generator
 B = TypeVar("B", bound=Belief)
 
 _CAVEAT = (
-    "the paper's update counts the same rows again each round, so its intervals are too narrow; "
-    "the algorithm baygo gives the pooled posterior",
+    "the paper's update counts the same rows again each round, so do not trust its intervals; "
+    "the default algorithm does not",
 )
 
 

@@ -1,6 +1,8 @@
 """Settings that were given, and that the model or algorithm has no use for."""
 
-from peer.config.network import Network
+from typing import get_args
+
+from peer.config.network import HeterogeneousAlgorithm, Network
 from peer.config.neural import NeuralSettings
 
 
@@ -12,6 +14,7 @@ def unused_settings(network: Network) -> list[str]:
     applies = {
         **dict.fromkeys(NeuralSettings.model_fields, has_module),
         "threads": has_module,
+        "standardise": has_module or algorithm in get_args(HeterogeneousAlgorithm),
         "delta": algorithm == "baygo-paper",
         "selection": algorithm in ("baygo", "baygo-paper"),
         "batch": not network.keeps_evidence,

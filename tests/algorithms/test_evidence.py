@@ -243,3 +243,17 @@ def test_what_is_not_used_is_told():
     notes = " ".join(Simulation(plan_network(network, sites, test=sites["s0"])).run().notes)
     for told in ("--delta has no effect", "a level of kind has fewer than 3", "1 test rows have"):
         assert told in notes
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "model", "classifies"),
+    [
+        ([0, 1, 1, 0], None, "logistic", True),
+        ([0, 1, 1, 0], "mlp", "mlp", True),
+        ([0, 3, 1, 2], None, "poisson", False),
+        ([0, 31, 47, 52], None, "linear", False),
+    ],
+)
+def test_the_target_decides_the_model(target, given, model, classifies):
+    network = plan_for({"a": {"x": [1.5, 2, 3, 4], "y": target}}, model=given).network
+    assert (network.model, "y" in network.categorical) == (model, classifies)
