@@ -26,7 +26,6 @@ from peer.models.generalised_frame import (
     log_sizes,
     parse_groups,
     parse_header,
-    site_centres,
 )
 from peer.models.generalised_posterior import GeneralisedPosterior
 from peer.models.likelihoods import Expansion, expand
@@ -42,6 +41,13 @@ _HALF_LIVES = 40
 _MOST_CORRELATED = 10
 _MOST_NEWTON_STEPS = 100
 _MOST_HALVINGS = 80
+# Log-odds that vary by this much over the rows hint at separation, and a site may then `_leap`.
+_STEEP = 10.0
+_STRETCH = 1.25
+# A leap is a guess. After this many a site expands at its mode, so the result is not changed.
+_MOST_LEAPS = 3
+# A posterior within this many sds of a site's point is worth a pass over the rows to check.
+_NEAR_SDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class _Laplace(Fit):
     frame: Frame = field(kw_only=True)
     mode: Gaussian = field(kw_only=True)
     precision: np.ndarray = field(kw_only=True)
+    separated: bool = field(kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,19 @@ class _Own:
     def is_small(self, step: np.ndarray, precision: np.ndarray, tolerance: float) -> bool:
         sds = np.sqrt(abs(step @ precision @ step))
         return bool(self.reach(step) * max(sds, 1) <= tolerance)
+
+    def curves_as(self, recorded: np.ndarray, point: np.ndarray, precision: np.ndarray) -> bool:
+        """If all sites pass, the pooled precision is off by at most twice the tolerance."""
+        exact = self.expansion(point).curvature
+        if exact.shape != recorded.shape:
+            return False
+        exact, error = (self.to_own.T @ each @ self.to_own for each in (exact, exact - recorded))
+        allowed = TOLERANCE * (exact + precision * self.moments.weight / self.frame.moments.weight)
+        try:
+            np.linalg.cholesky([allowed + error, allowed - error])
+        except np.linalg.LinAlgError:
+            return False
+        return True
 
     def reach(self, step: np.ndarray) -> float:
         """No row's predictor moves further. The second bound serves for correlated features."""
@@ -91,6 +111,9 @@ class Generalised:
         self._described = np.zeros(0)
         self._classes: tuple[str, ...] = ()
         self._expanded_at: tuple[Frame, np.ndarray] | None = None
+        self._curvature = np.zeros((0, 0))  # at the last expansion, in the site's own terms
+        self._leaps = 0
+        self._framed: tuple[list[tuple[Header, bytes]], Frame] | None = None
 
     def add(self, rows: Rows) -> None:
         moments = Moments.of(rows, self._half_life)
@@ -112,7 +135,9 @@ class Generalised:
         frame = Frame.of(self._layout, [*records, unexpanded])
         own = self._own(frame)
         point, found = _mode(own, *frame.natural(records), self._start(frame))
-        self._expanded_at = frame, point
+        if self._leaps < _MOST_LEAPS and (ahead := _leap(own, point, found)):
+            (point, found), self._leaps = ahead, self._leaps + 1
+        self._expanded_at, self._curvature = (frame, point), found.curvature
         header = Header(moments.layout, self._classes, frame.classes)
         return header.record(self._described, found, own.to_own @ point)
 
@@ -121,10 +146,14 @@ class Generalised:
         if (last := self._last_point(fit.frame)) is None:
             return True
         moved = fit.mode.mean - last
-        return not (
-            _is_rounding(moved, fit.mode.covariance, fit.precision, last)
-            or self._own(fit.frame).is_small(moved, fit.precision, TOLERANCE)
-        )
+        if _is_rounding(moved, fit.mode.covariance, fit.precision, last):
+            return False
+        own = self._own(fit.frame)
+        if own.is_small(moved, fit.precision, TOLERANCE):
+            return False
+        # Under separation that bound is set by rows far from the boundary, which weigh nothing.
+        near = fit.separated and moved @ fit.precision @ moved < _NEAR_SDS**2
+        return not (near and own.curves_as(self._curvature, fit.mode.mean, fit.precision))
 
     def check(self, header: str, values: np.ndarray) -> None:
         parsed = parse_header(header)
@@ -136,7 +165,7 @@ class Generalised:
 
     def fit(self, groups: Groups) -> Fit:
         records = parse_groups(groups)
-        frame = Frame.of(self._layout, records)
+        frame = self._frame_of(records)
         precision, shift = frame.natural(records)
         mode = Gaussian.from_natural(precision, shift)
         coefficients = Coefficients(frame.design, mode, frame.classes[1:] or ("",))
@@ -152,17 +181,31 @@ class Generalised:
         if len(shift) > _MOST_CORRELATED:
             told = replace(told, belief=Gaussian(mode.mean, np.diag(mode.covariance.diagonal())))
         return _Laplace(
-            posterior, told, quality, notes, frame=frame, mode=mode, precision=precision
+            posterior,
+            told,
+            quality,
+            notes,
+            frame=frame,
+            mode=mode,
+            precision=precision,
+            separated=separated,
         )
 
     def _own(self, frame: Frame) -> _Own:
         assert self._held is not None
         rows, moments, extent = self._held
-        centres = site_centres(moments.layout, moments.values()[None])
-        maps = frame.to_sites(Header(moments.layout, self._classes, frame.classes), centres)
-        assert maps is not None
-        design = Design.whole(moments.layout, centres[0])
-        return _Own(rows, moments, extent, frame, self._half_life, design, maps[0])
+        centre = moments.mean[:-1] * moments.layout.numeric
+        to_own = frame.to_site(Header(moments.layout, self._classes, frame.classes), centre)
+        assert to_own is not None
+        design = Design.whole(moments.layout, centre)
+        return _Own(rows, moments, extent, frame, self._half_life, design, to_own)
+
+    def _frame_of(self, records: Records) -> Frame:
+        """A refresh leaves a site's moments as they were, so most fits have the last frame."""
+        described = [(header, header.described(values).tobytes()) for header, values in records]
+        if self._framed is None or self._framed[0] != described:
+            self._framed = described, Frame.of(self._layout, records)
+        return self._framed[1]
 
     def _start(self, frame: Frame) -> np.ndarray:
         if (last := self._last_point(frame)) is not None:
@@ -215,6 +258,25 @@ def _mode(
             step = step / 2
         point, found = point + step, tried
     return point, found
+
+
+def _leap(own: _Own, point: np.ndarray, found: Expansion) -> tuple[np.ndarray, Expansion] | None:
+    """The multiple of `point` that would be best if all sites' rows were like these, if larger.
+
+    Under separation the other sites' quadratics hold the mode back, and a sweep of the whole
+    network gains under one unit of log-odds at the rows nearest the boundary.
+    """
+    frame, ahead = own.frame, None
+    if not frame.classes or point @ frame.metric @ point < _STEEP**2:
+        return None
+    copies = frame.moments.weight / own.moments.weight
+    while True:
+        tried = own.expansion(further := _STRETCH * point)
+        cost = (further @ frame.prior @ further - point @ frame.prior @ point) / 2
+        # Unless the classes are separated, the log-likelihood levels off below 0.
+        if tried.value < 0.9 * found.value or copies * (tried.value - found.value) <= cost:
+            return ahead
+        point, found = ahead = further, tried
 
 
 def _is_rounding(

@@ -59,17 +59,36 @@ class Header:
         """Summed over the sites."""
         return values[:, values_size(self.layout) : self._misfit_at].sum(axis=0).reshape(2, -1)
 
-    def expansions(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each site's curvature and shift."""
+    def summed(self, values: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sites' curvatures and shifts added up, for numbers that are centred at `centre`.
+
+        A change of centre involves the intercepts' rows alone, so no site's matrix is unfolded.
+        """
+        folded, shifts = self._expansions(values)
+        offsets, width = np.zeros((len(values), len(centre) + 1)), len(centre) + 1
+        offsets[:, 1:] = site_centres(self.layout, values) - centre
+        positions = _unfolding(self.size)
+        rows = folded[:, positions[::width]].transpose(1, 0, 2)  # equation, site, coefficient
+        # Half of the second-order term goes with each of the two first-order ones.
+        rows = rows + (rows[..., ::width, None] * offsets[:, None] / 2).reshape(rows.shape)
+        moved = (offsets.T @ rows).reshape(self.size, self.size)
+        shift = shifts.sum(axis=0) + (shifts[:, ::width].T @ offsets).ravel()
+        return folded.sum(axis=0)[positions] + (moved + moved.T), shift
+
+    def described(self, values: np.ndarray) -> np.ndarray:
+        return values[:, : self._misfit_at]
+
+    def _expansions(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each site's folded curvature and its shift."""
         start = self._misfit_at + 1
         end = start + self.size
-        return unfold(values[:, end:], self.size), values[:, start:end]
+        return values[:, end:], values[:, start:end]
 
     def check(self, values: np.ndarray) -> None:
         if values.shape[1] != self._misfit_at + 1 + self.size + folded_size(self.size):
             raise InvalidParcel("a record has the wrong length")
         check_values(self.layout, values[:, : values_size(self.layout)])
-        if (np.einsum("sii->si", self.expansions(values)[0]) < 0).any():
+        if (self._expansions(values)[0][:, _unfolding(self.size).diagonal()] < 0).any():
             raise InvalidParcel("a record has a negative precision")
 
 
@@ -84,6 +103,11 @@ def parse_header(text: str) -> Header:
         return Header(Layout.from_json(features), merge_levels([classes]), merge_levels([basis]))
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidParcel("a record's header is malformed") from error
+
+
+@lru_cache(maxsize=16)
+def _unfolding(size: int) -> np.ndarray:
+    return unfold(np.arange(folded_size(size)), size)
 
 
 def parse_groups(groups: Groups) -> Records:
@@ -161,30 +185,32 @@ class Frame:
         precision[intercepts, intercepts] = INTERCEPT_SD**-2
         return precision
 
-    def to_sites(self, header: Header, centres: np.ndarray) -> np.ndarray | None:
-        """For sites with this header, the matrices from these coefficients to each site's own.
+    def to_site(self, header: Header, centre: np.ndarray) -> np.ndarray | None:
+        """The matrix from these coefficients to those of a site with this header and centre.
 
-        None if the sites counted on a class that there no longer is.
+        None if the site counted on a class that there no longer is.
         """
         if (contrasts := _contrasts(header.basis, self.classes)) is None:
             return None
         positions, kept = header.layout.positions_in(self.design.layout), self.design.kept
-        wide = np.zeros((len(centres), len(self.design.layout.terms)))
-        wide[:, positions] = centres
-        maps = np.zeros((len(centres), len(positions) + 1, len(kept) + 1))
-        maps[:, 0, 0], maps[:, 0, 1:] = 1, wide[:, kept] - self.design.centre
-        maps[:, 1:, 1:] = positions[:, None] == kept
-        return _for_classes(contrasts, maps)
+        wide = np.zeros(len(self.design.layout.terms))
+        wide[positions] = centre
+        matrix = np.zeros((len(positions) + 1, len(kept) + 1))
+        matrix[0, 0], matrix[0, 1:] = 1, wide[kept] - self.design.centre
+        matrix[1:, 1:] = positions[:, None] == kept
+        return _for_classes(contrasts, matrix)
 
     def natural(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
         """Precision and shift of the prior times the sites' expansions."""
         precision, shift = self.prior.copy(), np.zeros(len(self.prior))
+        centre = np.zeros(len(self.design.layout.terms))
+        centre[self.design.kept] = self.design.centre
         for header, values in records:
-            if (maps := self.to_sites(header, site_centres(header.layout, values))) is not None:
-                curvatures, shifts = header.expansions(values)
-                stacked = maps.reshape(-1, len(shift))
-                precision += stacked.T @ (curvatures @ maps).reshape(stacked.shape)
-                shift += shifts.ravel() @ stacked
+            shared = centre[header.layout.positions_in(self.design.layout)] * header.layout.numeric
+            if (to_sites := self.to_site(header, shared)) is not None:
+                curvature, pull = header.summed(values, shared)
+                precision += to_sites.T @ curvature @ to_sites
+                shift += pull @ to_sites
         return precision, shift
 
     def outdated(self, records: Records) -> int:

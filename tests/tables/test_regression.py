@@ -97,6 +97,16 @@ def test_a_separating_feature_is_named_and_no_other():
     assert [note.split()[0] for note in outcome.notes if "separates" in note] == ["leak"]
 
 
+def test_a_leak_with_a_narrow_margin_and_a_long_tail_ends_at_the_pooled_posterior():
+    frame = table("binary", 1500, seed=11).drop(columns="kind")
+    frame["rain"] = np.random.default_rng(0).lognormal(0, 1.5, 1500).round(1)
+    frame["y"] = np.where(frame.rain > 1, "yes", "no")
+    pooled = simulate({"all": frame}).agents["all"].posterior.estimates()
+    outcome = simulate(share(frame, "iid", 6))
+    assert_all_match(outcome, {name: (each.mean, each.sd) for name, each in pooled.items()})
+    assert [note.split()[0] for note in outcome.notes if "separates" in note] == ["rain"]
+
+
 def test_overdispersion_is_told():
     frame = table("poisson", 300, seed=6, strength=0.3, base=2)
     assert not any("vary" in note for note in peer.fit(frame, "y", model="poisson").notes)
