@@ -38,6 +38,7 @@ class EvidenceRule:
         self._fitted: int | None = None  # the hash of the ledger that `_fit` is for
         self._outdated = True  # the own record does not stand for the rows released
         self._orphaned = False  # the own record came from the network, with rows that are gone
+        self._replaced = 0  # the rows of such a record, once more rows have taken its place
         self._stale = False
         self._put_off = 0  # rounds in a row that brought news
         self._published: tuple[int, Roster] | None = None
@@ -83,6 +84,8 @@ class EvidenceRule:
 
     def _renew(self) -> None:
         own, released = self._own, self._guard.released
+        if self._orphaned and own and released > own.rows:
+            self._replaced = own.rows
         counter = max(own.counter if own else 0, released * _VERSIONS_A_ROW) + 1
         record = Record.of(self._me, counter)
         if released:
@@ -152,6 +155,11 @@ class EvidenceRule:
                 f"{self._me} has {self._guard.released} of the {own.rows} rows that it once "
                 "published, and keeps its earlier record",
             )
+        elif self._replaced:
+            notes += (
+                f"{self._me} lost its state and has replaced its record of {self._replaced} rows: "
+                "rows added before then count only if it has them again",
+            )
         return Standing(
             rows=own.rows if own else 0,
             missing=self._ledger.missing,
@@ -168,11 +176,9 @@ class EvidenceRule:
 
     def state(self) -> Parcel:
         records = pack_records(list(self._ledger.records.values()))
-        return records | Parcel({"orphaned": self._orphaned})
+        return records | Parcel({"orphaned": self._orphaned, "replaced": self._replaced})
 
     def restore(self, state: Parcel) -> None:
-        records, self._orphaned = (
-            unpack_records(state, self._model.check),
-            state.fact("orphaned", bool),
-        )
+        records = unpack_records(state, self._model.check)
+        self._orphaned, self._replaced = state.fact("orphaned", bool), state.fact("replaced", int)
         self._ledger.merge(records)

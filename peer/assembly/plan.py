@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from peer.algorithms.small_cells import SmallCellGuard
 from peer.assembly.catalogue import family_of
 from peer.assembly.loading import columns_of as columns_of
 from peer.assembly.loading import load_sites, load_test
@@ -71,6 +73,12 @@ def plan_agent(network: Network, agent: str, table: Any = None) -> Plan:
             else f"they are {', '.join(network.members)[:500]}"
         )
         raise BaygoError(f"{agent} is not among the members in the network file: {known}")
+    own = network.members[agent].data
+    if network.follow and network.settled and network.model and own and Path(own[0]).is_file():
+        # The follower reads the file, and a bad line in it must not keep the agent from serving.
+        return _finish(
+            network, list(network.members), {agent: _empty_site(agent, network)}, None, []
+        )
     dataset, network, notes = load_sites(
         network, None if table is None else {agent: table}, only=agent
     )
@@ -107,9 +115,11 @@ def _empty_site(name: str, network: Network) -> Site:
 
 
 def _guarded(site: Site, min_rows: int) -> Site:
-    if not 0 < len(site.rows) < min_rows:
+    """Without the rows that a model would give away, and so without their levels' names."""
+    rows = SmallCellGuard(site.rows, min_rows).release(0) or site.rows[:0]
+    if not (held := len(site.rows) - len(rows)):
         return site
-    return replace(site, rows=site.rows[:0], left_out={**site.left_out, "min_rows": len(site.rows)})
+    return replace(site, rows=rows, left_out={**site.left_out, "min_rows": held})
 
 
 def _pooled(sites: Sequence[Site]) -> dict[str, Site]:

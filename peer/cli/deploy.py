@@ -96,14 +96,24 @@ def keys(path: Path, folder: Path) -> None:
 
 
 def _prepared(path: Path, out: Path | None, kind: str) -> tuple[Deployment, Path]:
-    return prepare(read_network(path)), out or network_file(path).parent / kind
+    deployment = prepare(read_network(path))
+    issued = deployment.credentials is not None and deployment.credentials.exists()
+    if kind != "compose" and not issued and not deployment.network.insecure:
+        click.echo(
+            f"{deployment.credentials} does not exist, so a new authority is made. These agents "
+            "cannot link with any that were deployed before.",
+            err=True,
+        )
+    return deployment, out or network_file(path).parent / kind
 
 
 def _write(deployment: Deployment, output: Output, folder: Path) -> None:
     write_output(output, folder)
     for note in (*deployment.notes, *output.notes):
         click.echo(note, err=True)
-    click.echo(f"Wrote the files for {len(deployment.network.members)} agents in {folder.absolute()}")
+    click.echo(
+        f"Wrote the files for {len(deployment.network.members)} agents in {folder.absolute()}"
+    )
 
 
 def _typed(path: Path) -> str:

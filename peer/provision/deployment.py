@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from peer.assembly.plan import plan_network
 from peer.config.files import FILE_NAME, network_text
 from peer.config.members import Member
 from peer.config.network import Network
-from peer.data.rows import Site
+from peer.data.rows import Column, Labels, Rows, Site
 from peer.errors import BaygoError
+from peer.models.design import used_levels
 from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, settle
 from peer.provision.output import HEADER, File
 from peer.runtime.credentials import Credentials, Identity, Role, authority_files, issue_network
@@ -102,11 +103,18 @@ def prepare(network: Network) -> Deployment:
     notes: tuple[str, ...] = ()
     if network.test or network.until_accuracy:
         notes = ("Deployed agents get no test rows: `baygo predict` asks one about any rows.",)
+    if network.insecure:
+        notes += ("These agents talk in plaintext: anyone who reaches one can join or change it.",)
     network = network.changed(test=None, until_accuracy=None, history=None, out=None)
     own = {name: each.data[0] for name, each in network.members.items() if each.data}
     absent = [name for name, path in own.items() if not os.path.exists(path) and path != "demo"]
     if absent and network.data:
         raise BaygoError(f"{own[absent[0]]}, the data of {absent[0]}, does not exist")
+    if 0 < len(absent) < len(own):
+        notes += (
+            f"{own[absent[0]]}, the data of {absent[0]}, is not on this machine, so no rows are "
+            "handed out: every member reads its file on its own machine.",
+        )
     sites: Mapping[str, Site] = {}
     if absent or not (own or network.data):
         network = _without_reading(network)
@@ -132,9 +140,25 @@ def prepare(network: Network) -> Deployment:
     )
     # A following member without a file has nothing to follow, and no rows either.
     skipped = {*generated, *(sites if network.follow else ())}
-    rows = {name: site for name, site in sites.items() if name not in skipped}
+    rows = {name: _own(site) for name, site in sites.items() if name not in skipped}
     return Deployment(
         portable, rows, in_place, attachments, network.credentials, (*notes, *remarks)
+    )
+
+
+def _own(site: Site) -> Site:
+    """Sites cut from one table share its list of levels, which tells of the other sites' rows."""
+
+    def trimmed(column: Column) -> Column:
+        if not isinstance(column, Labels):
+            return column
+        levels = used_levels(column)
+        return Labels(column.positions(levels), levels)
+
+    features, target = site.rows.features, site.rows.target
+    own = {name: trimmed(column) for name, column in features.items()}
+    return replace(
+        site, rows=Rows(own, None if target is None else trimmed(target)), source=site.id
     )
 
 

@@ -62,17 +62,17 @@ def write_output(output: Output, folder: Path) -> None:
         if isinstance(content := file.content, Site):
             write_site(content, path)
         else:
-            _write(path, content.encode() if isinstance(content, str) else content)
+            _write(path, content.encode() if isinstance(content, str) else content, file.mode)
         path.chmod(file.mode)
 
 
-def _write(path: Path, content: bytes) -> None:
+def _write(path: Path, content: bytes, mode: int) -> None:
     """Syncing each of some hundred files is slow, so only one that may be in use is replaced so."""
     if not path.exists():
         path.touch(0o600)
         path.write_bytes(content)
     elif path.read_bytes() != content:
-        write_atomically(path, content)
+        write_atomically(path, content, mode)
 
 
 def _make_folders(top: Path, inner: Path) -> None:

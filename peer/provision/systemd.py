@@ -92,7 +92,9 @@ def _metrics_at(member: Member) -> str | None:
         return None
     host, port = split_address(member.metrics)
     if host not in ("0.0.0.0", "::"):
-        return member.metrics
+        # A device's loopback is out of any scraper's reach.
+        remote = member.address is not None and not is_loopback(member.address)
+        return None if remote and is_loopback(member.metrics) else member.metrics
     return member.address and f"{member.address.rpartition(':')[0]}:{port}"
 
 

@@ -257,3 +257,26 @@ def test_what_is_not_used_is_told():
 def test_the_target_decides_the_model(target, given, model, classifies):
     network = plan_for({"a": {"x": [1.5, 2, 3, 4], "y": target}}, model=given).network
     assert (network.model, "y" in network.categorical) == (model, classifies)
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "uniform"}, {"model": "mlp"}])
+def test_no_algorithm_learns_or_names_a_rare_level(options):
+    sites = regression_sites([10, 10], width=1)
+    sites["s0"]["kind"], sites["s1"]["kind"] = "a", ["a"] * 5 + ["b"] * 4 + ["secret"]
+    plan = plan_for(sites, min_rows=3, **options)
+    assert plan.network.levels == {"kind": ("a", "b")}
+    assert (len(plan.sites["s1"].rows), plan.sites["s1"].left_out) == (9, {"min_rows": 1})
+
+
+def test_a_wiped_site_keeps_its_record_until_it_has_more_rows_and_says_both():
+    sites = regression_sites([10, 10])
+    simulation = Simulation(plan_for(sites), Faults())
+    simulation.instruct("s1", rows_of(sites["s0"]))
+    simulation.run()
+    simulation.crash("s1", wipe=True)
+    simulation.start("s1")
+    for added, rows, note in ((4, 20, "keeps its earlier record"), (8, 22, "record of 20 rows")):
+        simulation.run_until(simulation.now + 2)
+        simulation.instruct("s1", rows_of(sites["s0"][:added]))
+        report = simulation.run().agents["s1"].report
+        assert report.rows == rows and note in report.notes[0]

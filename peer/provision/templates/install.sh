@@ -17,7 +17,7 @@ python3 -m venv "$program"
 install -d -m 755 /etc/baygo
 install -d -m 750 -g baygo "$settings" "$settings/credentials"
 find settings -maxdepth 1 -type f -exec install -m 640 -g baygo -t "$settings" {} +
-install -m 640 -g baygo -t "$settings/credentials" settings/credentials/*
+[ ! -d settings/credentials ] || install -m 640 -g baygo -t "$settings/credentials" settings/credentials/*
 install -m 644 "$name.service" /etc/systemd/system/
 
 systemctl daemon-reload
