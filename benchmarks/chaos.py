@@ -253,6 +253,8 @@ async def mnist():
 
     async def strike(fleet, hosts):
         await begin(fleet, hosts)
+        while not all(any(each.glob("checkpoint-*")) for each in fleet.folder.glob("state/*")):
+            await asyncio.sleep(0.2)
         striker, early = Striker(fleet, kills=16, longest_freeze=3), 0
         striking = asyncio.create_task(striker.run())
         while not striking.done():

@@ -8,6 +8,7 @@ import logging
 import sys
 import tempfile
 from contextlib import asynccontextmanager
+from functools import cache
 from pathlib import Path
 
 from peer.assembly.plan import plan_agent
@@ -37,13 +38,15 @@ async def star(leaves):
             yield fleet
 
 
+@cache
+def _plan(fleet, name):
+    members = fleet.network.members.items()
+    anywhere = {other: each.model_copy(update={"metrics": None}) for other, each in members}
+    return plan_agent(fleet.network.changed(members=anywhere), name)
+
+
 def leaf(fleet, name, padding=0):
-    members = {
-        n: each.model_copy(update={"metrics": None}) for n, each in fleet.network.members.items()
-    }
-    agent = Agent(
-        plan_agent(fleet.network.changed(members=members), name), name, fleet.folder / name
-    )
+    agent = Agent(_plan(fleet, name), name, fleet.folder / name)
     if padding:
         pad_payloads(agent.participant.learner.rule, noise(padding))
     return agent
@@ -51,9 +54,9 @@ def leaf(fleet, name, padding=0):
 
 async def flap(fleet):
     while True:
-        async with leaf(fleet, "s2") as agent:
-            await agent.intake.add("", rows_of(regression_sites([3])["s0"]), {})
-            await asyncio.sleep(0.2)
+        async with leaf(fleet, "s2"):
+            await asyncio.sleep(0.3)
+        await asyncio.sleep(0.3)
 
 
 async def never_read(fleet):

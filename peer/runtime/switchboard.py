@@ -112,6 +112,8 @@ class Switchboard:
         for task in self._diallers.values():
             task.cancel()
         await asyncio.gather(*self._diallers.values(), return_exceptions=True)
+        # gRPC keeps a connection open for as long as anything refers to one of its calls.
+        self._diallers.clear()
 
     def handler(self) -> grpc.GenericRpcHandler:
         # Frames pass as bytes: the codec, not gRPC, decides what a malformed one costs.

@@ -1,12 +1,14 @@
 """Neighbours that start late, move, freeze, crawl or hide behind NAT."""
 
 import asyncio
+import gc
 import random
 import socket
 import threading
 import time
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from peer.config.members import split_address
@@ -222,3 +224,21 @@ async def test_stopping_leaves_no_task_and_frees_the_ports(crew_of):
         await crew.settled()
         await crew.stop()
     await crew.until(lambda: asyncio.all_tasks() <= before)
+
+
+async def test_a_stopped_agent_leaves_no_connection_open_at_its_neighbour(crew_of):
+    crew = crew_of([9, 9], members={"s1": {"address": None}})
+    port = split_address(crew.network.members["s0"].address)[1]
+
+    def connections():
+        return [each for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)]
+
+    await crew.start()
+    await crew.settled()
+    assert connections()
+    gc.disable()
+    try:
+        await crew.stop("s1")
+        await crew.until(lambda: not connections())
+    finally:
+        gc.enable()
