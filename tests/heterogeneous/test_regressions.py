@@ -10,7 +10,10 @@ from peer.assembly.plan import plan_agent
 from peer.assembly.reports import Ending
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.config.files import from_options
+from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
+from peer.models.design import UnknownLevel
+from peer.models.posterior import unpack_posterior
 from peer.protocol.settings import NodeSettings
 from peer.sim.simulator import Faults
 from tests.heterogeneous import cases
@@ -191,7 +194,35 @@ def test_subspace_pauses_for_a_lost_neighbour_and_goes_on_when_it_is_back():
     assert_same_fits(plants(), coefficients(outcome), expected, 0.15)
 
 
+def test_a_level_whose_rows_were_all_held_back_is_neither_estimated_nor_predicted():
+    tables = {n: t.assign(fuel=np.resize(["gas", "oil"], len(t))) for n, t in plants().items()}
+    tables["east"].loc[:1, "fuel"] = ["coal", "wood"]
+    point = unpack_posterior(
+        learn(tables, "diffusion", rounds=10).run().agents["west"].posterior.pack()
+    )
+    assert "fuel=oil" in point.estimates() and "fuel=wood" not in point.estimates()
+    for fuel in ("coal", "wood"):
+        with pytest.raises(UnknownLevel, match=fuel):
+            point.predict(
+                Rows(
+                    {
+                        "heat": np.ones(1),
+                        "load": np.ones(1),
+                        "fuel": Labels(np.zeros(1, int), (fuel,)),
+                    }
+                )
+            )
+
+
+@pytest.mark.parametrize(
+    "options", [{"algorithm": "multitask", "eta": 1e4}, {"algorithm": "diffusion", "step": 0.001}]
+)
+def test_steps_too_small_to_arrive_are_reported(options):
+    assert any("not settled" in note for note in learn(plants(), **options, rounds=40).run().notes)
+
+
 def test_a_run_that_is_too_short_says_so():
+    assert not learn(plants(), "diffusion", rounds=1).run().complete
     assert any("not settled" in note for note in learn(plants(), "diffusion", rounds=8).run().notes)
     assert not any("not settled" in note for note in learn(plants(), "diffusion").run().notes)
 
@@ -202,6 +233,7 @@ def test_a_run_that_is_too_short_says_so():
         ("diffusion", {"step": 2.0}, "unstable on this data: it must be below"),
         ("multitask", {"step": 0.1, "eta": 4}, "unstable with eta 4.* above 0.0833"),
         ("multitask", {"model": "mlp"}, "takes a linear or logistic model"),
+        ("diffusion", {"model": "mlp", "step": 1e9}, "at most 1"),
         ("diffusion", {"eta": 1}, "--eta is for multitask"),
         ("diffusion", {"weights": {n: dict.fromkeys(PLANTS, 0.4) for n in PLANTS}}, "below 1"),
         ("subspace", {}, "needs --subspace"),

@@ -91,3 +91,10 @@ def test_views_give_agents_their_own_columns_and_models(watch, tmp_path):
 def test_the_consistency_bound():
     assert consistency_bound(1000, 2, 5, 0.3, 0.1) == pytest.approx(1 - 2 * exp(-3.2))
     assert consistency_bound(10, 2, 5, 0.3, 0.1) == consistency_bound(1000, 2, 5, 0.1, 0.3) == 0
+
+
+def test_an_unread_end_of_the_stream_and_an_agent_with_one_class_are_reported(watch):
+    tables = cases.sensors(np.random.default_rng(1))
+    tables["power"] = tables["power"].query("state == 'idle'")
+    notes = " ".join(watch([1] * 9, tables, rounds=4).run().notes)
+    assert "ended at observation 4 of 9" in notes and "power has no rows of two classes" in notes

@@ -20,7 +20,8 @@ from peer.models.posterior import Posterior
 
 D = TypeVar("D", bound=Descent)
 
-# Of the target's sd, or of a logit, over the last quarter of the rounds at the full step.
+# The most movement over the last quarter of the rounds at the full step: as a share of all the
+# movement, and of the target's sd or a logit.
 _SETTLED = 0.02
 
 
@@ -63,11 +64,11 @@ class Descending(Generic[D]):
         self._profiles = Census(roster.members, len(descent.profile()))
         self._profiles.enter({roster.me: descent.profile()})
         self._weights = self._adapted = descent.start()
-        self._begun = self._diverged = self._too_late = False
+        self._begun = self._stepped = self._diverged = self._too_late = False
         self._degree = 0
         self._path: list[np.ndarray] = []
         self._mark: np.ndarray | None = None
-        self._drift = 0.0
+        self._drift: float | None = None
         if not self._profiles.missing:
             self._calibrate()
 
@@ -113,7 +114,7 @@ class Descending(Generic[D]):
     def combine(self, round: Round, heard: Mapping[str, Heard]) -> None:
         begun = {name: each for name, each in heard.items() if each.weights is not None}
         if self._begun:
-            self._weights = self._mix(round, begun)
+            self._weights, self._stepped = self._mix(round, begun), True
             self._watch(round.number)
         news = self._profiles.merge([each.profiles for each in heard.values()])
         if self._begun and news:
@@ -134,15 +135,15 @@ class Descending(Generic[D]):
         notes: tuple[str, ...] = ()
         if self._diverged:
             notes += (f"{self._roster.me} has diverged: use a smaller step",)
-        if self._drift > _SETTLED:
-            notes += ("The coefficients had not settled when the step shrank: use more --rounds.",)
+        if (self._drift or 0) > _SETTLED:
+            notes += ("The coefficients had not settled: use more --rounds",)
         if self._too_late:
-            notes += ("A site joined after the step had begun to shrink: run again to take it in.",)
+            notes += ("A site joined after the step had begun to shrink: run again to take it in",)
         regression = isinstance(self._descent, Regression)
         return Standing(
             self._descent.rows,
             self._profiles.missing,
-            pending=self._diverged or self._too_late or not self._begun,
+            pending=self._diverged or self._too_late or not self._stepped,
             left_out=self._course.left_out,
             estimates=self._answer().estimates() if regression and self._begun else {},
             notes=notes,
@@ -164,7 +165,8 @@ class Descending(Generic[D]):
         self._profiles.enter(saved.profiles.entries)
         if saved.weights is not None:
             self._calibrate()
-            self._weights = self._adapted = saved.weights
+            self._weights = self._adapted = self._mark = saved.weights
+            self._stepped = True
 
     def _pack(self, weights: np.ndarray, whole: bool) -> Parcel:
         own = Parcel({"degree": self._degree}, {"weights": weights} if self._begun else {})
@@ -178,18 +180,17 @@ class Descending(Generic[D]):
 
     def _watch(self, round_number: int) -> None:
         """Without the noise of batches, weights that still move have not reached the optimum."""
-        descent, rounds = self._descent, self._course.rounds
-        if not isinstance(descent, Regression) or round_number not in (
-            3 * rounds // 8,
-            rounds // 2,
-        ):
+        descent, course = self._descent, self._course
+        last = course.rounds // 2 if course.cooling < 1 else course.rounds
+        if round_number == 3 * last // 4:
+            self._mark = self._weights
+        if not isinstance(descent, Regression) or round_number < last or self._drift is not None:
             return
-        answer = self._answer()
-        assert isinstance(answer, LinearPoint)
-        exact = self._profiles.table()[:, 0].max() <= descent.form.batch
-        if self._mark is not None and exact and self._course.cooling < 1:
-            self._drift = descent.change(answer.centred - self._mark)
-        self._mark = answer.centred
+        self._drift, start = 0.0, descent.start()
+        if self._profiles.table()[:, 0].max() <= descent.form.batch:
+            lately = descent.change(self._weights - (start if self._mark is None else self._mark))
+            # A step that is far too small moves little, but as much lately as it ever did.
+            self._drift = lately / min(max(descent.change(self._weights - start), 1e-9), 1)
 
 
 class Diffusion(Descending[Descent]):

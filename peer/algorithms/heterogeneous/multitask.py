@@ -91,9 +91,9 @@ class Multitask(Descending[Regression]):
             return replace(standing, quality={"eta": eta})
         if len(self._losses.missing) == len(self._roster.members):
             return replace(standing, pending=True)
-        note = f"Cross-validation chose eta = {eta:g}."
+        note = f"Cross-validation chose eta = {eta:g}"
         if 0 < self._choice == len(self._etas) - 1:
-            note += " That is the largest tried: the sites may be alike enough to share one model."
+            note += ", the largest tried: the sites may be alike enough to share one model"
         pending = standing.pending or bool(self._losses.missing)
         return replace(
             standing, pending=pending, quality={"eta": eta}, notes=(*standing.notes, note)

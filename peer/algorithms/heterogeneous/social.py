@@ -61,6 +61,7 @@ class Pooling:
     weighting: Weighting
     forgetting: float = 0.0
     episode: int | None = None
+    rounds: int | None = None
 
     def memory(self, observation: int) -> float:
         """The share of the belief that is kept on meeting an observation, counted from 0."""
@@ -145,7 +146,13 @@ class Social:
     def standing(self) -> Standing:
         notes, quality = self._trained.notes, {}
         if self._decided == len(self._chosen) and (last := self._chosen[-1]) >= 0:
-            notes += (f"After the last observation the decision is {self._classes[last]}.",)
+            notes += (f"After the last observation the decision is {self._classes[last]}",)
+        if self._evidence is not None and self._classifier is None:
+            notes += (f"{self._reach.roster.me} has no rows of two classes, so it only relays",)
+        if self._decided == self._pooling.rounds and self._decided < len(self._chosen):
+            notes += (
+                f"The rounds ended at observation {self._decided:,} of {len(self._chosen):,}",
+            )
         if self._judged:
             quality["stream_accuracy"] = self._right / self._judged
         return Standing(

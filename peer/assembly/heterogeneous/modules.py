@@ -25,6 +25,8 @@ _INNER_STEP_WAYS = 0.4  # new classes are learned from nothing, and their loss l
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
     if network.trace or not network.intercept:
         raise BaygoError("--trace and --no-intercept are for linear and logistic models")
+    if (network.step or 0) > 1:
+        raise BaygoError("a torch module's --step is Adam's, and must be at most 1, such as 0.003")
     if network.algorithm == "dif-maml":
         network = _prepare_tasks(network, sites)
     network = network.changed(rounds=network.rounds or _ROUNDS)
@@ -44,6 +46,8 @@ def _prepare_tasks(network: Network, sites: Mapping[str, Site]) -> Network:
         # A regression is the module with no hidden layer.
         network = network.changed(model="mlp", hidden=())
     if network.ways:
+        if network.test and not network.test.endswith(".safetensors"):
+            raise BaygoError("with --ways there are no classes to --test on until `baygo adapt`")
         if not all(isinstance(site.rows.target, Labels) for site in sites.values()):
             raise BaygoError(f"--ways needs classes: name {network.target} in --categorical")
         network = network.changed(classes=tuple(f"way {n + 1}" for n in range(network.ways)))

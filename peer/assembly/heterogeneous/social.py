@@ -66,7 +66,9 @@ def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None
 
     assert network.classes
     schooling = Schooling(rule, network.training_rounds, seen.rows, sight, revive)
-    pooling = Pooling(weighting_of(network, site.id), network.forgetting, network.episode)
+    pooling = Pooling(
+        weighting_of(network, site.id), network.forgetting, network.episode, network.rounds
+    )
     return Social(schooling, _read_stream(network, sight), network.classes, roster, pooling)
 
 

@@ -35,6 +35,7 @@ class NeuralDescent:
         self._network = architecture.build()
         self._network.module.train()
         self._layout, self._start = self._network.layout(), values_of(self._network)
+        self._constants = self._network.constants()
         self._adam = Adam([self._network.weights], (0.9, 0.999))
         self._profile = np.concatenate([[self.rows], *architecture.encoding.moments(rows)])
         self.calibrate(self._profile[None], whole=False)
@@ -73,7 +74,9 @@ class NeuralDescent:
 
     def posterior(self, weights: np.ndarray) -> NeuralPoint:
         classes = self._architecture.encoding.classes
-        return NeuralPoint(self._architecture, self._scaler, weights, self._layout, classes)
+        return NeuralPoint(
+            self._architecture, self._scaler, weights, self._layout, self._constants, classes
+        )
 
     def _gradient(self, random: np.random.Generator) -> torch.Tensor:
         size = max(min(self._pacing.batch, self.rows), 2)  # BatchNorm needs two

@@ -48,6 +48,7 @@ class NeuralPoint:
     scaler: Scaler
     values: np.ndarray
     layout: str
+    constants: Mapping[str, np.ndarray]  # frozen parameters and integer buffers
     classes: tuple[str, ...]
     adaptation: Adaptation | None = None
     ways: bool = False
@@ -121,6 +122,10 @@ class NeuralPoint:
         network = self.architecture.build()
         if network.layout() != self.layout or len(values_of(network)) != len(self.values):
             raise BaygoError("the model's parameters are not those of this result")
+        try:
+            network.set_constants(self.constants)
+        except (RuntimeError, AttributeError) as error:
+            raise BaygoError(f"the result does not fit its model: {error}") from error
         set_values(network, self.values)
         return network
 
@@ -133,7 +138,10 @@ class NeuralPoint:
             facts["hidden"] = list(architecture.factory.hidden)
         if self.adaptation:
             facts |= {"step": float(self.adaptation.step), "steps": self.adaptation.steps}
-        return Parcel(facts, {"values": self.values}) | self.scaler.pack().under("inputs")
+        constants = Parcel(arrays=self.constants).under("constant")
+        return (
+            Parcel(facts, {"values": self.values}) | constants | self.scaler.pack().under("inputs")
+        )
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> NeuralPoint:
@@ -155,7 +163,8 @@ class NeuralPoint:
         name, seed = parcel.fact("model", str), parcel.fact("seed", int)
         architecture = Architecture(name, factory, encoding, seed)
         layout, ways = parcel.fact("layout", str), parcel.fact("ways", bool)
-        return cls(architecture, scaler, values, layout, classes, adaptation, ways)
+        constants = parcel.part("constant").arrays
+        return cls(architecture, scaler, values, layout, constants, classes, adaptation, ways)
 
 
 def _fix_statistics(network: BuiltNetwork, inputs: np.ndarray) -> None:

@@ -8,9 +8,9 @@ from math import nan
 import numpy as np
 
 from peer.beliefs.parcel import Parcel
-from peer.data.rows import Rows
+from peer.data.rows import Labels, Rows
 from peer.models.coefficients import recentred
-from peer.models.design import Design, blocks
+from peer.models.design import Design, UnknownLevel, blocks, feature_of
 from peer.models.likelihoods import class_probabilities
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
 
@@ -35,21 +35,28 @@ class LinearPoint:
     classes: tuple[str, ...]
     intercept: bool
     centred: np.ndarray
+    unseen: tuple[str, ...] = ()  # the terms of levels that it has learned nothing of
     path: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     @property
     def coefficients(self) -> np.ndarray:
-        """In the data's own units and the order of `estimates`."""
+        """In the data's own units and the order of `coefficient_names`."""
         if not self.intercept:
             return self.centred[:, 1:].ravel()
         return recentred(self.centred.ravel(), -self.design.centre)
 
     def estimates(self) -> dict[str, Estimate]:
         names = coefficient_names(self.design, self.classes, self.intercept)
-        means = self.coefficients.tolist()
-        return {name: Estimate(mean, nan) for name, mean in zip(names, means, strict=True)}
+        terms = self.design.terms[0 if self.intercept else 1 :] * len(self.centred)
+        found = zip(names, terms, self.coefficients.tolist(), strict=True)
+        return {name: Estimate(mean, nan) for name, term, mean in found if term not in self.unseen}
 
     def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
+        for name, levels in self.design.layout.features:
+            if isinstance(column := feature_of(rows, name), Labels):
+                known = tuple(each for each in levels or () if f"{name}={each}" not in self.unseen)
+                if len(strange := column.codes[column.positions(known) < 0]):
+                    raise UnknownLevel(name, column.levels[strange[0]], known)
         predictors = np.empty((len(rows), len(self.centred)))
         for block in blocks(len(rows), self.centred.shape[1]):
             predictors[block] = self.design.matrix(rows[block]) @ self.centred.T
@@ -59,6 +66,7 @@ class LinearPoint:
 
     def pack(self) -> Parcel:
         facts = {"classes": list(self.classes), "intercept": self.intercept}
+        facts["unseen"] = list(self.unseen)
         arrays = {"centred": self.centred, "path": self.path}
         return self.design.pack() | Parcel({"kind": "point", "form": "linear", **facts}, arrays)
 
@@ -67,4 +75,6 @@ class LinearPoint:
         design, classes = Design.unpack(parcel), parcel.names("classes")
         centred = parcel.array("centred", (max(len(classes) - 1, 1), len(design.terms)))
         path = parcel.array("path", (None, None))
-        return cls(design, classes, parcel.fact("intercept", bool), centred, path)
+        return cls(
+            design, classes, parcel.fact("intercept", bool), centred, parcel.names("unseen"), path
+        )

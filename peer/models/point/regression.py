@@ -115,13 +115,12 @@ class Regression:
 
     def posterior(self, weights: np.ndarray) -> LinearPoint:
         survey, form = self.survey, self.form
-        return LinearPoint(
-            survey.design, form.classes, form.intercept, weights[-1] @ survey.spread.T
-        )
+        centred = weights[-1] @ survey.spread.T
+        return LinearPoint(survey.design, form.classes, form.intercept, centred, survey.unseen)
 
-    def change(self, centred: np.ndarray) -> float:
-        """By how much a change of coefficients moves this site's predictors, in the target's sd."""
-        moved = self.survey.design.matrix(self._rows) @ centred.T if self.rows else np.zeros(1)
+    def change(self, weights: np.ndarray) -> float:
+        """How far a change of the last copy moves this site's predictors, in the target's sd."""
+        moved = self._matrix @ weights[-1].T if self.rows else np.zeros(1)
         return float(np.sqrt(np.mean(moved**2))) / self.survey.target_sd
 
     def to_weights(self, coefficients: np.ndarray) -> np.ndarray:

@@ -67,6 +67,7 @@ class Survey:
     target_mean: float
     target_sd: float
     curvature: float  # of the steepest site's cost, allowing for the scatter of a batch
+    unseen: tuple[str, ...]  # the terms of levels that no site has a row of
 
     @classmethod
     def of(cls, form: RegressionForm, profiles: np.ndarray) -> Survey:
@@ -94,7 +95,8 @@ class Survey:
         variance = float(shares @ (profiles[:, 2] + (profiles[:, 1] - target_mean) ** 2))
         sd = variance**0.5 if variance > 0 else 1.0
         design = replace(form.design, centre=centre)
-        return cls(design, spread, mean_rows, target_mean, sd, curvature if curvature > 0 else 1.0)
+        unseen = _unseen(design, counts @ means, counts.sum())
+        return cls(design, spread, mean_rows, target_mean, sd, curvature or 1.0, unseen)
 
     def check(self, step: float | None) -> None:
         if step is not None and step * self.curvature >= 2:
@@ -102,6 +104,17 @@ class Survey:
                 f"a step of {step:g} is unstable on this data: it must be below "
                 f"{2 / self.curvature:.3g}. Without --step, one is chosen"
             )
+
+
+def _unseen(design: Design, totals: np.ndarray, rows: float) -> tuple[str, ...]:
+    """`totals` are the sums of the kept terms. A reference level has the rows that are left."""
+    counts = dict(zip((design.layout.terms[at] for at in design.kept), totals, strict=True))
+    unseen: list[str] = []
+    for name, levels in design.layout.features:
+        terms = [f"{name}={level}" for level in levels or ()]
+        rest = rows - sum(counts.get(term, 0) for term in terms)
+        unseen += [term for term in terms if counts.get(term, rest) < 0.5]
+    return tuple(unseen)
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:
