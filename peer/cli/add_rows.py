@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import click
 
@@ -10,9 +11,15 @@ from peer.cli.options import insecure_option, live_network
 @click.argument("data")
 @click.option("--id", "name", required=True, help="The agent whose site the rows are from.")
 @click.option("--batch", help="A name for these rows. Default: a hash of them.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of DATA.")
 @insecure_option
 def command(
-    network_path: str, data: str, name: str, batch: str | None, insecure: bool | None
+    network_path: str,
+    data: str,
+    name: str,
+    batch: str | None,
+    decimal: str | None,
+    insecure: bool | None,
 ) -> None:
     """Send the rows of the table DATA to a running agent, which keeps them on its disk.
 
@@ -23,7 +30,8 @@ def command(
     from peer.runtime.client import Client
 
     client = Client(live_network(network_path, insecure), name)
-    rows, left_out = read_own_rows(data, asyncio.run(client.columns()), name)
+    columns = asyncio.run(client.columns())
+    rows, left_out = read_own_rows(data, replace(columns, decimal=decimal or columns.decimal), name)
     added = asyncio.run(client.add_rows(rows, batch or digest(rows)))
     counts = {"that it had already": len(rows) - added, **left_out}
     others = ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)

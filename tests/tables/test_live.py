@@ -104,6 +104,18 @@ async def test_rows_sent_last_through_a_restart_and_so_does_a_withdrawal(command
                 await ask(*adding)
 
 
+async def test_rows_to_add_can_be_given_the_decimal_mark_that_the_message_asks_for(command, ask):
+    initialise(command)
+    Path("more.csv").write_text("u;v;kind;y\n" + "1,234;2;a;c0\n" * 3)
+    adding = "add-rows", NETWORK, "more.csv", "--id", "a"
+    async with peer.serve(NETWORK, "a") as a, peer.serve(NETWORK, "b") as b:
+        with pytest.raises(peer.BaygoError, match="--decimal"):
+            await ask(*adding)
+        await ask(*adding, "--decimal", ",")
+        more = pd.DataFrame({"u": [1.234] * 3, "v": 2.0, "kind": "a", "y": "c0"})
+        await assert_they_reach([a, b], pd.concat([FRAME[:200], more], ignore_index=True))
+
+
 async def test_rows_of_other_sites_and_ever_more_classes_are_kept_out(command):
     FRAME[:200].assign(site=["a", "b"] * 100).to_csv("all.csv", index=False)
     command("init", "net", "all.csv", "--target", "y", "--site", "site", "--min-rows", 500)
