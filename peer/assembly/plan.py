@@ -93,6 +93,8 @@ def _finish(
     network: Network, ids: list[str], sites: dict[str, Site], test: Rows | None, notes: list[str]
 ) -> Plan:
     network.check_belonging(network.algorithm)
+    if network.ways:
+        test = None  # a launch model for tasks of random classes has none to be scored on
     if network.until_accuracy is not None and not (test and isinstance(test.target, Labels)):
         raise BaygoError("--until-accuracy needs a categorical target, and rows under --test")
     if not network.keeps_evidence:

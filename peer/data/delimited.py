@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class TextTable(Table):
         with (
             reading(self.name),
             engine.connect(self.name) as database,
-            tempfile.TemporaryFile() as scratch,
+            _scratch_file() as scratch,
         ):
             # There is nothing to rearrange, and on wide tables trying costs more than the reading.
             database.execute("PRAGMA disable_optimizer")
@@ -229,3 +230,10 @@ def _end_of_rows(data: bytes, separator: str) -> int:
 
 def _opening(data: bytes) -> str:
     return quoted(data[:200].decode(errors="replace").strip().partition("\n")[0])
+
+
+def _scratch_file() -> IO[bytes]:
+    """In memory where the system allows, so that an agent can start on a full disk."""
+    if sys.platform == "linux":
+        return open(os.memfd_create("rows"), "w+b")
+    return tempfile.TemporaryFile()

@@ -46,24 +46,39 @@ class Intake:
         self._instruct = instruct
         self._storing = asyncio.Lock()
         self._batches = 0
+        self._has_run = any(folder.glob("checkpoint-*"))
+        self._caught_up = False
         self._file = _followed(network, site.id)
 
     def replay(self) -> None:
         """Before the first round, so that the first record has every row that the last one had."""
         if not self.network.keeps_evidence:
             return
-        if self._file and (first := self._file.poll()):
-            self._take(*first)
-        rows, left_out, self._batches = self._spool.read(self.like)
-        self._take(rows, left_out)
         if self._withdrawn.exists():
             self._instruct(Withdrawal())
+        try:
+            self._catch_up()
+        except BaygoError:
+            # Nobody may be there to mend a line, so an agent that has run before goes on serving
+            # its last record, and tries again.
+            if not (self._file and self._has_run):
+                raise
+
+    def _catch_up(self) -> None:
+        """All the earlier rows or none, since a part would be published as a smaller record."""
+        rows, left_out, self._batches = self._spool.read(self.like)
+        if (file := copy(self._file)) and (first := file.poll()):
+            self._take(*first)
+        self._take(rows, left_out)
+        self._file, self._caught_up = file, True
 
     async def add(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> bool:
         """Returns whether the batch is new. Raises BaygoError, having stored nothing."""
         self._require_evidence()
         if self._withdrawn.exists():
             raise BaygoError(f"{self._agent} has withdrawn, and takes no more rows")
+        if not self._caught_up:
+            raise BaygoError(self.problem or f"{self._agent} has yet to read its own file")
         # Shielded: a caller that gives up must not leave rows stored and yet unused.
         return await asyncio.shield(self._store(batch, rows, left_out))
 
@@ -89,6 +104,8 @@ class Intake:
     async def _poll(self) -> None:
         if self._withdrawn.exists():
             return
+        if not self._caught_up:
+            self._catch_up()
         if self._file:
             # On a copy, so that rows which are refused are not passed over in silence.
             file = copy(self._file)

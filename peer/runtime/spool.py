@@ -37,7 +37,8 @@ class Spool:
     def read(self, like: Rows) -> tuple[Rows, Counter[str], int]:
         """All the rows in order, the counts left out, and the number of batches."""
         batches, left_out = [like[:0]], Counter[str]()
-        if self._path.exists():
+        # A full disk can leave an empty file, and opening that would need to write.
+        if self._path.exists() and self._path.stat().st_size:
             with self._database() as database:
                 for body, counts in database.execute(
                     "SELECT rows, left_out FROM batches ORDER BY rowid"

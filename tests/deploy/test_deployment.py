@@ -40,6 +40,8 @@ def test_words_that_other_yaml_readers_convert_are_quoted():
         {"agents": 3, "algorithm": "baygo-paper"},
         {"agents": 3, "algorithm": "diffusion"},
         {"agents": 3, "algorithm": "multitask", "eta": 1},
+        {"agents": 3, "algorithm": "subspace", "subspace": {"a1": [1], "a2": [1], "a3": [1]}},
+        {"agents": 3, "algorithm": "dif-maml"},
     ],
 )
 def test_an_agent_plans_the_same_without_the_table(tmp_path, table, init, deploy, options):
