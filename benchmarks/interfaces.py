@@ -14,7 +14,7 @@ import pandas as pd
 
 import peer
 from benchmarks.commands import BAYGO, measure, print_header, print_row, write_regression
-from peer.assembly.plan import columns_of
+from peer.assembly.loading import columns_of
 from peer.config.files import read_network
 from peer.data.sources import read_rows
 from peer.runtime.client import Client

@@ -12,7 +12,8 @@ from typing import Any
 
 from peer.api.result import Result
 from peer.api.tables import as_table
-from peer.assembly.plan import columns_of, plan_agent
+from peer.assembly.loading import columns_of
+from peer.assembly.plan import plan_agent
 from peer.assembly.reports import AgentReport
 from peer.assembly.results import SavedPosterior
 from peer.config.files import network_file, read_network

@@ -48,9 +48,10 @@ def load_sites(
     # A file that is followed may end in half a line.
     growing = network.follow and only is not None
     columns = replace(columns_of(network), growing=growing)
-    if isinstance(network.hypotheses, Path):
-        network = network.changed(hypotheses=read_hypotheses(network.hypotheses))
-    keys = {key.casefold() for each in (network.hypotheses or {}).values() for key in each}
+    if isinstance(hypotheses := network.hypotheses or {}, Path):
+        hypotheses = read_hypotheses(hypotheses)
+        network = network.changed(hypotheses=hypotheses)
+    keys = {key.casefold() for each in hypotheses.values() for key in each}
     # Hypotheses without an intercept give the probabilities of classes.
     if network.model == "logistic" or (keys and "intercept" not in keys and not network.noise):
         columns = _with_categorical_target(columns)

@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from peer.assembly.loading import columns_of
 from peer.assembly.outcome import AgentOutcome, Outcome
-from peer.assembly.plan import Plan, columns_of
+from peer.assembly.plan import Plan
 from peer.assembly.predictions import Answer, answer, input_columns
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.config.network import SMALL_MODELS

@@ -11,6 +11,7 @@ from peer.config.files import from_options, is_network_file, read_network
 from peer.config.heterogeneous import HeterogeneousSettings
 from peer.config.network import DataSettings, LearningSettings, Network, RunSettings
 from peer.config.neural import NeuralSettings
+from peer.config.section import Section
 from peer.errors import BaygoError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,7 +20,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 insecure_option = click.option("--insecure", is_flag=True, default=None, help="Use plaintext.")
 
 
-_SECTIONS = {
+_SECTIONS: dict[str, type[Section]] = {
     "Data": DataSettings,
     "Learning": LearningSettings,
     "Running": RunSettings,

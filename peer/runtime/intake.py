@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from peer.algorithms.rule import Instruction, Withdrawal
-from peer.assembly.plan import columns_of
+from peer.assembly.loading import columns_of
 from peer.assembly.small import check_rows
 from peer.config.network import Network
 from peer.data.following import GrowingFile

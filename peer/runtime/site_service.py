@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 import grpc
 import numpy as np
 
-from peer.assembly.plan import columns_of
+from peer.assembly.loading import columns_of
 from peer.assembly.predictions import answer, input_columns
 from peer.assembly.reports import AgentReport
 from peer.beliefs.parcel import InvalidParcel

@@ -23,7 +23,7 @@ class Spool:
         self._path = folder / "rows.sqlite"
 
     def add(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> bool:
-        """On disk when it returns. False if this batch was there already; a nameless one never is."""
+        """On disk when it returns. False if the batch was there already, which needs a name."""
         body = encode_parcel(pack_rows(rows))
         with self._database() as database:
             held = database.execute("SELECT rows FROM batches WHERE name = ?", (batch,)).fetchone()

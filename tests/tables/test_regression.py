@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import peer
 from peer.algorithms.rule import Withdrawal
-from peer.assembly.plan import columns_of
+from peer.assembly.loading import columns_of
 from peer.data.sources import read_rows
 from peer.sim.simulator import Simulation
 from tests.problems import GRAPHS, plan_for, simulate

@@ -21,7 +21,7 @@ _CENTRE = "centre"
 def settings_of(strategy: str, agents: int, watched: int = 2) -> dict[str, Any]:
     """Agent 1 is the informative one. The first `watched` agents keep every round's posterior."""
     *leaves, hub = names = agent_ids(agents)
-    last_at_the_hub = {name: {"neighbours": [hub]} for name in leaves} | {hub: {}}
+    last_at_the_hub: dict[str, Any] = {name: {"neighbours": [hub]} for name in leaves} | {hub: {}}
     particular: dict[str, dict[str, Any]] = {
         "Cen": {"algorithm": "centralised", "snapshots": [_CENTRE]},
         "NoCol": {"algorithm": "alone", "graph": "line"},
