@@ -6,6 +6,7 @@ scored after the run. Bytes are the loopback interface's, so they include TCP an
 
 import argparse
 import os
+import signal
 import sys
 from dataclasses import dataclass
 from statistics import median
@@ -19,12 +20,12 @@ from peer.data.mnist import mnist_folder
 
 PARTS = ("paper", "dirichlet", "rounds")
 SPLITS = {"paper": "paper", "dirichlet": "dirichlet:0.3"}
-# For each split, the best rate and passes a round of the search in docs/neural.md.
-BEST = {"paper": (0.002, 0.5), "dirichlet": (0.002, 1.0)}
+# For each split, the best rate and passes a round of the search in docs/neural-figures.md.
+BEST = {"paper": (0.002, 1.0), "dirichlet": (0.002, 1.0)}
 # Rounds that are enough as a rule. A run that falls short is made again with twice as many.
-ROUNDS = {"paper": (3, 3), "dirichlet": (13, 6)}
+ROUNDS = {"paper": (3, 2), "dirichlet": (13, 6)}
 _MOST_ROUNDS = 64
-_IDLE_ROUNDS = 20, 220
+_IDLE_ROUNDS = 20, 170
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Finish:
 
 
 def race(system, work, rounds):
-    """Until the last site holds a model with the accuracy."""
+    """Until the last site holds a model with the accuracy. None if the system stalls."""
     while rounds <= _MOST_ROUNDS:
         with scratch() as folder:
             trace, held = system.run(work, folder, rounds), history(folder)
@@ -45,6 +46,8 @@ def race(system, work, rounds):
                 start = max(paths[0].stat().st_mtime for paths in held) - trace.started
                 reading = trace.at(max(path.stat().st_mtime for path in firsts))
                 return Finish(reading, start, max(int(p.stem) for p in firsts), trace.peak_mib)
+            if min(map(len, held)) < rounds + isinstance(system, Competitor):
+                return None
         rounds *= 2
     raise SystemExit(f"{system.name} did not reach {ACCURACY:.0%} in {_MOST_ROUNDS} rounds")
 
@@ -88,7 +91,13 @@ def compare(part, seeds, rate, passes, names):
     )
     print("| System | Seconds | To first model | CPU seconds | MB | Rounds | Peak MiB |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
-    for name, finishes in found.items():
+    for system, runs in found.items():
+        finishes = [each for each in runs if each]
+        stalled = len(runs) - len(finishes)
+        name = f"{system} ({stalled} of {len(runs)} runs stalled)" if stalled else system
+        if not finishes:
+            print(f"| {name} | | | | | | |")
+            continue
         starts = [each.start_seconds for each in finishes]
         cells = [
             spread([each.reading.seconds for each in finishes]),
@@ -116,7 +125,7 @@ def baygo_round_seconds(work):
 
 
 def flower_round_seconds(work):
-    first, last = _IDLE_ROUNDS[0], _IDLE_ROUNDS[1] // 2
+    first, last = _IDLE_ROUNDS
     with scratch() as folder:
         Competitor("Flower", 0.001, 0).run(work, folder, last)
         held = history(folder)[0]
@@ -146,6 +155,8 @@ def main():
     for name in set(asked.systems) - {"baygo"}:
         python_of(name)
     isolate("benchmarks.neural")
+    # Unwinds, so that the systems' processes go too.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for part in asked.parts:
         if part == "rounds":
             compare_rounds()

@@ -24,6 +24,7 @@ from peer.storage import read_parcel
 
 SITES, ACCURACY = 6, 0.97
 NODES = Path(__file__).resolve().parent / "competitors"
+_PATIENCE_SECONDS = 75
 _OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -117,7 +118,7 @@ class Competitor:
         commands = [[python_of(name), NODES / f"{name}_node.py", folder, role] for role in roles]
         # The first model that a site holds is the untrained one.
         environment = _OFFLINE | {"FLWR_HOME": str(folder)}
-        return watch(commands, folder, _holds(folder, rounds + 1), environment)
+        return watch(commands, folder, _holds(folder, rounds + 1), environment, _PATIENCE_SECONDS)
 
     def passes(self, work, path):
         with np.load(path) as held:

@@ -8,14 +8,12 @@ import time
 
 from p2pfl.settings import Settings
 
-# Before its other imports, which read them. The periods are shortened from 1 and 2 seconds.
+# Before its other imports, which read them. Two waits are shortened, and timeouts lengthened.
 Settings.general.DISABLE_RAY = True
 Settings.general.LOG_LEVEL = "WARNING"
 Settings.general.GRPC_TIMEOUT = Settings.heartbeat.TIMEOUT = 60
 Settings.heartbeat.WAIT_CONVERGENCE = 0.2
 Settings.gossip.PERIOD = 0.02
-Settings.gossip.MODELS_PERIOD = 0.25
-Settings.gossip.EXIT_ON_X_EQUAL_ROUNDS = 200
 Settings.ssl.USE_SSL = False
 
 from local_work import Site  # noqa: E402

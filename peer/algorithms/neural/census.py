@@ -83,17 +83,32 @@ class Census:
         """
         if not len(self.shares):
             return self.shares
-        classes = len(self.shares)
-        # Half a row a class keeps an absent class's offset finite.
-        local = (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
         # The offset excuses a site from telling its classes from those that it lacks. Where no
-        # other site holds both, nobody would learn to, so part of the offset is given up.
-        holdings = self.counts / np.maximum(self.counts.sum(0), 1)
-        met = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
-        local += (self.shares @ (met < _UNMET)) ** 2 * (self.shares - local)
+        # other site holds both, nobody would learn to, so part or all of the offset is given up.
+        local = self._local(own)
+        given_up = self._unmet(local) ** 2 + 2 * progress * self.stands_apart(own)
+        local += min(1, given_up) * (self.shares - local)
         lacking = self.counts < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
         gaps = self.counts.sum(1) @ lacking @ self.shares / max(self.rows, 1)
         skew: np.ndarray = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS)) * np.log(
             local / self.shares
         )
         return skew
+
+    def stands_apart(self, own: np.ndarray) -> bool:
+        """Whether the site lacks classes, and no other holds those together with the site's own."""
+        if not len(self.shares):
+            return False
+        local = own[1 : 1 + len(self.shares)] / max(own[0], 1)
+        lacked = self.shares @ (local < _LACKING * self.shares)
+        return bool(self._unmet(local) > 0.9 * lacked > 0)
+
+    def _local(self, own: np.ndarray) -> np.ndarray:
+        """The site's class shares. Half a row a class keeps an absent class's offset finite."""
+        classes = len(self.shares)
+        return (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
+
+    def _unmet(self, local: np.ndarray) -> float:
+        holdings = self.counts / np.maximum(self.counts.sum(0), 1)
+        met = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
+        return float(self.shares @ (met < _UNMET))

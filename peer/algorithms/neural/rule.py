@@ -119,6 +119,9 @@ class TemperedRule:
         departed, self._counted = self._census.departed, self._ledger.whole
         self._census = Census.of(self._ledger, self._pupil.encoding)
         self._pace.rows = self._ledger.records[self._me].rows
+        if self._pace.rows and self._census.stands_apart(self._tally):
+            # Adam's steps do not grow with the loss, so larger sites would outvote its classes.
+            self._pace.rows = self._census.largest
         if self._census.departed != departed:
             # Weights cannot unlearn a site's rows, so everyone starts again without them.
             self._pupil.forget()
@@ -266,7 +269,7 @@ class TemperedRule:
         if self._diverged:
             notes.append(f"training diverges at {self._me}, so its last round was left out")
         return Standing(
-            rows=self._pace.rows,
+            rows=self._ledger.records[self._me].rows,
             missing=self._ledger.missing,
             pending=self._has_rounds_left() or self._diverged,
             agreement=f"{self._ledger.whole:016x}",

@@ -36,9 +36,12 @@ def test_every_site_learns_the_classes_that_only_others_hold():
     assert worst(simulation([300, 200, 250], algorithm="alone", rounds=5).run()) < 0.55
 
 
-def test_the_same_over_grpc():
-    outcome = launch(neural_plan(disjoint_sites([300, 200]), TEST))
-    assert_learned(outcome)
+def test_a_small_site_with_classes_of_its_own_is_not_outvoted():
+    assert_learned(simulation([300, 60], hidden=64).run())
+
+
+def test_learning_over_grpc():
+    assert_learned(launch(neural_plan(disjoint_sites([300, 200]), TEST)))
 
 
 def test_learning_crosses_agents_without_rows():
