@@ -43,7 +43,7 @@ def state_folder(network: Network, path: Path, agent: str) -> Path:
 
 async def watch_file(agent: Agent, path: Path) -> None:
     """Applies each change to the network file. A file with a mistake changes nothing."""
-    seen, first = None, None
+    seen, first, told = None, None, None
     while True:
         try:
             status = path.stat()
@@ -52,13 +52,15 @@ async def watch_file(agent: Agent, path: Path) -> None:
                 if agent.id in network.removed and network.name == agent.network.name:
                     break
                 agent.update(network)
-                first = first or network
+                first, told = first or network, None
                 if later := _needing_restart(first, network, agent.id):
                     log.warning("%s takes its new %s only when restarted", agent.id, later)
         except FileNotFoundError:
             pass  # some editors remove a file for a moment while they save it
         except (OSError, BaygoError) as error:
-            log.warning("%s keeps its settings: %s", agent.id, error)
+            seen = None  # what failed may pass, such as a file that could not be read yet
+            if told != (told := str(error)):
+                log.warning("%s keeps its settings: %s", agent.id, error)
         await asyncio.sleep(_RELOAD_SECONDS)
     raise BaygoError(f"{agent.id} has been removed from the network")
 
