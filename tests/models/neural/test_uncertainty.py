@@ -56,7 +56,7 @@ def test_untempered_variances_of_a_linear_model_are_the_analytic_ones(rows, opti
 def test_one_update_of_the_papers_finds_the_mean_field_posterior():
     table = line(200)
     plan = neural_plan({"s": table}, algorithm="baygo-paper", **LINEAR)
-    site, recipe = plan.sites["s"], PaperRecipe(0.004, 200, 1.0, 1500, NOISE)
+    site, recipe = plan.sites["s"], PaperRecipe(0.004, 200, 1.0, 1.0, 1500, NOISE)
     model = Variational(architecture_of(plan.network, site, None), recipe, site.rows, "s")
     once = model.update(model.prior(), 1)
     mean, precision = exact_linear(table, 1.0)
