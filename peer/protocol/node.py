@@ -166,8 +166,8 @@ class Node:
         return summaries
 
     def _selected(self, selected: Selected, now: float) -> None:
-        for name, state in self.links.neighbours.items():
-            state.divergence = selected.divergences.get(name, state.divergence)
+        for each, state in self.links.neighbours.items():
+            state.divergence = selected.divergences.get(each, state.divergence)
         name, self.phase = selected.neighbour, Phase.IDLE
         if name is None:
             if selected.has_work or self._instructions or self._settings.lockstep:
