@@ -37,7 +37,7 @@ class Finish:
 
 
 def race(system, work, rounds):
-    """Until the last site holds a model with the accuracy. None if the system stalls."""
+    """Until the last site holds a model with the accuracy. None if the run times out."""
     while rounds <= _MOST_ROUNDS:
         with scratch() as folder:
             trace, held = system.run(work, folder, rounds), history(folder)
@@ -94,7 +94,7 @@ def compare(part, seeds, rate, passes, names):
     for system, runs in found.items():
         finishes = [each for each in runs if each]
         stalled = len(runs) - len(finishes)
-        name = f"{system} ({stalled} of {len(runs)} runs stalled)" if stalled else system
+        name = f"{system} ({stalled} of {len(runs)} runs timed out)" if stalled else system
         if not finishes:
             print(f"| {name} | | | | | | |")
             continue

@@ -24,7 +24,7 @@ from peer.storage import read_parcel
 
 SITES, ACCURACY = 6, 0.97
 NODES = Path(__file__).resolve().parent / "competitors"
-_PATIENCE_SECONDS = 75
+_PATIENCE_SECONDS = 120
 _OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
