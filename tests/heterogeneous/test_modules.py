@@ -102,3 +102,30 @@ def test_tasks_that_are_too_small_are_reported_or_refused():
     assert outcome.agents["l0"].report.left_out == {"too few in a task or class": 7}
     with pytest.raises(BaygoError, match="no site has a task with 7 rows"):
         cases.plan([rows], **META, shots=7)
+
+
+def test_a_result_keeps_frozen_weights_that_its_factory_would_not_make_again():
+    draws = np.random.default_rng(5)
+
+    def frozen(shape, outputs):
+        module = normalised(shape, outputs)
+        module[0].requires_grad_(False).weight.copy_(torch.tensor(draws.normal(size=(16, 3))))
+        return module
+
+    options = {"algorithm": "diffusion", "model": "mlp", "target": "state", "rounds": 1}
+    outcome = cases.simulation([cases.machines(20, draws)], None, frozen, **options).run()
+    parcel, rows = outcome.agents["a1"].posterior.pack(), outcome.plan.sites["a1"].rows
+    first, second = (unpack_posterior(parcel).with_factory(frozen).predict(rows) for _ in "12")
+    assert (first.probabilities == second.probabilities).all()
+
+
+def test_a_launch_model_for_new_classes_takes_no_test_rows(tmp_path):
+    cases.machines(60, np.random.default_rng(6)).to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.raises(BaygoError, match="no classes to --test on"):
+        cases.plan([path], algorithm="dif-maml", target="state", ways=2, test=str(path))
+
+
+def test_a_module_that_fails_on_one_example_is_named_as_the_cause():
+    rows, options = cases.lines(np.random.default_rng(7)), {"model": "mlp", "shots": 1, "rounds": 3}
+    with pytest.raises(BaygoError, match="more than 1 value"):
+        cases.simulation([rows], None, normalised, **META, **options).run()

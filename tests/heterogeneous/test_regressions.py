@@ -198,7 +198,10 @@ def test_a_level_whose_rows_were_all_held_back_is_neither_estimated_nor_predicte
     tables = {n: t.assign(fuel=np.resize(["gas", "oil"], len(t))) for n, t in plants().items()}
     tables["east"].loc[:1, "fuel"] = ["coal", "wood"]
     point = unpack_posterior(
-        learn(tables, "diffusion", rounds=10).run().agents["west"].posterior.pack()
+        learn(tables, "diffusion", rounds=10, levels={"fuel": "coal,gas,oil,wood"})
+        .run()
+        .agents["west"]
+        .posterior.pack()
     )
     assert "fuel=oil" in point.estimates() and "fuel=wood" not in point.estimates()
     for fuel in ("coal", "wood"):

@@ -14,7 +14,6 @@ from peer.algorithms.heterogeneous.descending import Course, Diffusion
 from peer.algorithms.heterogeneous.multitask import Multitask, candidates, copies_for
 from peer.algorithms.heterogeneous.subspace import Subspace
 from peer.algorithms.rule import Roster, Rule
-from peer.algorithms.small_cells import SmallCellGuard
 from peer.assembly import small
 from peer.assembly.heterogeneous.bases import basis_of, read_basis
 from peer.assembly.heterogeneous.links import graph_of, weighting_of
@@ -52,7 +51,7 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
             f"on itself turns negative above {1 / (network.eta * _degree(network)):.3g}"
         )
     if network.step and len(sites) == len(network.members):
-        profiles = [form.profile(_usable(network, site.rows)) for site in sites.values()]
+        profiles = [form.profile(site.rows) for site in sites.values()]
         Survey.of(form, np.array(profiles)).check(network.step)
     # The slowest mode needs rounds in proportion to this.
     slowness = (network.eta or 0) * _degree(network) / form.bend
@@ -96,8 +95,8 @@ def specification(network: Network, site: Site, factory: Any = None) -> dict[str
 
 
 def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None) -> Rule:
-    form, rows = _form(network, site.rows), _usable(network, site.rows)
-    course = course_of(network, {"min_rows": len(site.rows) - len(rows)})
+    form, rows = _form(network, site.rows), site.rows
+    course = course_of(network, {})
     if network.algorithm == "multitask":
         degree = _degree(network)
         etas = candidates(degree, form.bend) if network.eta is None else [network.eta]
@@ -114,11 +113,6 @@ def course_of(network: Network, left_out: Mapping[str, int]) -> Course:
     cooling = network.cooling or (1.0 if network.step else _COOLING)
     reasons = {reason: count for reason, count in left_out.items() if count}
     return Course(network.rounds, cooling, network.trace, reasons)
-
-
-def _usable(network: Network, rows: Rows) -> Rows:
-    """A site's covariance would give away the rows of a rare level."""
-    return SmallCellGuard(rows, network.min_rows).release(0) or rows[:0]
 
 
 def _form(network: Network, rows: Rows) -> RegressionForm:

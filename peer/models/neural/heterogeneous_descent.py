@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from peer.data.rows import Rows
+from peer.errors import BaygoError
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import mean_loss
-from peer.models.neural.blueprint import Architecture
+from peer.models.neural.blueprint import Architecture, cause_of
 from peer.models.neural.heterogeneous_maml import Adaptation, Batch, flat_gradient
 from peer.models.neural.heterogeneous_point import NeuralPoint, set_values, values_of
 from peer.models.neural.modules import seeded
@@ -69,7 +70,11 @@ class NeuralDescent:
         set_values(self._network, weights)
         with seeded(int(random.integers(2**63)), self._architecture.device):
             for _ in range(self._steps):
-                self._adam.step([self._gradient(random)], self._pacing.rate * pace)
+                try:
+                    gradient = self._gradient(random)
+                except Exception as error:  # the module is the user's own code
+                    raise BaygoError(f"the model failed in training: {cause_of(error)}") from error
+                self._adam.step([gradient], self._pacing.rate * pace)
         return values_of(self._network)
 
     def posterior(self, weights: np.ndarray) -> NeuralPoint:
