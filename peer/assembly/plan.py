@@ -11,7 +11,6 @@ import numpy as np
 
 from peer.algorithms.small_cells import SmallCellGuard
 from peer.assembly.catalogue import family_of
-from peer.assembly.loading import columns_of as columns_of
 from peer.assembly.loading import load_sites, load_test
 from peer.assembly.membership import with_members
 from peer.config.network import Network

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from importlib.resources import files
-from math import isfinite, isnan
+from math import isfinite
 from statistics import median
 from typing import Any
 
@@ -18,7 +18,7 @@ from peer.report.charts import interval_chart, line_chart
 from peer.report.graph import MOST_WITH_ALL_ARROWS, graph_figure
 from peer.report.history import MOST_TRACED_AGENTS, History, Moment
 from peer.report.markup import Markup, table, tag
-from peer.report.terminal import figure, size
+from peer.report.terminal import ESTIMATE_HEADER, estimate_row, figure, size
 
 _MOST_SITES_DRAWN = 60
 _MOST_COEFFICIENTS_DRAWN = 24
@@ -83,7 +83,7 @@ def _estimates(outcome: Outcome, best: AgentOutcome, factory: Any) -> list[Marku
     if isinstance(best.posterior, DiscretePosterior):
         likeliest = sorted(best.posterior.probabilities.items(), key=lambda each: -each[1])
         parts.append(table(["hypothesis", "probability"], [(n, figure(p)) for n, p in likeliest]))
-    parts.append(table(["coefficient", "mean", "sd", "95% interval"], map(_row, estimates.items())))
+    parts.append(table(ESTIMATE_HEADER, map(estimate_row, estimates, estimates.values())))
     if len(plan.sites) == 1:
         return parts
     by_size = sorted(outcome.agents, key=lambda name: -outcome.agents[name].report.rows)
@@ -110,17 +110,6 @@ def _estimates(outcome: Outcome, best: AgentOutcome, factory: Any) -> list[Marku
         for name in drawn
     )
     return [*parts, tag("p", about), tag("div", *charts, class_="charts")]
-
-
-def _row(named: tuple[str, Estimate]) -> list[str]:
-    name, each = named
-    ends = " to ".join(figure(end, each.scale) for end in each.interval())
-    return [
-        name,
-        figure(each.mean, each.scale),
-        figure(each.sd),
-        "-" if isnan(each.scale) else ends,
-    ]
 
 
 def _graph(outcome: Outcome) -> list[Markup]:

@@ -15,6 +15,7 @@ from peer.assembly.reports import AgentReport
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 
+ESTIMATE_HEADER = ("coefficient", "mean", "sd", "95% interval")
 _MOST_AGENTS = 60
 
 
@@ -70,19 +71,14 @@ def plus_minus(estimate: Estimate | None) -> str:
     return f"{estimate.mean:.4g}" + ("" if isnan(reach) else f" ± {reach:.2g}")
 
 
-def estimates_table(estimates: Mapping[str, Estimate]) -> Table:
-    def row(name: str, each: Estimate) -> list[str]:
-        ends = " to ".join(figure(end, each.scale) for end in each.interval())
-        return [
-            name,
-            figure(each.mean, each.scale),
-            figure(each.sd),
-            "-" if isnan(each.scale) else ends,
-        ]
+def estimate_row(name: str, estimate: Estimate) -> list[str]:
+    ends = " to ".join(figure(end, estimate.scale) for end in estimate.interval())
+    interval = "-" if isnan(estimate.scale) else ends
+    return [name, figure(estimate.mean, estimate.scale), figure(estimate.sd), interval]
 
-    return table(
-        ["coefficient", "mean", "sd", "95% interval"], map(row, estimates, estimates.values())
-    )
+
+def estimates_table(estimates: Mapping[str, Estimate]) -> Table:
+    return table(ESTIMATE_HEADER, map(estimate_row, estimates, estimates.values()))
 
 
 def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> None:

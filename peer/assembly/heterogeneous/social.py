@@ -16,7 +16,7 @@ from peer.algorithms.rule import Roster, Rule
 from peer.assembly.catalogue import family_of
 from peer.assembly.heterogeneous.links import weighting_of
 from peer.assembly.heterogeneous.tables import row_by_site
-from peer.assembly.plan import columns_of
+from peer.assembly.loading import columns_of
 from peer.config.heterogeneous import View
 from peer.config.members import Member
 from peer.config.network import Network

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import pairwise
@@ -57,6 +58,15 @@ def import_factory(name: str) -> Factory:
 
 def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def users_training() -> Iterator[None]:
+    """A module is the user's own code, and may fail in training though it passed its probe."""
+    try:
+        yield
+    except Exception as error:
+        raise BaygoError(f"the model failed in training: {cause_of(error)}") from error
 
 
 @dataclass(frozen=True)

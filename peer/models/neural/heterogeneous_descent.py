@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from peer.data.rows import Rows
-from peer.errors import BaygoError
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import mean_loss
-from peer.models.neural.blueprint import Architecture, cause_of
+from peer.models.neural.blueprint import Architecture, users_training
 from peer.models.neural.heterogeneous_maml import Adaptation, Batch, flat_gradient
 from peer.models.neural.heterogeneous_point import NeuralPoint, set_values, values_of
 from peer.models.neural.modules import seeded
@@ -68,13 +67,9 @@ class NeuralDescent:
             return weights
         random = generator(self._architecture.seed, self._agent, round_number, "descent")
         set_values(self._network, weights)
-        with seeded(int(random.integers(2**63)), self._architecture.device):
+        with seeded(int(random.integers(2**63)), self._architecture.device), users_training():
             for _ in range(self._steps):
-                try:
-                    gradient = self._gradient(random)
-                except Exception as error:  # the module is the user's own code
-                    raise BaygoError(f"the model failed in training: {cause_of(error)}") from error
-                self._adam.step([gradient], self._pacing.rate * pace)
+                self._adam.step([self._gradient(random)], self._pacing.rate * pace)
         return values_of(self._network)
 
     def posterior(self, weights: np.ndarray) -> NeuralPoint:

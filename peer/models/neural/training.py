@@ -14,7 +14,7 @@ from peer.beliefs.tempered import LOG_FISHERS, Blocks, Tempered
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import mean_loss
-from peer.models.neural.blueprint import Architecture
+from peer.models.neural.blueprint import Architecture, users_training
 from peer.models.neural.deflation import deflations_of, observing
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.lesson import Diverged, Lesson
@@ -84,7 +84,7 @@ class Trainer:
         check = np.arange(4, len(rows) if checked else 0, max(5, len(rows) // _MOST_CHECK_ROWS))
         trained = np.delete(np.arange(len(rows)), check)
         errors = self._errors(belief, lesson, trained, check)
-        with seeded(int(lesson.random.integers(2**63)), network.weights.device):
+        with seeded(int(lesson.random.integers(2**63)), network.weights.device), users_training():
             network.module.train()
             shift, fisher = self._descend(lesson, trained, self._noise(belief, lesson.scaler))
             network.module.eval()

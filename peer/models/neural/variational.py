@@ -12,7 +12,7 @@ from peer.beliefs.meanfield import PRECISIONS, MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import mean_loss
-from peer.models.neural.blueprint import Architecture
+from peer.models.neural.blueprint import Architecture, users_training
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.modules import seeded
 from peer.models.neural.posterior import NeuralPosterior
@@ -76,7 +76,7 @@ class Variational:
         random = generator(self._architecture.seed, self._agent, round_number, "batch")
         drawn = np.arange(rows) if rows == self.rows else random.choice(self.rows, rows, False)
         network.set_statistics(belief.statistics)
-        with seeded(int(random.integers(2**63)), mean.device):
+        with seeded(int(random.integers(2**63)), mean.device), users_training():
             network.module.train()
             for _ in range(steps):
                 batch = self._data[random.choice(drawn, min(recipe.batch, rows), False)]

@@ -208,3 +208,10 @@ def test_a_gpu_that_is_not_there_is_refused():
 def test_learning_on_a_gpu(algorithm, model):
     plan = neural_plan(SKEWED, blobs(300), device="cuda", algorithm=algorithm, rounds=20, **model)
     assert Simulation(plan).run().agents["s0"].test["accuracy"] > 0.95
+
+
+@pytest.mark.parametrize("algorithm", ["baygo", "baygo-paper"])
+def test_a_module_that_fails_only_in_training_gets_a_message(algorithm):
+    options = {"model": "tests.networks:Awkward", "batch": 1, "rounds": 2, "algorithm": algorithm}
+    with pytest.raises(BaygoError, match=r"failed in training: .*more than 1 value"):
+        Simulation(neural_plan({"a": blobs(20)}, **options)).run()
