@@ -39,6 +39,7 @@ class EvidenceRule:
         self._outdated = True  # the own record does not stand for the rows released
         self._orphaned = False  # the own record came from the network, with rows that are gone
         self._replaced = 0  # the rows of such a record, once more rows have taken its place
+        self._misled_by: int | None = None  # the hash of others' records that could not be used
         self._stale = False
         self._put_off = 0  # rounds in a row that brought news
         self._published: tuple[int, Roster] | None = None
@@ -89,15 +90,30 @@ class EvidenceRule:
         counter = max(own.counter if own else 0, released * _VERSIONS_A_ROW) + 1
         record = Record.of(self._me, counter)
         if released:
-            header, values = self._model.evidence(self._ledger.groups(without=self._me))
-            record = Record.of(self._me, counter, header, values.astype(float).tobytes())
             try:
-                unpack_records(pack_records([record]), self._model.check)
-            except InvalidParcel as error:
-                raise BaygoError(f"the rows of {self._me} cannot be summarised: {error}") from error
+                record, self._misled_by = self._record(counter, with_others=True), None
+            except InvalidParcel:
+                record, self._misled_by = self._record_alone(counter), self._others()
         if own is None or (record.header, record.body) != (own.header, own.body):
             self._ledger.merge([record])
         self._outdated, self._orphaned, self._put_off, self._fitted = False, False, 0, None
+
+    def _record(self, counter: int, with_others: bool) -> Record:
+        others = self._ledger.groups(without=self._me) if with_others else {}
+        header, values = self._model.evidence(others)
+        record = Record.of(self._me, counter, header, values.astype(float).tobytes())
+        unpack_records(pack_records([record]), self._model.check)
+        return record
+
+    def _record_alone(self, counter: int) -> Record:
+        """For when another site's record has led the expansion out of range."""
+        try:
+            return self._record(counter, with_others=False)
+        except InvalidParcel as error:
+            raise BaygoError(f"the rows of {self._me} cannot be summarised: {error}") from error
+
+    def _others(self) -> int:
+        return self._ledger.whole ^ (self._own.digest if self._own else 0)
 
     def _refit(self) -> None:
         if self._fitted == self._ledger.whole:
@@ -143,7 +159,7 @@ class EvidenceRule:
         self._refit()
 
     def has_work(self, round: Round) -> bool:
-        return self._stale
+        return self._stale and self._misled_by != self._others()
 
     def standing(self) -> Standing:
         own, fit, held = self._own, self._fit, len(self._guard.waiting)

@@ -22,8 +22,9 @@ class Gaussian:
     @classmethod
     def from_natural(cls, precision: np.ndarray, shift: np.ndarray) -> Gaussian:
         """`shift` is precision @ mean. Equilibrated, so that the units of a term do not matter."""
-        scale = 1 / np.sqrt(np.diag(precision))
-        values, vectors = np.linalg.eigh(precision * scale * scale[:, None])
+        # Rounding among huge terms can leave a matrix that is not quite positive.
+        scale = 1 / np.sqrt(np.maximum(np.abs(np.diag(precision)), LARGEST**-2))
+        values, vectors = np.linalg.eigh((precision * scale * scale[:, None]).clip(-1, 1))
         root = scale[:, None] * vectors / np.sqrt(np.maximum(values, 1e-15))
         return cls(root @ (shift @ root), root @ root.T)
 

@@ -134,7 +134,7 @@ class Generalised:
         unexpanded = Header(moments.layout, self._classes, ()), self._described[None]
         frame = Frame.of(self._layout, [*records, unexpanded])
         own = self._own(frame)
-        point, found = _mode(own, *frame.natural(records), self._start(frame))
+        point, found = _mode(own, *frame.natural(records), self._start(frame, bool(others)))
         if self._leaps < _MOST_LEAPS and (ahead := _leap(own, point, found)):
             (point, found), self._leaps = ahead, self._leaps + 1
         self._expanded_at, self._curvature = (frame, point), found.curvature
@@ -207,8 +207,8 @@ class Generalised:
             self._framed = described, Frame.of(self._layout, records)
         return self._framed[1]
 
-    def _start(self, frame: Frame) -> np.ndarray:
-        if (last := self._last_point(frame)) is not None:
+    def _start(self, frame: Frame, resume: bool) -> np.ndarray:
+        if resume and (last := self._last_point(frame)) is not None:
             return last
         flat = np.zeros(len(frame.prior))
         flat[0] = np.log(frame.moments.mean[-1] + 1 / frame.moments.weight) if self._poisson else 0

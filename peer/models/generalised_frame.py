@@ -88,8 +88,19 @@ class Header:
         if values.shape[1] != self._misfit_at + 1 + self.size + folded_size(self.size):
             raise InvalidParcel("a record has the wrong length")
         check_values(self.layout, values[:, : values_size(self.layout)])
-        if (self._expansions(values)[0][:, _unfolding(self.size).diagonal()] < 0).any():
+        curvatures = self._expansions(values)[0][:, _unfolding(self.size)]
+        diagonals = np.einsum("sii->si", curvatures)
+        if (diagonals < 0).any():
             raise InvalidParcel("a record has a negative precision")
+        # Room for rounding, also where a probability has rounded to one and its variance to zero.
+        width = len(self.layout.terms) + 1
+        scatters = values[:, 2 + width + _unfolding(width).diagonal()[:-1]]
+        squares = np.column_stack([values[:, 1], scatters + values[:, 1:2] * ~self.layout.numeric])
+        diagonals += 1e-6 * diagonals + 1e-10 * np.tile(squares, equations(self.basis)) + 1e-200
+        try:
+            np.linalg.cholesky(curvatures)
+        except np.linalg.LinAlgError:
+            raise InvalidParcel("a record's precision is not positive semi-definite") from None
 
 
 # Each header with the values of its sites, one site a row.

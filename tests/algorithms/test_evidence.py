@@ -186,7 +186,7 @@ def rounds_until_the_quiet_leaf_is_followed(fair):
     # Each streamed row is larger than the last, so the busy leaves always differ the most.
     for tick in range(60):
         for at, leaf in enumerate(("s1", "s2", "s3")):
-            rows = rows_of(sites[leaf][:1].assign(y=1.5**tick * 100 * (1 + at)))
+            rows = rows_of(sites[leaf][:1].assign(y=4.0**tick * 100 * (1 + at)))
             simulation.at(simulation.now + tick / 500, partial(simulation.instruct, leaf, rows))
     dull = partial(simulation.instruct, "s4", rows_of(sites["s4"][:1]))
     simulation.at(since := simulation.now + 0.02, dull)

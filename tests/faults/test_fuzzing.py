@@ -65,3 +65,11 @@ def test_quantised_weights_come_back_and_are_smaller_than_zstd_alone_makes_them(
     body = encode_parcel(Parcel(arrays={"codes": codes}))
     assert len(body) < 0.95 * len(zstandard.compress(codes.tobytes()))
     np.testing.assert_array_equal(decode_parcel(body, 1 << 20).arrays["codes"], codes)
+
+
+@pytest.mark.parametrize(
+    ("rule", "seed"),
+    [("logistic", 35), ("logistic", 71), ("poisson", 19), ("poisson", 56), ("poisson", 82)],
+)
+def test_a_finite_record_with_an_impossible_curvature_stops_nobody(rule, seed, tmp_path):
+    assert fuzz_rule(rule, seed, tmp_path)["rejected"] > 0
