@@ -38,7 +38,7 @@ class EvidenceRule:
         self._fitted: int | None = None  # the hash of the ledger that `_fit` is for
         self._outdated = True  # the own record does not stand for the rows released
         self._orphaned = False  # the own record came from the network, with rows that are gone
-        self._replaced = 0  # the rows of such a record, once more rows have taken its place
+        self._replaced = 0  # the rows of such a record, which more rows will take the place of
         self._misled_by: int | None = None  # the hash of others' records that could not be used
         self._stale = False
         self._put_off = 0  # rounds in a row that brought news
@@ -66,6 +66,8 @@ class EvidenceRule:
         if (rows := self._guard.release(own.rows if own else 0)) is not None:
             self._model.add(rows)
             self._outdated = True
+        if self._orphaned and own and self._guard.released < own.rows:
+            self._replaced = own.rows
         self._refit()
         # News would outdate a refresh at once, so it comes first; but endless news must not win.
         due = self._put_off == 0 or self._put_off > 4 * len(self._roster.neighbours)
@@ -85,8 +87,6 @@ class EvidenceRule:
 
     def _renew(self) -> None:
         own, released = self._own, self._guard.released
-        if self._orphaned and own and released > own.rows:
-            self._replaced = own.rows
         counter = max(own.counter if own else 0, released * _VERSIONS_A_ROW) + 1
         record = Record.of(self._me, counter)
         if released:

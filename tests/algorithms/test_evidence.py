@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+from peer.algorithms.ledger import Record
+from peer.algorithms.rule import Round
 from peer.assembly.plan import plan_network
 from peer.config.files import from_options
 from peer.data.rows import Rows
@@ -280,3 +282,16 @@ def test_a_wiped_site_keeps_its_record_until_it_has_more_rows_and_says_both():
         simulation.instruct("s1", rows_of(sites["s0"][:added]))
         report = simulation.run().agents["s1"].report
         assert report.rows == rows and note in report.notes[0]
+
+
+def test_a_site_that_lost_only_its_checkpoint_tells_of_no_lost_rows():
+    sites = regression_sites([10, 10])
+    lost, fresh = (Simulation(plan_for(sites), Faults()) for _ in range(2))
+    lost.run()
+    records = lost.agents["s0"].learner.rule.read("s1", lost.agents["s1"].learner.rule.state())
+    rule, round = fresh.agents["s1"].learner.rule, Round(2, ("s0",))
+    newer = [Record.of(each.origin, each.counter + 1, *each[3:]) for each in records[0]]
+    rule.combine(round, {"s0": (newer, records[1])})
+    rule.instruct(rows_of(sites["s0"]))
+    rule.adapt(round)
+    assert (rule.standing().rows, rule.standing().notes) == (20, ())
