@@ -62,6 +62,12 @@ class Links:
         neighbour.link = Link(last_heard_at=now, last_sent_at=now)
         self._stream(name, neighbour.link, now)
 
+    def broke(self, name: str, now: float) -> None:
+        """Lockstep waits for a redial, or a link that gives way to its twin would cost a round."""
+        self.closed(name)
+        if self._settings.lockstep:
+            self.neighbours[name].awaited_until = now + 2 * self._settings.heartbeat_seconds
+
     def closed(self, name: str) -> None:
         self.neighbours[name].link = None
         self.neighbours[name].divergence = None

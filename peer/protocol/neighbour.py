@@ -9,7 +9,7 @@ from peer.protocol.messages import Subscribe, Summary
 
 
 class Liveness(StrEnum):
-    AWAITED = "awaited"  # not met yet, and still within the time allowed for starting
+    AWAITED = "awaited"  # within the time allowed for starting, or in lockstep for a redial
     UP = "up"
     DOWN = "down"
 

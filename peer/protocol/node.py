@@ -89,7 +89,7 @@ class Node:
             case events.LinkOpened(name) if name in known:
                 self.links.opened(name, now)
             case events.LinkClosed(name) if name in known:
-                self.links.closed(name)
+                self.links.broke(name, now)
                 self._has_news = True
             case events.Instructed(instruction) if not self._finished():
                 self._instructions.append(instruction)

@@ -124,3 +124,11 @@ def test_in_lockstep_the_simulator_equals_real_grpc(options):
     simulated, real = Simulation(plan).run().as_json(), launch(plan).as_json()
     for one, other in zip(simulated["agents"], real["agents"], strict=True):
         assert (one["coefficients"], one["rounds"]) == (other["coefficients"], other["rounds"])
+
+
+def test_a_link_that_is_redialled_at_once_changes_nothing_in_lockstep():
+    sites = regression_sites(SIZES)
+    plan = linear_plan(sites, graph="ring", algorithm="uniform")
+    simulation = Simulation(plan)
+    simulation.at(0.01, lambda: simulation._hang_up("s0", "s1"))
+    assert_equal_to(simulation.run(), linear_reference(sites, graph_of(plan), uniform=True))

@@ -136,7 +136,8 @@ def test_the_same_out_resumes_and_other_work_there_is_refused(tmp_path, tables):
     at_once = baygo("simulate", *tables, *paper, "--rounds", 9)
     whole = json.loads(at_once.stdout)
     assert resumed["agents"][0]["coefficients"] == whole["agents"][0]["coefficients"]
-    assert all(sum(agent["followed"].values()) == 5 for agent in resumed["agents"])
+    # Five rounds and not nine; a link that is replaced can repeat a subscription.
+    assert all(5 <= sum(agent["followed"].values()) < 9 for agent in resumed["agents"])
 
 
 @pytest.fixture
