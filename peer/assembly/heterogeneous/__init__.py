@@ -16,7 +16,6 @@ PRELOAD: tuple[str, ...] = ()
 
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
-    network.check_belonging(network.algorithm)
     if network.algorithm != "social" and (network.noise or network.prior_variance):
         raise BaygoError(f"{network.algorithm} has no prior, so no --noise or --prior-variance")
     return _part(network).prepare(links.prepare(network), sites)

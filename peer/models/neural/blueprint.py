@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import pairwise
 from math import prod
@@ -78,6 +78,12 @@ class Architecture:
     encoding: Encoding
     seed: int
     device: torch.device | None = None
+
+    def with_factory(self, factory: Factory | str) -> Architecture:
+        if factory == "mlp" and self.factory is not None:
+            return self
+        code = import_factory(factory) if isinstance(factory, str) else factory
+        return replace(self, factory=code)
 
     def build(self) -> BuiltNetwork:
         from peer.models.neural.architecture import BuiltNetwork

@@ -19,7 +19,7 @@ from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.design import used_levels
 from peer.models.neural.architecture import BuiltNetwork
-from peer.models.neural.blueprint import Architecture, Factory, Perceptron, import_factory
+from peer.models.neural.blueprint import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.heterogeneous_maml import Adaptation
 from peer.models.point.linear import bare_numbers
@@ -64,10 +64,7 @@ class NeuralPoint:
         return self.architecture.factory is None
 
     def with_factory(self, factory: Factory | str) -> NeuralPoint:
-        if factory == "mlp" and not self.needs_factory:
-            return self
-        code = import_factory(factory) if isinstance(factory, str) else factory
-        return replace(self, architecture=replace(self.architecture, factory=code))
+        return replace(self, architecture=self.architecture.with_factory(factory))
 
     def estimates(self) -> Mapping[str, Estimate]:
         return {}

@@ -16,7 +16,7 @@ from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
-from peer.models.neural.blueprint import Architecture, Factory, Perceptron, import_factory
+from peer.models.neural.blueprint import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
 
@@ -57,10 +57,7 @@ class NeuralPosterior:
 
     def with_factory(self, factory: Factory | str) -> NeuralPosterior:
         """With the code of a user's module, or its `module:factory` name. Raises BaygoError."""
-        if factory == "mlp" and not self.needs_factory:
-            return self
-        code = import_factory(factory) if isinstance(factory, str) else factory
-        return replace(self, architecture=replace(self.architecture, factory=code))
+        return replace(self, architecture=self.architecture.with_factory(factory))
 
     def estimates(self) -> Mapping[str, Estimate]:
         return {}
