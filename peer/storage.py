@@ -24,19 +24,22 @@ def file_name(agent: str) -> str:
     return quote(agent, safe=" ").replace(".", "%2E")
 
 
-def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o600, durable: bool = True) -> None:
+    """Without `durable` it does not wait for the disk, and a power cut may damage the file."""
     draft = path.with_name(f".{path.name}.part")
     try:
         draft.unlink(missing_ok=True)
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     except OSError:
         draft.unlink(missing_ok=True)
         raise
-    sync_folder(path.parent)
+    if durable:
+        sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:
@@ -47,7 +50,7 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def write_parcel(path: Path, parcel: Parcel) -> None:
+def write_parcel(path: Path, parcel: Parcel, durable: bool = True) -> None:
     """The facts are JSON in the file's metadata. Raises OSError."""
     from safetensors.numpy import save
 
@@ -55,7 +58,7 @@ def write_parcel(path: Path, parcel: Parcel) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in parcel.arrays.items()}
     metadata = {"format": str(FORMAT), "facts": facts}
     metadata["crc32"] = _checksum(metadata, arrays)
-    write_atomically(path, save(arrays, metadata))
+    write_atomically(path, save(arrays, metadata), durable=durable)
 
 
 def read_parcel(path: Path) -> Parcel:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from peer.algorithms.snapshots import Snapshots
 from peer.assembly.plan import Plan
 from peer.assembly.reports import AgentReport, Ending, coefficients_of, finite, is_complete
 from peer.models.discrete import DiscretePosterior
@@ -26,7 +25,6 @@ class AgentOutcome:
     report: AgentReport
     posterior: Posterior | None
     test: Mapping[str, float] = field(default_factory=dict)
-    snapshots: Snapshots = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ _MAY_DIFFER = {
     *("data", "test", "site", "agents", "split", "decimal", "graph", "members", "edges", "removed"),
     *("out", "timeout", "rounds", "until_accuracy", "threads", "max_message_mb", "selection"),
     *("insecure", "credentials", "follow", "feed", "device"),
-    *("local_steps", "learning_rate", "quantisation", "history"),
+    *("local_steps", "learning_rate", "quantisation", "history", "history_every", "history_of"),
 }
 
 
@@ -39,6 +39,10 @@ class SavedPosterior:
     columns: Columns
     missing: tuple[str, ...] = ()  # members whose data it lacks
     notes: tuple[str, ...] = ()
+
+    def pack(self) -> Parcel:
+        facts = {"columns": asdict(self.columns), "missing": list(self.missing)}
+        return self.posterior.pack().under("posterior") | Parcel(facts)
 
     def with_model(self, factory: Callable[..., Any] | str | None) -> SavedPosterior:
         """With the code of a user's own torch module, which a file is not trusted to name."""
@@ -111,8 +115,7 @@ def save_outcome(outcome: Outcome, folder: Path) -> None:
 
 
 def save_posterior(saved: SavedPosterior, path: Path) -> None:
-    facts = {"columns": asdict(saved.columns), "missing": list(saved.missing)}
-    write_parcel(path, saved.posterior.pack().under("posterior") | Parcel(facts))
+    write_parcel(path, saved.pack())
 
 
 def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:

@@ -19,7 +19,6 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from peer.algorithms.snapshots import unpack_snapshots
 from peer.assembly.outcome import AgentOutcome, Outcome, Watcher
 from peer.assembly.plan import Plan
 from peer.assembly.reports import AgentReport, Ending, judge
@@ -173,8 +172,7 @@ class _Crew:
         result = decode_parcel(body, 1 << 31)
         packed = result.part("posterior")
         posterior = unpack_posterior(packed) if packed.facts else None
-        test, snapshots = result.fact("test", dict), unpack_snapshots(result.part("snapshots"))
-        self._results[name] = AgentOutcome(self.reports[name], posterior, test, snapshots)
+        self._results[name] = AgentOutcome(self.reports[name], posterior, result.fact("test", dict))
 
     def _bury(self, pipe: Connection) -> None:
         child = self._children.pop(pipe)

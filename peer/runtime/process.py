@@ -16,7 +16,6 @@ from typing import Any
 
 import uvloop
 
-from peer.algorithms.snapshots import pack_snapshots
 from peer.assembly.plan import plan_agent
 from peer.assembly.reports import finite
 from peer.beliefs.parcel import InvalidParcel, Parcel
@@ -143,7 +142,6 @@ async def _report(agent: Agent, pipe: Connection) -> None:
 async def _result(agent: Agent) -> bytes:
     posterior, test = await agent.result()
     packed = posterior.pack().under("posterior") if posterior else Parcel()
-    packed |= pack_snapshots(dict(agent.participant.learner.snapshots)).under("snapshots")
     try:
         return encode_parcel(packed | Parcel({"test": finite(test)}))
     except InvalidParcel:

@@ -95,9 +95,8 @@ class Simulation:
             if ending is None and time.monotonic() > deadline:
                 ending = Ending.TIMEOUT
         agents = {
-            name: AgentOutcome(reports[name], *learner.result(), learner.snapshots)
+            name: AgentOutcome(reports[name], *self.agents[name].learner.result())
             for name in reports
-            for learner in [self.agents[name].learner]
         }
         return Outcome(self.plan, ending, round(self.now, 6), self.sent.total(), agents)
 
