@@ -15,12 +15,11 @@ import numpy as np
 from benchmarks.competitors.environments import python_of
 from benchmarks.neural_meter import watch
 from peer.assembly.plan import plan_network
+from peer.assembly.results import load_posterior
 from peer.config.files import from_options
 from peer.data.mnist import mnist_folder
-from peer.models.posterior import unpack_posterior
 from peer.models.scoring import reaches
 from peer.runtime.ports import free_addresses
-from peer.storage import read_parcel
 
 SITES, ACCURACY = 6, 0.97
 NODES = Path(__file__).resolve().parent / "competitors"
@@ -88,7 +87,7 @@ class Baygo:
         return trace, json.loads(next(line for line in lines if line.startswith("{")))
 
     def passes(self, work, path):
-        return reaches(unpack_posterior(read_parcel(path)), work.plan().test, ACCURACY) is not None
+        return reaches(load_posterior(path).posterior, work.plan().test, ACCURACY) is not None
 
 
 @dataclass(frozen=True)

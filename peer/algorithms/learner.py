@@ -13,7 +13,6 @@ import numpy as np
 from peer.algorithms.rejections import Rejections
 from peer.algorithms.rule import FollowingRule, Instruction, Publication, Round, Rule, Standing
 from peer.algorithms.selection import Selector
-from peer.algorithms.snapshots import Snapshot
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.models.posterior import Posterior
@@ -26,6 +25,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Snapshot:
+    """What an agent held at the end of a round."""
+
+    posterior: Posterior
+    heard: tuple[str, ...]  # the neighbours that the round combined
+    missing: tuple[str, ...]  # members whose data it lacked
+
+
+@dataclass(frozen=True)
 class LearnerSettings:
     agent: str
     seed: int = 0
@@ -33,7 +41,9 @@ class LearnerSettings:
     max_message_bytes: int = 64 << 20
     test: Rows | None = None
     until_accuracy: float | None = None
-    keeps_snapshots: bool = False
+    # Called at the end of every `keep_every`th round, if there is a new posterior.
+    keep: Callable[[int, Snapshot], None] | None = None
+    keep_every: int = 1
 
 
 class Learner:
@@ -43,10 +53,10 @@ class Learner:
         self.standing = Standing(rows=0, missing=(), pending=True)
         self.diverged: str | None = None
         self.passed: tuple[Posterior, dict[str, float]] | None = None  # met `until_accuracy`
-        self.snapshots: dict[int, Snapshot] = {}
         self._settings = settings
         self._decode = partial(decode_parcel, limit=settings.max_message_bytes)
         self._screened: Posterior | None = None
+        self._kept: Posterior | None = None
         self._selector = None
         if isinstance(rule, FollowingRule):
             draws = partial(generator, settings.seed, settings.agent, "selection")
@@ -76,8 +86,7 @@ class Learner:
         if job.ended is not None:
             heard = self._read(job.heard)
             self.rule.combine(Round(job.ended, job.reachable), heard)
-            if self._settings.keeps_snapshots and (posterior := self.rule.posterior()):
-                self.snapshots[job.ended] = Snapshot(posterior, tuple(heard))
+            self._keep(job.ended, tuple(heard))
             self._check_accuracy()
         for instruction in job.instructions:
             self.rule.instruct(cast(Instruction, instruction))
@@ -105,6 +114,15 @@ class Learner:
                 if self._selector:
                     self._selector.distrust(name)
         return heard
+
+    def _keep(self, round_number: int, heard: tuple[str, ...]) -> None:
+        keep = self._settings.keep
+        if keep is None or round_number % self._settings.keep_every:
+            return
+        posterior = self.rule.posterior()
+        if posterior is not None and posterior is not self._kept:
+            self._kept = posterior
+            keep(round_number, Snapshot(posterior, heard, self.rule.standing().missing))
 
     def _check_accuracy(self) -> None:
         test, accuracy = self._settings.test, self._settings.until_accuracy

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from importlib.util import find_spec
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +19,6 @@ from peer.data.rows import Labels, Rows, Site
 from peer.errors import BaygoError
 from peer.models.neural.blueprint import Architecture, Factory, Perceptron, import_factory
 from peer.models.neural.encoding import Encoding
-from peer.models.posterior import Posterior
-from peer.storage import file_name, write_parcel
 
 # The fork server loads torch for any neural model, without waiting for this module's imports.
 PRELOAD: tuple[str, ...] = ()
@@ -140,17 +136,8 @@ def build_rule(
         quantisation=network.quantisation,
         min_rows=network.min_rows,
         seed=network.seed,
-        on_serve=partial(_keep, network.history / file_name(site.id)) if network.history else None,
     )
     return TemperedRule(Trainer(architecture, recipe), site.rows, roster, settings)
-
-
-def _keep(folder: Path, round_number: int, posterior: Posterior) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_parcel(folder / f"{round_number:06}.safetensors", posterior.pack())
-    except OSError as error:
-        raise BaygoError(f"the history cannot be kept in {folder}: {error.strerror}") from error
 
 
 def _encoding(network: Network, rows: Rows) -> Encoding:

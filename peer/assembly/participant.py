@@ -9,6 +9,7 @@ from typing import Any
 from peer.algorithms.learner import Learner, LearnerSettings
 from peer.algorithms.rule import Roster
 from peer.assembly.catalogue import family_of
+from peer.assembly.history import HistoryWriter
 from peer.assembly.plan import Plan
 from peer.assembly.reports import AgentReport, NeighbourReport, coefficients_of
 from peer.beliefs.parcel import Parcel
@@ -35,7 +36,8 @@ class Participant:
                 max_message_bytes=network.max_message_bytes,
                 test=plan.test,
                 until_accuracy=network.until_accuracy,
-                keeps_snapshots=self.id in network.snapshots,
+                keep=HistoryWriter.of(network, self.id),
+                keep_every=network.history_every,
             ),
         )
         lockstep = network.algorithm != "baygo" if network.lockstep is None else network.lockstep

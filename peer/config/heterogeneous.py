@@ -20,7 +20,7 @@ _DESCENDING = ("diffusion", "multitask", "subspace", "dif-maml")
 # The algorithms that each setting belongs to.
 _OWNERS = {
     **dict.fromkeys(("step", "cooling"), _DESCENDING),
-    **dict.fromkeys(("intercept", "trace"), _DESCENDING[:3]),
+    "intercept": _DESCENDING[:3],
     **dict.fromkeys(("task", "ways", "shots", "queries", "tasks"), ("dif-maml",)),
     **dict.fromkeys(("inner_step", "inner_steps", "first_order"), ("dif-maml",)),
     **dict.fromkeys(("views", "stream", "forgetting", "episode", "training_rounds"), ("social",)),
@@ -57,9 +57,6 @@ class DescentSettings(Section):
     )
     intercept: bool = Field(
         True, description="diffusion, multitask, subspace: whether a regression has one."
-    )
-    trace: int | None = Field(
-        None, ge=1, description="Keep those algorithms' coefficients once in this many rounds."
     )
     # By agent: the weight that it gives to each neighbour.
     weights: _WeightRule | Location | dict[str, dict[str, _Weight]] | None = Field(

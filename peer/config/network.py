@@ -113,10 +113,13 @@ class RunSettings(Section):
     until_accuracy: float | None = Field(
         None, gt=0, le=1, description="Stop when every agent has had this test accuracy."
     )
-    # For experiments: these agents keep the posterior of every round, in memory.
-    snapshots: tuple[AgentId, ...] = ()
     timeout: float = Field(600, gt=0, description="Give up after this many seconds.")
     out: Location | None = Field(None, description="A folder for results and checkpoints.")
+    history: Location | None = Field(
+        None, description="A folder in which each agent keeps its posterior of every round."
+    )
+    history_every: int = Field(1, ge=1, description="Keep only one in this many rounds there.")
+    history_of: Names | None = Field(None, description="Keep only these agents' there, as A,B.")
     threads: int | None = Field(None, ge=1, description="Compute threads of a neural agent.")
     insecure: bool = Field(False, description="Plaintext: anyone who reaches an agent can join.")
     max_message_mb: int | None = Field(

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from peer.config.section import Location, Section
+from peer.config.section import Section
 
 
 def _split_widths(value: Any) -> Any:
@@ -59,9 +59,6 @@ class NeuralSettings(Section):
         "auto",
         pattern=r"^(auto|cpu|cuda(:\d+)?)$",
         description="auto (CUDA if present), cpu, cuda or cuda:N.",
-    )
-    history: Location | None = Field(
-        None, description="A folder in which a neural agent keeps its posterior of every round."
     )
     # Written by `init`, for agents that have no rows to tell from: each array column's shape.
     shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]] = Field(default_factory=dict)

@@ -3,21 +3,40 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeVar
 
+from peer.algorithms.learner import Snapshot
+from peer.assembly.history import read_history
 from peer.assembly.outcome import Outcome
 from peer.assembly.plan import Plan, plan_network
 from peer.assembly.reports import Ending
 from peer.config.files import from_options
 from peer.errors import BaygoError
+from peer.models.posterior import Posterior
 from peer.sim.simulator import Simulation
 
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 6 * 3600
+
+
+@dataclass(frozen=True)
+class Recording:
+    outcome: Outcome
+    histories: Mapping[str, Mapping[int, Snapshot]]  # by agent, then by round
+
+    def posteriors(self, agent: str) -> list[Posterior]:
+        """After each round that was to be kept. One that changed nothing repeats the last."""
+        network, history = self.outcome.plan.network, self.histories[agent]
+        assert network.rounds is not None
+        found: list[Posterior] = []
+        for number in range(network.history_every, network.rounds + 1, network.history_every):
+            found.append(history[number].posterior if number in history else found[-1])
+        return found
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,15 @@ class Bench:
         if outcome.ending is Ending.TIMEOUT or len(outcome.agents) < len(plan.network.members):
             raise BaygoError(f"a run of the experiment did not finish. {outcome.shortfall()}")
         return outcome
+
+    def record(self, plan: Plan, first: int | None = None, every: int = 1) -> Recording:
+        """A run with the history of its `first` agents, or of all, at every so many rounds."""
+        agents = tuple(plan.network.members)[:first]
+        with TemporaryDirectory(prefix="baygo-history-") as name:
+            folder = Path(name)
+            network = plan.network.changed(history=folder, history_of=agents, history_every=every)
+            outcome = self.run(replace(plan, network=network))
+            return Recording(outcome, {agent: read_history(folder, agent) for agent in agents})
 
 
 def data_file(name: str, origin: str) -> Path:

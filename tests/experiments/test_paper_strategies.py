@@ -1,12 +1,10 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
-from peer.algorithms.snapshots import Snapshot
+from peer.algorithms.learner import Snapshot
 from peer.experiments.bench import Bench
 from peer.experiments.papers._race import Race, for_good
-from peer.experiments.papers._strategies import posteriors_of, settings_of, stays_connected
+from peer.experiments.papers._strategies import settings_of, stays_connected
 
 RANDOM = np.random.default_rng(1)
 TABLES = {
@@ -22,12 +20,12 @@ WEIGHTS = {
 
 
 def run(strategy, network=False):
-    bench, options = Bench(network=network), settings_of(strategy, 3, watched=3) | {"agents": None}
-    return bench.run(bench.plan(TABLES, target="y", rounds=4, noise=1, **options))
+    bench, options = Bench(network=network), settings_of(strategy, 3) | {"agents": None}
+    return bench.record(bench.plan(TABLES, target="y", rounds=4, noise=1, **options))
 
 
-def slopes(outcome, agent):
-    return [each.estimates()["x"].mean for each in posteriors_of(outcome, agent, 4)]
+def slopes(recording, agent):
+    return [each.estimates()["x"].mean for each in recording.posteriors(agent)]
 
 
 @pytest.mark.parametrize("strategy", WEIGHTS)
@@ -39,15 +37,15 @@ def test_each_round_of_a_baseline_is_eq_18_with_its_weights(strategy):
     for _ in range(4):
         natural = np.tensordot(WEIGHTS[strategy], natural + evidence, 1)
         expected.append(np.linalg.solve(natural[..., :2], natural[..., 2:])[:, 1, 0])
-    outcome = run(strategy)
-    assert np.allclose([slopes(outcome, agent) for agent in TABLES], np.transpose(expected))
+    recording = run(strategy)
+    assert np.allclose([slopes(recording, agent) for agent in TABLES], np.transpose(expected))
 
 
 def test_real_agents_give_the_simulators_curves_and_choices():
     simulated, real = run("BayGO"), run("BayGO", network=True)
     for agent in TABLES:
         assert slopes(real, agent) == slopes(simulated, agent)
-        heard = [[s.heard for s in o.agents[agent].snapshots.values()] for o in (real, simulated)]
+        heard = [[s.heard for s in o.histories[agent].values()] for o in (real, simulated)]
         assert heard[0] == heard[1] and [len(each) for each in heard[0]] == [1] * 4
 
 
@@ -60,14 +58,11 @@ def test_real_agents_give_the_simulators_curves_and_choices():
     ],
 )
 def test_connection_is_judged_on_the_second_half(followed, connected):
-    agents = {
-        name: SimpleNamespace(
-            report=SimpleNamespace(rounds=4),
-            snapshots={number: Snapshot(None, (other,)) for number, other in enumerate(others, 1)},
-        )
+    histories = {
+        name: {number: Snapshot(None, (other,), ()) for number, other in enumerate(others, 1)}
         for name, others in followed.items()
     }
-    assert stays_connected(SimpleNamespace(agents=agents)) is connected
+    assert stays_connected(histories) is connected
 
 
 def test_a_race_counts_only_what_lasts_and_never_rewards_not_arriving():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,7 +14,6 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.errors import BaygoError
 from peer.graph.weights import Weighting
 from peer.models.point.descent import Descent
-from peer.models.point.linear import LinearPoint
 from peer.models.point.regression import Regression
 from peer.models.posterior import Posterior
 
@@ -31,7 +30,6 @@ class Course:
 
     rounds: int
     cooling: float = 1.0
-    trace: int | None = None
     left_out: Mapping[str, int] = field(default_factory=dict)
 
     def pace(self, round_number: int) -> float:
@@ -66,7 +64,6 @@ class Descending(Generic[D]):
         self._weights = self._adapted = descent.start()
         self._begun = self._stepped = self._diverged = self._too_late = False
         self._degree = 0
-        self._path: list[np.ndarray] = []
         self._mark: np.ndarray | None = None
         self._drift: float | None = None
         if not self._profiles.missing:
@@ -124,9 +121,6 @@ class Descending(Generic[D]):
             self._calibrate()
             if self._begun and begun:
                 self._weights = self._join(weights_of(begun))
-        if self._course.trace and round.number % self._course.trace == 0:
-            answer = self._answer()
-            self._path += [answer.coefficients] if isinstance(answer, LinearPoint) else []
 
     def has_work(self, round: Round) -> bool:
         return not round.reachable
@@ -152,10 +146,7 @@ class Descending(Generic[D]):
     def posterior(self) -> Posterior | None:
         if not self._begun or not self._profiles.table()[:, 0].any():
             return None
-        answer = self._answer()
-        if self._path and isinstance(answer, LinearPoint):
-            return replace(answer, path=np.array(self._path))
-        return answer
+        return self._answer()
 
     def state(self) -> Parcel:
         return self._pack(self._weights, whole=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -44,8 +44,6 @@ class TemperedSettings:
     quantisation: float
     min_rows: int
     seed: int
-    # Called with the round's number each time that there is a new posterior to serve.
-    on_serve: Callable[[int, Posterior], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -248,8 +246,6 @@ class TemperedRule:
         self._owes_a_round |= unfinished or pace.progress < 1
         if self._has_learned and (heard or unfinished or self._served is None):
             self._serve()
-            if self._settings.on_serve and (posterior := self.posterior()):
-                self._settings.on_serve(round.number, posterior)
 
     def _serve(self) -> None:
         """One neighbour's classes tilt each pooled belief; the running average has all of them."""

@@ -23,8 +23,8 @@ _INNER_STEP_WAYS = 0.4  # new classes are learned from nothing, and their loss l
 
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
-    if network.trace or not network.intercept:
-        raise BaygoError("--trace and --no-intercept are for linear and logistic models")
+    if not network.intercept:
+        raise BaygoError("--no-intercept is for linear and logistic models")
     if (network.step or 0) > 1:
         raise BaygoError("a torch module's --step is Adam's, and must be at most 1, such as 0.003")
     if network.algorithm == "dif-maml":

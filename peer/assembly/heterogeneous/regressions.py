@@ -112,7 +112,7 @@ def course_of(network: Network, left_out: Mapping[str, int]) -> Course:
     assert network.rounds is not None
     cooling = network.cooling or (1.0 if network.step else _COOLING)
     reasons = {reason: count for reason, count in left_out.items() if count}
-    return Course(network.rounds, cooling, network.trace, reasons)
+    return Course(network.rounds, cooling, reasons)
 
 
 def _form(network: Network, rows: Rows) -> RegressionForm:

@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.data.rows import Labels, Rows
 from peer.experiments.bench import Bench
-from peer.experiments.papers._strategies import DEFAULT, posteriors_of, settings_of
+from peer.experiments.papers._strategies import DEFAULT, first_two, settings_of
 from peer.models.posterior import Classes, Posterior
 
 _AGENTS, _TEST_STRIDE = 6, 5
@@ -35,18 +35,13 @@ def run(bench: Bench, strategy: str, hidden: int, rounds: int) -> Curves:
     plan = bench.plan(data="mnist", split="paper", hidden=hidden, rounds=rounds, **options)
     assert plan.test is not None
     test = plan.test[::_TEST_STRIDE]
-    outcome = bench.run(replace(plan, test=None))
-    scores = np.array(
-        [
-            [_score(posterior, test) for posterior in posteriors_of(outcome, agent, rounds)]
-            for agent in ("a1", "a2")
-        ]
-    ).T
-    snapshots = next(iter(outcome.agents.values())).snapshots
+    recording = bench.record(replace(plan, test=None), first=2)
+    scores = np.array([[_score(each, test) for each in path] for path in first_two(recording)]).T
+    outcome = recording.outcome
     links = [each for agent in outcome.agents.values() for each in agent.report.neighbours.values()]
     # Under uniform weights nobody is selected: every link carries a posterior every round.
-    payloads = sum(link.selections for link in links) / len(snapshots) or len(links)
-    return Curves(scores[0], scores[1], payloads, outcome.bytes / len(snapshots))
+    payloads = sum(link.selections for link in links) / rounds or len(links)
+    return Curves(scores[0], scores[1], payloads, outcome.bytes / rounds)
 
 
 def _score(posterior: Posterior, test: Rows) -> tuple[float, float]:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from peer.assembly.outcome import Outcome
+from peer.algorithms.learner import Snapshot
 from peer.data.sites import agent_ids
-from peer.experiments.bench import Bench
+from peer.experiments.bench import Bench, Recording
 from peer.experiments.findings import Claim
 from peer.graph.topologies import reach
 from peer.models.posterior import Posterior
 
 DEFAULT = "our default"
 NOT_IN_THE_PAPER = "not tested in the paper"
-_CENTRE = "centre"
 
 
-def settings_of(strategy: str, agents: int, watched: int = 2) -> dict[str, Any]:
-    """Agent 1 is the informative one. The first `watched` agents keep every round's posterior."""
-    *leaves, hub = names = agent_ids(agents)
+def settings_of(strategy: str, agents: int) -> dict[str, Any]:
+    """Agent 1 is the informative one."""
+    *leaves, hub = agent_ids(agents)
     last_at_the_hub: dict[str, Any] = {name: {"neighbours": [hub]} for name in leaves} | {hub: {}}
     particular: dict[str, dict[str, Any]] = {
-        "Cen": {"algorithm": "centralised", "snapshots": [_CENTRE]},
+        "Cen": {"algorithm": "centralised"},
         "NoCol": {"algorithm": "alone", "graph": "line"},
         "FulCon": {"algorithm": "uniform"},
         "PosM": {"algorithm": "uniform", "graph": "star"},
@@ -32,7 +31,7 @@ def settings_of(strategy: str, agents: int, watched: int = 2) -> dict[str, Any]:
         "random": {"algorithm": "baygo-paper", "selection": "random"},
         DEFAULT: {"algorithm": "baygo"},
     }
-    shared = {"agents": agents, "graph": "complete", "lockstep": True, "snapshots": names[:watched]}
+    shared = {"agents": agents, "graph": "complete", "lockstep": True}
     return shared | particular[strategy]
 
 
@@ -40,24 +39,22 @@ def seeded(bench: Bench, count: int) -> list[Bench]:
     return [replace(bench, seed=bench.seed + offset) for offset in range(count)]
 
 
-def posteriors_of(outcome: Outcome, agent: str, rounds: int) -> list[Posterior]:
-    """After rounds 1, 2 and so on. An agent that finished early keeps its last one."""
-    found = outcome.agents.get(agent) or outcome.agents[_CENTRE]
-    kept, last = found.snapshots, found.posterior
-    assert last is not None
-    return [kept[number].posterior if number in kept else last for number in range(1, rounds + 1)]
+def first_two(recording: Recording) -> list[list[Posterior]]:
+    """The posteriors of agents 1 and 2, by round. Under Cen the one agent stands for both."""
+    names = list(recording.histories)[:2]
+    return [recording.posteriors(name) for name in (names[0], names[-1])]
 
 
-def stays_connected(outcome: Outcome) -> bool:
+def stays_connected(histories: Mapping[str, Mapping[int, Snapshot]]) -> bool:
     """Whether the links chosen in the second half of a run form a strongly connected graph."""
     followed = {
         name: {
             other
-            for number, snapshot in agent.snapshots.items()
+            for number, snapshot in history.items()
             for other in snapshot.heard
-            if 2 * number > agent.report.rounds
+            if 2 * number > max(history)
         }
-        for name, agent in outcome.agents.items()
+        for name, history in histories.items()
     }
     return all(reach(followed, name) == followed.keys() for name in followed)
 

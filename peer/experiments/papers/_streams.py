@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from peer.assembly.outcome import Outcome
+from peer.assembly.plan import Plan
 from peer.experiments.bench import Bench
 from peer.experiments.findings import Claim, Series
 from peer.models.point.linear import LinearPoint
 
 # So many that drawing from them is as good as a fresh stream, at the steps used here.
 _ROWS = 40_000
+# Curves have one round in this many. Little is lost: weights change over about 1 / step rounds.
+EVERY = 10
 # The talk's recursions to the letter: one row a round, in the data's own units.
 PLAIN = {"target": "y", "model": "linear", "intercept": False, "standardise": False}
 
@@ -38,11 +41,8 @@ class Streams:
         return x, (x * self.tasks).sum(axis=2) + noise
 
     def run(self, bench: Bench, random: np.random.Generator, **options: Any) -> np.ndarray:
-        """The weights after every round, with shape (rounds, agents, width)."""
-        plan = bench.plan(
-            tables_of(*self.draw(_ROWS, random)), **PLAIN, batch=1, trace=1, **options
-        )
-        return paths_of(bench.run(plan))
+        plan = bench.plan(tables_of(*self.draw(_ROWS, random)), **PLAIN, batch=1, **options)
+        return paths_of(bench, plan)
 
 
 def tables_of(x: np.ndarray, y: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
@@ -57,18 +57,26 @@ def points_of(outcome: Outcome) -> list[LinearPoint]:
     return [each for each in found if isinstance(each, LinearPoint)]
 
 
-def paths_of(outcome: Outcome) -> np.ndarray:
-    return np.stack([point.path for point in points_of(outcome)], axis=1)
+def paths_of(bench: Bench, plan: Plan) -> np.ndarray:
+    """Runs it. The weights at every `EVERY`th round have the shape (times, agents, width)."""
+    recording = bench.record(plan, every=EVERY)
+    paths = map(recording.posteriors, sorted(recording.histories))
+    return np.stack([[cast(LinearPoint, each).coefficients for each in path] for path in paths], 1)
+
+
+def thinned(paths: Sequence[np.ndarray]) -> np.ndarray:
+    """From every round to those that `paths_of` gives."""
+    return np.array(paths[EVERY - 1 :: EVERY])
 
 
 def deviation(paths: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """The mean over agents of the squared distance, by round."""
+    """The mean over agents of the squared distance, by time."""
     return np.asarray(((paths - truth) ** 2).sum(axis=2).mean(axis=1))
 
 
 def steady(curve: np.ndarray, step: float) -> float:
     """In dB, after seven time constants of a cost with unit curvature."""
-    return decibels(curve[round(7 / step) :].mean())
+    return decibels(curve[round(7 / step / EVERY) :].mean())
 
 
 def decibels(power: float) -> float:
@@ -79,7 +87,7 @@ def smoothed(label: str, curve: np.ndarray) -> Series:
     """In dB, averaged over up to 200 stretches."""
     size = max(len(curve) // 200, 1)
     means = curve[: len(curve) // size * size].reshape(-1, size).mean(axis=1)
-    return Series(label, size * np.arange(1, len(means) + 1), 10 * np.log10(means))
+    return Series(label, EVERY * size * np.arange(1, len(means) + 1), 10 * np.log10(means))
 
 
 def level(label: str, value: float, span: Sequence[float]) -> Series:

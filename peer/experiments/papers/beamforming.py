@@ -83,16 +83,15 @@ def reproduce(bench: Bench) -> Findings:
         streams.tables_of(x, y),
         algorithm="subspace",
         rounds=rounds,
-        trace=1,
         **options,
         **streams.PLAIN,
     )
-    learned = array.weights(streams.paths_of(bench.run(plan)))
+    learned = array.weights(streams.paths_of(bench, plan))
     curves = {
         "decentralised": array.sinr(learned),
         "centralised": array.sinr(array.weights(_projected(array.basis, x, y, rounds, random))),
     }
-    ours, central = (streams.decibels(each[rounds // 2 :].mean()) for each in curves.values())
+    ours, central = (streams.decibels(each[len(each) // 2 :].mean()) for each in curves.values())
     exact, blind = (
         streams.decibels(float(array.sinr(each)))
         for each in (array.lcmv(array.unwanted), array.fixed)
@@ -148,4 +147,4 @@ def _projected(
         slope = (rows * ((rows * weights).sum(axis=2) - targets)[..., None]).mean(axis=0)
         weights = (inside @ (inside.T @ (weights - _STEP * slope).ravel())).reshape(weights.shape)
         paths.append(weights)
-    return np.array(paths)
+    return streams.thinned(paths)

@@ -16,14 +16,14 @@ from peer.data.columns import Columns
 from peer.data.rows import Rows
 from peer.data.sources import read_rows
 from peer.errors import BaygoError
-from peer.experiments.bench import Bench, data_file
+from peer.experiments.bench import Bench, Recording, data_file
 from peer.experiments.findings import Chart, Claim, Findings
 from peer.experiments.papers._race import Race, for_good, pairs
 from peer.experiments.papers._strategies import (
     DEFAULT,
     NOT_IN_THE_PAPER,
+    first_two,
     lemma_1,
-    posteriors_of,
     seeded,
     settings_of,
     stays_connected,
@@ -105,16 +105,17 @@ def _trial(bench: Bench, girth: np.ndarray, fat: np.ndarray, rounds: int) -> _Tr
     held, kept = np.split(order, [round(_TEST_SHARE * len(fat))])
     test = Rows({"abdomen": girth[held]}, fat[held])
 
-    def run(strategy: str, noise: float = _NOISE) -> Outcome:
-        options = settings_of(strategy, _AGENTS, watched=_AGENTS)
+    def run(strategy: str, noise: float = _NOISE) -> Recording:
+        options = settings_of(strategy, _AGENTS)
         if strategy != DEFAULT:
             options |= {"noise": noise, "prior_variance": _PRIOR_VARIANCE}
         options |= {"target": "bodyfat", "model": "linear", "split": "threshold:abdomen:85"}
         table = {"abdomen": girth[kept], "bodyfat": fat[kept]}
-        return bench.run(bench.plan([table], rounds=rounds, min_rows=1, **options))
+        plan = bench.plan([table], rounds=rounds, min_rows=1, **options)
+        return bench.record(plan, first=None if strategy == "BayGO" else 2)
 
-    def errors(outcome: Outcome) -> np.ndarray:
-        paths = (posteriors_of(outcome, agent, rounds) for agent in ("a1", "a2"))
+    def errors(recording: Recording) -> np.ndarray:
+        paths = first_two(recording)
         return np.array([[score(each, test)["rmse"] ** 2 for each in path] for path in paths]).T
 
     design = np.column_stack([np.ones(len(kept)), girth[kept]])
@@ -123,14 +124,14 @@ def _trial(bench: Bench, girth: np.ndarray, fat: np.ndarray, rounds: int) -> _Tr
     standard_errors = np.sqrt(variance * np.linalg.inv(design.T @ design).diagonal())
     pooled = np.linalg.inv(design.T @ design / _NOISE**2 + np.eye(2) / _PRIOR_VARIANCE)
 
-    outcomes = {strategy: run(strategy) for strategy in _STRATEGIES}
-    outcomes["BayGO at the data's own noise"] = run("BayGO", variance**0.5)
-    gaps = np.abs(_estimates(outcomes[DEFAULT]) - np.column_stack([line, standard_errors]))
+    runs = {strategy: run(strategy) for strategy in _STRATEGIES}
+    runs["BayGO at the data's own noise"] = run("BayGO", variance**0.5)
+    gaps = np.abs(_estimates(runs[DEFAULT].outcome) - np.column_stack([line, standard_errors]))
     return _Trial(
         least_squares=float(np.mean((line[0] + line[1] * girth[held] - fat[held]) ** 2)),
-        errors={name: errors(outcome) for name, outcome in outcomes.items()},
-        connected=stays_connected(outcomes["BayGO"]),
-        narrowing=pooled[1, 1] ** 0.5 / _estimates(outcomes["BayGO"])[:, 1, 1].mean(),
+        errors={name: errors(each) for name, each in runs.items()},
+        connected=stays_connected(runs["BayGO"].histories),
+        narrowing=pooled[1, 1] ** 0.5 / _estimates(runs["BayGO"].outcome)[:, 1, 1].mean(),
         default_gap=float((gaps / standard_errors[:, None]).max()),
     )
 

@@ -9,13 +9,12 @@ import numpy as np
 
 from peer.assembly.outcome import Outcome
 from peer.data.sites import agent_ids
-from peer.experiments.bench import Bench
+from peer.experiments.bench import Bench, Recording
 from peer.experiments.findings import Chart, Claim, Findings, Series
 from peer.experiments.papers._strategies import (
     DEFAULT,
     NOT_IN_THE_PAPER,
     lemma_1,
-    posteriors_of,
     seeded,
     settings_of,
     stays_connected,
@@ -38,8 +37,6 @@ _INFORMATION = _BATCH * _SIZES**2 / 2
 _FIXED = ("FulCon", "PosM", "NegM")
 _ON_A_RING = "BayGO on a ring"
 
-Runs = Mapping[str, Sequence[Outcome]]
-
 
 def reproduce(bench: Bench) -> Findings:
     # In many more rounds the divergences would be too small for floating point.
@@ -47,22 +44,22 @@ def reproduce(bench: Bench) -> Findings:
     trials = [_trial(each, rounds) for each in seeded(bench, seeds)]
     runs = {name: [trial[name] for trial in trials] for name in trials[0]}
     curves = {
-        name: np.array([_log_beliefs(each, rounds) for each in outcomes])
-        for name, outcomes in runs.items()
+        name: np.array([_log_beliefs(each) for each in recordings])
+        for name, recordings in runs.items()
     }
     # The slope over the second half leaves out the lag of agents that hear news late.
     half = rounds // 2
     rates = {
         name: (each[:, half - 1] - each[:, -1]) / (rounds - half) for name, each in curves.items()
     }
-    theory = {name: _centrality(runs[name][0]) @ _INFORMATION for name in _FIXED}
+    theory = {name: _centrality(runs[name][0].outcome) @ _INFORMATION for name in _FIXED}
     claims = [
         *(_theorem_1(name, rates[name].mean(axis=0), theory[name]) for name in _FIXED),
-        *_theorem_2(runs["BayGO"], _slowest(rates["BayGO"])),
+        *_theorem_2([each.outcome for each in runs["BayGO"]], _slowest(rates["BayGO"])),
         _faster(rates, "FulCon", "section III-D"),
         _faster(rates, "random", NOT_IN_THE_PAPER),
-        lemma_1([stays_connected(each) for each in runs["BayGO"]], "complete"),
-        lemma_1([stays_connected(each) for each in runs[_ON_A_RING]], "ring"),
+        lemma_1([stays_connected(each.histories) for each in runs["BayGO"]], "complete"),
+        lemma_1([stays_connected(each.histories) for each in runs[_ON_A_RING]], "ring"),
         _adds_evidence(-curves.pop(DEFAULT)[:, -1].mean(axis=0) * _BATCH / _ROWS),
     ]
     times = np.arange(1, rounds + 1)
@@ -77,7 +74,7 @@ def reproduce(bench: Bench) -> Findings:
     return Findings(claims, [chart], method)
 
 
-def _trial(bench: Bench, rounds: int) -> dict[str, Outcome]:
+def _trial(bench: Bench, rounds: int) -> dict[str, Recording]:
     bench.say(f"seed {bench.seed}")
     random, agents = generator(bench.seed, "rows"), len(_SIZES)
     tables = {
@@ -87,19 +84,19 @@ def _trial(bench: Bench, rounds: int) -> dict[str, Outcome]:
     }
     model = {"target": "y", "hypotheses": _HYPOTHESES, "noise": 1, "batch": _BATCH}
     settings = {
-        name: settings_of(name, agents, watched=agents) | {"agents": None}
+        name: settings_of(name, agents) | {"agents": None}
         for name in (*_FIXED, "BayGO", "random", DEFAULT)
     }
     settings[_ON_A_RING] = settings["BayGO"] | {"graph": "ring"}
     return {
-        name: bench.run(bench.plan(tables, rounds=rounds, **model, **options))
+        name: bench.record(bench.plan(tables, rounds=rounds, **model, **options))
         for name, options in settings.items()
     }
 
 
-def _log_beliefs(outcome: Outcome, rounds: int) -> np.ndarray:
+def _log_beliefs(recording: Recording) -> np.ndarray:
     """The highest of any agent, with shape (rounds, wrong hypotheses)."""
-    paths = (posteriors_of(outcome, agent, rounds) for agent in outcome.agents)
+    paths = map(recording.posteriors, recording.histories)
     logs = [
         [cast(DiscretePosterior, p).belief.log_probabilities[1:] for p in path] for path in paths
     ]

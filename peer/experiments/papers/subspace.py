@@ -82,4 +82,4 @@ def _projected(
         moved = weights + step * x * (y - (x * weights).sum(axis=1))[:, None]
         weights = (basis @ (basis.T @ moved.ravel())).reshape(weights.shape)
         paths.append(weights)
-    return np.array(paths)
+    return streams.thinned(paths)

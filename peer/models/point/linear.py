@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import nan
 
 import numpy as np
@@ -29,14 +29,13 @@ def coefficient_names(design: Design, classes: tuple[str, ...], intercept: bool)
 
 @dataclass(frozen=True)
 class LinearPoint:
-    """`centred` has a row for each equation. `path` has a row of `coefficients` for each trace."""
+    """`centred` has a row for each equation."""
 
     design: Design
     classes: tuple[str, ...]
     intercept: bool
     centred: np.ndarray
     unseen: tuple[str, ...] = ()  # the terms of levels that it has learned nothing of
-    path: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     @property
     def coefficients(self) -> np.ndarray:
@@ -67,14 +66,11 @@ class LinearPoint:
     def pack(self) -> Parcel:
         facts = {"classes": list(self.classes), "intercept": self.intercept}
         facts["unseen"] = list(self.unseen)
-        arrays = {"centred": self.centred, "path": self.path}
+        arrays = {"centred": self.centred}
         return self.design.pack() | Parcel({"kind": "point", "form": "linear", **facts}, arrays)
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> LinearPoint:
         design, classes = Design.unpack(parcel), parcel.names("classes")
         centred = parcel.array("centred", (max(len(classes) - 1, 1), len(design.terms)))
-        path = parcel.array("path", (None, None))
-        return cls(
-            design, classes, parcel.fact("intercept", bool), centred, parcel.names("unseen"), path
-        )
+        return cls(design, classes, parcel.fact("intercept", bool), centred, parcel.names("unseen"))
