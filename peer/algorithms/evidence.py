@@ -4,16 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from peer.algorithms.ledger import TOMBSTONE, Ledger, Record, pack_records, unpack_records
-from peer.algorithms.rule import (
-    Instruction,
-    Offer,
-    Publication,
-    Roster,
-    Round,
-    Standing,
-    Withdrawal,
-)
+from peer.algorithms.records.ledger import Delivery, Ledger
+from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Standing
 from peer.algorithms.small_cells import SmallCellGuard
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
@@ -33,7 +25,7 @@ class EvidenceRule:
         self._model = model
         self._guard = SmallCellGuard(rows, min_rows)
         self._me = roster.me
-        self._ledger = Ledger(roster.members)
+        self._ledger = Ledger(roster, model.check)
         self._fit: Fit | None = None
         self._fitted: int | None = None  # the hash of the ledger that `_fit` is for
         self._outdated = True  # the own record does not stand for the rows released
@@ -43,26 +35,20 @@ class EvidenceRule:
         self._stale = False
         self._put_off = 0  # rounds in a row that brought news
         self._published: tuple[int, Roster] | None = None
-        self._published_own: Record | None = None
-        self.instruct(roster)
+        self._published_own = 0
 
     @property
-    def _own(self) -> Record | None:
-        return self._ledger.records.get(self._me)
+    def _own_digest(self) -> int:
+        return self._ledger.own.digest if self._ledger.own else 0
 
     def instruct(self, instruction: Instruction) -> None:
-        match instruction:
-            case Rows():
-                self._guard.add(instruction)
-            case Withdrawal():
-                self._ledger.merge([Record.of(self._me, TOMBSTONE)])
-            case Roster():
-                self._roster = instruction
-                self._ledger.set_members(instruction.members)
-                self._ledger.merge(Record.of(member, TOMBSTONE) for member in instruction.removed)
+        if isinstance(instruction, Rows):
+            self._guard.add(instruction)
+        else:
+            self._ledger.instruct(instruction)
 
     def adapt(self, round: Round) -> int:
-        own = self._own
+        own = self._ledger.own
         if (rows := self._guard.release(own.rows if own else 0)) is not None:
             self._model.add(rows)
             self._outdated = True
@@ -70,7 +56,7 @@ class EvidenceRule:
             self._replaced = own.rows
         self._refit()
         # News would outdate a refresh at once, so it comes first; but endless news must not win.
-        due = self._put_off == 0 or self._put_off > 4 * len(self._roster.neighbours)
+        due = self._put_off == 0 or self._put_off > 4 * len(self._ledger.roster.neighbours)
         if not self._may_speak() or not (self._outdated or (self._stale and due)):
             return 0
         self._renew()
@@ -79,41 +65,36 @@ class EvidenceRule:
 
     def _may_speak(self) -> bool:
         """Whether this agent's own rows, and not the record that it holds, speak for the site."""
-        own, released = self._own, self._guard.released
+        own, released = self._ledger.own, self._guard.released
         if own is None:
             return True
         rows_are_gone = released < own.rows and (self._orphaned or not released)
-        return own.counter < TOMBSTONE and not rows_are_gone
+        return not own.is_tombstone and not rows_are_gone
 
     def _renew(self) -> None:
-        own, released = self._own, self._guard.released
+        own, released = self._ledger.own, self._guard.released
         counter = max(own.counter if own else 0, released * _VERSIONS_A_ROW) + 1
-        record = Record.of(self._me, counter)
-        if released:
+        if not released:
+            self._ledger.write(counter)
+        else:
             try:
-                record, self._misled_by = self._record(counter, with_others=True), None
+                others = self._ledger.groups(with_own=False)
+                self._ledger.write(counter, *self._model.evidence(others))
+                self._misled_by = None
             except InvalidParcel:
-                record, self._misled_by = self._record_alone(counter), self._others()
-        if own is None or (record.header, record.body) != (own.header, own.body):
-            self._ledger.merge([record])
+                self._write_alone(counter)
+                self._misled_by = self._others()
         self._outdated, self._orphaned, self._put_off, self._fitted = False, False, 0, None
 
-    def _record(self, counter: int, with_others: bool) -> Record:
-        others = self._ledger.groups(without=self._me) if with_others else {}
-        header, values = self._model.evidence(others)
-        record = Record.of(self._me, counter, header, values.astype(float).tobytes())
-        unpack_records(pack_records([record]), self._model.check)
-        return record
-
-    def _record_alone(self, counter: int) -> Record:
+    def _write_alone(self, counter: int) -> None:
         """For when another site's record has led the expansion out of range."""
         try:
-            return self._record(counter, with_others=False)
+            self._ledger.write(counter, *self._model.evidence({}))
         except InvalidParcel as error:
             raise BaygoError(f"the rows of {self._me} cannot be summarised: {error}") from error
 
     def _others(self) -> int:
-        return self._ledger.whole ^ (self._own.digest if self._own else 0)
+        return self._ledger.whole ^ self._own_digest
 
     def _refit(self) -> None:
         if self._fitted == self._ledger.whole:
@@ -124,10 +105,10 @@ class EvidenceRule:
         self._stale = speaks and self._fit is not None and self._model.is_stale(self._fit)
 
     def publish(self) -> Publication | None:
-        if self._published == (self._ledger.whole, self._roster):
+        if self._published == (self._ledger.whole, self._ledger.roster):
             return None
-        self._published = self._ledger.whole, self._roster
-        own_is_new, self._published_own = self._own != self._published_own, self._own
+        self._published = self._ledger.whole, self._ledger.roster
+        own_is_new, self._published_own = self._own_digest != self._published_own, self._own_digest
         belief = self._fit.belief.summary() if self._fit else Parcel()
         answer = self._ledger.server()
         return Publication(
@@ -145,15 +126,14 @@ class EvidenceRule:
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
         return self._ledger.request(summary)
 
-    def read(self, neighbour: str, parcel: Parcel) -> tuple[list[Record], Parcel]:
-        return unpack_records(parcel, self._model.check), parcel
+    def read(self, neighbour: str, parcel: Parcel) -> Delivery:
+        return self._ledger.read(parcel)
 
-    def combine(self, round: Round, heard: Mapping[str, tuple[list[Record], Parcel]]) -> None:
-        own = self._own
-        for neighbour, (records, payload) in heard.items():
-            self._ledger.merge(records)
-            self._ledger.note_answer(neighbour, payload)
-        if self._own != own:
+    def combine(self, round: Round, heard: Mapping[str, Delivery]) -> None:
+        own = self._own_digest
+        for neighbour, delivery in heard.items():
+            self._ledger.merge(delivery, neighbour)
+        if self._own_digest != own:
             self._outdated = self._orphaned = True
         self._put_off = self._put_off + 1 if heard else 0
         self._refit()
@@ -162,9 +142,9 @@ class EvidenceRule:
         return self._stale and self._misled_by != self._others()
 
     def standing(self) -> Standing:
-        own, fit, held = self._own, self._fit, len(self._guard.waiting)
+        own, fit, held = self._ledger.own, self._fit, len(self._guard.waiting)
         notes = (fit.notes if fit else ()) + self._guard.notes
-        if own and own.counter == TOMBSTONE:
+        if own and own.is_tombstone:
             notes += (f"{self._me} has withdrawn or been removed, and its rows are not used",)
         elif own and not self._may_speak():
             notes += (
@@ -191,10 +171,11 @@ class EvidenceRule:
         return self._fit.posterior if self._fit else None
 
     def state(self) -> Parcel:
-        records = pack_records(list(self._ledger.records.values()))
-        return records | Parcel({"orphaned": self._orphaned, "replaced": self._replaced})
+        return self._ledger.pack() | Parcel(
+            {"orphaned": self._orphaned, "replaced": self._replaced}
+        )
 
     def restore(self, state: Parcel) -> None:
-        records = unpack_records(state, self._model.check)
+        records = self._ledger.read(state)
         self._orphaned, self._replaced = state.fact("orphaned", bool), state.fact("replaced", int)
         self._ledger.merge(records)

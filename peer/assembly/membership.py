@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from peer.algorithms.ledger import MOST_MEMBERS
+from peer.algorithms.records.table import MOST_MEMBERS
 from peer.algorithms.rule import Roster
 from peer.config.members import Member, check_id
 from peer.config.network import Network

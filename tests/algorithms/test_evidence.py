@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from peer.algorithms.ledger import Record
 from peer.algorithms.rule import Round
 from peer.assembly.plan import plan_network
+from peer.beliefs.parcel import Parcel
 from peer.config.files import from_options
 from peer.data.rows import Rows
 from peer.protocol.messages import Heartbeat, Subscribe
@@ -288,10 +288,10 @@ def test_a_site_that_lost_only_its_checkpoint_tells_of_no_lost_rows():
     sites = regression_sites([10, 10])
     lost, fresh = (Simulation(plan_for(sites), Faults()) for _ in range(2))
     lost.run()
-    records = lost.agents["s0"].learner.rule.read("s1", lost.agents["s1"].learner.rule.state())
     rule, round = fresh.agents["s1"].learner.rule, Round(2, ("s0",))
-    newer = [Record.of(each.origin, each.counter + 1, *each[3:]) for each in records[0]]
-    rule.combine(round, {"s0": (newer, records[1])})
+    held = lost.agents["s1"].learner.rule.state()
+    newer = held | Parcel(arrays={"table": held.arrays["table"] + [1, 0, 0]})
+    rule.combine(round, {"s0": rule.read("s0", newer)})
     rule.instruct(rows_of(sites["s0"]))
     rule.adapt(round)
     assert (rule.standing().rows, rule.standing().notes) == (20, ())

@@ -1,0 +1,221 @@
+"""The newest record of every origin. Merging is idempotent and free of order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from hashlib import blake2b
+from itertools import repeat
+
+import numpy as np
+
+from peer.algorithms.records.table import MOST_MEMBERS, TOMBSTONE, Check, RecordTable, Shelf
+from peer.algorithms.rule import Roster, Withdrawal
+from peer.beliefs.parcel import InvalidParcel, Parcel
+
+# A longer backlog comes in the next rounds.
+_MOST_PAYLOAD_BYTES = 8 << 20
+_NO_ROWS = np.zeros(1)
+
+
+@dataclass(frozen=True)
+class Record:
+    counter: int
+    digest: int
+    header: str
+    values: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return int(self.values[0])
+
+    @property
+    def is_tombstone(self) -> bool:
+        return self.counter == TOMBSTONE
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Records that have passed the checks."""
+
+    records: RecordTable
+    all_of: str | None  # the hash of a ledger that has no more to give
+
+
+class _Index:
+    """The members, and any other origins, in order of name: sums must not depend on arrival."""
+
+    def __init__(self, members: tuple[str, ...], others: frozenset[str]) -> None:
+        self.others = others
+        self.origins = sorted(others.union(members))
+        self.slots = {origin: slot for slot, origin in enumerate(self.origins)}
+        self.names = np.array(self.origins, dtype=object)
+        self.members = self.find(members)
+        self.roster = blake2b(repr(members).encode(), digest_size=8).hexdigest()
+
+    def find(self, origins: Sequence[str]) -> np.ndarray:
+        return np.fromiter(map(self.slots.get, origins, repeat(-1)), np.intp, len(origins))
+
+
+_index = lru_cache(maxsize=4)(_Index)
+
+
+class Ledger:
+    """A digest lists counters in the order of the members, so it needs no names.
+
+    It cannot show a conflict at one counter, nor serve agents whose lists of members differ. The
+    hash of the whole ledger shows both, and the request then spells out every version.
+    """
+
+    def __init__(self, roster: Roster, check: Check) -> None:
+        self.own: Record | None = None
+        self.whole = 0
+        self._check = check
+        self._table = RecordTable.empty(())
+        self._spelt_out: dict[str, str] = {}
+        self.instruct(roster)
+
+    def instruct(self, instruction: Roster | Withdrawal) -> None:
+        if isinstance(instruction, Withdrawal):
+            self._merge(_alike([self.roster.me], TOMBSTONE))
+            return
+        self.roster = instruction
+        held = (self._table.origins[slot] for slot in self._table.counters.nonzero()[0].tolist())
+        self._reindex(frozenset([*held, *instruction.removed]).difference(instruction.members))
+        if instruction.removed:
+            self._merge(_alike(sorted(set(instruction.removed)), TOMBSTONE))
+
+    def write(self, counter: int, header: str = "", values: np.ndarray = _NO_ROWS) -> bool:
+        """Renews the own record, if it would differ. Raises InvalidParcel as a neighbour would."""
+        own, record = self.own, _alike([self.roster.me], counter, header, values.astype(float))
+        if own and own.header == header and np.array_equal(own.values, values):
+            return False
+        self.merge(self.read(record.pack(record.shelves)))
+        return True
+
+    def read(self, parcel: Parcel) -> Delivery:
+        """Of an answer or of `pack`. Raises InvalidParcel, changing nothing."""
+        records = RecordTable.unpack(parcel, self._check)
+        for header in records.shelves.keys() & self._table.shelves.keys():
+            if len({each.shelves[header].values.shape[1] for each in (records, self._table)}) > 1:
+                raise InvalidParcel("records under one header differ in length")
+        all_of = parcel.facts.get("all_of")
+        return Delivery(records, all_of[:16] if isinstance(all_of, str) else None)
+
+    def merge(self, delivery: Delivery, sender: str | None = None) -> None:
+        self._merge(delivery.records)
+        if sender and delivery.all_of:
+            self._spelt_out[sender] = delivery.all_of
+
+    def _merge(self, records: RecordTable) -> None:
+        index = self._index
+        slots, room = index.find(records.origins), MOST_MEMBERS - len(index.origins)
+        if room > 0 and (strangers := (slots < 0).nonzero()[0][:room].tolist()):
+            self._reindex(index.others.union(records.origins[at] for at in strangers))
+            slots = self._index.find(records.origins)
+        self._hold(self._table.merged(records, slots))
+
+    def _reindex(self, others: frozenset[str]) -> None:
+        old, self._index = self._table, _index(self.roster.members, others)
+        self._hold(
+            RecordTable.empty(self._index.origins).merged(old, self._index.find(old.origins))
+        )
+
+    def _hold(self, table: RecordTable) -> None:
+        self._table, self._counters = table, table.counters[self._index.members]
+        self.whole = int(np.bitwise_xor.reduce(table.digests))
+        slot = self._index.slots[self.roster.me]
+        if (digest := int(table.digests[slot])) != (self.own.digest if self.own else 0):
+            ((header, shelf),) = table.among(np.arange(len(table.origins)) == slot).items()
+            self.own = Record(int(table.counters[slot]), digest, header, shelf.values[0])
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        return tuple(self._index.names[self._index.members[self._counters == 0]].tolist())
+
+    @property
+    def departed(self) -> tuple[str, ...]:
+        """The origins that have withdrawn or been removed."""
+        return tuple(self._index.names[self._table.counters == TOMBSTONE].tolist())
+
+    def groups(self, with_own: bool = True) -> dict[str, np.ndarray]:
+        """The values under each header, one site a row."""
+        shelves = self._table.shelves
+        if not with_own:
+            shelves = self._table.among(self._index.names != self.roster.me)
+        return {header: _read_only(shelves[header].values) for header in sorted(shelves) if header}
+
+    def pack(self) -> Parcel:
+        return self._table.pack(self._table.shelves)
+
+    def digest(self) -> Parcel:
+        facts = {"roster": self._index.roster, "whole": f"{self.whole:016x}"}
+        return Parcel(facts, {"counters": self._counters})
+
+    def has_news(self, neighbour: str, digest: Parcel) -> bool:
+        whole, theirs = digest.fact("whole", str), _counters_in(digest, self._index)
+        if whole == f"{self.whole:016x}":
+            return False
+        if theirs is not None and (theirs > self._counters).any():
+            return True
+        is_behind = theirs is not None and (theirs < self._counters).any()
+        return not is_behind and self._spelt_out.get(neighbour) != whole
+
+    def request(self, digest: Parcel) -> Parcel:
+        """For a digest that `has_news` has accepted."""
+        theirs, table = _counters_in(digest, self._index), self._table
+        if theirs is not None and (theirs > self._counters).any():
+            return self.digest()
+        held = table.counters > 0
+        versions = np.column_stack([table.counters.astype(np.uint64), table.digests])[held]
+        return Parcel({"origins": self._index.names[held].tolist()}, {"versions": versions})
+
+    def server(self) -> Callable[[Parcel], Parcel]:
+        """Answers a request with the records that it lacks, from the ledger as it is now."""
+        return partial(_answer, self._table, self._index, f"{self.whole:016x}")
+
+
+def _answer(table: RecordTable, index: _Index, whole: str, request: Parcel) -> Parcel:
+    wanted, spelt_out = np.zeros(len(table.origins), bool), "origins" in request.facts
+    if spelt_out:
+        slots = index.find(request.names("origins"))
+        versions = request.array("versions", (len(slots), 2), np.uint64)
+        held, own = np.zeros((len(wanted), 2), np.uint64), table.counters.astype(np.uint64)
+        held[slots[slots >= 0]] = versions[slots >= 0]
+        wanted = (own > held[:, 0]) | ((own == held[:, 0]) & (table.digests > held[:, 1]))
+    elif (theirs := _counters_in(request, index)) is not None:
+        wanted[index.members] = table.counters[index.members] > theirs
+    sent, is_all = _within_limit(table.among(wanted))
+    return table.pack(sent) | Parcel({"all_of": whole} if spelt_out and is_all else {})
+
+
+def _counters_in(digest: Parcel, index: _Index) -> np.ndarray | None:
+    if digest.fact("roster", str) != index.roster:
+        return None
+    return digest.array("counters", index.members.shape, np.int64)
+
+
+def _within_limit(shelves: Mapping[str, Shelf]) -> tuple[dict[str, Shelf], bool]:
+    """At least one record, and whether they are all."""
+    sent: dict[str, Shelf] = {}
+    room = _MOST_PAYLOAD_BYTES
+    for header, shelf in shelves.items():
+        if count := max(room // shelf.values[0].nbytes, 0 if sent else 1):
+            sent[header] = shelf.where(slice(count))
+        if count < len(shelf.slots):
+            return sent, False
+        room -= shelf.values.nbytes
+    return sent, True
+
+
+def _alike(
+    origins: Sequence[str], counter: int, header: str = "", values: np.ndarray = _NO_ROWS
+) -> RecordTable:
+    shelf = Shelf(np.arange(len(origins)), np.tile(values, (len(origins), 1)))
+    return RecordTable.of(origins, np.full(len(origins), counter), {header: shelf})
+
+
+def _read_only(values: np.ndarray) -> np.ndarray:
+    values.flags.writeable = False
+    return values
