@@ -24,7 +24,9 @@ class HistoryWriter:
     @classmethod
     def of(cls, network: Network, agent: str) -> HistoryWriter | None:
         """None for an agent that keeps no history."""
-        if strangers := sorted(set(network.history_of or ()) - {*network.members, *network.removed}):
+        if strangers := sorted(
+            set(network.history_of or ()) - {*network.members, *network.removed}
+        ):
             raise BaygoError(f"--history-of names {strangers[0]}, which is not a member")
         if network.history is None or agent not in (network.history_of or network.members):
             return None

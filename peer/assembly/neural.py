@@ -13,6 +13,7 @@ from peer.algorithms.neural.rule import TemperedRule, TemperedSettings
 from peer.algorithms.neural.schedule import Schedule
 from peer.algorithms.pooling import pooling_rule
 from peer.algorithms.rule import Roster, Rule
+from peer.assembly.checks import check_levels, check_sites
 from peer.assembly.small import fixed_layout
 from peer.config.network import Network
 from peer.data.rows import Labels, Rows, Site
@@ -54,11 +55,7 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
         tokens=network.tokens
         or (not network.standardise and integers == [True] and network.model != "mlp"),
     )
-    for site in sites.values():
-        try:
-            check_rows(network, site.rows)
-        except BaygoError as error:
-            raise BaygoError(f"{site.source or 'the data'} (site {site.id}): {error}") from None
+    check_sites(network, sites, check_rows)
     if network.algorithm == "baygo":
         return network
     return network.changed(rounds=network.rounds or _PAPER_ROUNDS)
@@ -75,24 +72,14 @@ def check_rows(network: Network, rows: Rows) -> None:
                 f"a neural model needs from 2 to {MOST_CLASSES:,} classes of {network.target}, "
                 f"not {len(encoding.classes):,}. A lone agent takes them from `classes` in its file"
             )
-        _check_levels(network.target, target, encoding.classes)
     elif target is not None and target.ndim > 1:
         raise BaygoError(f"{network.target} holds arrays; a target is one number or class a row")
-    for name, column in rows.features.items():
-        if isinstance(column, Labels):
-            _check_levels(name, column, network.levels[name])
+    check_levels(network, rows)
     if len(rows):
         encoding.raw(rows[:1])
     size = Perceptron(network.hidden).size(encoding)
     if network.model == "mlp" and size > MOST_MLP_WEIGHTS:
         raise BaygoError(f"mlp would have {size:,} weights; the limit is {MOST_MLP_WEIGHTS:,}")
-
-
-def _check_levels(name: str | None, column: Labels, known: tuple[str, ...]) -> None:
-    if len(strange := column.codes[column.positions(known) < 0]):
-        raise BaygoError(
-            f"{name} holds {column.levels[strange[0]]!r}, which the network file lacks"
-        )
 
 
 def specification(network: Network, site: Site, factory: Factory | None = None) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def command(
     if getattr(saved.posterior, "adaptation", None) is None:
         raise BaygoError(f"{result} holds no launch model: learn one with --algorithm dif-maml")
 
-    from peer.models.neural.heterogeneous_point import NeuralPoint
+    from peer.models.neural.point.estimate import NeuralPoint
 
     assert isinstance(saved.posterior, NeuralPoint)
     columns = replace(saved.columns, features=saved.posterior.features)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @click.command("reproduce")
-@click.argument("name", type=click.Choice(registry.names(), case_sensitive=False))
+@click.argument("name", type=click.Choice(registry.NAMES, case_sensitive=False))
 @click.option("--full", is_flag=True, help="The full setting. The quick one takes under 2 minutes.")
 @click.option("--network", is_flag=True, help="Run agents over gRPC, in place of the simulator.")
 @click.option("--seed", default=0, help="Decides the generated data and every other draw.")

@@ -27,6 +27,11 @@ class Series:
     style: Literal["line", "dashed", "points"] = "line"
 
 
+def level(label: str, value: float, span: Sequence[float]) -> Series:
+    """A horizontal line."""
+    return Series(label, span, [value] * len(span), "dashed")
+
+
 @dataclass(frozen=True)
 class Chart:
     name: str  # of its file

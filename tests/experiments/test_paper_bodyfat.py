@@ -6,7 +6,7 @@ import pytest
 from peer.errors import BaygoError
 from peer.experiments import registry
 from peer.experiments.bench import Bench
-from peer.experiments.papers import bodyfat
+from peer.experiments.paper import bodyfat
 
 
 def test_the_claims_on_a_table_like_the_real_one(tmp_path, monkeypatch):

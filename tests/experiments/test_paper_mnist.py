@@ -4,13 +4,13 @@ import pytest
 from peer.data.mnist import SHA256
 from peer.experiments import registry
 from peer.experiments.bench import Bench
-from peer.experiments.papers import _digits
+from peer.experiments.paper import digits
 
 pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)
-def digits(tmp_path, monkeypatch):
+def made_up_mnist(tmp_path, monkeypatch):
     """Images of 4 x 4 in which the pixel with the digit's number is bright."""
     (folder := tmp_path / "mnist").mkdir()
     random = np.random.default_rng(0)
@@ -32,9 +32,9 @@ def test_it_gives_every_claim_and_figure():
 
 def test_baygo_learns_from_one_posterior_an_agent_a_round(monkeypatch):
     # So few images need a larger share and smaller minibatches to give enough steps.
-    monkeypatch.setattr(_digits, "SHARE", 0.5)
-    monkeypatch.setattr(_digits, "MINIBATCH", 64)
-    ours, full = (_digits.run(Bench(), name, 256, 4) for name in ("BayGO", "FulCon"))
+    monkeypatch.setattr(digits, "SHARE", 0.5)
+    monkeypatch.setattr(digits, "MINIBATCH", 64)
+    ours, full = (digits.run(Bench(), name, 256, 4) for name in ("BayGO", "FulCon"))
     assert (ours.payloads, full.payloads) == (6, 30)
     assert 2 * ours.bytes < full.bytes
     assert ours.accuracy[-1].min() > 0.9

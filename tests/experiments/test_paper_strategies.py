@@ -3,8 +3,8 @@ import pytest
 
 from peer.algorithms.learner import Snapshot
 from peer.experiments.bench import Bench
-from peer.experiments.papers._race import Race, for_good
-from peer.experiments.papers._strategies import settings_of, stays_connected
+from peer.experiments.paper.race import Race, for_good
+from peer.experiments.paper.strategies import settings_of, stays_connected
 
 RANDOM = np.random.default_rng(1)
 TABLES = {

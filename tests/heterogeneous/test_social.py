@@ -3,7 +3,7 @@ from math import exp
 import numpy as np
 import pytest
 
-from peer.algorithms.heterogeneous.social import consistency_bound
+from peer.algorithms.heterogeneous.schooling import consistency_bound
 from peer.errors import BaygoError
 from peer.sim.simulator import Faults
 from tests.heterogeneous import cases

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.census import Census
-from peer.algorithms.heterogeneous.descending import Course, Descending, Heard, weights_of
+from peer.algorithms.heterogeneous.course import Course
+from peer.algorithms.heterogeneous.descending import Descending, Heard, weights_of
+from peer.algorithms.heterogeneous.flood import Flood
 from peer.algorithms.rule import Instruction, Roster, Round, Standing
 from peer.beliefs.parcel import Parcel
 from peer.models.point.regression import FOLDS, Copy, Regression
@@ -54,7 +55,7 @@ class Multitask(Descending[Regression]):
         self._etas, self._edges = etas, edges
         self._each = len(descent.steps) // len(etas)
         self._pulls = np.repeat(etas, self._each)[:, None, None]
-        self._losses = Census(roster.members, len(etas))
+        self._losses = Flood(roster.members, len(etas))
         self._scored_at = course.rounds - min(len(roster.members), course.rounds // 4)
         self._choice = len(etas) // 2
 

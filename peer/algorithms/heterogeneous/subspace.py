@@ -6,13 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.descending import (
-    Course,
-    Descending,
-    Heard,
-    roster_in,
-    weights_of,
-)
+from peer.algorithms.heterogeneous.course import Course
+from peer.algorithms.heterogeneous.descending import Descending, Heard, weights_of
+from peer.algorithms.heterogeneous.mixing import roster_in
 from peer.algorithms.rule import Instruction, Roster, Round
 from peer.errors import BaygoError
 from peer.graph.subspace import design_blocks

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from peer.algorithms.heterogeneous.descending import Diffusion
+from peer.algorithms.heterogeneous.diffusion import Diffusion
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly import neural
 from peer.assembly.heterogeneous.links import weighting_of
@@ -69,13 +69,8 @@ def specification(network: Network, site: Site, factory: Any = None) -> dict[str
 
 def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None) -> Rule:
     from peer.models.neural.device import limit_threads
-    from peer.models.neural.heterogeneous_descent import (
-        MetaCost,
-        MetaDescent,
-        NeuralDescent,
-        Pacing,
-    )
-    from peer.models.neural.heterogeneous_maml import Adaptation, natural_step
+    from peer.models.neural.point.descent import MetaCost, MetaDescent, NeuralDescent, Pacing
+    from peer.models.neural.point.maml import Adaptation, natural_step
 
     limit_threads(network.threads or 1)
     inputs, steps = _inputs(network, site), network.local_steps

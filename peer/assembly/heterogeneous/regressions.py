@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.descending import Course, Diffusion
+from peer.algorithms.heterogeneous.course import Course
+from peer.algorithms.heterogeneous.diffusion import Diffusion
 from peer.algorithms.heterogeneous.multitask import Multitask, candidates, copies_for
 from peer.algorithms.heterogeneous.subspace import Subspace
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly import small
+from peer.assembly.checks import check_levels, check_sites
 from peer.assembly.heterogeneous.bases import basis_of, read_basis
 from peer.assembly.heterogeneous.links import graph_of, weighting_of
 from peer.config.network import Network
-from peer.data.rows import Labels, Rows, Site
+from peer.data.rows import Rows, Site
 from peer.errors import BaygoError
 from peer.graph.subspace import design_blocks
 from peer.models.design import Design
@@ -35,8 +37,7 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
     if network.model not in ("linear", "logistic"):
         also = ", or a neural one" if network.algorithm == "diffusion" else ""
         raise BaygoError(f"{network.algorithm} takes a linear or logistic model{also}")
-    for site in sites.values():
-        check_site(network, site)
+    check_sites(network, sites, _check_rows)
     form = _form(network, next(iter(sites.values())).rows)
     if not form.width:
         raise BaygoError("without an intercept the model needs a feature")
@@ -65,24 +66,14 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
     return network.changed(rounds=network.rounds or rounds)
 
 
-def check_site(network: Network, site: Site) -> None:
-    try:
-        small.check_rows(network, site.rows)
-        if network.model == "logistic" and len(network.classes or ()) < 2:
-            raise BaygoError(
-                f"{network.target} needs two classes or more. A lone agent takes them from "
-                "`classes` in its network file"
-            )
-        named = [(network.target, site.rows.target, network.classes)]
-        named += [
-            (name, each, network.levels.get(name)) for name, each in site.rows.features.items()
-        ]
-        for name, column, known in named:
-            if isinstance(column, Labels) and known and (lost := column.positions(known) < 0).any():
-                level = column.levels[column.codes[lost][0]]
-                raise BaygoError(f"{name} holds {level!r}, which the network file lacks")
-    except BaygoError as error:
-        raise BaygoError(f"{site.source or 'the data'} (site {site.id}): {error}") from None
+def _check_rows(network: Network, rows: Rows) -> None:
+    small.check_rows(network, rows)
+    if network.model == "logistic" and len(network.classes or ()) < 2:
+        raise BaygoError(
+            f"{network.target} needs two classes or more. A lone agent takes them from "
+            "`classes` in its network file"
+        )
+    check_levels(network, rows)
 
 
 def specification(network: Network, site: Site, factory: Any = None) -> dict[str, Any]:

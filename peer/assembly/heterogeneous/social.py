@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from peer.algorithms.heterogeneous.social import Pooling, Schooling, Social, Stream
+from peer.algorithms.heterogeneous.schooling import Schooling, Stream
+from peer.algorithms.heterogeneous.social import Pooling, Social
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly.catalogue import family_of
 from peer.assembly.heterogeneous.links import weighting_of

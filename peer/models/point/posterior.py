@@ -15,7 +15,7 @@ def unpack_posterior(parcel: Parcel) -> Posterior:
         case "decisions":
             return Decisions.unpack(parcel)
         case "neural":
-            from peer.models.neural.heterogeneous_point import NeuralPoint
+            from peer.models.neural.point.estimate import NeuralPoint
 
             return NeuralPoint.unpack(parcel)
         case form:

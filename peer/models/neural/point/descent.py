@@ -12,9 +12,9 @@ from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import mean_loss
 from peer.models.neural.blueprint import Architecture, users_training
-from peer.models.neural.heterogeneous_maml import Adaptation, Batch, flat_gradient
-from peer.models.neural.heterogeneous_point import NeuralPoint, set_values, values_of
 from peer.models.neural.modules import seeded
+from peer.models.neural.point.estimate import NeuralPoint, set_values, values_of
+from peer.models.neural.point.maml import Adaptation, Batch, flat_gradient
 from peer.models.point.episodes import Episodes
 from peer.seeds import generator
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from peer.experiments.bench import Bench
-from peer.experiments.findings import Chart, Claim, Findings, Series
-from peer.experiments.papers import _streams as streams
+from peer.experiments.findings import Chart, Claim, Findings, Series, level
+from peer.experiments.talk import streams
 from peer.graph.laplacian import laplacian, smooth_tasks
 from peer.graph.topologies import named_graph
 from peer.seeds import generator
@@ -61,7 +61,7 @@ def reproduce(bench: Bench) -> Findings:
         Series("deviation from the true tasks", etas[1:], total[1:]),
         Series("variance", etas[1:], variance[1:]),
         Series("squared bias (closed form)", etas[1:], 10 * np.log10(bias[1:])),
-        streams.level("alone", total[0], etas[1:]),
+        level("alone", total[0], etas[1:]),
     ]
     chart = Chart("smoothness", "Variance against bias", "eta", "MSD (dB)", series, "log")
     method = (

@@ -11,7 +11,7 @@ import numpy as np
 from peer.data.rows import Labels, Rows
 from peer.experiments.bench import Bench, data_file
 from peer.experiments.findings import Chart, Claim, Findings, Series
-from peer.models.neural.heterogeneous_point import NeuralPoint
+from peer.models.neural.point.estimate import NeuralPoint
 from peer.models.scoring import score
 from peer.seeds import generator
 
@@ -78,7 +78,7 @@ def _omniglot(bench: Bench, arrays: Table) -> Findings:
     ]
     classes = [images[characters == each] for each in np.unique(characters[unseen])]
     options = {"target": "label", "categorical": "label", "ways": _WAYS, "queries": 5}
-    options |= {"model": "peer.models.neural.heterogeneous_convnet:convnet"}
+    options |= {"model": "peer.models.neural.point.convnet:convnet"}
     claims, accuracies = [], {}
     for shots in (1, 5):
         bench.say(f"Omniglot, {shots}-shot")

@@ -18,8 +18,8 @@ from peer.data.sources import read_rows
 from peer.errors import BaygoError
 from peer.experiments.bench import Bench, Recording, data_file
 from peer.experiments.findings import Chart, Claim, Findings
-from peer.experiments.papers._race import Race, for_good, pairs
-from peer.experiments.papers._strategies import (
+from peer.experiments.paper.race import Race, for_good, pairs
+from peer.experiments.paper.strategies import (
     DEFAULT,
     NOT_IN_THE_PAPER,
     first_two,

@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.data.rows import Labels, Rows
 from peer.experiments.bench import Bench
-from peer.experiments.papers._strategies import DEFAULT, first_two, settings_of
+from peer.experiments.paper.strategies import DEFAULT, first_two, settings_of
 from peer.models.posterior import Classes, Posterior
 
 _AGENTS, _TEST_STRIDE = 6, 5

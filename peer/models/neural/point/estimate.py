@@ -6,8 +6,6 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,7 @@ from peer.models.design import used_levels
 from peer.models.neural.architecture import BuiltNetwork
 from peer.models.neural.blueprint import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
-from peer.models.neural.heterogeneous_maml import Adaptation
+from peer.models.neural.point.maml import Adaptation
 from peer.models.point.linear import bare_numbers
 from peer.models.posterior import Classes, Estimate, Prediction
 
@@ -147,11 +145,8 @@ class NeuralPoint:
         factory = adaptation = None
         if "hidden" in parcel.facts:
             factory = Perceptron(tuple(parcel.fact("hidden", list)))
-            widths = (prod(encoding.shape), *factory.hidden, encoding.outputs)
-            sizes = ((before + 1) * after for before, after in pairwise(widths))
-            if any(type(each) is not int or each < 1 for each in widths) or sum(sizes) != len(
-                values
-            ):
+            sound = all(type(width) is int and width > 0 for width in factory.hidden)
+            if not sound or factory.size(encoding) != len(values):
                 raise InvalidParcel("its layers do not match its weights")
         if "step" in parcel.facts:
             adaptation = Adaptation(parcel.fact("step", float), parcel.fact("steps", int))

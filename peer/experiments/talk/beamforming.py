@@ -10,8 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from peer.experiments.bench import Bench
-from peer.experiments.findings import Chart, Claim, Findings, Series
-from peer.experiments.papers import _streams as streams
+from peer.experiments.findings import Chart, Claim, Findings, Series, level
+from peer.experiments.talk import streams
 from peer.seeds import generator
 
 _SIGNAL, _INTERFERERS, _INTERFERER_POWER, _NOISE_POWER = 30.0, (-60.0, 60.0), 10.0, 0.49
@@ -117,8 +117,8 @@ def reproduce(bench: Bench) -> Findings:
         ),
     ]
     series = [streams.smoothed(label, each) for label, each in curves.items()]
-    series += [streams.level("exact LCMV", exact, [0, rounds])]
-    series += [streams.level("constraints alone", blind, [0, rounds])]
+    series += [level("exact LCMV", exact, [0, rounds])]
+    series += [level("constraints alone", blind, [0, rounds])]
     angles = np.linspace(-90, 90, 361)
     beams = {"decentralised": learned[-1], "constraints alone": array.fixed}
     gains = [

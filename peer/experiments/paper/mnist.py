@@ -8,10 +8,10 @@ import numpy as np
 
 from peer.experiments.bench import Bench
 from peer.experiments.findings import Chart, Claim, Findings
-from peer.experiments.papers import _digits
-from peer.experiments.papers._digits import MINIBATCH, SHARE, Curves
-from peer.experiments.papers._race import Race, pairs
-from peer.experiments.papers._strategies import DEFAULT, NOT_IN_THE_PAPER, seeded
+from peer.experiments.paper import digits
+from peer.experiments.paper.digits import MINIBATCH, SHARE, Curves
+from peer.experiments.paper.race import Race, pairs
+from peer.experiments.paper.strategies import DEFAULT, NOT_IN_THE_PAPER, seeded
 
 _STRATEGIES = ("BayGO", "Cen", "FulCon", "PosM", "NegM", "random", DEFAULT)
 _POINT = 0.01  # of accuracy
@@ -29,7 +29,7 @@ Runs = Mapping[str, Sequence[Curves]]
 def reproduce(bench: Bench) -> Findings:
     seeds, hidden, rounds = bench.pick((1, 8, 3), (2, 128, 10), (2, 1024, 20))
     runs = {
-        name: [_digits.run(each, name, hidden, rounds) for each in seeded(bench, seeds)]
+        name: [digits.run(each, name, hidden, rounds) for each in seeded(bench, seeds)]
         for name in _STRATEGIES
     }
     accuracy = {name: np.array([run.accuracy for run in each]) for name, each in runs.items()}

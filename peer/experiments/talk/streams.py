@@ -90,10 +90,6 @@ def smoothed(label: str, curve: np.ndarray) -> Series:
     return Series(label, EVERY * size * np.arange(1, len(means) + 1), 10 * np.log10(means))
 
 
-def level(label: str, value: float, span: Sequence[float]) -> Series:
-    return Series(label, span, [value] * len(span), "dashed")
-
-
 def within_a_decibel(claim: str, source: str, ours: float, theirs: float) -> Claim:
     found = f"{ours:.2f} dB, {abs(ours - theirs):.2f} dB apart"
     return Claim(claim, f"{source}: {theirs:.2f} dB", found, abs(ours - theirs) <= 1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from peer.experiments.bench import Bench
-from peer.experiments.findings import Chart, Claim, Findings
-from peer.experiments.papers import _streams as streams
+from peer.experiments.findings import Chart, Claim, Findings, level
+from peer.experiments.talk import streams
 from peer.seeds import generator
 
 _WIDTH, _SPREAD = 10, 0.1
@@ -59,7 +59,7 @@ def reproduce(bench: Bench) -> Findings:
         ),
     ]
     series = [streams.smoothed(label, each) for label, each in curves.items()]
-    series.append(streams.level("theory", theory, [0, rounds]))
+    series.append(level("theory", theory, [0, rounds]))
     chart = Chart("diffusion", "Distance from each agent's own task", "round", "MSD (dB)", series)
     method = (
         f"{agents} agents, {_WIDTH} weights, Metropolis weights, step {step}, one row a round for "

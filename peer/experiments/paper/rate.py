@@ -11,7 +11,7 @@ from peer.assembly.outcome import Outcome
 from peer.data.sites import agent_ids
 from peer.experiments.bench import Bench, Recording
 from peer.experiments.findings import Chart, Claim, Findings, Series
-from peer.experiments.papers._strategies import (
+from peer.experiments.paper.strategies import (
     DEFAULT,
     NOT_IN_THE_PAPER,
     lemma_1,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from peer.experiments.bench import Bench
-from peer.experiments.findings import Chart, Findings
-from peer.experiments.papers import _streams as streams
+from peer.experiments.findings import Chart, Findings, level
+from peer.experiments.talk import streams
 from peer.seeds import generator
 
 _WIDTH, _MISFIT = 5, 0.03
@@ -45,7 +45,7 @@ def reproduce(bench: Bench) -> Findings:
     series = [
         streams.smoothed("decentralised", ours),
         streams.smoothed(f"centralised, mean of {repeats}", central),
-        streams.level("formula", formula, [0, rounds]),
+        level("formula", formula, [0, rounds]),
     ]
     chart = Chart("subspace", "Distance from the constrained optimum", "round", "MSD (dB)", series)
     method = (

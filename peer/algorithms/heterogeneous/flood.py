@@ -14,12 +14,12 @@ _LARGEST = 1e100
 
 
 @dataclass(frozen=True)
-class Returns:
+class Entries:
     digest: str
     entries: Mapping[str, np.ndarray]
 
 
-class Census:
+class Flood:
     """Of two entries for one member the greater wins, so all agree even after it is wiped."""
 
     def __init__(self, members: Sequence[str], size: int) -> None:
@@ -55,7 +55,7 @@ class Census:
             self._changed()
         return bool(news)
 
-    def merge(self, heard: Sequence[Returns]) -> bool:
+    def merge(self, heard: Sequence[Entries]) -> bool:
         news = [self.enter(each.entries) for each in heard]
         self._asked = any(each.digest != self._digest for each in heard)
         self.quiet = not (self._asked or any(news))
@@ -68,15 +68,15 @@ class Census:
             {"digest": self._digest, "members": sorted(self._entries)}, {"table": self.table()}
         )
 
-    def read(self, parcel: Parcel) -> Returns:
+    def read(self, parcel: Parcel) -> Entries:
         digest = parcel.fact("digest", str)
         if digest == self._digest or "members" not in parcel.facts:
-            return Returns(digest, {})
+            return Entries(digest, {})
         names = parcel.names("members")
         table = parcel.array("table", (len(names), self._size))
         if (table[:, 0] < 0).any() or (np.abs(table) > _LARGEST).any():
             raise InvalidParcel("a member's entry is out of range")
-        return Returns(digest, dict(zip(names, table, strict=True)))
+        return Entries(digest, dict(zip(names, table, strict=True)))
 
     def _changed(self) -> None:
         self.missing = tuple(name for name in self._members if name not in self._entries)

@@ -11,8 +11,7 @@ import numpy as np
 from peer.assembly.outcome import Outcome
 from peer.data.rows import Labels, Rows
 from peer.experiments.bench import Bench, data_file
-from peer.experiments.findings import Chart, Claim, Findings, Series
-from peer.experiments.papers._streams import level
+from peer.experiments.findings import Chart, Claim, Findings, Series, level
 from peer.models.scoring import score
 from peer.seeds import generator
 

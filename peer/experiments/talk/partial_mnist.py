@@ -14,8 +14,7 @@ from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows
 from peer.data.sources import read_rows
 from peer.experiments.bench import Bench
-from peer.experiments.findings import Chart, Claim, Findings, Series
-from peer.experiments.papers._streams import level
+from peer.experiments.findings import Chart, Claim, Findings, Series, level
 from peer.models.point.decisions import Decisions
 from peer.seeds import generator
 

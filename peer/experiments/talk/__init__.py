@@ -1,0 +1,1 @@
+"""The experiments of Stefan Vlaski's talk, Learning in Heterogeneous Networks."""
