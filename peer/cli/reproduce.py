@@ -62,7 +62,10 @@ def _show(findings: Findings) -> None:
 
     table = Table("Claim", "Source", "Ours", "Holds", show_lines=True)
     for claim in findings.claims:
-        table.add_row(claim.claim, claim.source, claim.ours, "yes" if claim.holds else "NO")
+        verdict = "yes" if claim.holds else "NO"
+        if claim.doubt:
+            verdict = f"unclear ({verdict.lower()} here): {claim.doubt}"
+        table.add_row(claim.claim, claim.source, claim.ours, verdict)
     Console(markup=False, highlight=False).print(table, findings.method)
 
 

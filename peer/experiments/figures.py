@@ -14,8 +14,11 @@ def draw(chart: Chart, folder: Path) -> Path:
 
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
     axes = figure.add_subplot(xscale=chart.x_scale, yscale=chart.y_scale)
+    colours: dict[str, str] = {}
     for series in chart.series:
-        axes.plot(series.x, series.y, _STYLES[series.style], label=series.label, markersize=5)
+        colour = colours.setdefault(series.group or series.label, f"C{len(colours)}")
+        style = _STYLES[series.style]
+        axes.plot(series.x, series.y, style, color=colour, label=series.label, markersize=5)
     axes.set(title=chart.title, xlabel=chart.x_label, ylabel=chart.y_label)
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")

@@ -17,6 +17,7 @@ class Claim:
     source: str  # who says so, and their figure if they give one
     ours: str
     holds: bool  # computed from this run
+    doubt: str | None = None  # why a longer run, or other seeds, may well give the other verdict
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Series:
     x: Sequence[float] | np.ndarray
     y: Sequence[float] | np.ndarray
     style: Literal["line", "dashed", "points"] = "line"
+    group: str | None = None  # series of one group share a colour
 
 
 def level(label: str, value: float, span: Sequence[float]) -> Series:

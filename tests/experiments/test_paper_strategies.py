@@ -72,3 +72,13 @@ def test_a_race_counts_only_what_lasts_and_never_rewards_not_arriving():
     assert Race({"BayGO": there, "NegM": never}).faster("NegM", "").holds
     stuck = Race({"BayGO": never, "NegM": never})
     assert not stuck.faster("NegM", "").holds and not stuck.comparable("NegM", "").holds
+
+
+def test_a_verdict_is_doubted_where_the_seeds_overlap():
+    def arriving(*rounds):
+        return np.arange(1, 11) >= np.array(rounds)[:, None]
+
+    race = Race({"BayGO": arriving(2, 5), "near": arriving(4, 6), "far": arriving(6, 99)})
+    near, far = (race.faster(rival, "") for rival in ("near", "far"))
+    assert near.holds and near.doubt
+    assert far.holds and not far.doubt

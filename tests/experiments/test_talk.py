@@ -94,6 +94,6 @@ def test_the_command_prints_claims_and_draws_figures(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "reproduce", lambda name, bench: findings)
     printed = CliRunner().invoke(command, ["diffusion", "--json", "--out", str(tmp_path)]).stdout
     assert json.loads(printed)["claims"] == [
-        {"claim": "c", "source": "s", "ours": "o", "holds": False}
+        {"claim": "c", "source": "s", "ours": "o", "holds": False, "doubt": None}
     ]
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import inf
 
 import numpy as np
@@ -40,17 +42,26 @@ class Race:
         return f"{strategy} {median} ({least} to {most})"
 
     def faster(self, rival: str, source: str) -> Claim:
-        holds = self.rounds("BayGO") < self.rounds(rival)
-        return Claim(f"BayGO needs fewer rounds than {rival}", source, self._both(rival), holds)
+        return self._claim(f"BayGO needs fewer rounds than {rival}", source, rival, operator.lt)
 
     def comparable(self, rival: str, source: str) -> Claim:
         claim = f"BayGO is comparable to {rival}: at most {_COMPARABLE} times its rounds"
-        ours = self.rounds("BayGO")
-        holds = ours < inf and ours <= _COMPARABLE * self.rounds(rival)
-        return Claim(claim, source, self._both(rival), holds)
+        return self._claim(claim, source, rival, lambda ours, theirs: ours <= _COMPARABLE * theirs)
 
-    def _both(self, rival: str) -> str:
-        return f"rounds: {self.told('BayGO')}, {self.told(rival)}"
+    def _claim(
+        self, claim: str, source: str, rival: str, wins: Callable[[float, float], bool]
+    ) -> Claim:
+        """It is judged on the medians, and doubted unless every pair of runs says the same."""
+        matches = product(self.by_seed("BayGO"), self.by_seed(rival))
+        verdicts = {ours < inf and wins(ours, theirs) for ours, theirs in matches}
+        median = self.rounds("BayGO")
+        return Claim(
+            claim,
+            source,
+            f"rounds: {self.told('BayGO')}, {self.told(rival)}",
+            median < inf and wins(median, self.rounds(rival)),
+            "it depends on the seed" if len(verdicts) > 1 else None,
+        )
 
 
 def for_good(there: np.ndarray) -> np.ndarray:
@@ -67,6 +78,6 @@ def pairs(curves: Mapping[str, np.ndarray], strategies: Sequence[str]) -> list[S
         if np.allclose(first, second):
             series.append(Series(strategy, rounds, first))
         else:
-            series.append(Series(f"{strategy}, agent 1", rounds, first))
-            series.append(Series(f"{strategy}, agent 2", rounds, second, "dashed"))
+            series.append(Series(f"{strategy}, agent 1", rounds, first, "line", strategy))
+            series.append(Series(f"{strategy}, agent 2", rounds, second, "dashed", strategy))
     return series

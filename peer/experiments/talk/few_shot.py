@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -35,8 +35,9 @@ def reproduce(bench: Bench) -> Findings:
     with np.load(data_file("omniglot/omniglot28.npz", _OMNIGLOT), allow_pickle=False) as archive:
         arrays = {name: archive[name] for name in archive.files}
     parts = [_omniglot(bench, arrays), _sines(bench)]
+    doubt = None if bench.size == "full" else "training has hardly begun; --full decides"
     return Findings(
-        [claim for part in parts for claim in part.claims],
+        [replace(claim, doubt=doubt) for part in parts for claim in part.claims],
         [chart for part in parts for chart in part.charts],
         f"A ring of {_AGENTS} agents that each draw {_TASKS_A_ROUND} tasks a round; second order, "
         "one inner step. Centralised MAML has all their rows and draws as many tasks as they all "
@@ -70,7 +71,7 @@ def _scores(
 
 
 def _omniglot(bench: Bench, arrays: Table) -> Findings:
-    rounds, count = bench.pick((2, 4), (30, 60), (600, 600))
+    rounds, count = bench.pick((2, 4), (25, 60), (600, 600))
     images, characters, unseen = arrays["images"], arrays["character"], arrays["is_evaluation"] > 0
     owners = np.where(unseen, -1, arrays["alphabet"] % _AGENTS)
     tables = [
@@ -136,7 +137,7 @@ def _characters(classes: Sequence[np.ndarray], shots: int, random: np.random.Gen
 
 def _sines(bench: Bench) -> Findings:
     bench.say("sine waves")
-    rounds, count, steps = *bench.pick((30, 8), (300, 100), (2000, 400)), (1, 2, 5, 10)
+    rounds, count, steps = *bench.pick((30, 8), (200, 60), (2000, 400)), (1, 2, 5, 10)
     random, edges = generator(bench.seed, "sines"), np.linspace(0.1, 5, _AGENTS + 1)
 
     def waves(tasks: int, points: int, low: float, high: float) -> Table:
