@@ -50,8 +50,14 @@ def test_gaps_in_the_stream_cost_an_agent_only_those_observations(watch):
     def edit(stream):
         return stream.assign(hum=stream.hum.where(stream.index % 2 == 0)).drop(columns="state")
 
-    found = decisions(watch([1] * 60, edit=edit).run())
+    found = decisions(outcome := watch([1] * 60, edit=edit).run())
+    assert "sound skips 30 observations that lack a value" in outcome.notes
     assert found.shape == (3, 60) and (found[:, -1] == "busy").all()
+
+
+def test_a_class_that_no_site_has_is_reported_and_not_scored(watch):
+    outcome = watch([0, 0, 1], edit=lambda stream: stream.replace("idle", "broken")).run()
+    assert "2 observations have no known class, and are not scored" in outcome.notes
 
 
 def test_survivors_decide_as_they_would_have_without_the_lost_agent(watch):

@@ -57,6 +57,7 @@ class Social:
         self._evidence: np.ndarray | None = None
         self._belief = self._adapted = np.zeros(len(classes))
         self._chosen = np.full(len(stream.seen), -1, np.int32)
+        self._skipped = int(np.count_nonzero(~stream.seen))
         self._degree = self._decided = self._judged = self._right = 0
 
     def instruct(self, instruction: Instruction) -> None:
@@ -107,6 +108,12 @@ class Social:
         if self._decided == self._pooling.rounds and self._decided < len(self._chosen):
             notes += (
                 f"The rounds ended at observation {self._decided:,} of {len(self._chosen):,}",
+            )
+        if unscored := self._judged and self._decided - self._judged:
+            notes += (f"{unscored:,} observations have no known class, and are not scored",)
+        if self._skipped:
+            notes += (
+                f"{self._reach.roster.me} skips {self._skipped:,} observations that lack a value",
             )
         if self._judged:
             quality["stream_accuracy"] = self._right / self._judged

@@ -18,7 +18,7 @@ def read_basis(network: Network, path: Path) -> dict[str, Any]:
     """A column for each basis vector, and a row for each site, or each site and `coefficient`."""
 
     def values(site: str, row: dict[str, str]) -> tuple[float, ...]:
-        return tuple(number(text, f"{path}, {site}, {name}") for name, text in row.items())
+        return tuple(number(row[name], f"{path}, {site}, {name}") for name in sorted(row))
 
     found = rows_by_site(network, path)
     if "coefficient" not in next(iter(found.values()))[0]:
