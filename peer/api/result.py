@@ -93,5 +93,5 @@ def load(
     *,
     factory: Callable[..., Any] | None = None,
 ) -> Result:
-    """From what `--out` or `Result.save` wrote. A torch module of your own needs its `factory`."""
+    """From what `--out` or `Result.save` wrote. Your own model needs its `factory` to predict."""
     return Result(load_posterior(Path(path).expanduser(), agent).with_model(factory))

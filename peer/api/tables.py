@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from peer.data.formats import Source, is_path
+from peer.data.formats.opening import Source, is_path
 from peer.errors import BaygoError
 
 TARGET, SITE = "y", "site"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from peer.data.columns import Columns
-from peer.data.formats import Source, is_path, open_table
+from peer.data.formats.opening import Source, is_path, open_table
 from peer.data.sources import Dataset, load, source_ids
 from peer.errors import BaygoError
 

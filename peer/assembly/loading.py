@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from peer.assembly.apart import load_apart
 from peer.assembly.small import read_hypotheses
 from peer.config.network import Network
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows, Site
+from peer.data.shards import read_site
 from peer.data.sources import Dataset, load, read_rows
 from peer.errors import BaygoError
 
@@ -115,8 +117,6 @@ def _read_own(network: Network, files: Sequence[tuple[str, str]], columns: Colum
     if len({name for name, _ in files}) < len(files):
         raise BaygoError("a member's `data` is one file")
     if columns.settled and all(Path(source).suffix == ".safetensors" for _, source in files):
-        from peer.data.shards import read_site
-
         sites = (replace(read_site(Path(source)), id=name) for name, source in files)
         return Dataset(tuple(sites), columns)
     return _load_sources(network.changed(split="iid"), dict(files), columns, None, one_each=True)
@@ -130,16 +130,12 @@ def _load_sources(
     one_each: bool,
 ) -> Dataset:
     if one_each and network.algorithm == "social" and network.split == "iid":
-        from peer.assembly.apart import load_apart
-
         return load_apart(sources, columns, agents)
     return load(sources, columns, agents=agents, split=network.split, seed=network.seed)
 
 
 def load_test(network: Network, dataset: Dataset, table: Any, notes: list[str]) -> Rows | None:
     if table is None and network.test is not None and network.test.endswith(".safetensors"):
-        from peer.data.shards import read_site
-
         return read_site(Path(network.test)).rows
     source = network.test if table is None else table
     if source is None:

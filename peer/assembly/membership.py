@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from peer.algorithms.records.table import MOST_MEMBERS
 from peer.algorithms.rule import Roster
 from peer.config.members import Member, check_id
 from peer.config.network import Network
+from peer.data.side_tables import read_text_table
 from peer.errors import BaygoError
 from peer.graph.topologies import NAMES, Graph, from_edges, is_named, named_graph
 
@@ -47,11 +49,7 @@ def _graph(network: Network) -> Graph:
 
 
 def _read_edges(path: str, ids: Sequence[str]) -> list[tuple[str, str]]:
-    from os.path import isfile
-
-    from peer.data.sources import read_text_table
-
-    if not isfile(path):
+    if not os.path.isfile(path):
         raise BaygoError(f"the graph {path} is not a file, nor one of {NAMES}")
     spellings = {name.casefold(): name for name in ids}
     rows = read_text_table(path, expected=("source", "target"))

@@ -15,10 +15,11 @@ from peer.assembly.predictions import Answer, answer, input_columns
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.config.network import SMALL_MODELS
 from peer.data.columns import Columns
-from peer.data.formats import Source
+from peer.data.formats.opening import Source
 from peer.data.shards import digest
 from peer.data.sources import read_rows
 from peer.errors import BaygoError
+from peer.models.own import storable
 from peer.models.posterior import Posterior, unpack_posterior
 from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
 
@@ -42,10 +43,10 @@ class SavedPosterior:
 
     def pack(self) -> Parcel:
         facts = {"columns": asdict(self.columns), "missing": list(self.missing)}
-        return self.posterior.pack().under("posterior") | Parcel(facts)
+        return storable(self.posterior).under("posterior") | Parcel(facts)
 
     def with_model(self, factory: Callable[..., Any] | str | None) -> SavedPosterior:
-        """With the code of a user's own torch module, which a file is not trusted to name."""
+        """With the code of a user's own model, which a file is not trusted to name."""
         if factory is None:
             return self
         if (give := getattr(self.posterior, "with_factory", None)) is None:

@@ -11,13 +11,15 @@ import numpy as np
 from peer.algorithms.evidence import EvidenceRule
 from peer.algorithms.pooling import Batched, ConjugateModel, pooling_rule
 from peer.algorithms.rule import Roster, Rule
+from peer.assembly.checks import check_sites
 from peer.config.network import Network
 from peer.data.rows import Labels, Rows, Site
+from peer.data.side_tables import number, read_text_table
 from peer.errors import BaygoError
 from peer.models.design import Feature, Layout
 from peer.models.discrete import Discrete, Hypotheses
 from peer.models.evidence import EvidenceModel
-from peer.models.generalised import Generalised
+from peer.models.generalised.model import Generalised
 from peer.models.linear import Linear, LinearUpdates
 
 PRELOAD: tuple[str, ...] = ()
@@ -42,11 +44,7 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
         raise BaygoError("--prior-variance needs --model linear with its --noise")
     if network.noise is not None and network.model in ("logistic", "poisson"):
         raise BaygoError(f"a {network.model} model has no --noise")
-    for site in sites.values():
-        try:
-            check_rows(network, site.rows)
-        except BaygoError as error:
-            raise BaygoError(f"{site.source or 'the data'} (site {site.id}): {error}") from None
+    check_sites(network, sites, check_rows)
     return network
 
 
@@ -129,8 +127,6 @@ def _hypotheses(network: Network, rows: Rows) -> Hypotheses:
 
 
 def read_hypotheses(path: Path) -> dict[str, dict[str, float]]:
-    from peer.data.sources import number, read_text_table
-
     hypotheses: dict[str, dict[str, float]] = {}
     for row in read_text_table(path, expected=("name",)):
         if (name := row.pop("name")) in hypotheses:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 )
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A new file to write.")
 @click.option("--force", is_flag=True, help="Replace the file that --out names.")
-@click.option("--model", metavar="MODULE:FACTORY", help="The code of your own torch module.")
+@click.option("--model", metavar="MODULE:FACTORY", help="The code of your own model.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of NEW_DATA.")
 @insecure_option
 @json_option

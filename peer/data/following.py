@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from zlib import crc32
 
-from peer.data import missing
-from peer.data.cleaning import clean, require_target
+from peer.data.cleaning import missing
+from peer.data.cleaning.typed import clean, require_target
 from peer.data.columns import Columns
-from peer.data.delimited import BLOCK_BYTES, TextTable, open_text, sample
-from peer.data.files import GZIP, PARQUET, ZIP, first_bytes, opener_of, reading
-from peer.data.formats import expected_names
-from peer.data.layout import find_mark
+from peer.data.formats.delimited import BLOCK_BYTES, TextTable, open_text, sample
+from peer.data.formats.files import GZIP, PARQUET, ZIP, first_bytes, opener_of, reading
+from peer.data.formats.layout import find_mark
+from peer.data.formats.opening import expected_names
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 

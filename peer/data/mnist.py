@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from peer.data.arrays import idx_files
+from peer.data.formats.arrays import idx_files
 from peer.errors import BaygoError
 
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from peer.data import missing
-from peer.data.cleaning import Typed
+from peer.data.cleaning import missing
+from peer.data.cleaning.typed import Typed
 from peer.data.columns import Columns
 from peer.data.rows import Site, concatenate
 from peer.data.splits import Split, assign, group

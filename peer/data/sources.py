@@ -1,4 +1,4 @@
-"""The ways in: sources to learn from, rows to test on or predict, and small side tables."""
+"""The ways in: sources to learn from, more rows for a site, and rows to test on or predict."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from peer.data import missing, sensors
-from peer.data.cells import Cells, Table
-from peer.data.cleaning import Typed, clean, require_target
+from peer.data import sensors
+from peer.data.cleaning import missing
+from peer.data.cleaning.typed import Typed, clean, require_target
 from peer.data.columns import Columns
-from peer.data.delimited import TextTable
-from peer.data.formats import Source, is_path, open_table
+from peer.data.formats.cells import Table
+from peer.data.formats.opening import Source, is_path, open_table
 from peer.data.rows import Rows, Site, concatenate
 from peer.data.sites import (
     agent_ids,
@@ -24,7 +24,7 @@ from peer.data.sites import (
     split_owners,
 )
 from peer.data.splits import Split, parse_split
-from peer.data.values import key, parse_number, quoted, readings, tidy
+from peer.data.values import key, quoted
 from peer.errors import BaygoError
 
 
@@ -96,11 +96,6 @@ def load(
     return Dataset(tuple(sites), columns, concatenate(tests) if tests else None, (*notes, *emptied))
 
 
-def from_frame(frame: Source, columns: Columns, name: str) -> Dataset:
-    """A table in memory as the one site `name`, or as the sites in its site column."""
-    return load({name: frame}, columns)
-
-
 def read_rows(source: Source, columns: Columns) -> tuple[Rows, np.ndarray]:
     """A test set or rows to predict, and for each row of the source whether it is among them.
 
@@ -125,45 +120,6 @@ def read_own_rows(source: Source, columns: Columns, site: str) -> tuple[Rows, di
         others = int(np.count_nonzero(typed.blank & ~blank))
     rows, _, left_out = missing.complete_rows(typed, columns)
     return rows, left_out | ({f"not of the site {site}": others} if others else {})
-
-
-def read_text_table(path: Source, expected: Sequence[str] = ()) -> list[dict[str, str]]:
-    """A small table's rows as trimmed text, with any decimal commas turned into points.
-
-    The `expected` columns must be there, in any letter case, and have that spelling as keys.
-    """
-    table = open_table(path, Columns(features=tuple(expected)), _name(path, 0, 1))
-    names = {table.position(name): name for name in (*filter(None, table.header), *expected)}
-    table.read(dict.fromkeys(names, False))  # Only as numbers does a row of totals show.
-    sheet = table.read(dict.fromkeys(names, True))
-    mark = table.mark if isinstance(table, TextTable) else None
-    texts = {}
-    for position, name in names.items():
-        cells = sheet.cells[position]
-        if not isinstance(cells, Cells) or cells.overflowed:
-            raise BaygoError(f"{table.name}: column {quoted(name)} is too large for a side table.")
-        words = [*(_with_point(tidy(word), mark) for word in cells.words), ""]
-        codes = [-1] * sheet.count if cells.codes is None else cells.codes.tolist()
-        texts[name] = [words[code] for code in codes]
-    rows = (dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True))
-    return [row for row in rows if any(row.values())]
-
-
-def number(text: str, where: str) -> float:
-    """The finite number in a cell of `read_text_table`. A complaint starts with `where`."""
-    if len(readings(text)) == 2 and "," in text:
-        raise BaygoError(f"{where}: {quoted(text)} is ambiguous. Write it with a decimal point.")
-    for mark in ".,":
-        if (value := parse_number(text, mark)) is not None:
-            return value
-    raise BaygoError(f"{where}: {quoted(text)} is not a number.")
-
-
-def _with_point(text: str, mark: str | None) -> str:
-    if mark is None or (mark == "." and "," not in text) or not set(text) & set(".,"):
-        return text
-    value = parse_number(text, mark)
-    return text if value is None else repr(value)
 
 
 def _read(table: Table, columns: Columns) -> tuple[Rows, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.beliefs.categorical import Categorical
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.data.levels import plain_level
+from peer.data.cleaning.levels import plain_level
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.design import Design, Feature, Layout, blocks

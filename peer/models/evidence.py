@@ -41,6 +41,8 @@ class Fit:
 
 
 class EvidenceModel(Protocol):
+    """To predict from a saved result, a user's model also needs `unpack(parcel) -> Posterior`."""
+
     def add(self, rows: Rows) -> None:
         """Takes more of this site's rows; never none."""
 

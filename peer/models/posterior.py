@@ -15,10 +15,11 @@ from peer.data.rows import Rows
 # Each module has `unpack_posterior`, and is imported only when a posterior of its kind is met.
 _KINDS = {
     "linear": "peer.models.linear",
-    "generalised": "peer.models.generalised_posterior",
+    "generalised": "peer.models.generalised.posterior",
     "discrete": "peer.models.discrete",
     "neural": "peer.models.neural.posterior",
     "point": "peer.models.point.posterior",
+    "own": "peer.models.own",
 }
 
 
@@ -75,7 +76,7 @@ class Posterior(Protocol):
         """The posterior predictive. The same rows give the same answer. Raises BaygoError."""
 
     def pack(self) -> Parcel:
-        """Everything that `unpack_posterior` needs, with the fact `kind`."""
+        """Everything that is needed to make it again. A built-in one adds the fact `kind`."""
 
 
 def unpack_posterior(parcel: Parcel) -> Posterior:

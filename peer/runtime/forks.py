@@ -7,7 +7,7 @@ from multiprocessing import forkserver
 from peer.assembly.catalogue import family_name, family_of
 from peer.config.network import Network
 
-_NEURAL = ("training", "predictive", "variational", "device", "heterogeneous_descent")
+_NEURAL = ("training", "predictive", "variational", "device", "point.descent")
 
 
 def warm_up(network: Network) -> None:

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from peer.data import delimited
 from peer.data.columns import Columns
-from peer.data.sources import load, number, read_rows, read_text_table
+from peer.data.formats import delimited
+from peer.data.side_tables import number, read_text_table
+from peer.data.sources import load, read_rows
 from peer.errors import BaygoError
 
 CLEAN = "dose,ward,y\n1.5,east,10\n1234.5,west,-2.25\n3,east,7\n"

@@ -33,7 +33,14 @@ def test_the_examples_in_the_docs_run(command, monkeypatch):
     Path("new.csv").write_text("dose\n2\n8\n")
     done = command("predict", "neural.safetensors", "new.csv", "--model", "examples:network")
     assert str(examples.answer.prediction.probabilities[1, 1]) in done.stdout
-    examples.own.save("own")
+    done = command("predict", "own", "new.csv", "--model", "examples:Waits")
+    assert str(examples.own.predict(examples.waits).prediction.upper[0]) in done.stdout
+    peer.load("own").save("again.safetensors")
+    assert peer.load("again.safetensors").estimates == examples.own.estimates
+    with pytest.raises(peer.BaygoError, match="needs the code of its model"):
+        peer.load("own").predict(examples.waits)
+    with pytest.raises(peer.BaygoError, match="needs a method `unpack`"):
+        peer.load("own", factory=object)
     examples.neural.save("neural")
     assert "How often the interval held" in Path("own/report.html").read_text()
     assert "How often the likeliest" in Path("neural/report.html").read_text()

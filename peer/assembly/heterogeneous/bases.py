@@ -10,7 +10,7 @@ import numpy as np
 
 from peer.assembly.heterogeneous.tables import row_by_site, rows_by_site
 from peer.config.network import Network
-from peer.data.sources import number
+from peer.data.side_tables import number
 from peer.errors import BaygoError
 
 

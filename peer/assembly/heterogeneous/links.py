@@ -9,7 +9,7 @@ import numpy as np
 from peer.assembly.heterogeneous.tables import member_named, row_by_site
 from peer.assembly.membership import with_members
 from peer.config.network import Network
-from peer.data.sources import number, read_text_table
+from peer.data.side_tables import number, read_text_table
 from peer.errors import BaygoError
 from peer.graph import weights
 from peer.graph.nearest import nearest_graph, on_sphere

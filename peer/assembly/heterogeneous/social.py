@@ -21,7 +21,7 @@ from peer.assembly.loading import columns_of
 from peer.config.heterogeneous import View
 from peer.config.members import Member
 from peer.config.network import Network
-from peer.data.formats import open_table
+from peer.data.formats.opening import open_table
 from peer.data.rows import Labels, Site
 from peer.data.sources import read_rows
 from peer.errors import BaygoError

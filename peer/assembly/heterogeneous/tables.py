@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from peer.config.network import Network
-from peer.data.sources import read_text_table
+from peer.data.side_tables import read_text_table
 from peer.errors import BaygoError
 
 _ID_COLUMNS = ("site", "agent", "id", "name", "station", "location")

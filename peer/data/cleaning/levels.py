@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from peer.data.cells import Cells
+from peer.data.formats.cells import Cells
 from peer.data.rows import Labels
 from peer.data.values import MISSING, NO_NUMBER, YES_NO, YES_NO_WORDS, tidy
 

@@ -9,8 +9,8 @@ from enum import Enum
 
 import numpy as np
 
-from peer.data.cells import MAX_LEVELS, Cells
-from peer.data.levels import plain_level
+from peer.data.cleaning.levels import plain_level
+from peer.data.formats.cells import MAX_LEVELS, Cells
 from peer.data.values import NO_NUMBER, YES_NO, YES_NO_WORDS, is_date, key, readings
 
 # Up to this many different values, a column is plausibly a set of categories.

@@ -13,11 +13,12 @@ from typing import IO
 
 import numpy as np
 
-from peer.data import engine, progress
-from peer.data.cells import Cells, CellsBuilder, Sheet, Table, check_size
-from peer.data.files import Opener, reading
-from peer.data.layout import Layout, find_layout, find_mark, records
-from peer.data.totals import refuse_totals
+from peer.data import progress
+from peer.data.formats import engine
+from peer.data.formats.cells import Cells, CellsBuilder, Sheet, Table, check_size
+from peer.data.formats.files import Opener, reading
+from peer.data.formats.layout import Layout, find_layout, find_mark, records
+from peer.data.formats.totals import refuse_totals
 from peer.data.values import quoted
 from peer.errors import BaygoError
 

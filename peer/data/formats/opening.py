@@ -7,14 +7,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from peer.data.arrays import open_idx, open_npz
-from peer.data.cells import Table
 from peer.data.columns import Columns
-from peer.data.delimited import open_text
-from peer.data.files import PARQUET, ZIP, first_bytes, opener_of, reading
-from peer.data.frames import open_frame
+from peer.data.formats.arrays import open_idx, open_npz
+from peer.data.formats.cells import Table
+from peer.data.formats.delimited import open_text
+from peer.data.formats.files import PARQUET, ZIP, first_bytes, opener_of, reading
+from peer.data.formats.frames import open_frame
+from peer.data.formats.parquet import open_parquet
 from peer.data.mnist import mnist_folder
-from peer.data.parquet import open_parquet
 from peer.errors import BaygoError
 
 # A path, the name of a data set, the bytes of a CSV file, or a table in memory.

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from peer.data import levels
-from peer.data.cells import MAX_LEVELS, Cells, Table, listing
+from peer.data.cleaning import levels
+from peer.data.cleaning.kinds import Kind, infer, is_yes_no
 from peer.data.columns import Columns
-from peer.data.kinds import Kind, infer, is_yes_no
+from peer.data.formats.cells import MAX_LEVELS, Cells, Table, listing
 from peer.data.rows import Column, Labels
 from peer.data.values import NO_NUMBER, key, quoted, readings
 from peer.errors import BaygoError

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from peer.data.cells import Cells, CellsBuilder, Sheet, Table
+from peer.data.formats.cells import Cells, CellsBuilder, Sheet, Table
 from peer.data.values import column_mark, quoted, tidy
 from peer.errors import BaygoError
 

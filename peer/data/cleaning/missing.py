@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from peer.data.cleaning import Typed
+from peer.data.cleaning.levels import without_unused
+from peer.data.cleaning.typed import Typed
 from peer.data.columns import Columns
-from peer.data.levels import without_unused
 from peer.data.rows import Column, Labels, Rows, featureless
 
 

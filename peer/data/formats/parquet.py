@@ -9,9 +9,10 @@ from typing import IO
 
 import numpy as np
 
-from peer.data import engine, progress
-from peer.data.cells import Cells, CellsBuilder, Sheet, Table, check_size
-from peer.data.files import reading
+from peer.data import progress
+from peer.data.formats import engine
+from peer.data.formats.cells import Cells, CellsBuilder, Sheet, Table, check_size
+from peer.data.formats.files import reading
 from peer.data.values import column_mark, tidy
 
 _TEXT_ROWS = 1 << 19

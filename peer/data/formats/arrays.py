@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from peer.data.cells import check_size
-from peer.data.files import opener_of, reading
-from peer.data.frames import MemoryTable
+from peer.data.formats.cells import check_size
+from peer.data.formats.files import opener_of, reading
+from peer.data.formats.frames import MemoryTable
 from peer.data.values import key
 from peer.errors import BaygoError
 

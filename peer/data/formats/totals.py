@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from peer.data.cells import Cells, Sheet
+from peer.data.formats.cells import Cells, Sheet
 from peer.data.values import quoted
 from peer.errors import BaygoError
 

@@ -1,0 +1,1 @@
+"""From files and frames to cells, before anything is known of what a column means."""

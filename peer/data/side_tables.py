@@ -1,0 +1,52 @@
+"""Small tables that describe a network, such as edges or hypotheses, read as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from peer.data.columns import Columns
+from peer.data.formats.cells import Cells
+from peer.data.formats.delimited import TextTable
+from peer.data.formats.opening import open_table
+from peer.data.values import parse_number, quoted, readings, tidy
+from peer.errors import BaygoError
+
+
+def read_text_table(path: str | Path, expected: Sequence[str] = ()) -> list[dict[str, str]]:
+    """A small table's rows as trimmed text, with any decimal commas turned into points.
+
+    The `expected` columns must be there, in any letter case, and have that spelling as keys.
+    """
+    table = open_table(path, Columns(features=tuple(expected)), str(path))
+    names = {table.position(name): name for name in (*filter(None, table.header), *expected)}
+    table.read(dict.fromkeys(names, False))  # Only as numbers does a row of totals show.
+    sheet = table.read(dict.fromkeys(names, True))
+    mark = table.mark if isinstance(table, TextTable) else None
+    texts = {}
+    for position, name in names.items():
+        cells = sheet.cells[position]
+        if not isinstance(cells, Cells) or cells.overflowed:
+            raise BaygoError(f"{table.name}: column {quoted(name)} is too large for a side table.")
+        words = [*(_with_point(tidy(word), mark) for word in cells.words), ""]
+        codes = [-1] * sheet.count if cells.codes is None else cells.codes.tolist()
+        texts[name] = [words[code] for code in codes]
+    rows = (dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True))
+    return [row for row in rows if any(row.values())]
+
+
+def number(text: str, where: str) -> float:
+    """The finite number in a cell of `read_text_table`. A complaint starts with `where`."""
+    if len(readings(text)) == 2 and "," in text:
+        raise BaygoError(f"{where}: {quoted(text)} is ambiguous. Write it with a decimal point.")
+    for mark in ".,":
+        if (value := parse_number(text, mark)) is not None:
+            return value
+    raise BaygoError(f"{where}: {quoted(text)} is not a number.")
+
+
+def _with_point(text: str, mark: str | None) -> str:
+    if mark is None or (mark == "." and "," not in text) or not set(text) & set(".,"):
+        return text
+    value = parse_number(text, mark)
+    return text if value is None else repr(value)

@@ -1,0 +1,62 @@
+"""The saved posterior of a user's own `EvidenceModel`. A file is never trusted to name code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.rows import Rows
+from peer.errors import BaygoError
+from peer.models.posterior import Estimate, Posterior, Prediction
+
+
+@dataclass(frozen=True)
+class OwnPosterior:
+    """Has the estimates as they were saved, and predicts only when it is given the model."""
+
+    packed: Parcel
+    saved_estimates: dict[str, Estimate]
+
+    def estimates(self) -> dict[str, Estimate]:
+        return self.saved_estimates
+
+    def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
+        raise BaygoError(
+            "this result needs the code of its model to predict, which a file is not trusted to "
+            "name: give it with --model, or to `load` as `factory`"
+        )
+
+    def with_factory(self, factory: Any) -> Posterior:
+        from peer.models.neural.blueprint import cause_of, import_factory
+
+        make = import_factory(factory) if isinstance(factory, str) else factory
+        try:
+            posterior: Posterior = make().unpack(self.packed)
+        except Exception as error:
+            raise BaygoError(
+                "the model needs a method `unpack`, the inverse of its posterior's `pack`, that "
+                f"reads this result: {cause_of(error)}"
+            ) from error
+        return posterior
+
+    def pack(self) -> Parcel:
+        rows = {name: [e.mean, e.scale, e.freedom] for name, e in self.saved_estimates.items()}
+        estimates = {name: [float(number) for number in row] for name, row in rows.items()}
+        return self.packed.under("own") | Parcel({"kind": "own", "estimates": estimates})
+
+
+def storable(posterior: Posterior) -> Parcel:
+    """Packed, so that `unpack_posterior` reads it whoever wrote its class."""
+    if type(posterior).__module__.startswith("peer."):
+        return posterior.pack()
+    return OwnPosterior(posterior.pack(), dict(posterior.estimates())).pack()
+
+
+def unpack_posterior(parcel: Parcel) -> OwnPosterior:
+    try:
+        saved = parcel.fact("estimates", dict).items()
+        estimates = {name: Estimate(*map(float, row)) for name, row in saved}
+    except (TypeError, ValueError):
+        raise InvalidParcel("its estimates are malformed") from None
+    return OwnPosterior(parcel.part("own"), estimates)
