@@ -108,7 +108,8 @@ def _prepared(path: Path, out: Path | None, kind: str) -> tuple[Deployment, Path
 
 
 def _write(deployment: Deployment, output: Output, folder: Path) -> None:
-    write_output(output, folder)
+    if deleted := write_output(output, folder):
+        click.echo(f"Deleted what is no longer needed: {', '.join(deleted):.500}", err=True)
     for note in (*deployment.notes, *output.notes):
         click.echo(note, err=True)
     click.echo(

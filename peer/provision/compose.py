@@ -11,17 +11,9 @@ from peer.errors import BaygoError
 from peer.provision.deployment import METRICS_PORT, ROWS_FILE, Deployment, safe_name
 from peer.provision.keys import holders
 from peer.provision.monitoring import grafana_files, prometheus_files
-from peer.provision.output import (
-    MERGE,
-    File,
-    Inherited,
-    Output,
-    template,
-    under,
-    without_expansion,
-    yaml_file,
-)
+from peer.provision.output import File, Output, template, under, without_expansion
 from peer.provision.source import build_context
+from peer.provision.yaml_text import MERGE, Inherited, yaml_file
 
 PROMETHEUS_IMAGE = "prom/prometheus:v2.53.4"
 GRAFANA_IMAGE = "grafana/grafana:11.6.3"

@@ -13,8 +13,9 @@ from peer.data.shards import write_site
 from peer.errors import BaygoError
 from peer.provision.deployment import AGENT_PORT, METRICS_PORT, ROWS_FILE, Deployment, safe_name
 from peer.provision.monitoring import dashboard_file, prometheus_files
-from peer.provision.output import File, Output, under, without_expansion, yaml_file
+from peer.provision.output import File, Output, under, without_expansion
 from peer.provision.source import build_context
+from peer.provision.yaml_text import yaml_file
 
 _USER = 10001
 _AGENT_LABEL = "baygo/agent"

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from peer.provision.alerts import SCRAPE_SECONDS, rule_groups
 from peer.provision.dashboard import dashboard
-from peer.provision.output import File, yaml_file
+from peer.provision.output import File
+from peer.provision.yaml_text import yaml_file
 
 
 def prometheus_files(job: str, targets: Mapping[str, str]) -> dict[str, File]:

@@ -1,15 +1,13 @@
-"""Generated files: YAML made from data, and a folder that is safe to write them into."""
+"""Generated files, and a folder that is safe to write them into."""
 
 from __future__ import annotations
 
-import re
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from peer.data.rows import Site
 from peer.data.shards import write_site
@@ -43,7 +41,8 @@ def under(folder: str, named: Mapping[str, File]) -> dict[str, File]:
     return {f"{folder}/{path}": file for path, file in named.items()}
 
 
-def write_output(output: Output, folder: Path) -> None:
+def write_output(output: Output, folder: Path) -> list[str]:
+    """Returns the files of an earlier run that it has deleted."""
     mark = folder / output.mark
     if not (mark.is_file() and mark.read_bytes().startswith(HEADER.encode())):
         for name in sorted(output.files):
@@ -52,6 +51,7 @@ def write_output(output: Output, folder: Path) -> None:
                     f"{folder / name} exists, and is not the work of this command: "
                     "name another folder with --out"
                 )
+    deleted = _delete_outdated(output, folder)
     for name in output.private:
         (folder / name).mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / name).chmod(0o700)
@@ -64,6 +64,29 @@ def write_output(output: Output, folder: Path) -> None:
         else:
             _write(path, content.encode() if isinstance(content, str) else content, file.mode)
         path.chmod(file.mode)
+    return deleted
+
+
+def _delete_outdated(output: Output, folder: Path) -> list[str]:
+    """Such as a removed member's key and rows. A list of what was written spares users' files."""
+    listing = folder / f".{Path(output.mark).stem}-files.json"
+    try:
+        earlier = set(json.loads(listing.read_bytes())) if listing.exists() else set()
+        outdated = sorted(name for name in earlier - output.files.keys() if _is_in(folder, name))
+    except (ValueError, TypeError):
+        raise BaygoError(f"{listing} is damaged: name another folder with --out") from None
+    for name in outdated:
+        (folder / name).unlink()
+        with suppress(OSError):
+            for parent in Path(name).parents[:-1]:
+                (folder / parent).rmdir()
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(listing, json.dumps(sorted(output.files), indent=0).encode(), 0o644)
+    return outdated
+
+
+def _is_in(folder: Path, name: str) -> bool:
+    return (folder / name).is_file() and (folder / name).resolve().is_relative_to(folder.resolve())
 
 
 def _write(path: Path, content: bytes, mode: int) -> None:
@@ -77,48 +100,10 @@ def _write(path: Path, content: bytes, mode: int) -> None:
 
 def _make_folders(top: Path, inner: Path) -> None:
     """Whatever the umask, since a container reads them as another user."""
-    top.mkdir(parents=True, exist_ok=True)
     for part in reversed((inner, *inner.parents)):
         if not (top / part).exists():
             (top / part).mkdir()
             (top / part).chmod(0o755)
-
-
-class Inherited(dict[str, Any]):
-    """Written once. A mapping takes over its entries by holding it under the key MERGE."""
-
-
-class _MergeKey(str):
-    pass
-
-
-MERGE = _MergeKey("<<")
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return not isinstance(data, Inherited)
-
-    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
-        super().increase_indent(flow, False)
-
-
-def _text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    # PyYAML leaves y, n, 1e3 and 0o7 bare, and Go's readers take them for truths and numbers.
-    quoted = re.fullmatch(r"[yYnN]|[-+]?[.0-9][\w.+-]*", text)
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, "'" if quoted else None)
-
-
-_Dumper.add_representer(str, _text)
-_Dumper.add_representer(Inherited, _Dumper.represent_dict)
-_Dumper.add_representer(
-    _MergeKey, lambda dumper, key: dumper.represent_scalar("tag:yaml.org,2002:merge", str(key))
-)
-
-
-def yaml_file(*documents: Mapping[str, Any], mode: int = 0o644, preface: str = "") -> File:
-    text = yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)
-    return File(HEADER + preface + text, mode)
 
 
 def without_expansion(text: str) -> str:

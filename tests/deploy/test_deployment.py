@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -10,8 +11,9 @@ from peer.assembly.plan import plan_agent, plan_network
 from peer.config.files import read_network, with_member
 from peer.errors import BaygoError
 from peer.provision.deployment import prepare, safe_name
+from peer.provision.folder import remove_member
 from peer.provision.keys import holders, issue_missing
-from peer.provision.output import yaml_file
+from peer.provision.yaml_text import yaml_file
 from peer.runtime.credentials import Authority, Credentials, Identity, Role
 
 KINDS = ["compose", "systemd", "kubernetes"]
@@ -142,3 +144,29 @@ def test_keys_are_issued_once_and_renewed_near_their_end(tmp_path):
     held = {Credentials.load(tmp_path / n, each).authority for n, each in holders("abc").items()}
     assert len(held) == 1
     assert all(len(list(folder.glob("*.key"))) == 1 for folder in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_of_a_removed_member_stays(tmp_path, table, init, deploy, monkeypatch, kind):
+    monkeypatch.setattr("peer.provision.kubernetes._MOST_INLINE_BYTES", 1000)
+    table.loc[table.index.repeat(3)].to_csv(tmp_path / "table.csv", index=False)
+    path = init(data=[str(tmp_path / "table.csv")], target="y", agents=["kept", "gone", "other"])
+    folder = deploy(kind, path)
+    assert any(folder.rglob("gone*"))
+    (folder / "notes.txt").write_text("mine")
+    remove_member(path, "gone")
+    deploy(kind, path)
+    assert not any(folder.rglob("*gone*")) and "gone" in deploy.said
+    assert any(folder.rglob("kept*")) and (folder / "notes.txt").read_text() == "mine"
+
+
+def test_deploy_deletes_nothing_that_it_did_not_write(tmp_path, init, deploy):
+    path = init(data=["demo"], agents=3)
+    folder, outside = deploy("systemd", path), tmp_path / "outside"
+    for each in (outside, folder / "a3/own.whl"):
+        each.touch()
+    [listing] = folder.glob(".*.json")
+    listing.write_text(json.dumps([*json.loads(listing.read_text()), "../outside", str(outside)]))
+    remove_member(path, "a3")
+    deploy("systemd", path)
+    assert outside.exists() and [each.name for each in (folder / "a3").iterdir()] == ["own.whl"]
