@@ -33,7 +33,8 @@ def in_processes(network: Network) -> Callable[[Plan, Watcher], Outcome]:
 def learn(network: Network, engine: Callable[[Plan, Watcher], Outcome]) -> Outcome:
     from peer.assembly.plan import plan_network
     from peer.assembly.results import claim_folder
-    from peer.report.folder import History, save_run
+    from peer.report.folder import save_run
+    from peer.report.history import History
     from peer.report.live import live_view
     from peer.report.progress import reading_bar
     from peer.report.terminal import console, printable

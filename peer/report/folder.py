@@ -11,8 +11,6 @@ from peer.report.history import History
 from peer.report.page import report_page
 from peer.storage import write_atomically
 
-__all__ = ["History", "save_run"]
-
 
 def save_run(outcome: Outcome, history: History, folder: Path, factory: Any = None) -> None:
     """Into a folder that has been claimed. Raises OSError."""

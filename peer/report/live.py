@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from peer.assembly.outcome import Watcher
-from peer.assembly.reports import AgentReport
+from peer.assembly.reports import AgentReport, is_complete
 from peer.report.terminal import printable, reports_table, size
 
 _FRAME_SECONDS = 0.1
@@ -36,11 +36,12 @@ def live_view(members: Sequence[str], rounds: int | None, out: Console) -> Itera
         least, most = min(each.rounds for each in ordered), max(each.rounds for each in ordered)
         line = (
             f"{seconds:.1f} s: {len(ordered)}/{len(members)} agents up, rounds {least} to {most}, "
-            f"{heard:.0%} of the data spread, {size(sum(each.bytes for each in ordered))} sent"
+            f"{_stage(heard, members, reports)}, {size(sum(each.bytes for each in ordered))} sent"
         )
         if out.is_terminal:
             fitting = {report.id: report for report in ordered[: max(out.height - 6, 1)]}
-            bar = ProgressBar(1, least / rounds if rounds else heard, width=40)
+            share = least / rounds if rounds else heard
+            bar = ProgressBar(1, share, width=40, pulse=share >= 1)
             live.update(Group(reports_table(fitting, len(members)), Text(line), bar), refresh=True)
         else:
             edges = [f"{each.id} follows {each.following}" for each in ordered if each.following]
@@ -51,3 +52,9 @@ def live_view(members: Sequence[str], rounds: int | None, out: Console) -> Itera
             yield watch
     else:
         yield watch
+
+
+def _stage(heard: float, members: Sequence[str], reports: Mapping[str, AgentReport]) -> str:
+    if heard < 1:
+        return f"{min(heard, 0.99):.0%} of the data spread"
+    return "all sites heard" + ("" if is_complete(members, reports) else ", still settling")

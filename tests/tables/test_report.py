@@ -1,5 +1,6 @@
 import io
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,10 +9,11 @@ from rich.console import Console
 
 import peer
 from peer.assembly.alone import estimates_alone
-from peer.data import delimited
+from peer.data.formats import delimited
 from peer.report import progress
 from peer.report.graph import graph_figure
 from peer.report.history import History
+from peer.report.live import live_view
 from tests.problems import pooled, regression_sites
 from tests.tables.splits import assert_matches, reference, share, table
 
@@ -125,3 +127,19 @@ def test_a_long_read_shows_its_progress(name, terminal, tmp_path, monkeypatch):
     with progress.reading_bar():
         peer.fit(tmp_path / name, "y")
     assert name in out.file.getvalue() and "100%" in out.file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"missing": ("a2",)}, "99% of the data spread,"),
+        ({"pending": True}, "all sites heard, still settling,"),
+        ({"agreement": "other"}, "all sites heard, still settling,"),
+    ],
+)
+def test_progress_does_not_say_that_a_settling_run_is_done(change, told):
+    done = peer.fit(NUMBERS, "y").outcome.agents["a1"].report
+    reports = {f"a{n}": done for n in range(20)} | {"a1": replace(done, **change)}
+    with live_view(list(reports), None, Console(file=(out := io.StringIO()))) as watch:
+        watch(1.0, reports)
+    assert told in out.getvalue() and "100%" not in out.getvalue()
