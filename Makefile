@@ -22,7 +22,10 @@ stubs: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.neural
 
-chaos: .venv/dev
+# The tools are looked for first, since installing takes minutes.
+chaos:
+	@$(PYTHON) benchmarks/hosts.py
+	@$(MAKE) --no-print-directory --silent .venv/dev
 	$(BIN)/python -m benchmarks.chaos
 
 .venv/base: pyproject.toml

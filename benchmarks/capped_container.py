@@ -3,7 +3,6 @@
 python -m benchmarks.capped_container [SECONDS]
 """
 
-import subprocess
 import sys
 import tempfile
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import yaml
 
+from benchmarks.commands import measure, print_header, print_row
 from tests.deploy.engine.stack import by_agent, eventually, running
 
 DEMO = Path(__file__).parents[1] / "deploy/demo.toml"
@@ -23,7 +23,7 @@ LIMITS = (
 )
 
 
-def measure(folder: Path, seconds: int) -> dict[str, str]:
+def observe(folder: Path, seconds: int) -> dict[str, str]:
     (folder / "docker-compose.override.yml").write_text(yaml.safe_dump({"services": {AGENT: CAPS}}))
     with running(folder) as stack:
         eventually(lambda: by_agent("baygo_missing_members").get(AGENT) == 0, 300)
@@ -55,9 +55,8 @@ def measure(folder: Path, seconds: int) -> dict[str, str]:
 if __name__ == "__main__":
     duration = int(sys.argv[1]) if sys.argv[1:] else 600
     with tempfile.TemporaryDirectory() as scratch:
-        deploy = [sys.executable, "-m", "peer", "deploy", "compose", DEMO, "--out", scratch]
-        subprocess.run(deploy, check=True, stdout=subprocess.DEVNULL)
-        results = measure(Path(scratch), duration)
-    print(f"| {AGENT}, for {duration} s | |\n| --- | --- |")
+        measure("deploy", "compose", DEMO, "--out", scratch)
+        results = observe(Path(scratch), duration)
+    print_header(f"{AGENT}, for {duration} s", "")
     for name, result in results.items():
-        print(f"| {name} | {' '.join(result.split())} |")
+        print_row(name, " ".join(result.split()))

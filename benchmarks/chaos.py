@@ -19,6 +19,7 @@ from statistics import median
 
 import psutil
 
+from benchmarks.commands import chosen_parts, print_header, print_row
 from benchmarks.hosts import Hosts, isolate
 from peer.assembly.plan import plan_network
 from peer.errors import BaygoError
@@ -36,7 +37,7 @@ verdicts = []
 
 def tell(part, what, found, holds=None):
     verdicts.append(holds is not False)
-    print(f"| {part} | {what} | {found} | { {True: 'yes', False: 'NO', None: ''}[holds] } |")
+    print_row(part, what, found, {True: "yes", False: "NO", None: ""}[holds])
 
 
 @contextmanager
@@ -294,8 +295,7 @@ if __name__ == "__main__":
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Unwinds like Ctrl-C, so that no agent is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.stdout.reconfigure(line_buffering=True)
-    print("| Run | Measure | Found | Holds |\n| --- | --- | --- | --- |")
-    for part in sys.argv[1:] or ["linear", "mnist"]:
-        asyncio.run({"linear": linear, "mnist": mnist}[part]())
+    print_header("Run", "Measure", "Found", "Holds")
+    for part in chosen_parts(linear, mnist):
+        asyncio.run(part())
     sys.exit(not all(verdicts))

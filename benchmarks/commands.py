@@ -1,6 +1,7 @@
 """Runs a `baygo` command as a user would, and measures it and the processes that it starts."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,8 +9,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-import pandas as pd
 import psutil
 
 BAYGO = [sys.executable, "-m", "peer"]
@@ -18,9 +17,10 @@ BAYGO = [sys.executable, "-m", "peer"]
 @dataclass(frozen=True)
 class Measured:
     seconds: float  # from launch to exit
+    cpu_seconds: float  # of the command itself, without its agents
+    peak_mib: float  # the same; a child starts from its parent's peak, so keep the parent small
     output: str
-    own_mib: float  # peak resident memory of the command itself
-    agent_mib: float  # of its largest agent
+    agent_mib: float  # the peak resident memory of its largest agent
     summed_pss_mib: float  # of all its processes, when their resident memory was at its peak
 
     @property
@@ -28,16 +28,15 @@ class Measured:
         return json.loads(self.output)
 
 
-def measure(*arguments, memory=False):
-    """Watching memory takes CPU from the command, so time a run without it."""
-    own = agent = resident = pss = 0.0
+def measure(*arguments, watch_agents=False):
+    """Watching the agents' memory takes CPU from them, so time a run without it."""
+    agent = resident = pss = 0.0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
         command = subprocess.Popen([*BAYGO, *map(str, arguments)], stdout=output, stderr=errors)
         process = psutil.Process(command.pid)
-        while memory and command.poll() is None:
+        while watch_agents and process.status() != psutil.STATUS_ZOMBIE:
             with suppress(psutil.Error):
-                own = max(own, process.memory_info().rss)
                 family = process.children(recursive=True)
                 sizes = [each.memory_info().rss for each in family]
                 agent = max([agent, *sizes])
@@ -45,21 +44,33 @@ def measure(*arguments, memory=False):
                     pss = sum(each.memory_full_info().pss for each in (process, *family))
                     resident = sum(sizes)
             time.sleep(0.02)
-        status, seconds = command.wait(), time.perf_counter() - started
+        _, command.returncode, usage = os.wait4(command.pid, 0)
+        seconds, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
         output.seek(0), errors.seek(0)
-        if status:
-            raise SystemExit(f"baygo {arguments} failed:\n{errors.read()}")
-        return Measured(seconds, output.read(), own / 2**20, agent / 2**20, pss / 2**20)
+        if command.returncode:
+            raise SystemExit(f"baygo {' '.join(map(str, arguments))} failed:\n{errors.read()}")
+        peak = usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+        return Measured(seconds, cpu, peak, output.read(), agent / 2**20, pss / 2**20)
 
 
-def write_regression(path, rows, features, seed=0):
-    """Returns the least-squares slope of the first feature."""
-    random = np.random.default_rng(seed)
+def write_regression(path, rows, features):
+    """Returns the least-squares slope of the first feature, `x0`."""
+    import numpy as np
+
+    random = np.random.default_rng(0)
     inputs = random.normal(size=(rows, features)).round(4)
     target = (inputs @ random.normal(size=features) + random.normal(size=rows)).round(4)
-    frame = pd.DataFrame(inputs, columns=[f"x{at}" for at in range(features)])
-    frame.assign(y=target).to_csv(path, index=False)
+    header = ",".join([*(f"x{at}" for at in range(features)), "y"])
+    np.savetxt(path, np.column_stack([inputs, target]), "%.4f", ",", header=header, comments="")
     return np.linalg.lstsq(np.column_stack([inputs, np.ones(rows)]), target)[0][0]
+
+
+def chosen_parts(*parts):
+    """The functions that the command line names, or else all."""
+    names = [part.__name__ for part in parts]
+    if not set(sys.argv[1:]) <= set(names):
+        raise SystemExit(f"The parts are {', '.join(names)}.")
+    return [part for part in parts if part.__name__ in (sys.argv[1:] or names)]
 
 
 def print_row(*cells):

@@ -8,6 +8,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from benchmarks.commands import print_header, print_row
 from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule
 
 
@@ -32,11 +33,10 @@ def main(seconds, names):
                 places.add((name, place))
             count.update(runs=1, seconds=time.process_time() - started)
     counts["all"] = sum(counts.values(), Counter())
-    print("| Target | CPU s | Runs | Damaged messages | Rejected | Failures |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print_header("Target", "CPU s", "Runs", "Damaged messages", "Rejected", "Failures")
     for name, count in counts.items():
         keys = "seconds", "runs", "messages", "rejected", "failures"
-        print(f"| {name} | {' | '.join(f'{count[key]:,.0f}' for key in keys)} |")
+        print_row(name, *(f"{count[key]:,.0f}" for key in keys))
     return bool(places)
 
 

@@ -1,4 +1,7 @@
-"""Test hosts: network namespaces on a bridge, inside a namespace that reaches nothing else."""
+"""Test hosts: network namespaces on a bridge, inside a namespace that reaches nothing else.
+
+Run as a program, with any Python 3, it says what this machine lacks for them.
+"""
 
 import os
 import shutil
@@ -9,16 +12,27 @@ import time
 _INSIDE = "BAYGO_TEST_HOSTS"
 # Reserved for documentation. The observer is .1, and no fault touches its own traffic.
 _PREFIX = "192.0.2."
+_TOOLS = {"util-linux": ("unshare", "nsenter"), "iproute2": ("ip", "tc"), "nftables": ("nft",)}
+
+
+def require_tools():
+    lacking = [
+        f"{package} (for {' and '.join(absent)})"
+        for package, tools in _TOOLS.items()
+        if (absent := [tool for tool in tools if not shutil.which(tool)])
+    ]
+    if lacking:
+        sys.exit(
+            f"The test hosts need Linux with {', '.join(lacking)}. Install what is missing, or put "
+            "its folder, often /usr/sbin, on the PATH."
+        )
 
 
 def isolate(module):
     """Runs this program again in namespaces of its own, which go when it ends."""
     if _INSIDE in os.environ:
         return
-    if lacking := [
-        tool for tool in ("unshare", "nsenter", "ip", "tc", "nft") if not shutil.which(tool)
-    ]:
-        sys.exit(f"This needs {', '.join(lacking)}: install util-linux, iproute2 and nftables.")
+    require_tools()
     unshare = ["unshare", "--net", "--mount", *["--map-root-user"] * (os.getuid() != 0)]
     command = [*unshare, sys.executable, "-m", module, *sys.argv[1:]]
     os.execvpe("unshare", command, {**os.environ, _INSIDE: "1"})
@@ -99,3 +113,7 @@ class Hosts:
 
     def _set(self, names):
         return "{ " + ", ".join(self.addresses[name] for name in names) + " }"
+
+
+if __name__ == "__main__":
+    require_tools()

@@ -11,6 +11,8 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+from benchmarks.commands import print_header, print_row
+
 ROOT = Path(__file__).resolve().parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 # Raspberry Pi OS 12 has glibc 2.36 and Python 3.11; release 13 has Python 3.13.
@@ -60,12 +62,12 @@ def main(folder: Path) -> bool:
         "aarch64, Python 3.13": lambda: resolve_for_arm(folder, wheel, "3.13"),
     }
     passed = True
-    print("| Install | Result |\n| --- | --- |")
+    print_header("Install", "Result")
     for name, check in checks.items():
         try:
-            print(f"| {name} | {check()} |", flush=True)
+            print_row(name, check())
         except subprocess.CalledProcessError as error:
-            print(f"| {name} | FAILED |", flush=True)
+            print_row(name, "FAILED")
             print(error.cmd, error.stderr[-3000:], file=sys.stderr)
             passed = False
     return passed

@@ -1,91 +1,127 @@
-"""Each command, the Python API and the RPCs on a small and a large table.
+"""Each command, the Python API and the RPCs, on a small and a large table.
 
-`python -m benchmarks.interfaces`
+python -m benchmarks.interfaces [REPEATS]
 """
 
 import asyncio
-import subprocess
+import sys
 import tempfile
 import time
+from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 
 import pandas as pd
 
 import peer
-from benchmarks.commands import BAYGO, measure, print_header, print_row, write_regression
-from peer.assembly.loading import columns_of
-from peer.config.files import read_network
-from peer.data.sources import read_rows
-from peer.runtime.client import Client
+from benchmarks.commands import measure, print_header, print_row, write_regression
 from peer.runtime.ports import free_addresses
+from tests.faults.crew import rows_of
+from tests.faults.fleet import Fleet
 
 SIZES = (300, 3), (300_000, 10)
 AGENTS = "a1", "a2", "a3", "a4"
+LEARNING = "--target", "y", "--agents", len(AGENTS)
+REPEATS = int(sys.argv[1]) if sys.argv[1:] else 3
+# Stands in an argument for a number that is new at each repeat.
+NEW, _numbers = "<new>", count()
 
 
-def timed(work, repeats=3):
-    def once():
+def command(*arguments):
+    runs = (
+        [str(each).replace(NEW, str(next(_numbers))) for each in arguments] for _ in range(REPEATS)
+    )
+    return median(measure(*run).seconds for run in runs)
+
+
+async def call(work, repeats=REPEATS):
+    """`work` may return a coroutine."""
+    times = []
+    for _ in range(repeats):
         started = time.perf_counter()
-        work()
-        return time.perf_counter() - started
+        if asyncio.iscoroutine(done := work()):
+            await done
+        times.append(time.perf_counter() - started)
+    return median(times)
 
-    return median(once() for _ in range(repeats))
+
+def without_data():
+    yield "`baygo --help`", command("--help")
+    yield "`baygo run --help`", command("run", "--help")
+    yield "`baygo demo`", command("demo")
 
 
-def offline(folder, table):
-    learning = table, "--target", "y", "--agents", len(AGENTS)
-    yield "`baygo --help`", timed(lambda: measure("--help"))
-    yield "`baygo simulate`", timed(lambda: measure("simulate", *learning))
-    yield "`baygo run`", timed(lambda: measure("run", *learning))
-    yield "`baygo run --out`", measure("run", *learning, "--out", folder / "out").seconds
-    yield "`baygo predict`, saved", timed(lambda: measure("predict", folder / "out", table))
-    addresses = free_addresses()
-    places = [f"--address={name}={next(addresses)}" for name in AGENTS]
-    yield "`baygo init`", measure("init", folder / "net", *learning, *places).seconds
+async def commands(folder, table):
+    yield "`baygo simulate`", command("simulate", table, *LEARNING)
+    yield "`baygo run`", command("run", table, *LEARNING)
+    yield "`baygo run --out`", command("run", table, *LEARNING, "--out", folder / f"run{NEW}")
+    result = next(folder.glob("run*"))
+    yield "`baygo predict`, from a result", command("predict", result, table)
+    yield "`baygo predict --json`", command("predict", result, table, "--json")
+    launch = "--algorithm=dif-maml", "--model=mlp", "--rounds=5", "--out", folder / "launch"
+    measure("simulate", table, *LEARNING, *launch)
+    adapted = folder / f"{NEW}.safetensors"
+    yield "`baygo adapt`", command("adapt", folder / "launch", table, "--out", adapted)
+    yield "`baygo init`", command("init", folder / f"net{NEW}", table, *LEARNING)
+    network = next(folder.glob("net*"))
     for kind in ("compose", "systemd", "kubernetes"):
-        files = measure("deploy", kind, folder / "net", "--out", folder / kind)
-        yield f"`baygo deploy {kind}`", files.seconds
-    frame = pd.read_csv(table)
-    yield "`peer.fit`", timed(lambda: peer.fit(frame, "y", agents=len(AGENTS)))
-    result = peer.fit(frame, "y", agents=len(AGENTS))
-    yield "`Result.predict`", timed(lambda: result.predict(frame))
+        yield f"`baygo deploy {kind}`", command("deploy", kind, network, "--out", folder / NEW)
+    yield "`baygo member add`", command("member", "add", network, f"b{NEW}", "--neighbours=a1")
+    yield "`baygo member remove`", measure("member", "remove", network, "a4").seconds
 
 
-def live(folder, table):
-    path, started = folder / "net", time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    agents = [subprocess.Popen([*BAYGO, "agent", path, "--id", each], **quiet) for each in AGENTS]
-    try:
-        while subprocess.call([*BAYGO, "status", path], **quiet):
-            assert time.perf_counter() - started < 120
-        yield "Four `baygo agent`s until `status` is complete", time.perf_counter() - started
-        yield "`baygo status`", timed(lambda: measure("status", path))
-        yield "`baygo predict`, live", timed(lambda: measure("predict", path, table, "--id", "a1"))
-        yield "`baygo add-rows`", measure("add-rows", path, table, "--id", "a1").seconds
-        network = read_network(path)
-        client, (rows, _) = Client(network, "a2"), read_rows(str(table), columns_of(network))
-        yield "RPC `Status`", timed(lambda: asyncio.run(client.status()))
-        yield "RPC `Predict`", timed(lambda: asyncio.run(client.predict(rows)))
-        yield "RPC `AddRows`", timed(lambda: asyncio.run(client.add_rows(rows, "again")), 1)
-        yield "`baygo withdraw`", measure("withdraw", path, "--id", "a4", "--yes").seconds
-        yield "`baygo member add`", measure("member", "add", path, "a5", "--neighbours=a1").seconds
-    finally:
-        for agent in agents:
-            agent.terminate()
-            agent.wait()
+async def python(folder, table):
+    frame, path = pd.read_csv(table), folder / "posterior.safetensors"
+    fit = partial(peer.fit, frame, "y", agents=len(AGENTS))
+    result = fit()
+    result.predict(frame[:1])
+    yield "`peer.fit`", await call(fit)
+    yield "`Result.predict`", await call(lambda: result.predict(frame))
+    yield "`Result.save`, with the report", await call(lambda: result.save(folder / "saved"))
+    result.save(path)
+    yield "`peer.load`", await call(lambda: peer.load(path))
+
+    async def serve():
+        async with peer.serve(folder / "one", "a1", frame, state=tempfile.mkdtemp(dir=folder)) as a:
+            await a.settled()
+
+    measure("init", folder / "one", table, "--target=y", f"--address=a1={next(free_addresses())}")
+    yield "`peer.serve`, one agent until settled", await call(serve)
 
 
-def main():
+async def live(folder, table):
+    addresses, network = dict(zip(AGENTS, free_addresses(), strict=False)), folder / "live"
+    with Fleet(network, addresses, table, *LEARNING) as fleet:
+        fleet.start()
+        yield "`baygo agent`, four until complete", await call(fleet.complete, 1)
+        yield "`baygo status`", command("status", network)
+        yield "`baygo predict`, from an agent", command("predict", network, table, "--id=a1")
+        yield "`baygo add-rows`", command("add-rows", network, table, "--id=a1", f"--batch={NEW}")
+        yield "`baygo withdraw`", measure("withdraw", network, "--id=a4", "--yes").seconds
+        client, rows = fleet.client("a2"), rows_of(pd.read_csv(table))
+        yield "RPC `Status`", await call(client.status)
+        yield "RPC `Describe`", await call(client.columns)
+        yield "RPC `Predict`", await call(lambda: client.predict(rows))
+        yield "RPC `AddRows`", await call(lambda: client.add_rows(rows, str(next(_numbers))))
+        yield "RPC `Withdraw`", await call(client.withdraw, 1)
+
+
+async def main(scratch):
+    print_header("Without a table", "Seconds")
+    for name, seconds in without_data():
+        print_row(name, f"{seconds:.2f}")
     columns = []
     for rows, features in SIZES:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_regression(table := Path(scratch, "table.csv"), rows, features)
-            columns.append(dict(offline(Path(scratch), table)) | dict(live(Path(scratch), table)))
-    print_header("Seconds", *(f"{rows:,} rows x {features}" for rows, features in SIZES))
+        (folder := scratch / str(rows)).mkdir()
+        write_regression(table := folder / "table.csv", rows, features)
+        parts = commands, python, live
+        columns.append({name: took for part in parts async for name, took in part(folder, table)})
+    print_header("Seconds", *(f"{rows:,} rows, {features} features" for rows, features in SIZES))
     for name in columns[0]:
-        print_row(name, *(f"{column[name]:.2f}" for column in columns))
+        print_row(name, *(f"{each[name]:.{2 if each[name] > 0.1 else 3}f}" for each in columns))
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(main(Path(scratch)))

@@ -6,16 +6,16 @@ python -m benchmarks.mnist_containers FOLDER_OF_IDX_FILES
 import csv
 import gzip
 import json
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.commands import measure, print_header, print_row
 from tests.deploy.engine.stack import by_agent, eventually, query, running
 
 
-def measure(folder: Path, mnist: Path) -> None:
+def observe(folder: Path, mnist: Path) -> None:
     labels = gzip.decompress((mnist / "t10k-labels-idx1-ubyte.gz").read_bytes())[8:]
     with running(folder) as stack:
         started = time.monotonic()
@@ -25,22 +25,19 @@ def measure(folder: Path, mnist: Path) -> None:
             return len(waiting) == len(stack.agents) and not any(waiting.values())
 
         eventually(at_rest, 1800)
-        print(f"All at rest {time.monotonic() - started:.0f} s after the last container started.\n")
+        print(f"All at rest {time.monotonic() - started:.0f} s after the last container started.")
         cpu = by_agent("process_cpu_seconds_total")
         memory = by_agent("max_over_time(process_resident_memory_bytes[1h])")
         status = stack.status()
-        print("| Agent | Rows | Rounds | Test accuracy | MB sent | CPU s | Resident MiB |")
-        print("| --- " * 7 + "|")
+        print_header("Agent", "Rows", "Rounds", "Test accuracy", "MB sent", "CPU s", "Resident MiB")
         for agent in status["agents"]:
             name, operator = agent["id"], ["run", "--rm", "-v", f"{mnist}:/mnist:ro", "operator"]
             answer = stack.compose(*operator, "predict", ".", "/mnist", "--id", name)
             said = [row["class"] for row in csv.DictReader(answer.splitlines())]
             right = sum(int(each) == label for each, label in zip(said, labels, strict=True))
-            print(
-                f"| {name} | {agent['rows']:,} | {agent['rounds']} | {right / len(labels):.2%} "
-                f"| {agent['bytes'] / 1e6:.1f} | {cpu[name]:.0f} | {memory[name] / 2**20:.0f} |",
-                flush=True,
-            )
+            learned = f"{agent['rows']:,}", agent["rounds"], f"{right / len(labels):.2%}"
+            costs = f"{agent['bytes'] / 1e6:.1f}", f"{cpu[name]:.0f}", f"{memory[name] / 2**20:.0f}"
+            print_row(name, *learned, *costs)
         board = json.loads((folder / "deploy/grafana/dashboards/baygo.json").read_text())
         empty = [
             panel["title"]
@@ -58,6 +55,5 @@ if __name__ == "__main__":
         network.write_text(
             f'name = "mnist"\ndata = {json.dumps(str(data))}\nagents = 6\nsplit = "paper"\n'
         )
-        deploy = [sys.executable, "-m", "peer", "deploy", "compose", network]
-        subprocess.run(deploy, check=True, stdout=subprocess.DEVNULL)
-        measure(Path(scratch, "compose"), data)
+        measure("deploy", "compose", network)
+        observe(Path(scratch, "compose"), data)

@@ -9,6 +9,7 @@ from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
 
+from benchmarks.commands import print_header, print_row
 from benchmarks.soak import leaf, star
 from peer.protocol.events import Received
 from peer.protocol.settings import NodeSettings
@@ -49,11 +50,11 @@ async def long_payload(folder):
         seconds = time.monotonic() - started
     exact = hashes == [sha256(padding).hexdigest()]
     silence = max(later - earlier for each in arrivals for earlier, later in pairwise(each))
-    print(f"| {LONG // 10**6} MB arrives once, bit for bit | {'yes' if exact else 'NO'} |")
-    print(f"| Seconds from start until it is used | {seconds:.1f} |")
-    print(f"| Longest silence on the link (heartbeats are 2 s apart) | {silence:.1f} s |")
-    print(f"| Slowest of {len(scrapes)} scrapes of the metrics | {max(scrapes):.2f} s |")
-    print(f"| Stalled subscriptions | {seen['baygo_stalls_total', 's1', None]:.0f} |")
+    print_row(f"{LONG // 10**6} MB arrives once, bit for bit", "yes" if exact else "NO")
+    print_row("Seconds from start until it is used", f"{seconds:.1f}")
+    print_row("Longest silence on the link (heartbeats are 2 s apart)", f"{silence:.1f} s")
+    print_row(f"Slowest of {len(scrapes)} scrapes of the metrics", f"{max(scrapes):.2f} s")
+    print_row("Stalled subscriptions", f"{seen['baygo_stalls_total', 's1', None]:.0f}")
     return exact and silence < NodeSettings().silence_seconds
 
 
@@ -70,11 +71,11 @@ async def memory(neighbours):
         await fleet.until(lambda reports: not reports["s0"].missing, "s0")
         grown = peak_megabytes(fleet.processes["s0"]) - before
     what = f"Peak memory to take {ORDINARY // 10**6} MB from each of {neighbours} neighbours"
-    print(f"| {what} | {grown:.0f} MB |")
+    print_row(what, f"{grown:.0f} MB")
 
 
 if __name__ == "__main__":
-    print("| Measure | Found |\n| --- | --- |")
+    print_header("Measure", "Found")
     with tempfile.TemporaryDirectory() as scratch:
         held = asyncio.run(long_payload(Path(scratch)))
     for count in (2, 8):

@@ -3,12 +3,11 @@
 Give `simulated` or `processes` to run only that part. Every run is checked against least squares.
 """
 
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.commands import measure, print_header, print_row, write_regression
+from benchmarks.commands import chosen_parts, measure, print_header, print_row, write_regression
 
 ROWS_AN_AGENT = 30
 # Agents, degree, features.
@@ -19,11 +18,11 @@ SIMULATED = [
 ]
 
 
-def learn(command, folder, agents, degree, features, memory=False):
+def learn(command, folder, agents, degree, features, watch_agents=False):
     table = folder / f"{agents}-{features}.csv"
     slope = write_regression(table, agents * ROWS_AN_AGENT, features)
     options = "--target", "y", "--agents", agents, "--graph", f"regular:{degree}", "--json"
-    run = measure(command, table, *options, memory=memory)
+    run = measure(command, table, *options, watch_agents=watch_agents)
     errors = [abs(each["coefficients"]["x0"]["mean"] / slope - 1) for each in run.result["agents"]]
     assert len(errors) == agents and max(errors) < 1e-8, max(errors)
     return run
@@ -38,8 +37,8 @@ def costs(run):
 def simulated(folder):
     print_header("Agents", "Degree", "Features", "Seconds", "Rounds", "kB an agent", "Peak MiB")
     for case in SIMULATED:
-        run = learn("simulate", folder, *case, memory=True)
-        print_row(*case, f"{run.seconds:.1f}", *costs(run), f"{run.own_mib:.0f}")
+        run = learn("simulate", folder, *case)
+        print_row(*case, f"{run.seconds:.1f}", *costs(run), f"{run.peak_mib:.0f}")
 
 
 def processes(folder):
@@ -49,13 +48,12 @@ def processes(folder):
     for agents, repeats in ((12, 5), (100, 3)):
         runs = [learn("run", folder, agents, 4, 3) for _ in range(repeats)]
         seconds = median(run.seconds for run in runs)
-        watched = learn("run", folder, agents, 4, 3, memory=True)
+        watched = learn("run", folder, agents, 4, 3, watch_agents=True)
         memory = f"{watched.agent_mib:.0f}", f"{watched.summed_pss_mib:,.0f}"
         print_row(agents, f"{seconds:.1f}", *costs(runs[0]), *memory)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for part in (processes, simulated):
-            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-                part(Path(scratch))
+        for part in chosen_parts(processes, simulated):
+            part(Path(scratch))

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 
+from benchmarks.commands import print_header, print_row
 from tests.faults.schedules import TOLERANCES, run_schedule
 
 # With each kind's share of COUNT.
@@ -11,8 +12,7 @@ KINDS = [("linear", False, 1), ("linear", True, 4), ("logistic", False, 8), ("lo
 
 
 def main(count):
-    print("| Model | Rows | Schedules | Ended right | Largest error | Faults | CPU s |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    print_header("Model", "Rows", "Schedules", "Ended right", "Largest error", "Faults", "CPU s")
     wrong = []
     for model, streams, share in KINDS:
         started = time.process_time()
@@ -23,12 +23,12 @@ def main(count):
             if not (each.complete and each.counted_once and each.error <= TOLERANCES[model])
         ]
         happened = sum((each.happened for each in verdicts), Counter())
-        print(
-            f"| {model} | {'streaming' if streams else 'fixed'} | {len(verdicts):,} "
-            f"| {len(verdicts) - len(failed):,} | {max(each.error for each in verdicts):.1e} "
-            f"| {', '.join(f'{n:,} {kind}' for kind, n in sorted(happened.items()))} "
-            f"| {time.process_time() - started:.0f} |",
-            flush=True,
+        print_row(
+            *(model, "streaming" if streams else "fixed"),
+            *(f"{len(verdicts):,}", f"{len(verdicts) - len(failed):,}"),
+            f"{max(each.error for each in verdicts):.1e}",
+            ", ".join(f"{n:,} {kind}" for kind, n in sorted(happened.items())),
+            f"{time.process_time() - started:.0f}",
         )
         wrong += failed
     for each in wrong:

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from functools import cache
 from pathlib import Path
 
+from benchmarks.commands import print_header, print_row
 from peer.assembly.plan import plan_agent
 from peer.protocol.messages import Heartbeat
 from peer.runtime.agent import Agent
@@ -84,8 +85,8 @@ async def soak(rounds, padding):
                 memory, tasks, files = (seen[name, None, None] for name in MEASURES)
                 samples.append((memory / 1e6, tasks, files, seen["series"]))
                 flaps = seen["baygo_links_total", "s2", None]
-                numbers = " | ".join(f"{each:,.0f}" for each in (done, flaps, *samples[-1]))
-                print(f"| {f'{padding / 1e6:.0f} MB' if padding else 'small'} | {numbers} |")
+                numbers = (f"{each:,.0f}" for each in (done, flaps, *samples[-1]))
+                print_row(f"{padding / 1e6:.0f} MB" if padding else "small", *numbers)
         assert not trouble.done(), trouble.exception()
         trouble.cancel()
         await asyncio.gather(trouble, return_exceptions=True)
@@ -98,9 +99,6 @@ async def soak(rounds, padding):
 
 if __name__ == "__main__":
     logging.disable()
-    print(
-        "| Payload | Rounds | Returns of the flapper | Resident MB | Tasks | Descriptors | Series |"
-    )
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    print_header("Payload", "Rounds", "Returns", "Resident MB", "Tasks", "Descriptors", "Series")
     flat = [asyncio.run(soak(5000, 0)), asyncio.run(soak(500, 10_000_000))]
     sys.exit(0 if all(flat) else "Something grew.")

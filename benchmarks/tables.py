@@ -3,13 +3,13 @@
 `weather` and `defaults` need weather/weatherAUS.csv.gz under $BAYGO_DATA_DIR.
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.commands import chosen_parts, measure, print_header, print_row
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -18,29 +18,6 @@ PROBLEMS = 2000
 ROWS_A_COEFFICIENT = 50
 # Rows, features and agents.
 SIZES = [(500_000, 9, 1), (5_000_000, 9, 1), (200_000, 9, 8), (2_000_000, 9, 8), (50_000, 200, 4)]
-
-
-def line(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*names):
-    print()
-    line(*names)
-    line(*["---"] * len(names))
-
-
-def baygo(*arguments):
-    """The JSON of the real command, its seconds, and its own CPU seconds and peak MiB."""
-    started = time.monotonic()
-    command = [sys.executable, "-m", "peer", *map(str, arguments), "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"this failed: baygo {' '.join(command[3:])}")
-    peak = usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10)
-    return json.loads(output), time.monotonic() - started, usage.ru_utime + usage.ru_stime, peak
 
 
 def weather_file():
@@ -60,10 +37,12 @@ def weather():
     frame = frame[common].drop(columns="Location")
     expected = reference(frame.rename(columns={"RainTomorrow": "y"}))
     options = "--site", "Location", "--target", "RainTomorrow", "--features", ",".join(FEATURES)
-    heading("Command", "Agents", "Rows", "Worst mean, in errors", "Worst sd", "Seconds", "MB sent")
+    print_header(
+        "Command", "Agents", "Rows", "Worst mean, in errors", "Worst sd", "Seconds", "MB sent"
+    )
     for command in ("simulate", "run"):
-        result, seconds, _, _ = baygo(command, weather_file(), *options)
-        agents, gaps = result["agents"], []
+        run = measure(command, weather_file(), *options, "--json")
+        agents, gaps = run.result["agents"], []
         assert sum(agent["rows"] for agent in agents) == len(frame)
         for agent in agents:
             assert agent["coefficients"].keys() == expected.keys()
@@ -71,17 +50,18 @@ def weather():
                 found = agent["coefficients"][name]
                 gaps.append((abs(found["mean"] - mean) / error, abs(found["sd"] / error - 1)))
         means, sds = map(max, zip(*gaps, strict=True))
-        costs = f"{seconds:.1f}", f"{result['bytes'] / 1e6:.0f}"
-        line(command, len(agents), f"{len(frame):,}", f"{means:.1g}", f"{sds:.3%}", *costs)
+        costs = f"{run.seconds:.1f}", f"{run.result['bytes'] / 1e6:.0f}"
+        print_row(command, len(agents), f"{len(frame):,}", f"{means:.1g}", f"{sds:.3%}", *costs)
 
 
 def defaults():
     options = "--site", "Location", "--target", "RainTomorrow"
-    result, seconds, cpu, _ = baygo("simulate", weather_file(), *options)
-    heading("Coefficients", "Rows", "Seconds", "CPU seconds", "MB sent")
+    run = measure("simulate", weather_file(), *options, "--json")
+    result = run.result
+    print_header("Coefficients", "Rows", "Seconds", "CPU seconds", "MB sent")
     rows, sent = sum(agent["rows"] for agent in result["agents"]), result["bytes"] / 1e6
     count = len(result["agents"][0]["coefficients"])
-    line(count, f"{rows:,}", f"{seconds:.0f}", f"{cpu:.0f}", f"{sent:.0f}")
+    print_row(count, f"{rows:,}", f"{run.seconds:.0f}", f"{run.cpu_seconds:.0f}", f"{sent:.0f}")
     print("", *(f"- {note}" for note in result["notes"]), sep="\n")
 
 
@@ -91,7 +71,7 @@ def coverage():
 
     import peer
 
-    heading("Model", "Problems", "Intervals", "Share of 95% intervals that hold the truth")
+    print_header("Model", "Problems", "Intervals", "Share of 95% intervals that hold the truth")
     for model in ("linear", "logistic"):
         held = []
         for seed in range(PROBLEMS):
@@ -110,11 +90,13 @@ def coverage():
             for estimate, value in zip(estimates, truth, strict=True):
                 low, high = estimate.interval()
                 held.append(low <= value <= high)
-        line(model, f"{PROBLEMS:,}", f"{len(held):,}", f"{np.mean(held):.2%}")
+        print_row(model, f"{PROBLEMS:,}", f"{len(held):,}", f"{np.mean(held):.2%}")
 
 
 def scaling():
-    heading("Model", "Rows", "Features", "Agents", "Seconds", "CPU seconds", "Peak MiB", "Bytes")
+    print_header(
+        "Model", "Rows", "Features", "Agents", "Seconds", "CPU seconds", "Peak MiB", "Bytes"
+    )
     for rows, features, agents in SIZES:
         with tempfile.TemporaryDirectory() as folder:
             path, names = Path(folder, "table.csv"), [f"x{at}" for at in range(1, features)]
@@ -128,21 +110,16 @@ def scaling():
             writing = f"import duckdb; duckdb.connect(config={{'threads': 1}}).execute({query!r})"
             subprocess.run([sys.executable, "-c", writing], check=True, stdout=subprocess.DEVNULL)
             for model in ("linear", "logistic"):
-                result, seconds, cpu, peak = baygo(
-                    *("simulate", path, "--target", model, "--agents", agents),
+                run = measure(
+                    *("simulate", path, "--target", model, "--agents", agents, "--json"),
                     *("--features", ",".join([*names, "kind"])),
                 )
-                assert sum(agent["rows"] for agent in result["agents"]) == rows
-                costs = f"{seconds:.1f}", f"{cpu:.1f}", peak, f"{result['bytes']:,}"
-                line(model, f"{rows:,}", features, agents, *costs)
+                assert sum(agent["rows"] for agent in run.result["agents"]) == rows
+                costs = f"{run.seconds:.1f}", f"{run.cpu_seconds:.1f}", f"{run.peak_mib:.0f}"
+                print_row(model, f"{rows:,}", features, agents, *costs, f"{run.result['bytes']:,}")
 
-
-# Scaling comes first, while this process is still small.
-PARTS = {"scaling": scaling, "weather": weather, "defaults": defaults, "coverage": coverage}
 
 if __name__ == "__main__":
-    if not set(sys.argv[1:]) <= PARTS.keys():
-        raise SystemExit(__doc__)
-    for name, part in PARTS.items():
-        if name in (sys.argv[1:] or PARTS):
-            part()
+    # Scaling comes first, while this process is still small.
+    for part in chosen_parts(scaling, weather, defaults, coverage):
+        part()
