@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from peer.data.columns import Columns
@@ -12,11 +13,14 @@ from peer.data.formats.opening import open_table
 from peer.data.values import parse_number, quoted, readings, tidy
 from peer.errors import BaygoError
 
+_REMARKS = ("comment", "comments", "description", "note", "notes", "remark", "remarks")
+
 
 def read_text_table(path: str | Path, expected: Sequence[str] = ()) -> list[dict[str, str]]:
     """A small table's rows as trimmed text, with any decimal commas turned into points.
 
-    The `expected` columns must be there, in any letter case, and have that spelling as keys.
+    The `expected` columns must be there, in any letter case, and be filled in every row. They have
+    that spelling as keys. A column of remarks is passed over.
     """
     table = open_table(path, Columns(features=tuple(expected)), str(path))
     names = {table.position(name): name for name in (*filter(None, table.header), *expected)}
@@ -30,9 +34,16 @@ def read_text_table(path: str | Path, expected: Sequence[str] = ()) -> list[dict
             raise BaygoError(f"{table.name}: column {quoted(name)} is too large for a side table.")
         words = [*(_with_point(tidy(word), mark) for word in cells.words), ""]
         codes = [-1] * sheet.count if cells.codes is None else cells.codes.tolist()
-        texts[name] = [words[code] for code in codes]
-    rows = (dict(zip(texts, row, strict=True)) for row in zip(*texts.values(), strict=True))
-    return [row for row in rows if any(row.values())]
+        if name.casefold() not in _REMARKS or any(map(readings, words)):
+            texts[name] = [words[code] for code in codes]
+    rows = [dict(zip(texts, r, strict=True)) for r in zip(*texts.values(), strict=True) if any(r)]
+    if not rows:
+        raise BaygoError(f"{table.name} has no rows below its column names.")
+    for row, name in product(rows, expected):
+        if not row[name]:
+            content = quoted(",".join(row.values()))
+            raise BaygoError(f"{table.name}: the row {content} has no {name}.")
+    return rows
 
 
 def number(text: str, where: str) -> float:

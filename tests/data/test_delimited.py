@@ -172,7 +172,12 @@ def test_rows_to_predict_keep_their_places(table, plain):
 def test_side_tables(table):
     path = table("Stations\n\nName ; LAT\n Ayr ;55,46\n\n007;\n")
     assert read_text_table(path) == [{"Name": "Ayr", "LAT": "55.46"}, {"Name": "007", "LAT": ""}]
-    assert read_text_table(path, ("name", "lat"))[0] == {"name": "Ayr", "lat": "55.46"}
+    assert read_text_table(path, ("name",))[0] == {"name": "Ayr", "LAT": "55.46"}
+    with pytest.raises(BaygoError, match="007,' has no lat"):
+        read_text_table(path, ("name", "lat"))
+    assert read_text_table(table("a,Remarks,notes\nx,checked,3\n")) == [{"a": "x", "notes": "3"}]
+    with pytest.raises(BaygoError, match="has no rows"):
+        read_text_table(table("source,target\n"))
     assert [number(text, "here") for text in ("1.234", "\u22120,5", "1e3")] == [1.234, -0.5, 1000]
     with pytest.raises(BaygoError, match="holds totals"):
         read_text_table(table("name,slope\nlow,1\nhigh,2\nTotal,3\n"))
