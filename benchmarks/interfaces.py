@@ -4,6 +4,7 @@ python -m benchmarks.interfaces [REPEATS]
 """
 
 import asyncio
+import compileall
 import sys
 import tempfile
 import time
@@ -59,8 +60,8 @@ async def commands(folder, table):
     result = next(folder.glob("run*"))
     yield "`baygo predict`, from a result", command("predict", result, table)
     yield "`baygo predict --json`", command("predict", result, table, "--json")
-    launch = "--algorithm=dif-maml", "--model=mlp", "--rounds=5", "--out", folder / "launch"
-    measure("simulate", table, *LEARNING, *launch)
+    launch = "--algorithm=dif-maml", "--model=mlp", "--hidden=40,40", "--rounds=5"
+    measure("simulate", table, *LEARNING, *launch, "--out", folder / "launch")
     adapted = folder / f"{NEW}.safetensors"
     yield "`baygo adapt`", command("adapt", folder / "launch", table, "--out", adapted)
     yield "`baygo init`", command("init", folder / f"net{NEW}", table, *LEARNING)
@@ -123,5 +124,6 @@ async def main(scratch):
 
 
 if __name__ == "__main__":
+    compileall.compile_dir(Path(peer.__file__).parent, quiet=1)  # as an installation does
     with tempfile.TemporaryDirectory() as scratch:
         asyncio.run(main(Path(scratch)))

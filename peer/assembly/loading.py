@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from peer.assembly.apart import load_apart
-from peer.assembly.small import read_hypotheses
 from peer.config.network import Network
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows, Site
 from peer.data.shards import read_site
+from peer.data.side_tables import number, read_text_table
 from peer.data.sources import Dataset, load, read_rows
 from peer.errors import BaygoError
 
@@ -51,7 +51,7 @@ def load_sites(
     growing = network.follow and only is not None
     columns = replace(columns_of(network), growing=growing)
     if isinstance(hypotheses := network.hypotheses or {}, Path):
-        hypotheses = read_hypotheses(hypotheses)
+        hypotheses = _read_hypotheses(hypotheses)
         network = network.changed(hypotheses=hypotheses)
     keys = {key.casefold() for each in hypotheses.values() for key in each}
     # Hypotheses without an intercept give the probabilities of classes.
@@ -68,6 +68,17 @@ def load_sites(
     if (network.model == "logistic" or binary) and found.target not in (found.categorical or ()):
         dataset = _read(network, _with_categorical_target(found), tables, only)
     return dataset, with_columns(network, dataset.columns), notes
+
+
+def _read_hypotheses(path: Path) -> dict[str, dict[str, float]]:
+    hypotheses: dict[str, dict[str, float]] = {}
+    for row in read_text_table(path, expected=("name",)):
+        if (name := row.pop("name")) in hypotheses:
+            raise BaygoError(f"{path} has two hypotheses named {name!r}")
+        hypotheses[name] = {
+            key: number(text, f"{path}, {name}, {key}") for key, text in row.items()
+        }
+    return hypotheses
 
 
 def _is_binary(network: Network, sites: Sequence[Site]) -> bool:

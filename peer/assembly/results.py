@@ -6,11 +6,9 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from peer.assembly.loading import columns_of
-from peer.assembly.outcome import AgentOutcome, Outcome
-from peer.assembly.plan import Plan
 from peer.assembly.predictions import Answer, answer, input_columns
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.config.network import SMALL_MODELS
@@ -22,6 +20,10 @@ from peer.errors import BaygoError
 from peer.models.own import storable
 from peer.models.posterior import Posterior, unpack_posterior
 from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
+
+if TYPE_CHECKING:
+    from peer.assembly.outcome import AgentOutcome, Outcome
+    from peer.assembly.plan import Plan
 
 RESULT, REPORT, POSTERIORS, _CLAIM = "result.json", "report.html", "posteriors", "run.json"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from peer.algorithms.rule import Roster, Rule
 from peer.assembly.checks import check_sites
 from peer.config.network import Network
 from peer.data.rows import Labels, Rows, Site
-from peer.data.side_tables import number, read_text_table
 from peer.errors import BaygoError
 from peer.models.design import Feature, Layout
 from peer.models.discrete import Discrete, Hypotheses
@@ -124,14 +122,3 @@ def _conjugate_model(network: Network, rows: Rows) -> ConjugateModel[Any]:
 def _hypotheses(network: Network, rows: Rows) -> Hypotheses:
     assert isinstance(network.hypotheses, dict)
     return Hypotheses.about(rows, network.hypotheses, network.noise)
-
-
-def read_hypotheses(path: Path) -> dict[str, dict[str, float]]:
-    hypotheses: dict[str, dict[str, float]] = {}
-    for row in read_text_table(path, expected=("name",)):
-        if (name := row.pop("name")) in hypotheses:
-            raise BaygoError(f"{path} has two hypotheses named {name!r}")
-        hypotheses[name] = {
-            key: number(text, f"{path}, {name}, {key}") for key, text in row.items()
-        }
-    return hypotheses

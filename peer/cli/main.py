@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import logging
 import os
@@ -62,6 +63,7 @@ def main() -> None:
     os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "True")
     # Imports and ledgers make many objects and few cycles, so the default collects in vain.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # spares the last collection, which would take apart every module
     logging.basicConfig(format="%(message)s")
     # Unwinds like Ctrl-C, so that child processes and temporary files go too.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import re
-from math import isnan
+from collections.abc import Callable
+from itertools import count
 from typing import IO
 
+import numpy as np
+
 from peer.assembly.predictions import Answer
-from peer.assembly.reports import finite
 from peer.models.posterior import Classes
 
 _BLOCK_ROWS = 10_000
@@ -18,18 +21,26 @@ _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r\uff0b\uff0d\uff1d\uff
 
 def write_csv(answer: Answer, out: IO[str]) -> None:
     """`row` counts the rows of the input from 1. What cannot be predicted is blank."""
-    columns, writer = answer.columns(), csv.writer(out, lineterminator="\n")
-    writer.writerow(["row", *columns])
+    columns = answer.columns()
+    if isinstance(answer.prediction, Classes):
+        # A spreadsheet would run such a class name as a formula.
+        quoted = {name: f"'{name}" for name in answer.prediction.classes if _FORMULA.match(name)}
+        columns["class"] = np.array([quoted.get(name, name) for name in columns["class"]], object)
+    csv.writer(out, lineterminator="\n").writerow(["row", *columns])
     for start in range(0, len(next(iter(columns.values()))), _BLOCK_ROWS):
-        block = [
-            map(_cell, each[start : start + _BLOCK_ROWS].tolist()) for each in columns.values()
-        ]
-        writer.writerows(zip(range(start + 1, start + 1 + _BLOCK_ROWS), *block, strict=False))
+        block = [_listed(each[start : start + _BLOCK_ROWS], np.isnan) for each in columns.values()]
+        # In one piece, since an unbuffered stream would make a system call of each row.
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+            zip(count(start + 1), *block)
+        )
+        out.write(text.getvalue())
 
 
 def write_json(answer: Answer, level: float, out: IO[str]) -> None:
     prediction, columns = answer.prediction, answer.columns()
-    rows = zip(*(each.tolist() for each in columns.values()), strict=True)
+    rows = zip(
+        *(_listed(each, lambda x: ~np.isfinite(x)) for each in columns.values()), strict=True
+    )
     if isinstance(prediction, Classes):
         classes = prediction.classes
         about: dict[str, object] = {"classes": classes}
@@ -40,11 +51,10 @@ def write_json(answer: Answer, level: float, out: IO[str]) -> None:
     else:
         about, entries = {"level": level}, [dict(zip(columns, row, strict=True)) for row in rows]
     about |= {"complete": not answer.missing, "missing": answer.missing, "notes": answer.notes}
-    out.write(json.dumps(finite({**about, "predictions": entries})) + "\n")
+    out.write(json.dumps({**about, "predictions": entries}) + "\n")
 
 
-def _cell(value: float | str | None) -> float | str | None:
-    if isinstance(value, str):
-        # A spreadsheet would run such a class name as a formula.
-        return f"'{value}" if _FORMULA.match(value) else value
-    return None if value is None or isnan(value) else value
+def _listed(column: np.ndarray, is_blank: Callable[[np.ndarray], np.ndarray]) -> list[object]:
+    if column.dtype != object and (blank := is_blank(column)).any():
+        column = np.where(blank, np.array(None), column)
+    return column.tolist()

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import floor, isfinite, isnan, log10
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from peer.assembly.outcome import Outcome
 from peer.assembly.reports import AgentReport
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
+
+if TYPE_CHECKING:
+    from peer.assembly.outcome import Outcome
 
 ESTIMATE_HEADER = ("coefficient", "mean", "sd", "95% interval")
 _MOST_AGENTS = 60
