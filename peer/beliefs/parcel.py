@@ -62,15 +62,18 @@ class Parcel:
         array = self.arrays.get(name)
         if array is None or array.dtype != dtype:
             raise InvalidParcel(f"{name} is missing or is not an array of {dtype.__name__}")
-        if array.ndim != len(shape) or any(
-            wanted not in (None, found) for wanted, found in zip(shape, array.shape, strict=True)
-        ):
+        if array.shape != shape and not _fits(array.shape, shape):
             raise InvalidParcel(f"{name} has shape {array.shape}, not {shape}")
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise InvalidParcel(f"{name} is not finite")
         if positive and not (array > 0).all():
             raise InvalidParcel(f"{name} is not positive")
         return array
+
+
+def _fits(found: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
+    pairs = zip(found, wanted, strict=True)
+    return len(found) == len(wanted) and all(size in (None, length) for length, size in pairs)
 
 
 def _strip(entries: Mapping[str, T], start: str) -> dict[str, T]:

@@ -108,8 +108,13 @@ def recentred(mean: np.ndarray, shift: np.ndarray) -> np.ndarray:
 
 
 def _moved(belief: Gaussian, shift: np.ndarray) -> Gaussian:
-    covariance = recentred(recentred(belief.covariance, shift).T, shift)
-    return Gaussian(recentred(belief.mean, shift), covariance)
+    mean, covariance = belief.mean.copy(), belief.covariance.copy()
+    for intercept in range(0, len(mean), len(shift) + 1):
+        slopes = slice(intercept + 1, intercept + 1 + len(shift))
+        mean[intercept] += shift @ mean[slopes]
+        covariance[intercept] += shift @ covariance[slopes]
+        covariance[:, intercept] += covariance[:, slopes] @ shift
+    return Gaussian(mean, covariance)
 
 
 def _marginal(belief: Gaussian, positions: list[int]) -> Gaussian:

@@ -120,7 +120,7 @@ class Links:
         self._serve(event.neighbour)
 
     def deadline(self) -> float:
-        return min((self._due(state) for state in self.neighbours.values()), default=inf)
+        return min(map(self._due, self.neighbours.values()), default=inf)
 
     def expire(self, now: float) -> bool:
         """Does what is due. Returns whether a neighbour went down."""

@@ -1,6 +1,7 @@
 """Parcels as bytes."""
 
 import json
+import threading
 from collections.abc import Iterable, Mapping
 from math import isfinite, prod
 
@@ -18,12 +19,24 @@ _MOST_HEADER_BYTES = 32 << 20
 _FOR_CODES = zstandard.ZstdCompressionParameters.from_level(
     1, min_match=7, hash_log=6, write_content_size=1
 )
+_JSON = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
+
+class _Contexts(threading.local):
+    """Making one costs more than a short parcel does, and no two threads may share one."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor()
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
 
 
 def encode_parcel(parcel: Parcel) -> bytes:
     """Raises InvalidParcel rather than let a diverged agent publish what is not finite."""
     try:
-        facts = json.dumps(parcel.facts, separators=(",", ":"), allow_nan=False)
+        facts = _JSON.encode(parcel.facts)
     except ValueError as error:
         raise InvalidParcel("a fact is not finite") from error
     for name, array in parcel.arrays.items():
@@ -48,7 +61,7 @@ def lay_out(facts: str, arrays: Mapping[str, np.ndarray]) -> bytes:
         np.ndarray(array.shape, array.dtype, data, start)[...] = array
     if sum(array.nbytes for array in arrays.values() if array.itemsize <= 2) > 1 << 16:
         return zstandard.ZstdCompressor(compression_params=_FOR_CODES).compress(data.data)
-    return zstandard.compress(data.data)
+    return _contexts.compressor.compress(data.data)
 
 
 def decode_parcel(body: bytes, limit: int) -> Parcel:
@@ -56,7 +69,7 @@ def decode_parcel(body: bytes, limit: int) -> Parcel:
     try:
         if not 0 <= zstandard.frame_content_size(body) <= limit:
             raise InvalidParcel(f"its size is not declared, or is over the limit of {limit:,}")
-        data = zstandard.decompress(body)
+        data = _contexts.decompressor.decompress(body)
         if (size := int.from_bytes(data[:4], "little")) > _MOST_HEADER_BYTES:
             raise InvalidParcel(f"its header is over the limit of {_MOST_HEADER_BYTES >> 20} MiB")
         header = baygo_pb2.Parcel.FromString(data[4 : 4 + size])
