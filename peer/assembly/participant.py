@@ -84,6 +84,8 @@ class Participant:
         left_out = dict(self.left_out)
         for reason, count in standing.left_out.items():
             left_out[reason] = left_out.get(reason, 0) + count
+        # Only the default algorithm can have its result before its rounds are over.
+        under_way = self._network.algorithm != "baygo" and node.phase is not Phase.FINISHED
         return AgentReport(
             id=self.id,
             rows=standing.rows,
@@ -92,7 +94,7 @@ class Participant:
             following=node.following,
             published=node.links.sequence,
             missing=standing.missing,
-            pending=standing.pending or node.has_instructions or problem is not None,
+            pending=standing.pending or under_way or node.has_instructions or bool(problem),
             agreement=standing.agreement,
             passed=learner.passed is not None,
             left_out=left_out,

@@ -204,17 +204,10 @@ def test_a_level_whose_rows_were_all_held_back_is_neither_estimated_nor_predicte
         .posterior.pack()
     )
     assert "fuel=oil" in point.estimates() and "fuel=wood" not in point.estimates()
+    numbers = {"heat": np.ones(1), "load": np.ones(1)}
     for fuel in ("coal", "wood"):
         with pytest.raises(UnknownLevel, match=fuel):
-            point.predict(
-                Rows(
-                    {
-                        "heat": np.ones(1),
-                        "load": np.ones(1),
-                        "fuel": Labels(np.zeros(1, int), (fuel,)),
-                    }
-                )
-            )
+            point.predict(Rows({**numbers, "fuel": Labels(np.zeros(1, int), (fuel,))}))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +215,13 @@ def test_a_level_whose_rows_were_all_held_back_is_neither_estimated_nor_predicte
 )
 def test_steps_too_small_to_arrive_are_reported(options):
     assert any("not settled" in note for note in learn(plants(), **options, rounds=40).run().notes)
+
+
+def test_agents_are_not_complete_while_rounds_remain():
+    simulated = learn(plants(), "diffusion", rounds=60)
+    cases.run_to(simulated, "north", 20)
+    assert all(each.pending and not each.missing for each in simulated.reports().values())
+    assert simulated.run().complete
 
 
 def test_a_run_that_is_too_short_says_so():

@@ -76,7 +76,9 @@ def test_a_restarted_agent_keeps_its_decisions(watch):
     simulated.crash("heat")
     simulated.run_until(3.2)
     simulated.start("heat")
-    found = simulated.run().agents["heat"].posterior.decisions
+    agent = simulated.run().agents["heat"]
+    found = agent.posterior.decisions
+    assert agent.report.quality["stream_accuracy"] == found.count("busy") / 400
     assert found[50] == found[-1] == "busy" and None in found
 
 

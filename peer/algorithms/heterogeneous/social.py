@@ -92,8 +92,9 @@ class Social:
             self._reach.add(each.reached)
         if (now := round.number - 1) < len(self._chosen):
             self._chosen[now] = self._belief.argmax() if np.ptp(self._belief) else -1
+            # Observations that passed while the agent was away count against it.
+            self._judged += int((self._stream.truth[self._decided : now + 1] >= 0).sum())
             self._decided = round.number
-            self._judged += int(self._stream.truth[now] >= 0)
             self._right += int(0 <= self._stream.truth[now] == self._chosen[now])
 
     def has_work(self, round: Round) -> bool:
