@@ -40,8 +40,8 @@ class LiveAgent:
         report, posterior = self.report(), await self.agent.posterior()
         if posterior is None:
             raise BaygoError(f"{self.agent.id} has learned from no rows yet")
-        columns = replace(columns_of(self.agent.network), site=None)
-        return Result(SavedPosterior(posterior, columns, report.missing, report.notes))
+        saved = SavedPosterior.of(posterior, self.agent.network, report.missing)
+        return Result(replace(saved, notes=report.notes))
 
     async def settled(self) -> Result:
         """Waits until this agent has every member's data, and nothing is left for it to do.

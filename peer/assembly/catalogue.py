@@ -12,9 +12,6 @@ from peer.data.rows import Site
 
 
 class Family(Protocol):
-    # Slow imports, which the launcher makes once for all its agents.
-    PRELOAD: tuple[str, ...]
-
     def prepare(self, network: Network, sites: Mapping[str, Site]) -> Network:
         """Refuses what cannot work, and fills in defaults. A lone agent has only its own site."""
 

@@ -50,6 +50,11 @@ class Outcome:
         ]
 
     @property
+    def best_informed(self) -> AgentOutcome | None:
+        informed = (each for each in self.agents.values() if each.posterior)
+        return min(informed, key=lambda a: (len(a.report.missing), -a.report.rows), default=None)
+
+    @property
     def notes(self) -> list[str]:
         told = [note for agent in self.agents.values() for note in agent.report.notes]
         scored = [agent.test["rows"] for agent in self.agents.values() if agent.test]

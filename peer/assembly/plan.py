@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +62,11 @@ def _check_sharing(network: Network, sites: Mapping[str, Site], in_memory: bool)
         raise BaygoError(
             f"the file lists {listed} members, so there cannot be {network.agents} agents"
         )
+
+
+def check_feed(network: Network) -> None:
+    if network.feed and network.data != ("demo",):
+        raise BaygoError('`feed` generates rows for data = "demo" only')
 
 
 def plan_agent(network: Network, agent: str, table: Any = None) -> Plan:
@@ -124,10 +130,7 @@ def _guarded(site: Site, min_rows: int) -> Site:
 
 
 def _pooled(sites: Sequence[Site]) -> dict[str, Site]:
-    left_out: dict[str, int] = {}
-    for site in sites:
-        for reason, count in site.left_out.items():
-            left_out[reason] = left_out.get(reason, 0) + count
+    left_out = dict(sum((Counter(site.left_out) for site in sites), Counter[str]()))
     rows = concatenate([site.rows for site in sites])
     return {"centre": Site("centre", rows, sites[0].source, left_out)}
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from peer.assembly.loading import columns_of
 from peer.assembly.predictions import Answer, answer, input_columns
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.config.network import SMALL_MODELS
+from peer.config.network import SMALL_MODELS, Network
 from peer.data.columns import Columns
 from peer.data.formats.opening import Source
 from peer.data.shards import digest
@@ -22,7 +22,7 @@ from peer.models.posterior import Posterior, unpack_posterior
 from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
 
 if TYPE_CHECKING:
-    from peer.assembly.outcome import AgentOutcome, Outcome
+    from peer.assembly.outcome import Outcome
     from peer.assembly.plan import Plan
 
 RESULT, REPORT, POSTERIORS, _CLAIM = "result.json", "report.html", "posteriors", "run.json"
@@ -42,6 +42,10 @@ class SavedPosterior:
     columns: Columns
     missing: tuple[str, ...] = ()  # members whose data it lacks
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, posterior: Posterior, network: Network, missing: tuple[str, ...]) -> SavedPosterior:
+        return cls(posterior, replace(columns_of(network), site=None), missing)
 
     def pack(self) -> Parcel:
         facts = {"columns": asdict(self.columns), "missing": list(self.missing)}
@@ -90,21 +94,15 @@ def claim_folder(plan: Plan, folder: Path) -> None:
         raise BaygoError(f"{path} was not written by BayGO: give --out another folder") from None
 
 
-def best_informed(outcome: Outcome) -> AgentOutcome | None:
-    informed = (each for each in outcome.agents.values() if each.posterior)
-    return min(informed, key=lambda a: (len(a.report.missing), -a.report.rows), default=None)
-
-
 def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
     """That of `agent`, or else of the best informed."""
     network = outcome.plan.network
     if agent is not None and agent not in outcome.agents:
         raise BaygoError(f"there is no agent {agent}: they are {', '.join(outcome.agents)[:500]}")
-    chosen = best_informed(outcome) if agent is None else outcome.agents[agent]
+    chosen = outcome.best_informed if agent is None else outcome.agents[agent]
     if chosen is None or chosen.posterior is None:
         raise BaygoError(f"no rows were used: a site needs min_rows = {network.min_rows} of them")
-    columns = replace(columns_of(network), site=None)
-    return SavedPosterior(chosen.posterior, columns, chosen.report.missing)
+    return SavedPosterior.of(chosen.posterior, network, chosen.report.missing)
 
 
 def save_outcome(outcome: Outcome, folder: Path) -> None:

@@ -20,8 +20,6 @@ from peer.models.evidence import EvidenceModel
 from peer.models.generalised.model import Generalised
 from peer.models.linear import Linear, LinearUpdates
 
-PRELOAD: tuple[str, ...] = ()
-
 # A record grows with the square of this: 4 MB at the limit.
 MOST_COEFFICIENTS = 1000
 _LARGEST_VALUE = 1e40

@@ -29,7 +29,7 @@ def command(
     """Run one agent until Ctrl-C or SIGTERM. Changes to the members in NETWORK apply at once."""
     from peer.assembly.plan import plan_agent
     from peer.runtime.agent import Agent
-    from peer.runtime.process import serve, state_folder, watch_file
+    from peer.runtime.process import save_result, serve, state_folder, watch_file
 
     log = logging.getLogger("peer")
     log.setLevel(logging.INFO)
@@ -47,6 +47,8 @@ def command(
         how = f"listens on {place}" if place else "only dials"
         security = "in plaintext" if network.insecure else "with mutual TLS"
         log.info("%s %s %s; metrics at %s", name, how, security, agent.report().metrics)
+        if plan.network.rounds:
+            agent.spawn(save_result(agent, state))
         await watch_file(agent, path)
 
     state = state_folder(network, path, name)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
-from peer.config.files import from_options, is_network_file, read_network
+from peer.config.files import from_options, is_network_file, read_network, read_with_members
 from peer.config.heterogeneous import HeterogeneousSettings
 from peer.config.network import DataSettings, LearningSettings, Network, RunSettings
 from peer.config.neural import NeuralSettings
@@ -80,10 +80,7 @@ def network_from(data: Sequence[str], options: Mapping[str, Any]) -> Network:
 
 def live_network(path: str, insecure: bool | None) -> Network:
     """The file of a network whose agents are to be called."""
-    network = read_network(path, {"insecure": True} if insecure else {})
-    if not network.members:
-        raise BaygoError(f"{path} lists no members: `baygo init` writes a file that does")
-    return network
+    return read_with_members(path, {"insecure": True} if insecure else {})
 
 
 def _leaves(annotation: Any) -> list[Any]:

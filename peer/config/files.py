@@ -51,6 +51,13 @@ def read_network(path: str | Path, options: Mapping[str, Any] | None = None) -> 
     return network.changed(**{key: getattr(given, key) for key in given.model_fields_set})
 
 
+def read_with_members(path: str | Path, options: Mapping[str, Any] | None = None) -> Network:
+    network = read_network(path, options)
+    if not network.members:
+        raise BaygoError(f"{path} lists no members: `baygo init` writes a file that does")
+    return network
+
+
 def from_options(options: Mapping[str, Any]) -> Network:
     return _validate(options, "", Path())
 

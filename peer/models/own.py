@@ -30,7 +30,7 @@ class OwnPosterior:
     def with_factory(self, factory: Any) -> Posterior:
         from peer.models.neural.blueprint import cause_of, import_factory
 
-        make = import_factory(factory) if isinstance(factory, str) else factory
+        make: Any = import_factory(factory) if isinstance(factory, str) else factory
         try:
             posterior: Posterior = make().unpack(self.packed)
         except Exception as error:

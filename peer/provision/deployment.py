@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
-from peer.assembly.plan import plan_network
+from peer.assembly.plan import check_feed, plan_network
 from peer.config.files import FILE_NAME, network_text
 from peer.config.members import Member
 from peer.config.network import Network
@@ -123,8 +123,7 @@ def prepare(network: Network) -> Deployment:
         network, sites, notes = plan.network, plan.sites, (*notes, *plan.notes)
     if network.follow and network.data:
         raise BaygoError("to follow files, give each member its own `data` in the network file")
-    if network.feed and network.data != ("demo",):
-        raise BaygoError('`feed` generates rows for data = "demo" only')
+    check_feed(network)
     in_place = {name: Path(os.path.abspath(own[name])) for name in own if absent or network.follow}
     generated = tuple(name for name in sites if network.data == ("demo",) and name not in own)
     attachments, remarks = _attachments(network)

@@ -9,7 +9,7 @@ from typing import Any
 
 from peer.assembly.membership import with_members
 from peer.assembly.plan import plan_network
-from peer.config.files import FILE_NAME, read_network, with_member, write_network
+from peer.config.files import FILE_NAME, read_network, read_with_members, with_member, write_network
 from peer.config.members import Member
 from peer.config.network import Network
 from peer.errors import BaygoError
@@ -140,9 +140,7 @@ def _check_addresses(network: Network) -> None:
 
 
 def _spelt_out(path: Path) -> Network:
-    network = read_network(path)
-    if not network.members:
-        raise BaygoError(f"{path} lists no members: `baygo init` writes a file that does")
+    network = read_with_members(path)
     if network.data and network.site is None and network.agents is None:
         network = network.changed(
             agents=tuple(n for n, each in network.members.items() if not each.data)

@@ -10,7 +10,6 @@ from typing import Any
 
 from peer.assembly.alone import estimates_alone
 from peer.assembly.outcome import AgentOutcome, Outcome
-from peer.assembly.results import best_informed
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 from peer.report.calibration import calibration_section
@@ -29,7 +28,7 @@ _FLOOR = 1e-4
 
 def report_page(outcome: Outcome, history: History, factory: Any = None) -> str:
     network = outcome.plan.network
-    best = best_informed(outcome)
+    best = outcome.best_informed
     nothing = [tag("p", "No agent has a posterior.")]
     sections = {
         "Estimates": _estimates(outcome, best, factory) if best else nothing,

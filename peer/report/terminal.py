@@ -88,16 +88,10 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
     agents = list(outcome.agents.values())
     if with_agents and agents:
         out.print(_agents_table(outcome), "")
-    informed = sorted(
-        (each for each in agents if each.posterior), key=lambda each: len(each.report.missing)
-    )
-    if informed and (posterior := informed[0].posterior) and (estimates := posterior.estimates()):
-        agreed = outcome.complete and informed[0].report.agreement
-        out.print(
-            "The posterior of every agent:"
-            if agreed
-            else printable(f"The posterior of {informed[0].report.id}:")
-        )
+    best = outcome.best_informed
+    if best and (posterior := best.posterior) and (estimates := posterior.estimates()):
+        whose = "every agent" if outcome.complete and best.report.agreement else best.report.id
+        out.print(printable(f"The posterior of {whose}:"))
         if isinstance(posterior, DiscretePosterior):
             likeliest = sorted(posterior.probabilities.items(), key=lambda each: -each[1])[:10]
             out.print(

@@ -224,11 +224,9 @@ class Agent:
             case effects.Send(neighbour, message):
                 self._switchboard.send(neighbour, message)
             case effects.Compute(job):
-                step, work = (
-                    "learn" if isinstance(job, Step) else "select",
-                    self.participant.learner.run,
-                )
-                self._offload(self._computer, step, partial(work, job), events.Computed)
+                step = "learn" if isinstance(job, Step) else "select"
+                work = partial(self.participant.learner.run, job)
+                self._offload(self._computer, step, work, events.Computed)
             case effects.Serve(neighbour, build):
                 self._offload(self._server, "serve", build, partial(events.Served, neighbour))
             case effects.Save(rounds):

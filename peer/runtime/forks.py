@@ -4,7 +4,7 @@ import multiprocessing
 import signal
 from multiprocessing import forkserver
 
-from peer.assembly.catalogue import family_name, family_of
+from peer.assembly.catalogue import family_name
 from peer.config.network import Network
 
 _NEURAL = ("training", "predictive", "variational", "device", "point.descent")
@@ -15,11 +15,9 @@ def warm_up(network: Network) -> None:
 
     It is a fresh interpreter that never starts gRPC: a child forked after that would hang.
     """
-    modules = ["peer.runtime.process", family_name(network)]
+    modules = ["peer.runtime.launched", family_name(network)]
     if network.is_neural:
         modules += [f"peer.models.neural.{name}" for name in _NEURAL]
-    else:
-        modules += family_of(network).PRELOAD
     multiprocessing.set_forkserver_preload(modules)
     # Ctrl-C reaches the whole process group. Its members inherit this, and leave it to us.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -14,6 +14,7 @@ import numpy as np
 
 from peer.algorithms.rule import Instruction, Withdrawal
 from peer.assembly.loading import columns_of
+from peer.assembly.plan import check_feed
 from peer.assembly.small import check_rows
 from peer.config.network import Network
 from peer.data.following import GrowingFile
@@ -159,8 +160,7 @@ def _one_of_each_level(rows: Rows) -> Rows:
 
 
 def _followed(network: Network, agent: str) -> GrowingFile | None:
-    if network.feed and network.data != ("demo",):
-        raise BaygoError('`feed` generates rows for data = "demo" only')
+    check_feed(network)
     own = network.members[agent].data
     if network.follow and network.data and not own:
         raise BaygoError(f"to follow a file, give {agent} its own `data` in the network file")

@@ -85,7 +85,7 @@ def _await_ending(network: Network, crew: _Crew, watcher: Watcher | None, starte
 
 
 def _agent_main(path: str, name: str, pipe: Connection) -> None:
-    from peer.runtime.process import run_for_launcher  # the launcher itself needs no gRPC
+    from peer.runtime.launched import run_for_launcher  # the launcher itself needs no gRPC
 
     run_for_launcher(path, name, pipe)
 

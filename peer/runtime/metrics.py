@@ -93,16 +93,13 @@ def _of_agent(now: Snapshot) -> Iterator[tuple[str, str, float | None]]:
     yield "members", "Members in this agent's network file.", now.members
     yield "missing_members", "Members whose data has not reached this agent.", len(report.missing)
     yield "pending", "1 while local work remains.", report.pending
-    yield (
-        "busy",
-        "1 while it computes, saves or awaits a payload.",
-        report.phase not in ("idle", "finished"),
-    )
+    busy = report.phase not in ("idle", "finished")
+    yield "busy", "1 while it computes, saves or awaits a payload.", busy
     yield "refused_links_total", "Callers that were refused a link.", now.refusals
     yield "failed_saves_total", "Checkpoints that could not be written.", now.failed_saves
     yield "tasks", "Asyncio tasks in the agent's event loop.", now.tasks
     if report.agreement:
-        meaning = "Equal on agents that hold the same posterior."
+        meaning = "Equal on agents that hold the same records."
         yield "posterior_checksum", meaning, crc32(report.agreement.encode())
     if now.certificate_expires is not None:
         meaning = "When this agent's certificate expires."
@@ -111,40 +108,24 @@ def _of_agent(now: Snapshot) -> Iterator[tuple[str, str, float | None]]:
 
 def _of_neighbours(now: Snapshot) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
     report, by = now.report, ("neighbour",)
-    both = [(name, each, now.traffic[name]) for name, each in report.neighbours.items()]
-    for name, meaning, values in (
-        (
-            "following",
-            "1 for the neighbour followed now.",
-            [n == report.following for n, _, _ in both],
-        ),
-        (
-            "kl_nats",
-            "KL(own || neighbour) when it last had news.",
-            [each.kl for _, each, _ in both],
-        ),
-        ("selections_total", "Subscriptions opened.", [each.selections for _, each, _ in both]),
-        ("stalls_total", "Subscriptions dropped as stalled.", [each.stalls for _, each, _ in both]),
-        ("rejected_total", "Messages dropped as invalid.", [each.rejected for _, each, _ in both]),
-        ("links_total", "Links opened.", [traffic.links for _, _, traffic in both]),
-        (
-            "subscription_seconds",
-            "Time from the last request to its payload.",
-            [traffic.subscription_seconds for _, _, traffic in both],
-        ),
-    ):
-        yield (
-            name,
-            meaning,
-            by,
-            [((n,), value) for (n, _, _), value in zip(both, values, strict=True)],
-        )
-    states = [((n, state.value), each.state == state) for n, each, _ in both for state in Liveness]
+    seen, traffic = report.neighbours, {name: now.traffic[name] for name in report.neighbours}
+
+    def each(holders: Mapping[str, object], field: str) -> Samples:
+        return [((name,), getattr(holder, field)) for name, holder in holders.items()]
+
+    followed = [((name,), name == report.following) for name in seen]
+    yield "following", "1 for the neighbour followed now.", by, followed
+    yield "kl_nats", "KL(own || neighbour) when it last had news.", by, each(seen, "kl")
+    yield "selections_total", "Subscriptions opened.", by, each(seen, "selections")
+    yield "stalls_total", "Subscriptions dropped as stalled.", by, each(seen, "stalls")
+    yield "rejected_total", "Messages dropped as invalid.", by, each(seen, "rejected")
+    yield "links_total", "Links opened.", by, each(traffic, "links")
+    waits = each(traffic, "subscription_seconds")
+    yield "subscription_seconds", "Time from the last request to its payload.", by, waits
+    states = [((n, state.value), seen[n].state == state) for n in seen for state in Liveness]
     yield "neighbour_state", "1 for the neighbour's state.", (*by, "state"), states
     for way in ("sent", "received"):
-        counts = [
-            ((n, kind), getattr(traffic, way)[kind]) for n, _, traffic in both for kind in _KINDS
-        ]
+        counts = [((n, kind), getattr(traffic[n], way)[kind]) for n in seen for kind in _KINDS]
         yield f"{way}_bytes_total", f"Bytes {way}, before TLS and HTTP/2.", (*by, "kind"), counts
 
 
@@ -152,11 +133,7 @@ def _of_model(report: AgentReport) -> Iterator[tuple[str, str, tuple[str, ...], 
     shown = list(report.coefficients.items())[:_MOST_COEFFICIENTS]
     for part in ("mean", "sd"):
         samples = [((name,), each[part]) for name, each in shown]
-        yield (
-            f"coefficient_{part}",
-            f"Posterior {part} of a coefficient.",
-            ("coefficient",),
-            samples,
-        )
+        meaning = f"Posterior {part} of a coefficient."
+        yield f"coefficient_{part}", meaning, ("coefficient",), samples
     quality = [((name,), value) for name, value in report.quality.items()]
     yield "model_quality", "The model's own measures of its fit.", ("measure",), quality

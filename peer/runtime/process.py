@@ -1,36 +1,26 @@
-"""An agent as a process: signals, a network file that changes, and reports to a launcher."""
+"""An agent as a process: its state folder, signals, and a network file that changes."""
 
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
-import os
-import signal
-import sys
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
-from peer.assembly.plan import plan_agent
-from peer.assembly.reports import finite
-from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.assembly.results import SavedPosterior, save_posterior
 from peer.config.files import read_network
 from peer.config.network import Network
 from peer.errors import BaygoError
+from peer.protocol.node import Phase
 from peer.runtime.agent import LIVE_KEYS, Agent
-from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.storage import file_name
-from peer.wire.parcels import encode_parcel
 
 log = logging.getLogger(__name__)
 
 _RELOAD_SECONDS = 0.5
-_REPORT_SECONDS = 0.05
 
 Chore = Callable[[Agent], Coroutine[Any, Any, None]]
 
@@ -75,6 +65,22 @@ def _needing_restart(old: Network, new: Network, agent: str) -> str:
     return ", ".join(changed + ["address"] * (was.bind != now.bind))
 
 
+async def save_result(agent: Agent, folder: Path) -> None:
+    """Once its rounds are over: a deployed agent has no launcher to hand its result to."""
+    while agent.participant.node.phase is not Phase.FINISHED:
+        await asyncio.sleep(_RELOAD_SECONDS)
+    if (posterior := await agent.posterior()) is None:
+        return
+    saved = SavedPosterior.of(posterior, agent.network, agent.report().missing)
+    path = folder / "result.safetensors"
+    try:
+        await asyncio.to_thread(save_posterior, saved, path)
+    except OSError as error:
+        log.warning("%s cannot write %s: %s", agent.id, path, error.strerror)
+    else:
+        log.info("%s has finished its rounds, and wrote %s", agent.id, path)
+
+
 def serve(make: Callable[[], Agent], chore: Chore, stop_signals: tuple[int, ...]) -> None:
     """Runs an agent and its chore until a signal comes or the chore ends."""
 
@@ -92,57 +98,3 @@ def serve(make: Callable[[], Agent], chore: Chore, stop_signals: tuple[int, ...]
                 task.result()
 
     uvloop.run(main())
-
-
-def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
-    """The launcher reads reports and, at the end, asks for the result."""
-    gc.freeze()  # collecting what the fork server imported would only copy its pages
-    logging.basicConfig(format="%(message)s")
-    try:
-        network = read_network(path)
-        plan, state = plan_agent(network, id), state_folder(network, Path(path), id)
-        serve(lambda: Agent(plan, id, state), lambda agent: _report(agent, pipe), (signal.SIGTERM,))
-    except BaygoError as error:
-        pipe.send_bytes(ERROR + str(error).encode())
-        sys.exit(1)
-
-
-async def _report(agent: Agent, pipe: Connection) -> None:
-    """Ends when the launcher does, however it dies."""
-    loop, last, sent_at = asyncio.get_running_loop(), "", 0.0
-
-    def wake() -> None:
-        loop.remove_reader(pipe.fileno())
-        agent.changed.set()
-
-    try:
-        while True:
-            agent.changed.clear()
-            if last != (last := agent.report().to_json()) or loop.time() > sent_at + ALIVE_SECONDS:
-                pipe.send_bytes(REPORT + last.encode())
-                sent_at = loop.time()
-            if pipe.poll():
-                pipe.recv_bytes()
-                scoring = asyncio.create_task(_result(agent))
-                while not (await asyncio.wait([scoring], timeout=ALIVE_SECONDS))[0]:
-                    pipe.send_bytes(REPORT + last.encode())
-                pipe.send_bytes(REPORT + agent.report().to_json().encode())
-                await asyncio.to_thread(pipe.send_bytes, RESULT + scoring.result())
-            loop.add_reader(pipe.fileno(), wake)
-            os.set_blocking(pipe.fileno(), True)  # uvloop has changed it
-            await asyncio.sleep(_REPORT_SECONDS)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(agent.changed.wait(), ALIVE_SECONDS)
-    except (EOFError, OSError):
-        return
-    finally:
-        loop.remove_reader(pipe.fileno())
-
-
-async def _result(agent: Agent) -> bytes:
-    posterior, test = await agent.result()
-    packed = posterior.pack().under("posterior") if posterior else Parcel()
-    try:
-        return encode_parcel(packed | Parcel({"test": finite(test)}))
-    except InvalidParcel:
-        return encode_parcel(Parcel({"test": {}}))  # it has diverged, as its report says

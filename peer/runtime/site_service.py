@@ -70,10 +70,8 @@ class SiteService:
     ) -> messages.AddRowsReply:
         async with self._call(context):
             rows, left_out = await asyncio.to_thread(self._rows_to_add, request.table)
-            is_new, lacking = (
-                await self.intake.add(request.batch, rows, left_out),
-                sum(left_out.values()),
-            )
+            is_new = await self.intake.add(request.batch, rows, left_out)
+            lacking = sum(left_out.values())
             return messages.AddRowsReply(accepted=len(rows), left_out=lacking, repeated=not is_new)
 
     async def Withdraw(

@@ -69,6 +69,7 @@ class Ledger:
     """
 
     def __init__(self, roster: Roster, check: Check) -> None:
+        self.roster = roster
         self.own: Record | None = None
         self.whole = 0
         self._check = check

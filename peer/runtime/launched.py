@@ -1,0 +1,79 @@
+"""An agent that the launcher has started: its reports, and at the end its result."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from peer.assembly.plan import plan_agent
+from peer.assembly.reports import finite
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.config.files import read_network
+from peer.errors import BaygoError
+from peer.runtime.agent import Agent
+from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
+from peer.runtime.process import serve, state_folder
+from peer.wire.parcels import encode_parcel
+
+_REPORT_SECONDS = 0.05
+
+
+def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
+    """The launcher reads reports and, at the end, asks for the result."""
+    gc.freeze()  # collecting what the fork server imported would only copy its pages
+    logging.basicConfig(format="%(message)s")
+    try:
+        network = read_network(path)
+        plan, state = plan_agent(network, id), state_folder(network, Path(path), id)
+        serve(lambda: Agent(plan, id, state), lambda agent: _report(agent, pipe), (signal.SIGTERM,))
+    except BaygoError as error:
+        pipe.send_bytes(ERROR + str(error).encode())
+        sys.exit(1)
+
+
+async def _report(agent: Agent, pipe: Connection) -> None:
+    """Ends when the launcher does, however it dies."""
+    loop, last, sent_at = asyncio.get_running_loop(), "", 0.0
+
+    def wake() -> None:
+        loop.remove_reader(pipe.fileno())
+        agent.changed.set()
+
+    try:
+        while True:
+            agent.changed.clear()
+            if last != (last := agent.report().to_json()) or loop.time() > sent_at + ALIVE_SECONDS:
+                pipe.send_bytes(REPORT + last.encode())
+                sent_at = loop.time()
+            if pipe.poll():
+                pipe.recv_bytes()
+                scoring = asyncio.create_task(_result(agent))
+                while not (await asyncio.wait([scoring], timeout=ALIVE_SECONDS))[0]:
+                    pipe.send_bytes(REPORT + last.encode())
+                pipe.send_bytes(REPORT + agent.report().to_json().encode())
+                await asyncio.to_thread(pipe.send_bytes, RESULT + scoring.result())
+            loop.add_reader(pipe.fileno(), wake)
+            os.set_blocking(pipe.fileno(), True)  # uvloop has changed it
+            await asyncio.sleep(_REPORT_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(agent.changed.wait(), ALIVE_SECONDS)
+    except (EOFError, OSError):
+        return
+    finally:
+        loop.remove_reader(pipe.fileno())
+
+
+async def _result(agent: Agent) -> bytes:
+    posterior, test = await agent.result()
+    packed = posterior.pack().under("posterior") if posterior else Parcel()
+    try:
+        return encode_parcel(packed | Parcel({"test": finite(test)}))
+    except InvalidParcel:
+        return encode_parcel(Parcel({"test": {}}))  # it has diverged, as its report says
