@@ -29,7 +29,7 @@ def weather_file():
 def weather():
     import pandas as pd
 
-    from tests.tables.splits import reference
+    from tests.regressions import reference
 
     frame = pd.read_csv(weather_file(), usecols=[*FEATURES, "RainTomorrow", "Location"]).dropna()
     # By default a site holds back the rows of a level of which it has fewer than three.

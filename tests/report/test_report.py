@@ -15,7 +15,7 @@ from peer.report.graph import graph_figure
 from peer.report.history import History
 from peer.report.live import live_view
 from tests.problems import pooled, regression_sites
-from tests.tables.splits import assert_matches, reference, share, table
+from tests.regressions import assert_matches, reference, share, table
 
 NUMBERS, CLASSES = pooled(regression_sites([60, 60])), table("binary", 200, 1)
 HYPOTHESES = {"fair": {"c0": 0.5, "c1": 0.5}, "bent": {"c0": 0.2, "c1": 0.8}}

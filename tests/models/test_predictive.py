@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import peer
-from tests.tables.splits import design, table
+from tests.regressions import design, table
 
 
 def predictors(result, frame):

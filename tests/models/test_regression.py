@@ -12,7 +12,7 @@ from peer.assembly.loading import columns_of
 from peer.data.sources import read_rows
 from peer.sim.simulator import Simulation
 from tests.problems import GRAPHS, plan_for, simulate
-from tests.tables.splits import MODELS, SPLITS, assert_matches, reference, share, table
+from tests.regressions import MODELS, SPLITS, assert_matches, reference, share, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:::statsmodels")
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import peer
+from tests.ports import on_free_ports
 from tests.problems import design, pooled, regression_sites
-from tests.tables.networks import on_free_ports
 
 SITES = regression_sites([20, 30])
 FRAME = pooled(SITES)

@@ -9,7 +9,7 @@ import statsmodels.api as sm
 
 from peer import BaygoError
 from tests.problems import design, pooled, regression_sites
-from tests.tables.splits import table
+from tests.regressions import table
 
 FRAME = pooled(regression_sites([20, 20]))
 

@@ -16,8 +16,8 @@ from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.transport import open_channel
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
-from tests.tables.networks import on_free_ports
-from tests.tables.splits import assert_matches, reference, table
+from tests.ports import on_free_ports
+from tests.regressions import assert_matches, reference, table
 
 FRAME = table("binary", 600, seed=1, strength=0.5)
 NETWORK = "net/network.toml"
