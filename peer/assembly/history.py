@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from peer.algorithms.learner import Snapshot
-from peer.assembly.loading import columns_of
 from peer.assembly.results import SavedPosterior
 from peer.beliefs.parcel import Parcel
 from peer.config.network import Network
-from peer.data.columns import Columns
 from peer.errors import BaygoError
 from peer.models.posterior import unpack_posterior
 from peer.storage import file_name, read_parcel, write_parcel
@@ -19,7 +17,7 @@ from peer.storage import file_name, read_parcel, write_parcel
 @dataclass(frozen=True)
 class HistoryWriter:
     folder: Path
-    columns: Columns
+    network: Network
 
     @classmethod
     def of(cls, network: Network, agent: str) -> HistoryWriter | None:
@@ -30,10 +28,10 @@ class HistoryWriter:
             raise BaygoError(f"--history-of names {strangers[0]}, which is not a member")
         if network.history is None or agent not in (network.history_of or network.members):
             return None
-        return cls(network.history / file_name(agent), replace(columns_of(network), site=None))
+        return cls(network.history / file_name(agent), network)
 
     def __call__(self, round_number: int, snapshot: Snapshot) -> None:
-        saved = SavedPosterior(snapshot.posterior, self.columns, snapshot.missing)
+        saved = SavedPosterior.of(snapshot.posterior, self.network, snapshot.missing)
         parcel = saved.pack() | Parcel({"heard": list(snapshot.heard)})
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

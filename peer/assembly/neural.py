@@ -21,9 +21,6 @@ from peer.errors import BaygoError
 from peer.models.neural.blueprint import Architecture, Factory, Perceptron, import_factory
 from peer.models.neural.encoding import Encoding
 
-# The fork server loads torch for any neural model, without waiting for this module's imports.
-PRELOAD: tuple[str, ...] = ()
-
 _BATCH = 128
 # By the prior's centre. One on zero also has the random start to wear away, so it is narrower.
 _PRIOR_VARIANCE = {"start": 0.4, "zero": 0.07}

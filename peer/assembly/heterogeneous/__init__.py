@@ -12,8 +12,6 @@ from peer.config.network import Network
 from peer.data.rows import Site
 from peer.errors import BaygoError
 
-PRELOAD: tuple[str, ...] = ()
-
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
     if network.algorithm != "social" and (network.noise or network.prior_variance):
