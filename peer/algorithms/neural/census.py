@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from peer.algorithms.ledger import TOMBSTONE, Ledger, Record
+from peer.algorithms.records.ledger import Ledger
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Labels, Rows
 from peer.models.neural.encoding import Encoding, Scaler
@@ -25,10 +25,10 @@ def tally(encoding: Encoding, rows: Rows) -> np.ndarray:
     return np.concatenate([[len(rows)], counts, *encoding.moments(rows)])
 
 
-def record_of(origin: str, counter: int, values: np.ndarray) -> Record:
-    if not values[0]:
-        return Record.of(origin, counter)
-    return Record.of(origin, counter, _HEADER, values.tobytes())
+def write_tally(ledger: Ledger, values: np.ndarray) -> bool:
+    """Returns whether the own record has changed. Raises InvalidParcel."""
+    counter = ledger.own.counter + 1 if ledger.own else 1
+    return ledger.write(counter, _HEADER, values) if values[0] else ledger.write(counter)
 
 
 def check_tallies(encoding: Encoding, header: str, values: np.ndarray) -> None:
@@ -69,9 +69,7 @@ class Census:
             shares=shares,
             counts=counts,
             scaler=encoding.scaled(mean, weights @ (variances + (means - mean) ** 2)),
-            departed=tuple(
-                sorted(name for name, each in ledger.records.items() if each.counter == TOMBSTONE)
-            ),
+            departed=ledger.departed,
         )
 
     def skew(self, own: np.ndarray, progress: float) -> np.ndarray:

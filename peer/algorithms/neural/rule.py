@@ -9,20 +9,12 @@ from functools import cache, partial
 
 import numpy as np
 
-from peer.algorithms.ledger import TOMBSTONE, Ledger, Record, pack_records, unpack_records
-from peer.algorithms.neural.census import Census, check_tallies, record_of, tally
+from peer.algorithms.neural.census import Census, check_tallies, tally, write_tally
 from peer.algorithms.neural.pace import Pace, Position
 from peer.algorithms.neural.quantised import dequantise, pack_sketch, quantise, unpack_sketch
 from peer.algorithms.neural.schedule import Schedule
-from peer.algorithms.rule import (
-    Instruction,
-    Offer,
-    Publication,
-    Roster,
-    Round,
-    Standing,
-    Withdrawal,
-)
+from peer.algorithms.records.ledger import Delivery, Ledger
+from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Standing
 from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
@@ -52,8 +44,7 @@ class _Payload:
     version: int
     progress: float
     departed: tuple[str, ...]
-    records: list[Record]
-    answer: Parcel
+    records: Delivery
 
 
 class TemperedRule:
@@ -68,7 +59,7 @@ class TemperedRule:
         self._rows, self._waiting = rows, rows[:0]
         self._tally = tally(pupil.encoding, rows)
         self._check = partial(check_tallies, pupil.encoding)
-        self._ledger = Ledger(roster.members)
+        self._ledger = Ledger(roster, self._check)
         self._census = Census.of(self._ledger, pupil.encoding)
         self._counted: int | None = None  # the hash of the ledger that the census is of
         self._pace = Pace(roster.me)
@@ -78,7 +69,7 @@ class TemperedRule:
         self._sketches: dict[int, MeanField] = {}
         self._sketched: Tempered | None = None
         self._begin()
-        self.instruct(roster)
+        self._recount()
 
     def _begin(self) -> None:
         self._belief = self._pupil.prior()
@@ -97,26 +88,19 @@ class TemperedRule:
                 if len(waiting) >= self._settings.min_rows:
                     self._rows = concatenate([self._rows, waiting])
                     self._tally = tally(self._pupil.encoding, self._rows)
-            case Withdrawal():
-                self._ledger.merge([Record.of(self._me, TOMBSTONE)])
-            case Roster():
-                self._roster = instruction
-                self._ledger.set_members(instruction.members)
-                self._ledger.merge(Record.of(member, TOMBSTONE) for member in instruction.removed)
+            case _:
+                self._ledger.instruct(instruction)
         self._recount()
 
     def _recount(self) -> None:
         """Brings the own record and the census up to date."""
-        own = self._ledger.records.get(self._me)
-        if own is None or own.counter < TOMBSTONE:
-            record = record_of(self._me, own.counter + 1 if own else 1, self._tally)
-            if own is None or own.body != record.body:
-                self._renew(own, record)
+        if not (self._ledger.own and self._ledger.own.is_tombstone):
+            self._renew()
         if self._counted == self._ledger.whole:
             return
         departed, self._counted = self._census.departed, self._ledger.whole
         self._census = Census.of(self._ledger, self._pupil.encoding)
-        self._pace.rows = self._ledger.records[self._me].rows
+        self._pace.rows = self._rows_in_use
         if self._pace.rows and self._census.stands_apart(self._tally):
             # Adam's steps do not grow with the loss, so larger sites would outvote its classes.
             self._pace.rows = self._census.largest
@@ -125,15 +109,20 @@ class TemperedRule:
             self._pupil.forget()
             self._begin()
 
-    def _renew(self, old: Record | None, new: Record) -> None:
+    def _renew(self) -> None:
+        old = self._ledger.own
         try:
-            unpack_records(pack_records([new]), self._check)
+            if not write_tally(self._ledger, self._tally):
+                return
         except InvalidParcel as error:
             raise BaygoError(f"the rows of {self._me} cannot be summarised: {error}") from error
-        self._ledger.merge([new])
-        if old is not None and new.rows:
-            self._pace.progress *= min(old.rows / new.rows, 0.9)
+        if old is not None and self._rows_in_use:
+            self._pace.progress *= min(old.rows / self._rows_in_use, 0.9)
         self._owes_a_round = True
+
+    @property
+    def _rows_in_use(self) -> int:
+        return self._ledger.own.rows if self._ledger.own else 0
 
     def adapt(self, round: Round) -> int:
         pace, census, schedule = self._pace, self._census, self._settings.schedule
@@ -142,7 +131,7 @@ class TemperedRule:
         introducing = round.number == 1 and round.reachable and schedule.rounds is None
         if introducing or not (self._owes_a_round or schedule.rounds):
             return 0
-        largest, roster = max(census.largest, pace.largest()), self._roster
+        largest, roster = max(census.largest, pace.largest()), self._ledger.roster
         length = schedule.rounds or schedule.length(
             largest, len(roster.members), len(roster.neighbours)
         )
@@ -175,7 +164,7 @@ class TemperedRule:
     def publish(self) -> Publication | None:
         pace, belief, settings = self._pace, self._belief, self._settings
         position = pace.position(self._has_rounds_left())
-        if self._published == (current := (position, self._ledger.whole, self._roster)):
+        if self._published == (current := (position, self._ledger.whole, self._ledger.roster)):
             return None
         self._published, key = current, pace.version // _ROUNDS_A_SKETCH
         facts = {"version": pace.version, "progress": pace.progress}
@@ -218,22 +207,19 @@ class TemperedRule:
         return self._ledger.request(summary)
 
     def read(self, neighbour: str, parcel: Parcel) -> _Payload:
-        answer = parcel.part("ledger")
         return _Payload(
             dequantise(parcel, self._belief),
             parcel.fact("version", int),
             _progress(parcel),
             parcel.names("departed"),
-            unpack_records(answer, self._check),
-            answer,
+            self._ledger.read(parcel.part("ledger")),
         )
 
     def combine(self, round: Round, heard: Mapping[str, _Payload]) -> None:
         pace, unfinished = self._pace, self._pace.progress < 1
         pooled: list[str] = []
         for name, payload in heard.items():
-            self._ledger.merge(payload.records)
-            self._ledger.note_answer(name, payload.answer)
+            self._ledger.merge(payload.records, name)
             self._recount()
             # Weights that still owe something to a site that has left must not come back in.
             usable = payload.version > 0 and payload.departed == self._census.departed
@@ -265,7 +251,7 @@ class TemperedRule:
         if self._diverged:
             notes.append(f"training diverges at {self._me}, so its last round was left out")
         return Standing(
-            rows=self._ledger.records[self._me].rows,
+            rows=self._rows_in_use,
             missing=self._ledger.missing,
             pending=self._has_rounds_left() or self._diverged,
             agreement=f"{self._ledger.whole:016x}",
@@ -290,7 +276,7 @@ class TemperedRule:
         return (
             Parcel({**facts, "averaged": self._averaged, "round": self._round})
             | (self._served or self._belief).pack()
-            | pack_records(list(self._ledger.records.values())).under("ledger")
+            | self._ledger.pack().under("ledger")
             | self._pupil.state().under("pupil")
         )
 
@@ -299,17 +285,17 @@ class TemperedRule:
         belief, progress = self._belief.unpack(state), _progress(state)
         version, averaged = state.fact("version", int), state.fact("averaged", int)
         round_number = state.fact("round", int)
-        records = unpack_records(state.part("ledger"), self._check)
+        records = self._ledger.read(state.part("ledger"))
         self._pupil.restore(state.part("pupil"))
-        self._ledger = Ledger(self._roster.members)
+        self._ledger = Ledger(self._ledger.roster, self._check)
         self._ledger.merge(records)
         self._census, self._counted = Census.of(self._ledger, self._pupil.encoding), None
         self._belief, self._averaged = self._with_gain(belief), max(averaged, 0)
         self._served, self._posterior = self._belief if self._averaged else None, None
         self._round = round_number
-        self._pace.resume(max(version, 0), progress, self._roster.neighbours)
+        self._pace.resume(max(version, 0), progress, self._ledger.roster.neighbours)
         self._owes_a_round, self._has_learned = progress < 1, self._averaged > 0
-        self.instruct(self._roster)
+        self._recount()
 
 
 def _progress(parcel: Parcel) -> float:
