@@ -8,22 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 
-from peer.algorithms.heterogeneous.schooling import Schooling, Stream
+from peer.algorithms.heterogeneous.schooling import Schooling
 from peer.algorithms.heterogeneous.social import Pooling, Social
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly.catalogue import family_of
 from peer.assembly.heterogeneous.links import weighting_of
+from peer.assembly.heterogeneous.streams import encode_stream, stream_of
 from peer.assembly.heterogeneous.tables import row_by_site
-from peer.assembly.loading import columns_of
 from peer.config.heterogeneous import View
 from peer.config.members import Member
 from peer.config.network import Network
-from peer.data.formats.opening import open_table
-from peer.data.rows import Labels, Site
-from peer.data.sources import read_rows
+from peer.data.rows import Site
 from peer.errors import BaygoError
 from peer.models.point.decisions import Decisions, Sight
 
@@ -31,7 +28,7 @@ _PATCH = re.compile(r"\[?(\d+):(\d+)[\s,;]+(\d+):(\d+)\]?")
 
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
-    if network.stream is None:
+    if network.stream is None and not all(site.stream for site in sites.values()):
         raise BaygoError("social needs --stream, a table of the observations to decide on")
     if len(network.classes or ()) < 2:
         raise BaygoError(
@@ -44,7 +41,7 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
     for site in sites.values():
         try:
             _alone(network, site)
-            lengths.append(len(_read_stream(network, _sight(network, site)).seen))
+            lengths.append(len(stream_of(network, site, _sight(network, site)).seen))
         except BaygoError as error:
             raise BaygoError(f"the view of {site.id}: {error}") from None
     if not max(lengths):
@@ -70,7 +67,12 @@ def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None
     pooling = Pooling(
         weighting_of(network, site.id), network.forgetting, network.episode, network.rounds
     )
-    return Social(schooling, _read_stream(network, sight), network.classes, roster, pooling)
+    return Social(schooling, stream_of(network, site, sight), network.classes, roster, pooling)
+
+
+def with_own_stream(network: Network, site: Site) -> Site:
+    """For a deployment: the stream's table also holds what the other agents observe."""
+    return replace(site, stream=encode_stream(stream_of(network, site, _sight(network, site))))
 
 
 def _view(network: Network, site: Site) -> View:
@@ -101,23 +103,6 @@ def _alone(network: Network, site: Site) -> tuple[Network, Site]:
         min_rows=1,
     )
     return family_of(alone).prepare(alone, {site.id: seen}), seen
-
-
-def _read_stream(network: Network, sight: Sight) -> Stream:
-    """The true classes, where the table has them, are only for scoring."""
-    assert network.stream is not None and network.classes
-    columns = replace(columns_of(network), site=None)
-    rows, seen = read_rows(network.stream, replace(columns, target=None, features=sight.features))
-    truth = np.full(len(seen), -1)
-    if (
-        open_table(network.stream, columns, str(network.stream)).find(network.target or "")
-        is not None
-    ):
-        labelled, known = read_rows(network.stream, replace(columns, features=()))
-        assert isinstance(labelled.target, Labels)
-        truth = np.full(max(len(seen), len(known)), -1)
-        truth[np.flatnonzero(known)] = labelled.target.positions(network.classes)
-    return Stream(sight.of(rows), seen, truth[: len(seen)])
 
 
 def _read_views(network: Network, path: Path) -> dict[str, View]:
