@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from hashlib import blake2b
@@ -10,7 +10,7 @@ from itertools import repeat
 
 import numpy as np
 
-from peer.algorithms.records.table import MOST_MEMBERS, TOMBSTONE, Check, RecordTable, Shelf
+from peer.algorithms.records.table import MOST_MEMBERS, TOMBSTONE, Check, RecordTable, Shelves
 from peer.algorithms.rule import Roster, Withdrawal
 from peer.beliefs.parcel import InvalidParcel, Parcel
 
@@ -99,7 +99,7 @@ class Ledger:
         """Of an answer or of `pack`. Raises InvalidParcel, changing nothing."""
         records = RecordTable.unpack(parcel, self._check)
         for header in records.shelves.keys() & self._table.shelves.keys():
-            if len({each.shelves[header].values.shape[1] for each in (records, self._table)}) > 1:
+            if records.length(header) != self._table.length(header):
                 raise InvalidParcel("records under one header differ in length")
         all_of = parcel.facts.get("all_of")
         return Delivery(records, all_of[:16] if isinstance(all_of, str) else None)
@@ -128,8 +128,10 @@ class Ledger:
         self.whole = int(np.bitwise_xor.reduce(table.digests))
         slot = self._index.slots[self.roster.me]
         if (digest := int(table.digests[slot])) != (self.own.digest if self.own else 0):
-            ((header, shelf),) = table.among(np.arange(len(table.origins)) == slot).items()
-            self.own = Record(int(table.counters[slot]), digest, header, shelf.values[0])
+            (header,) = table.among(np.arange(len(table.origins)) == slot)
+            self.own = Record(
+                int(table.counters[slot]), digest, header, np.frombuffer(table.bodies[slot])
+            )
 
     @property
     def missing(self) -> tuple[str, ...]:
@@ -145,7 +147,7 @@ class Ledger:
         shelves = self._table.shelves
         if not with_own:
             shelves = self._table.among(self._index.names != self.roster.me)
-        return {header: _read_only(shelves[header].values) for header in sorted(shelves) if header}
+        return {header: self._table.values(shelves[header]) for header in sorted(shelves) if header}
 
     def pack(self) -> Parcel:
         return self._table.pack(self._table.shelves)
@@ -187,7 +189,7 @@ def _answer(table: RecordTable, index: _Index, whole: str, request: Parcel) -> P
         wanted = (own > held[:, 0]) | ((own == held[:, 0]) & (table.digests > held[:, 1]))
     elif (theirs := _counters_in(request, index)) is not None:
         wanted[index.members] = table.counters[index.members] > theirs
-    sent, is_all = _within_limit(table.among(wanted))
+    sent, is_all = _within_limit(table, table.among(wanted))
     return table.pack(sent) | Parcel({"all_of": whole} if spelt_out and is_all else {})
 
 
@@ -197,26 +199,22 @@ def _counters_in(digest: Parcel, index: _Index) -> np.ndarray | None:
     return digest.array("counters", index.members.shape, np.int64)
 
 
-def _within_limit(shelves: Mapping[str, Shelf]) -> tuple[dict[str, Shelf], bool]:
+def _within_limit(table: RecordTable, shelves: Shelves) -> tuple[Shelves, bool]:
     """At least one record, and whether they are all."""
-    sent: dict[str, Shelf] = {}
+    sent: dict[str, np.ndarray] = {}
     room = _MOST_PAYLOAD_BYTES
-    for header, shelf in shelves.items():
-        if count := max(room // shelf.values[0].nbytes, 0 if sent else 1):
-            sent[header] = shelf.where(slice(count))
-        if count < len(shelf.slots):
+    for header, slots in shelves.items():
+        if count := max(room // table.length(header), 0 if sent else 1):
+            sent[header] = slots[:count]
+        if count < len(slots):
             return sent, False
-        room -= shelf.values.nbytes
+        room -= len(slots) * table.length(header)
     return sent, True
 
 
 def _alike(
     origins: Sequence[str], counter: int, header: str = "", values: np.ndarray = _NO_ROWS
 ) -> RecordTable:
-    shelf = Shelf(np.arange(len(origins)), np.tile(values, (len(origins), 1)))
-    return RecordTable.of(origins, np.full(len(origins), counter), {header: shelf})
-
-
-def _read_only(values: np.ndarray) -> np.ndarray:
-    values.flags.writeable = False
-    return values
+    count = len(origins)
+    counters, bodies = np.full(count, counter), [values.tobytes()] * count
+    return RecordTable.of(origins, counters, bodies, {header: np.arange(count)})

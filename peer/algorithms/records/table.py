@@ -1,11 +1,11 @@
-"""Many sites' records in a few arrays, so that an agent holds no object for each of them."""
+"""Many sites' records in a few arrays, which are merged, packed and checked as wholes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,16 +18,8 @@ TOMBSTONE = 2**62
 
 # Called with a header and its records' values. Raises InvalidParcel if a model cannot use them.
 Check = Callable[[str, np.ndarray], None]
-
-
-class Shelf(NamedTuple):
-    """The records under one header. The empty header is for sites that have no rows to give."""
-
-    slots: np.ndarray  # ascending
-    values: np.ndarray  # one record a row, starting with its count of rows
-
-    def where(self, chosen: np.ndarray | slice) -> Shelf:
-        return Shelf(self.slots[chosen], self.values[chosen])
+# The ascending slots of the records under each header. The empty header is for sites without rows.
+Shelves = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -40,26 +32,36 @@ class RecordTable:
     origins: Sequence[str]
     counters: np.ndarray  # 0 in an empty slot
     digests: np.ndarray
-    shelves: Mapping[str, Shelf]
+    bodies: np.ndarray  # of bytes, which tables share: float64 values, the count of rows first
+    shelves: Shelves
 
     @classmethod
     def empty(cls, origins: Sequence[str]) -> RecordTable:
-        return cls(origins, np.zeros(len(origins), np.int64), np.zeros(len(origins), np.uint64), {})
+        columns = (np.zeros(len(origins), kind) for kind in (np.int64, np.uint64, object))
+        counters, digests, bodies = columns
+        return cls(origins, counters, digests, bodies, {})
 
     @classmethod
     def of(
-        cls, origins: Sequence[str], counters: np.ndarray, shelves: Mapping[str, Shelf]
+        cls, origins: Sequence[str], counters: np.ndarray, bodies: list[bytes], shelves: Shelves
     ) -> RecordTable:
         digests, numbers = np.zeros(len(origins), np.uint64), counters.tolist()
-        for header, (slots, values) in shelves.items():
-            bodies = np.frombuffer(values.tobytes(), f"V{values[0].nbytes}").tolist()
+        for header, slots in shelves.items():
             contents = (
-                f"{numbers[slot]}\0{origins[slot]}\0{header}\0".encode(errors="replace") + body
-                for slot, body in zip(slots.tolist(), bodies, strict=True)
+                f"{numbers[at]}\0{origins[at]}\0{header}\0".encode(errors="replace") + bodies[at]
+                for at in slots.tolist()
             )
             hashes = [blake2b(content, digest_size=8).digest() for content in contents]
             digests[slots] = np.frombuffer(b"".join(hashes), ">u8")
-        return cls(origins, counters, digests, shelves)
+        return cls(origins, counters, digests, np.array(bodies, object), shelves)
+
+    def values(self, slots: np.ndarray) -> np.ndarray:
+        """Of records under one header, one a row."""
+        return np.frombuffer(b"".join(self.bodies[slots].tolist())).reshape(len(slots), -1)
+
+    def length(self, header: str) -> int:
+        """The bytes of each record under that header."""
+        return len(self.bodies[self.shelves[header][0]])
 
     def merged(self, other: RecordTable, slots: np.ndarray) -> RecordTable:
         """With the newer records of `other`, whose origins have `slots` here, or -1 for none."""
@@ -68,37 +70,33 @@ class RecordTable:
         newer = ((other.counters > held) | tied) & (slots >= 0)
         if not newer.any():
             return self
-        taken, counters, digests = slots[newer], self.counters.copy(), self.digests.copy()
+        taken, shelves = slots[newer], dict(self.shelves)
+        counters, digests, bodies = self.counters.copy(), self.digests.copy(), self.bodies.copy()
         counters[taken], digests[taken] = other.counters[newer], other.digests[newer]
-        shelves = dict(self.shelves)
+        bodies[taken] = other.bodies[newer]
         if held[newer].any():
             kept = np.ones(len(counters), bool)
             kept[taken] = False
             shelves = self.among(kept)
-        for header, (theirs, values) in other.among(newer).items():
-            parts = [shelves[header]] if header in shelves else []
-            shelves[header] = _in_order([*parts, Shelf(slots[theirs], values)])
-        return RecordTable(self.origins, counters, digests, shelves)
+        for header, theirs in other.among(newer).items():
+            joined = np.concatenate([shelves.get(header, taken[:0]), slots[theirs]])
+            shelves[header] = np.sort(joined, kind="stable")
+        return RecordTable(self.origins, counters, digests, bodies, shelves)
 
-    def among(self, wanted: np.ndarray) -> dict[str, Shelf]:
+    def among(self, wanted: np.ndarray) -> dict[str, np.ndarray]:
         """The shelves with only the slots that are true in `wanted`."""
-        shelves = {}
-        for header, shelf in self.shelves.items():
-            if count := np.count_nonzero(chosen := wanted[shelf.slots]):
-                shelves[header] = shelf if count == len(chosen) else shelf.where(chosen)
-        return shelves
+        shelves = ((header, slots[wanted[slots]]) for header, slots in self.shelves.items())
+        return {header: slots for header, slots in shelves if len(slots)}
 
-    def pack(self, shelves: Mapping[str, Shelf]) -> Parcel:
+    def pack(self, shelves: Shelves) -> Parcel:
         """The records on `shelves`, which are some or all of this table's."""
-        origins, parts = [], [(np.zeros((0, 3), np.int64), np.zeros(0))]
-        for kind, (slots, values) in enumerate(shelves.values()):
-            origins += [self.origins[slot] for slot in slots.tolist()]
-            table = np.empty((len(slots), 3), np.int64)
-            table[:, 0], table[:, 1:] = self.counters[slots], (kind, values[0].nbytes)
-            parts.append((table, values.ravel()))
-        table, values = map(np.concatenate, zip(*parts, strict=True))
+        slots = np.concatenate([np.zeros(0, np.intp), *shelves.values()])
+        bodies, table = self.bodies[slots].tolist(), np.empty((len(slots), 3), np.int64)
+        table[:, 0], table[:, 2] = self.counters[slots], list(map(len, bodies))
+        table[:, 1] = np.arange(len(shelves)).repeat([len(each) for each in shelves.values()])
         return Parcel(
-            {"origins": origins, "headers": list(shelves)}, {"table": table, "values": values}
+            {"origins": [self.origins[slot] for slot in slots.tolist()], "headers": list(shelves)},
+            {"table": table, "values": np.frombuffer(b"".join(bodies))},
         )
 
     @classmethod
@@ -114,25 +112,16 @@ class RecordTable:
             raise InvalidParcel("its table of records is malformed")
         if len(set(origins)) < len(origins) or len(set(headers)) < len(headers):
             raise InvalidParcel("it names an origin or a header twice")
-        starts, shelves = (lengths.cumsum() - lengths) // 8, {}
-        rows = values[starts]
+        data, ends = values.tobytes(), lengths.cumsum()
+        rows = values[(ends - lengths) // 8]
         if (np.abs(values) > LARGEST).any() or ((rows < 0) | (rows > 1e15) | (rows % 1 > 0)).any():
             raise InvalidParcel("a record holds a number that is out of range")
-        for kind in dict.fromkeys(kinds.tolist()):
-            header, (slots,) = headers[kind], (kinds == kind).nonzero()
-            length = lengths[slots[0]] if header else 8
-            if (lengths[slots] != length).any():
+        bodies = [data[start:end] for start, end in pairwise([0, *ends.tolist()])]
+        shelves = {headers[k]: (kinds == k).nonzero()[0] for k in dict.fromkeys(kinds.tolist())}
+        records = cls.of(origins, counters, bodies, shelves)
+        for header, slots in shelves.items():
+            if (lengths[slots] != (records.length(header) if header else 8)).any():
                 raise InvalidParcel("records under one header differ in length")
-            shelves[header] = Shelf(slots, values[starts[slots, None] + np.arange(length // 8)])
             if header:
-                check(header, shelves[header].values)
-        return cls.of(origins, counters, shelves)
-
-
-def _in_order(parts: Sequence[Shelf]) -> Shelf:
-    """Each value is copied once, since a shelf can hold hundreds of megabytes."""
-    slots = np.sort(np.concatenate([part.slots for part in parts]), kind="stable")
-    values = np.empty((len(slots), parts[0].values.shape[1]))
-    for part in parts:
-        values[slots.searchsorted(part.slots)] = part.values
-    return Shelf(slots, values)
+                check(header, records.values(slots))
+        return records
