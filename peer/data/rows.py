@@ -59,6 +59,7 @@ class Site:
     rows: Rows
     source: str = ""
     left_out: Mapping[str, int] = field(default_factory=dict)
+    stream: bytes = b""  # its own observations, encoded, where social learning is deployed
 
 
 def featureless(count: int) -> Rows:

@@ -20,6 +20,7 @@ def write_site(site: Site, path: Path) -> None:
     from safetensors.numpy import save_file
 
     arrays, described = _flatten(site.rows)
+    arrays["stream"] = np.frombuffer(site.stream, np.uint8)
     about = {"id": site.id, "source": site.source, "left_out": dict(site.left_out), **described}
     try:
         # The library chooses the file's mode, so it writes inside a private folder.
@@ -42,10 +43,11 @@ def read_site(path: Path) -> Site:
             for position, levels in enumerate(about["levels"]):
                 array = file.get_tensor(str(position))
                 columns.append(array if levels is None else Labels(array, tuple(levels)))
+            stream = file.get_tensor("stream").tobytes()
         names = about["features"]
         target = columns.pop() if len(columns) > len(names) else None
         rows = Rows(dict(zip(names, columns, strict=True)), target)
-        return Site(about["id"], rows, about["source"], about["left_out"])
+        return Site(about["id"], rows, about["source"], about["left_out"], stream)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BaygoError(f"{path} does not hold a site's rows: {error}") from None
 

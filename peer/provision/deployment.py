@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
+from peer.assembly.heterogeneous.social import with_own_stream
 from peer.assembly.plan import check_feed, plan_network
 from peer.config.files import FILE_NAME, network_text
 from peer.config.members import Member
@@ -121,6 +122,14 @@ def prepare(network: Network) -> Deployment:
     else:
         plan = plan_network(network)
         network, sites, notes = plan.network, plan.sites, (*notes, *plan.notes)
+        if network.stream:
+            sites = {name: with_own_stream(network, site) for name, site in sites.items()}
+            network = network.changed(stream=None)
+    if network.stream:
+        notes += (
+            f"Every agent gets all of {network.stream}, as their own columns are not known here. "
+            "If those must stay apart, name an empty file, and replace it on each machine.",
+        )
     if network.follow and network.data:
         raise BaygoError("to follow files, give each member its own `data` in the network file")
     check_feed(network)

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from peer.provision.folder import remove_member
 from peer.provision.keys import holders, issue_missing
 from peer.provision.yaml_text import yaml_file
 from peer.runtime.credentials import Authority, Credentials, Identity, Role
+from peer.sim.simulator import Simulation
+from tests.heterogeneous import cases
 
 KINDS = ["compose", "systemd", "kubernetes"]
 
@@ -73,16 +76,28 @@ def test_a_followed_file_is_mounted_for_its_own_agent_alone(tmp_path, table, dep
     assert read_network(folder / "deploy/network").follow and not (folder / "deploy/rows").exists()
 
 
-def test_a_social_stream_lies_beside_the_network_file(tmp_path, table, init, deploy):
-    table.assign(y=np.where(table["y"] > table["y"].median(), "high", "low")).to_csv(
-        labelled := tmp_path / "labelled.csv", index=False
-    )
-    path = init(data=[str(labelled)], target="y", agents=2, algorithm="social", stream=labelled)
-    folder, content = deploy("compose", path) / "deploy", labelled.read_bytes()
-    labelled.unlink()
-    own = {"data": str(folder / "rows/a1/rows.safetensors")}
-    plan = plan_agent(with_member(read_network(folder / "network"), "a1", own), "a1")
-    assert plan.network.stream.read_bytes() == content
+def test_a_social_agent_gets_its_own_observations_and_no_others(tmp_path, init, deploy):
+    random = np.random.default_rng(0)
+    live = cases.machines(0, random, [1] * 20 + [2] * 20)
+    live.loc[3, "hum"] = np.nan
+    tables = cases.sensors(random)
+    for name, each in {**tables, "live": live}.items():
+        each.to_csv(tmp_path / f"{name}.csv", index=False)
+    options = {"target": "state", "algorithm": "social", "stream": tmp_path / "live.csv"}
+    path = init(data=[str(tmp_path / f"{name}.csv") for name in tables], **options)
+    folder = deploy("compose", path) / "deploy"
+    assert [each.name for each in (folder / "network").iterdir()] == ["network.toml"]
+
+    plans = {}
+    for name in tables:
+        own = {"data": str(folder / f"rows/{name}/rows.safetensors")}
+        plans[name] = plan_agent(with_member(read_network(folder / "network"), name, own), name)
+    assert live.hum[9].tobytes() in (held := plans["sound"].sites["sound"].stream)
+    assert live.warmth[9].tobytes() not in held
+    together = replace(plans["sound"], sites={name: plans[name].sites[name] for name in tables})
+    deployed, direct = Simulation(together).run(), cases.simulation(tables, **options).run()
+    for name in tables:
+        assert deployed.agents[name].posterior.decisions == direct.agents[name].posterior.decisions
 
 
 def test_a_side_table_travels_though_no_data_is_at_hand(tmp_path, deploy):
