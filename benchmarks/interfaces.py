@@ -84,8 +84,9 @@ async def python(folder, table):
     yield "`peer.load`", await call(lambda: peer.load(path))
 
     async def serve():
-        async with peer.serve(folder / "one", "a1", frame, state=tempfile.mkdtemp(dir=folder)) as a:
-            await a.settled()
+        state = tempfile.mkdtemp(dir=folder)
+        async with peer.serve(folder / "one", "a1", frame, state=state) as agent:
+            await agent.settled()
 
     measure("init", folder / "one", table, "--target=y", f"--address=a1={next(free_addresses())}")
     yield "`peer.serve`, one agent until settled", await call(serve)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
-from peer.assembly.heterogeneous.social import with_own_stream
 from peer.assembly.plan import check_feed, plan_network
 from peer.config.files import FILE_NAME, network_text
 from peer.config.members import Member
@@ -123,6 +122,8 @@ def prepare(network: Network) -> Deployment:
         plan = plan_network(network)
         network, sites, notes = plan.network, plan.sites, (*notes, *plan.notes)
         if network.stream:
+            from peer.assembly.heterogeneous.social import with_own_stream
+
             sites = {name: with_own_stream(network, site) for name, site in sites.items()}
             network = network.changed(stream=None)
     if network.stream:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import nan
 from zlib import crc32
@@ -64,6 +66,9 @@ class Metrics:
             raise BaygoError(f"cannot serve metrics on {address}: {error.strerror}") from None
 
         def stop() -> None:
+            # Wakes the server's thread, which otherwise looks up only twice a second.
+            with suppress(OSError):
+                server.socket.shutdown(socket.SHUT_RDWR)
             server.shutdown()
             server.server_close()
 
