@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 @click.command("reproduce")
 @click.argument("name", type=click.Choice(registry.NAMES, case_sensitive=False))
-@click.option("--full", is_flag=True, help="The full setting. The quick one takes under 2 minutes.")
-@click.option("--network", is_flag=True, help="Run agents over gRPC, in place of the simulator.")
+@click.option("--full", is_flag=True, help="The full setting. The quick one takes about a minute.")
+@click.option(
+    "--network", is_flag=True, help="Run agents over gRPC, which takes a few times as long."
+)
 @click.option("--seed", default=0, help="Decides the generated data and every other draw.")
 @click.option(
     "--out",
