@@ -86,7 +86,8 @@ class Census:
         local = self._local(own)
         given_up = self._unmet(local) ** 2 + 2 * progress * self.stands_apart(own)
         local += min(1, given_up) * (self.shares - local)
-        lacking = self.counts < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
+        # Where a class has only a few rows, to have none of them is no sign of skew.
+        lacking = self.counts + 1 < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
         gaps = self.counts.sum(1) @ lacking @ self.shares / max(self.rows, 1)
         skew: np.ndarray = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS)) * np.log(
             local / self.shares

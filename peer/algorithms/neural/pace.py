@@ -97,6 +97,9 @@ class Pace:
         total = self.rows + sum(self._weights.values())
         return waiting <= (1 - _QUORUM) * total and not self._is_starting
 
+    def expects_news(self) -> bool:
+        return any(each.waited_for for each in self._positions.values())
+
     def largest(self) -> int:
         return max((each.rows for each in self._positions.values()), default=0)
 

@@ -79,6 +79,7 @@ class TemperedRule:
         self._pace.progress = 0.0
         self._has_learned = False
         self._owes_a_round = True
+        self._has_trained = False  # since it last served
 
     def instruct(self, instruction: Instruction) -> None:
         match instruction:
@@ -148,7 +149,7 @@ class TemperedRule:
                 self._diverged = True
         # The margin keeps rounding error from adding a round.
         pace.advance(progress + 1 / length + 1e-12)
-        self._owes_a_round = False
+        self._owes_a_round, self._has_trained = False, True
         self._has_learned |= pace.rows > 0
         return steps * schedule.batch
 
@@ -230,7 +231,7 @@ class TemperedRule:
                 pooled.append(name)
             pace.took(name, payload.version, payload.progress, share)
         self._owes_a_round |= unfinished or pace.progress < 1
-        if self._has_learned and (heard or unfinished or self._served is None):
+        if self._has_learned and (heard or self._has_trained or self._served is None):
             self._serve()
 
     def _serve(self) -> None:
@@ -239,10 +240,12 @@ class TemperedRule:
         renewal = max(_RECENCY / (_RECENCY + self._averaged - 1), _LEAST_RENEWAL)
         belief = self._with_gain(self._belief)
         self._served = belief if self._served is None else self._served.averaged(belief, renewal)
-        self._posterior = None
+        self._posterior, self._has_trained = None, False
 
     def has_work(self, round: Round) -> bool:
-        return self._has_rounds_left() and self._pace.is_due()
+        # The last round has to end, for its training to be served, even with nobody to hear.
+        last = self._has_trained and not self._pace.expects_news()
+        return (last or self._has_rounds_left()) and self._pace.is_due()
 
     def standing(self) -> Standing:
         notes = []

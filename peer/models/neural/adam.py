@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -16,6 +16,12 @@ class Adam:
         self._first = [torch.zeros_like(each) for each in self._tensors]
         self._second = [torch.zeros_like(each) for each in self._tensors]
         self._count = torch.zeros((), device=self._tensors[0].device)
+
+    def expect(self, squares: Iterable[torch.Tensor]) -> None:
+        """Raises the running mean of each squared gradient to at least the one given."""
+        unbiased = 1 - self._betas[1] ** float(self._count)
+        for second, square in zip(self._second, squares, strict=True):
+            second.clamp_(min=square.view(second.shape).mul_(unbiased))
 
     def step(self, gradients: list[torch.Tensor], rate: float, epsilon: float = 1e-8) -> None:
         self._count += 1

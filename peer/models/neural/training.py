@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import exp
 
 import numpy as np
@@ -16,6 +17,7 @@ from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import mean_loss
 from peer.models.neural.blueprint import Architecture, users_training
 from peer.models.neural.deflation import deflations_of, observing
+from peer.models.neural.drift import Drift
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.lesson import Diverged, Lesson
 from peer.models.neural.modules import seeded
@@ -73,12 +75,18 @@ class Trainer:
     def forget(self) -> None:
         self._adam = Adam(self._network.parameters, _BETAS)
         self._deflations = deflations_of(self._network)
+        self._drift = Drift()
         self._unseen = np.empty(0, np.intp)  # the rest of the current pass over the rows
         self._pass_over = 0
 
     def learn(self, belief: Tempered, lesson: Lesson) -> Tempered:
         network, rows = self._network, lesson.rows
-        network.weights.copy_(network.tensor(belief.shift)).add_(self._initial)
+        rate = self._rate * self._caution * (1 - lesson.progress)
+        start = self._drift.corrected(belief.shift, rate)
+        network.weights.copy_(network.tensor(start)).add_(self._initial)
+        # Left alone, Adam blows a site's faint gradient on a class that it lacks up to a full step,
+        # and the sites without the class outvote the one that has it.
+        self._adam.expect(self._network_squares(belief))
         network.set_statistics(belief.statistics)
         checked = not self.encoding.classes and lesson.progress < _CHECKED_UNTIL
         check = np.arange(4, len(rows) if checked else 0, max(5, len(rows) // _MOST_CHECK_ROWS))
@@ -86,7 +94,7 @@ class Trainer:
         errors = self._errors(belief, lesson, trained, check)
         with seeded(int(lesson.random.integers(2**63)), network.weights.device), users_training():
             network.module.train()
-            shift, fisher = self._descend(lesson, trained, self._noise(belief, lesson.scaler))
+            shift, fisher = self._descend(lesson, trained, rate, self._noise(belief, lesson.scaler))
             network.module.eval()
         # A belief that nobody has trained has no Fisher information to go on from.
         renewal = _FISHER_RENEWAL if belief.fisher.max() > 1e-20 else 1.0
@@ -96,6 +104,7 @@ class Trainer:
             fisher=belief.fisher + renewal * (fisher.clip(max=exp(LOG_FISHERS[1])) - belief.fisher),
             statistics=np.append(network.statistics(), errors),
         )
+        self._drift.note(learned.shift, rate)
         try:
             return learned.unpack(learned.pack())
         except InvalidParcel as error:
@@ -103,12 +112,17 @@ class Trainer:
             self.forget()
             raise Diverged(str(error)) from error
 
+    def _network_squares(self, belief: Tempered) -> Iterator[torch.Tensor]:
+        """The mean squared gradient of a batch across the network, from the pooled Fisher."""
+        factors = self._network.tensor(belief.fisher).split(list(chain(*self._blocks.shapes)))
+        for rows, columns in zip(factors[::2], factors[1::2], strict=True):
+            yield torch.outer(rows / rows.mean().clamp(min=1e-30), columns / self._recipe.batch)
+
     def _descend(
-        self, lesson: Lesson, trained: np.ndarray, noise: float
+        self, lesson: Lesson, trained: np.ndarray, rate: float, noise: float
     ) -> tuple[torch.Tensor, np.ndarray]:
         """The average shift over the last steps, and the Fisher factors met on the way."""
         network, recipe, scaler = self._network, self._recipe, lesson.scaler
-        rate = self._rate * self._caution * (1 - lesson.progress)
         pull = 1 / (recipe.prior_variance * lesson.network_rows)
         skew = network.tensor(lesson.skew).float()
         initial, average = network.views(self._initial), torch.zeros_like(self._initial)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from peer.algorithms.rule import Withdrawal
+from peer.assembly.plan import plan_network
 from peer.assembly.reports import Ending
 from peer.beliefs.parcel import Parcel
+from peer.config.files import from_options
 from peer.models.scoring import score
 from peer.protocol.messages import Subscribe
 from peer.runtime.launcher import launch
@@ -160,3 +162,28 @@ def test_the_history_has_a_posterior_a_round(tmp_path):
 def test_the_papers_update_learns_across_sites(algorithm):
     sites = {"s0": blobs(200, [0, 1, 2]), "s1": blobs(0), "s2": blobs(200, [1, 2, 3], 1)}
     assert worst(Simulation(neural_plan(sites, TEST, algorithm=algorithm, rounds=25)).run()) > 0.95
+
+
+def test_the_last_round_is_served_when_there_is_nobody_to_hear(tmp_path):
+    Simulation(neural_plan({"s0": blobs(60)}, rounds=3, history=str(tmp_path))).run()
+    assert len(list((tmp_path / "s0").glob("*.safetensors"))) == 3
+
+
+def test_many_classes_with_few_rows_at_a_site_are_learned_nearly_as_if_pooled():
+    """Each class is at two or three of six sites. Plain local Adam ends at 2.4 times the loss."""
+    random = np.random.default_rng(0)
+    centres = random.normal(size=(40, 24))
+
+    def rows(classes):
+        inputs = centres[classes] + 0.8 * random.normal(size=(len(classes), 24))
+        return {**{f"x{at}": each for at, each in enumerate(inputs.T)}, "y": classes}
+
+    train, test = rows(np.arange(400) % 40), rows(np.arange(1000) % 40)
+    options = {"model": "mlp", "hidden": 256, "target": "y", "categorical": "y"}
+
+    def scores(**sites):
+        outcome = Simulation(plan_network(from_options(options | sites), [train], test)).run()
+        return worst(outcome), max(agent.test["nll"] for agent in outcome.agents.values())
+
+    pooled, apart = scores(agents=1), scores(agents=6, split="dirichlet:0.2", graph="complete")
+    assert apart[0] > pooled[0] - 0.03 and apart[1] < 1.6 * pooled[1]
