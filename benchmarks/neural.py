@@ -13,6 +13,7 @@ from statistics import median
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from benchmarks.commands import print_header, print_row
 from benchmarks.competitors.environments import python_of
 from benchmarks.neural_meter import Reading, isolate
 from benchmarks.neural_systems import ACCURACY, Baygo, Competitor, Work, history, scratch
@@ -86,17 +87,14 @@ def compare(part, seeds, rate, passes, names):
         for name in chosen:
             found[name].append(entrants[name](Work(SPLITS[part], seed)))
             print(f"{part}, seed {seed}, {name}: {found[name][-1]}", file=sys.stderr)
-    print(
-        f"\n{SPLITS[part]}, launch until all at {ACCURACY:.0%}: median (range) of {seeds} seeds\n"
-    )
-    print("| System | Seconds | To first model | CPU seconds | MB | Rounds | Peak MiB |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
+    print(f"\n{SPLITS[part]}, launch until all at {ACCURACY:.0%}: median (range) of {seeds} seeds")
+    print_header("System", "Seconds", "To first model", "CPU seconds", "MB", "Rounds", "Peak MiB")
     for system, runs in found.items():
         finishes = [each for each in runs if each]
         stalled = len(runs) - len(finishes)
         name = f"{system} ({stalled} of {len(runs)} runs timed out)" if stalled else system
         if not finishes:
-            print(f"| {name} | | | | | | |")
+            print_row(name, *[""] * 6)
             continue
         starts = [each.start_seconds for each in finishes]
         cells = [
@@ -107,7 +105,7 @@ def compare(part, seeds, rate, passes, names):
             spread([each.rounds for each in finishes], 0),
             spread([each.peak_mib for each in finishes], 0),
         ]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print_row(name, *cells)
 
 
 def baygo_round_seconds(work):
@@ -133,12 +131,12 @@ def flower_round_seconds(work):
 
 
 def compare_rounds():
-    print("\nA round with training off\n")
-    print("| Weights | BayGO, ms | Flower, ms |\n| --- | --- | --- |")
+    print("\nA round with training off")
+    print_header("Weights", "BayGO, ms", "Flower, ms")
     for hidden in (1, 1024):
         work = Work("iid", 0, hidden)
         ours, theirs = baygo_round_seconds(work), flower_round_seconds(work)
-        print(f"| {795 * hidden + 10:,} | {1e3 * ours:.1f} | {1e3 * theirs:.1f} |", flush=True)
+        print_row(f"{795 * hidden + 10:,}", f"{1e3 * ours:.1f}", f"{1e3 * theirs:.1f}")
 
 
 def main():

@@ -8,7 +8,9 @@ and `selection` need BAYGO_DATA_DIR.
 import argparse
 import os
 import time
+from dataclasses import dataclass
 from itertools import count, product
+from operator import itemgetter
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -17,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from benchmarks.commands import print_header, print_row
 from peer.algorithms.rule import Round
 from peer.assembly.membership import rosters, with_members
 from peer.assembly.neural import architecture_of, build_rule
@@ -24,7 +27,8 @@ from peer.assembly.plan import Plan, plan_network
 from peer.config.files import from_options
 from peer.data.rows import concatenate
 from peer.models.neural.architecture import mean_loss
-from peer.models.scoring import reaches
+from peer.models.posterior import Classes
+from peer.models.scoring import reaches, score
 from peer.sim.simulator import Simulation
 from peer.wire.parcels import encode_parcel
 
@@ -42,24 +46,25 @@ WEATHER_FEATURES = (
 CHARACTERS = 100
 
 
+def worst(tests):
+    accuracy = f"{100 * min(test['accuracy'] for test in tests):.2f}"
+    return accuracy, *(f"{max(test[name] for test in tests):.3f}" for name in ("nll", "ece"))
+
+
 def run(plan):
     """The worst agent's scores, and what the run cost."""
     started, outcome = time.process_time(), Simulation(plan).run()
     assert outcome.complete, outcome.shortfall()
-    tests = [agent.test for agent in outcome.agents.values()]
-    cells = [
-        f"{100 * min(test['accuracy'] for test in tests):.2f}",
-        *(f"{max(test[name] for test in tests):.3f}" for name in ("nll", "ece")),
+    return [
+        *worst([agent.test for agent in outcome.agents.values()]),
         str(max(agent.report.rounds for agent in outcome.agents.values())),
         f"{outcome.bytes / 1e6:.0f}",
         f"{time.process_time() - started:.0f}",
     ]
-    return " | ".join(cells)
 
 
 def heading(*first):
-    names = [*first, "Accuracy, %", "NLL", "ECE", "Rounds", "MB", "CPU s"]
-    print(f"| {' | '.join(names)} |\n{'| --- ' * len(names)}|")
+    print_header(*first, "Accuracy, %", "NLL", "ECE", "Rounds", "MB", "CPU s")
 
 
 def mnist(asked):
@@ -67,7 +72,7 @@ def mnist(asked):
     for name in asked.splits or MNIST_RUNS:
         for seed in asked.seeds:
             plan = plan_network(from_options(MNIST | MNIST_RUNS[name] | {"seed": seed}))
-            print(f"| {name} | {seed} | {run(plan)} |", flush=True)
+            print_row(name, seed, *run(plan))
 
 
 def rounds_to_97(plan, choice):
@@ -113,12 +118,11 @@ def rounds_to_97(plan, choice):
 
 def selection(asked):
     choices = ("highest score", "random", "all")
-    print(f"| Split | Seed | {' | '.join(choices)} |\n{'| --- ' * 5}|")
+    print_header("Split", "Seed", *choices)
     for name in asked.splits or ("paper", "dirichlet:0.3"):
         for seed in asked.seeds:
             plan = plan_network(from_options(MNIST | MNIST_RUNS[name] | {"seed": seed}))
-            cells = [rounds_to_97(plan, choice) for choice in choices]
-            print(f"| {name} | {seed} | {' | '.join(cells)} |", flush=True)
+            print_row(name, seed, *(rounds_to_97(plan, choice) for choice in choices))
 
 
 def small_cnn(shape, outputs):
@@ -130,14 +134,24 @@ def small_cnn(shape, outputs):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 4 * 4, outputs))
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """Lets the product's scores judge a prediction that was made elsewhere."""
+
+    prediction: Classes
+
+    def predict(self, rows, level=0.95):
+        return self.prediction
+
+
 def central_adam(plan, steps, rate, decay):
-    """torch's Adam on the pooled rows, with a cosine schedule; the test accuracy at its best."""
+    """torch's Adam on the pooled rows, with a cosine schedule; the test scores at its best."""
     rows = concatenate([site.rows for site in plan.sites.values()])
     architecture = architecture_of(plan.network, next(iter(plan.sites.values())), None)
     network, encoding = architecture.build(), architecture.encoding
     scaler, random = encoding.scaled(*encoding.moments(rows)), np.random.default_rng(0)
     adam = torch.optim.Adam(network.parameters, rate, weight_decay=decay)
-    schedule, best = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps), 0.0
+    schedule, scores = torch.optim.lr_scheduler.CosineAnnealingLR(adam, steps), []
     for step in range(1, steps + 1):
         batch = rows[random.choice(len(rows), 128, replace=False)]
         network.module.train()
@@ -148,22 +162,21 @@ def central_adam(plan, steps, rate, decay):
         if step % (steps // 4) == 0:
             network.module.eval()
             with torch.no_grad():
-                guesses = network.outputs(scaler.inputs(plan.test)).argmax(1).numpy()
-            best = max(best, np.mean(guesses == scaler.targets(plan.test)))
-    return best
+                chances = network.outputs(scaler.inputs(plan.test)).double().softmax(1).numpy()
+            scores.append(score(Fixed(Classes(encoding.classes, chances)), plan.test))
+    return max(scores, key=itemgetter("accuracy"))
 
 
 def against_baselines(plan, steps, rates_and_decays):
     heading("Learner")
-    print(f"| {len(plan.sites)} sites, the worst agent | {run(plan)} |", flush=True)
+    print_row(f"{len(plan.sites)} sites, the worst agent", *run(plan))
     largest = max(plan.sites.values(), key=lambda site: len(site.rows))
     network = with_members(plan.network.changed(members={}), [largest.id])
     alone = Plan(network, {largest.id: largest}, plan.test)
-    print(f"| The largest site alone | {run(alone)} |", flush=True)
-    tried = {each: central_adam(plan, steps, *each) for each in rates_and_decays}
-    rate, decay = best = max(tried, key=tried.get)
-    name = f"Central Adam, best of {len(tried)} (rate {rate}, decay {decay})"
-    print(f"| {name} | {100 * tried[best]:.2f} | | | | | |")
+    print_row("The largest site alone", *run(alone))
+    for rate, decay in rates_and_decays:
+        scores = central_adam(plan, steps, rate, decay)
+        print_row(f"Central Adam, rate {rate}, decay {decay}", *worst([scores]), "", "", "")
 
 
 def omniglot(asked):
@@ -178,7 +191,7 @@ def omniglot(asked):
         options = {"model": "benchmarks.neural_quality:small_cnn", "target": "label", "seed": seed}
         options = {**MNIST, **options, "data": (), "categorical": "label", "split": "dirichlet:0.3"}
         plan = plan_network(from_options(options), [train], test)
-        against_baselines(plan, 600, [(0.003, 0.01), (0.01, 0.001), (0.01, 0.01)])
+        against_baselines(plan, 600, [(0.01, 0), (0.01, 0.01), (0.01, 0.03), (0.003, 0.03)])
 
 
 def weather(asked):

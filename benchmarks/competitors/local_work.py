@@ -53,13 +53,17 @@ class Site:
         self._keep(weights)
         for own, given in zip(self.weights(), weights, strict=True):
             own[...] = given
-        rows = round(self.job["passes"] * self.rows)
-        for batch in torch.randperm(self.rows)[:rows].split(self.job["batch"]) if rows else ():
+        for batch in self._batches():
             outputs = self.module(self._images[batch] / self.job["scale"])
             self.module.zero_grad()
             nn.functional.cross_entropy(outputs, self._labels[batch]).backward()
             self._adam.step()
         return self.weights()
+
+    def _batches(self):
+        left = round(self.job["passes"] * self.rows)
+        for rows in range(left, 0, -self.rows):
+            yield from torch.randperm(self.rows)[:rows].split(self.job["batch"])
 
     def _keep(self, weights):
         draft = self._history / ".draft.npz"

@@ -5,16 +5,23 @@ It has a learner of its own, since p2pfl's Lightning one is slower to start and 
 
 import sys
 import time
+from concurrent import futures
 
 from p2pfl.settings import Settings
 
-# Before its other imports, which read them. Two waits are shortened, and timeouts lengthened.
+# Before its other imports, which read them. Waits are shortened, and timeouts lengthened.
 Settings.general.DISABLE_RAY = True
 Settings.general.LOG_LEVEL = "WARNING"
 Settings.general.GRPC_TIMEOUT = Settings.heartbeat.TIMEOUT = 60
 Settings.heartbeat.WAIT_CONVERGENCE = 0.2
 Settings.gossip.PERIOD = 0.02
+Settings.gossip.MODELS_PERIOD = 0.2
+Settings.gossip.EXIT_ON_X_EQUAL_ROUNDS = 1000  # small sites wait long for the large one
+Settings.gossip.MODE_EXPECTATION_TIMEOUT = 1  # until a model that came too early is sent again
 Settings.ssl.USE_SSL = False
+# Its server has two threads, and its handlers call other nodes, so a mesh can deadlock.
+_pool = futures.ThreadPoolExecutor
+futures.ThreadPoolExecutor = lambda max_workers: _pool(16)
 
 from local_work import Site  # noqa: E402
 from p2pfl.learning.dataset.p2pfl_dataset import P2PFLDataset  # noqa: E402
