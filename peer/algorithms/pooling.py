@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
+
 from peer.algorithms.reach import Reach
 from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Rule, Standing
 from peer.beliefs.family import Belief
@@ -93,7 +95,12 @@ class UniformPooling(Generic[B]):
         self._reach.roster = instruction
 
     def adapt(self, round: Round) -> int:
-        self._updated, self._round = self._model.update(self._pooled, round.number), round.number
+        updated = self._model.update(self._pooled, round.number)
+        if self._pooled is not self._updated and not _is_sound(updated):
+            # What was heard passed the checks and still overflows, so the round goes without it.
+            self._pooled = self._updated
+            updated = self._model.update(self._pooled, round.number)
+        self._updated, self._round = updated, round.number
         return self._model.rows
 
     def publish(self) -> Publication:
@@ -178,6 +185,10 @@ def pooling_rule(model: UpdatingModel[B], network: Network, roster: Roster) -> R
     if network.algorithm == "baygo-paper":
         return PaperPooling(model, roster, network.delta)
     return Alone(model, roster) if network.algorithm == "alone" else UniformPooling(model, roster)
+
+
+def _is_sound(belief: Belief) -> bool:
+    return all(np.isfinite(array).all() for array in belief.pack().arrays.values())
 
 
 def _unpack_like(own: B, parcel: Parcel) -> B:

@@ -73,3 +73,8 @@ def test_quantised_weights_come_back_and_are_smaller_than_zstd_alone_makes_them(
 )
 def test_a_finite_record_with_an_impossible_curvature_stops_nobody(rule, seed, tmp_path):
     assert fuzz_rule(rule, seed, tmp_path)["rejected"] > 0
+
+
+def test_finite_weights_that_overflow_the_papers_update_are_left_out(tmp_path):
+    pytest.importorskip("torch")
+    assert fuzz_rule("neural baygo-paper", 26, tmp_path)["messages"] > 0
