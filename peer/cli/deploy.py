@@ -108,9 +108,7 @@ def _prepared(path: Path, out: Path | None, kind: str) -> tuple[Deployment, Path
 
 
 def _write(deployment: Deployment, output: Output, folder: Path) -> None:
-    if deleted := write_output(output, folder):
-        click.echo(f"Deleted what is no longer needed: {', '.join(deleted):.500}", err=True)
-    for note in (*deployment.notes, *output.notes):
+    for note in (*write_output(output, folder), *deployment.notes, *output.notes):
         click.echo(note, err=True)
     click.echo(
         f"Wrote the files for {len(deployment.network.members)} agents in {folder.absolute()}"

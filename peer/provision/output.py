@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import file_digest
 from importlib.resources import files
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from peer.errors import BaygoError
 from peer.storage import write_atomically
 
 HEADER = "# Written by `baygo deploy`, which overwrites this file.\n"
+
+_Listing = Mapping[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -42,20 +45,18 @@ def under(folder: str, named: Mapping[str, File]) -> dict[str, File]:
 
 
 def write_output(output: Output, folder: Path) -> list[str]:
-    """Returns the files of an earlier run that it has deleted."""
-    mark = folder / output.mark
-    if not (mark.is_file() and mark.read_bytes().startswith(HEADER.encode())):
-        for name in sorted(output.files):
-            if (folder / name).exists():
-                raise BaygoError(
-                    f"{folder / name} exists, and is not the work of this command: "
-                    "name another folder with --out"
-                )
-    deleted = _delete_outdated(output, folder)
+    """Returns notes on the files of an earlier run that are no longer needed."""
+    # What was written, with each file's hash, so that a user's files are told from ours.
+    listing = folder / f".{Path(output.mark).stem}-files.json"
+    earlier = _read_listing(listing)
+    _check_room(output, folder, earlier)
+    notes = _delete_outdated(folder, {n: h for n, h in earlier.items() if n not in output.files})
+    folder.mkdir(parents=True, exist_ok=True)
+    # The names and the mark first, so that a run which is cut short can be repeated.
+    _write_listing(listing, {name: earlier.get(name) for name in output.files})
     for name in output.private:
         (folder / name).mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / name).chmod(0o700)
-    # The mark first, so that a run which is cut short can be repeated.
     for name in sorted(output.files, key=lambda name: name != output.mark):
         path, file = folder / name, output.files[name]
         _make_folders(folder, Path(name).parent)
@@ -64,25 +65,55 @@ def write_output(output: Output, folder: Path) -> list[str]:
         else:
             _write(path, content.encode() if isinstance(content, str) else content, file.mode)
         path.chmod(file.mode)
-    return deleted
+    _write_listing(listing, {name: _hash(folder / name) for name in output.files})
+    return notes
 
 
-def _delete_outdated(output: Output, folder: Path) -> list[str]:
-    """Such as a removed member's key and rows. A list of what was written spares users' files."""
-    listing = folder / f".{Path(output.mark).stem}-files.json"
-    try:
-        earlier = set(json.loads(listing.read_bytes())) if listing.exists() else set()
-        outdated = sorted(name for name in earlier - output.files.keys() if _is_in(folder, name))
-    except (ValueError, TypeError):
-        raise BaygoError(f"{listing} is damaged: name another folder with --out") from None
-    for name in outdated:
+def _check_room(output: Output, folder: Path, earlier: _Listing) -> None:
+    mark = folder / output.mark
+    is_marked = mark.is_file() and mark.read_bytes().startswith(HEADER.encode())
+    # A folder that came through version control may lack its listing.
+    ours = (earlier or output.files) if is_marked else ()
+    for name in sorted(output.files):
+        if name not in ours and (folder / name).exists():
+            raise BaygoError(
+                f"{folder / name} exists, and is not the work of this command: "
+                "move it, or name another folder with --out"
+            )
+
+
+def _delete_outdated(folder: Path, outdated: _Listing) -> list[str]:
+    """Such as a removed member's key and rows, unless they have been changed since."""
+    present = sorted(name for name in outdated if _is_in(folder, name))
+    deleted = [name for name in present if _hash(folder / name) == outdated[name]]
+    for name in deleted:
         (folder / name).unlink()
         with suppress(OSError):
             for parent in Path(name).parents[:-1]:
                 (folder / parent).rmdir()
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(listing, json.dumps(sorted(output.files), indent=0).encode(), 0o644)
-    return outdated
+    fates = {
+        "Deleted what is no longer needed": deleted,
+        "No longer needed, but changed since it was written, and so kept": sorted(
+            set(present).difference(deleted)
+        ),
+    }
+    return [f"{fate}: {', '.join(names):.500}" for fate, names in fates.items() if names]
+
+
+def _read_listing(path: Path) -> _Listing:
+    try:
+        return {**json.loads(path.read_bytes())} if path.exists() else {}
+    except (ValueError, TypeError):
+        raise BaygoError(f"{path} is damaged: name another folder with --out") from None
+
+
+def _write_listing(path: Path, listing: _Listing) -> None:
+    write_atomically(path, json.dumps(listing, indent=0, sort_keys=True).encode())
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()
 
 
 def _is_in(folder: Path, name: str) -> bool:

@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import replace
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from peer.assembly.plan import plan_agent, plan_network
 from peer.config.files import read_network, with_member
 from peer.errors import BaygoError
 from peer.provision.deployment import prepare, safe_name
-from peer.provision.folder import remove_member
+from peer.provision.folder import add_member, remove_member
 from peer.provision.keys import holders, issue_missing
 from peer.provision.yaml_text import yaml_file
 from peer.runtime.credentials import Authority, Credentials, Identity, Role
@@ -181,7 +182,29 @@ def test_deploy_deletes_nothing_that_it_did_not_write(tmp_path, init, deploy):
     for each in (outside, folder / "a3/own.whl"):
         each.touch()
     [listing] = folder.glob(".*.json")
-    listing.write_text(json.dumps([*json.loads(listing.read_text()), "../outside", str(outside)]))
+    strays = dict.fromkeys(["../outside", str(outside)], sha256().hexdigest())
+    listing.write_text(json.dumps(json.loads(listing.read_text()) | strays))
     remove_member(path, "a3")
     deploy("systemd", path)
     assert outside.exists() and [each.name for each in (folder / "a3").iterdir()] == ["own.whl"]
+
+
+def test_an_outdated_file_that_the_user_has_changed_is_kept(init, deploy):
+    path = init(data=["demo"], agents=3)
+    folder = deploy("systemd", path)
+    (folder / "a3/install.sh").write_text("mine")
+    remove_member(path, "a3")
+    deploy("systemd", path)
+    assert [each.read_text() for each in (folder / "a3").iterdir()] == ["mine"]
+    assert "kept: a3/install.sh" in deploy.said
+
+
+def test_a_new_members_bundle_does_not_replace_the_users_files(init, deploy):
+    path = init(data=["demo"], agents=2)
+    folder = deploy("systemd", path)
+    (folder / "lab").mkdir()
+    (folder / "lab/requirements.txt").write_text("mine")
+    add_member(path, "lab", {"neighbours": ("a1",)}, days=1)
+    with pytest.raises(BaygoError, match=r"lab/requirements\.txt exists"):
+        deploy("systemd", path)
+    assert (folder / "lab/requirements.txt").read_text() == "mine"
