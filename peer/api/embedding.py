@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from peer.api.factories import check_factory
 from peer.api.result import Result
 from peer.api.tables import as_table
 from peer.assembly.loading import columns_of
@@ -88,8 +89,9 @@ async def serve(
     """What `baygo agent` does, until the block is left. `data` stands in for the member's file."""
     path = network_file(Path(network))
     settings = read_network(path)
+    check_factory(settings, factory)
     table = None if data is None else as_table(data, settings.features)
-    plan = await asyncio.to_thread(plan_agent, settings, id, table)
+    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory is not None)
     folder = state_folder(settings, path, id) if state is None else Path(state)
     async with await asyncio.to_thread(Agent, plan, id, folder, factory=factory) as agent:
         agent.spawn(watch_file(agent, path))

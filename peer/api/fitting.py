@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from peer.api.factories import check_factory, model_name
 from peer.api.result import Result
 from peer.api.tables import SITE, TARGET, as_sources, as_table, is_table, with_column
 from peer.assembly.plan import plan_network
 from peer.assembly.reports import Ending
-from peer.assembly.results import claim_folder
+from peer.assembly.results import claim_folders
 from peer.config.files import from_options
 from peer.errors import BaygoError
 from peer.report.history import History
@@ -41,16 +42,15 @@ def fit(
     given = list(sources.values()) if isinstance(sources, dict) else sources
     if target is None and isinstance(given[0], dict) and TARGET in given[0]:
         target = TARGET
-    if model is None and factory is not None and not hasattr(factory, "evidence"):
-        model = f"{factory.__module__}:{getattr(factory, '__name__', 'factory')}"
+    model = model or model_name(factory)
     named = features if features is None or isinstance(features, str) else tuple(features)
     options = {"target": target, "features": named, "site": site, "model": model, **settings}
     network = from_options({key: value for key, value in options.items() if value is not None})
+    check_factory(network, factory)
     if test is not None and not is_table(test):
         test = as_table(test, _array_names(given[0], target, site))
-    plan, history = plan_network(network, sources, test), History()
-    if network.out:
-        claim_folder(plan, network.out)
+    plan, history = plan_network(network, sources, test, factory is not None), History()
+    claim_folders(plan)
     outcome = Simulation(plan, factory=factory).run(history.record)
     if outcome.ending in (Ending.TIMEOUT, Ending.STUCK):
         raise BaygoError(outcome.shortfall())

@@ -45,7 +45,7 @@ def with_columns(network: Network, columns: Columns) -> Network:
 
 
 def load_sites(
-    network: Network, tables: Any, only: str | None
+    network: Network, tables: Any, only: str | None, own_model: bool = False
 ) -> tuple[Dataset, Network, list[str]]:
     # A file that is followed may end in half a line.
     growing = network.follow and only is not None
@@ -59,7 +59,11 @@ def load_sites(
         columns = _with_categorical_target(columns)
     dataset = _read(network, columns, tables, only)
     notes = list(dataset.notes)
-    if network.model is None:
+    if network.model is None and own_model:
+        # The name only says what kind of target the user's model gets: the kind that was read.
+        of_classes = any(isinstance(site.rows.target, Labels) for site in dataset.sites)
+        network = network.changed(model="logistic" if of_classes else "linear")
+    elif network.model is None:
         model, reason = _choose_model(network, dataset.sites)
         notes.append(f"The model is {model}: {dataset.columns.target} {reason}. --model overrides.")
         network = network.changed(model=model)

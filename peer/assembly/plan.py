@@ -31,9 +31,11 @@ class Plan:
     notes: tuple[str, ...] = ()
 
 
-def plan_network(network: Network, tables: Any = None, test: Any = None) -> Plan:
+def plan_network(
+    network: Network, tables: Any = None, test: Any = None, own_model: bool = False
+) -> Plan:
     """Reads every site's rows. `tables` and `test`, in memory, stand in for the files."""
-    dataset, network, notes = load_sites(network, tables, only=None)
+    dataset, network, notes = load_sites(network, tables, None, own_model)
     sites = {site.id: site for site in dataset.sites if site.id not in network.removed}
     _check_sharing(network, sites, tables is not None)
     if network.members and (strangers := sorted(sites.keys() - network.members.keys())):
@@ -69,7 +71,7 @@ def check_feed(network: Network) -> None:
         raise BaygoError('`feed` generates rows for data = "demo" only')
 
 
-def plan_agent(network: Network, agent: str, table: Any = None) -> Plan:
+def plan_agent(network: Network, agent: str, table: Any = None, own_model: bool = False) -> Plan:
     """Reads the rows of `agent` alone; the other sites' files need not be on this machine."""
     if agent not in network.members:
         known = (
@@ -85,7 +87,7 @@ def plan_agent(network: Network, agent: str, table: Any = None) -> Plan:
             network, list(network.members), {agent: _empty_site(agent, network)}, None, []
         )
     dataset, network, notes = load_sites(
-        network, None if table is None else {agent: table}, only=agent
+        network, None if table is None else {agent: table}, agent, own_model
     )
     site = next((each for each in dataset.sites if each.id == agent), None)
     sites = {agent: site or _empty_site(agent, network)}

@@ -66,6 +66,16 @@ class SavedPosterior:
         return replace(found, notes=self.notes + found.notes)
 
 
+def claim_folders(plan: Plan) -> None:
+    """Before a run: those of `out` and `history`, which only the same run may use again."""
+    out, history = plan.network.out, plan.network.history
+    resumes = out is not None and (out / _CLAIM).exists()
+    if history and not resumes and any(history.glob("*/[0-9]*.safetensors")):
+        raise BaygoError(f"{history} holds another run's history: give --history another folder")
+    if out:
+        claim_folder(plan, out)
+
+
 def claim_folder(plan: Plan, folder: Path) -> None:
     """Refuses a folder that holds the work of other data or another model."""
     settings = plan.network.model_dump(mode="json", exclude=_MAY_DIFFER, exclude_defaults=True)

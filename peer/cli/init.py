@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -45,4 +46,6 @@ def command(
         click.echo(json.dumps({"network": str(path), "members": members}))
     else:
         click.echo(f"Wrote {path} and credentials for {len(members)} members. Start each with")
-        click.echo(f"  baygo agent {path} --id {members[0]}")
+        has_data = network.data or network.members[members[0]].data
+        start = shlex.join(["baygo", "agent", str(path), "--id", members[0]])
+        click.echo(f"  {start}{'' if has_data else ' --data FILE'}")

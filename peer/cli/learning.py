@@ -32,7 +32,7 @@ def in_processes(network: Network) -> Callable[[Plan, Watcher], Outcome]:
 
 def learn(network: Network, engine: Callable[[Plan, Watcher], Outcome]) -> Outcome:
     from peer.assembly.plan import plan_network
-    from peer.assembly.results import claim_folder
+    from peer.assembly.results import claim_folders
     from peer.report.folder import save_run
     from peer.report.history import History
     from peer.report.live import live_view
@@ -44,8 +44,7 @@ def learn(network: Network, engine: Callable[[Plan, Watcher], Outcome]) -> Outco
         plan = plan_network(network)
     for note in plan.notes:
         progress.print(printable(note), soft_wrap=True)
-    if network.out:
-        claim_folder(plan, network.out)
+    claim_folders(plan)
     history = History()
     with live_view(list(plan.sites), plan.network.rounds, progress) as show:
 

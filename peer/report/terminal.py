@@ -91,7 +91,8 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
     best = outcome.best_informed
     if best and (posterior := best.posterior) and (estimates := posterior.estimates()):
         whose = "every agent" if outcome.complete and best.report.agreement else best.report.id
-        out.print(printable(f"The posterior of {whose}:"))
+        what = "estimate" if all(isnan(e.scale) for e in estimates.values()) else "posterior"
+        out.print(printable(f"The {what} of {whose}:"))
         if isinstance(posterior, DiscretePosterior):
             likeliest = sorted(posterior.probabilities.items(), key=lambda each: -each[1])[:10]
             out.print(
@@ -112,7 +113,9 @@ def _agents_table(outcome: Outcome) -> Table:
     # Sites with rows left out are always shown.
     shown = [each for at, each in enumerate(agents) if at < _MOST_AGENTS or each.report.left_out]
     estimates = [each.posterior.estimates() if each.posterior else {} for each in shown]
-    names = list(estimates[0]) if len(estimates[0]) <= 3 else []
+    # Agents may have different columns, or know of different levels.
+    every = list(dict.fromkeys(name for known in estimates for name in known))
+    names = every if len(every) <= 3 else []
     scores = [name for name in agents[0].test if name != "rows"]
     header = ["agent", "rows", "rounds", "sent", *names, *scores]
     rows = [

@@ -12,6 +12,7 @@ import pytest
 import statsmodels.api as sm
 
 from peer.data.sensors import TRUTH
+from peer.errors import BaygoError
 from tests.problems import design
 
 TABLE = ("table.csv", "--target", "y")
@@ -154,3 +155,32 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_only_the_same_run_writes_into_a_history_again(command, table):
+    same = "simulate", *TABLE, "--agents", 2, "--history", "kept", "--out", "result"
+    command(*same)
+    command(*same)
+    with pytest.raises(BaygoError, match="holds another run's history"):
+        command("simulate", *TABLE, "--agents", 3, "--history", "kept")
+    assert not os.path.exists("kept/a3")
+
+
+def test_the_agents_table_leaves_out_no_agents_own_columns(command, table):
+    table["high"] = table.y > table.y.median()
+    for name in ("x0", "x1"):
+        table[[name, "high"]].to_csv(f"sees_{name}.csv", index=False)
+    options = "--target", "high", "--algorithm", "social", "--stream", "table.csv"
+    printed = command("simulate", "sees_x0.csv", "sees_x1.csv", *options).stdout
+    assert printed.splitlines()[0].split()[-3:] == ["intercept", "x0", "x1"]
+
+
+def test_a_point_estimate_is_not_called_a_posterior(command, table):
+    options = "--agents", 2, "--algorithm", "diffusion", "--rounds", 10
+    assert "The estimate of a1:" in command("simulate", *TABLE, *options).stdout
+
+
+def test_init_says_whether_an_agent_must_be_given_its_file(command, table):
+    assert command("init", "with", *TABLE, "--agents", 2).stdout.endswith("--id a1\n")
+    printed = command("init", "without", "--target", "y", "--agents", "St Olaf,b").stdout
+    assert printed.endswith("--id 'St Olaf' --data FILE\n")
