@@ -46,8 +46,9 @@ def under(folder: str, named: Mapping[str, File]) -> dict[str, File]:
 
 def write_output(output: Output, folder: Path) -> list[str]:
     """Returns notes on the files of an earlier run that are no longer needed."""
-    # What was written, with each file's hash, so that a user's files are told from ours.
-    listing = folder / f".{Path(output.mark).stem}-files.json"
+    # What was written, with each file's hash, so that a user's files are told from ours. It is
+    # JSON without that suffix, since kubectl applies every such file of a folder, hidden or not.
+    listing = folder / f".{Path(output.mark).stem}-files"
     earlier = _read_listing(listing)
     _check_room(output, folder, earlier)
     notes = _delete_outdated(folder, {n: h for n, h in earlier.items() if n not in output.files})

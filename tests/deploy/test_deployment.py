@@ -181,7 +181,7 @@ def test_deploy_deletes_nothing_that_it_did_not_write(tmp_path, init, deploy):
     folder, outside = deploy("systemd", path), tmp_path / "outside"
     for each in (outside, folder / "a3/own.whl"):
         each.touch()
-    [listing] = folder.glob(".*.json")
+    [listing] = folder.glob(".*-files")
     strays = dict.fromkeys(["../outside", str(outside)], sha256().hexdigest())
     listing.write_text(json.dumps(json.loads(listing.read_text()) | strays))
     remove_member(path, "a3")

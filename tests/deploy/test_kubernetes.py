@@ -15,7 +15,9 @@ from peer.runtime.credentials import Credentials, Identity, Role
 
 
 def manifests(folder):
-    found = [m for path in folder.glob("*.yaml") for m in yaml.safe_load_all(path.read_text())]
+    """From the files that `kubectl apply --filename FOLDER` reads, hidden ones among them."""
+    paths = [path for path in folder.iterdir() if path.suffix in (".json", ".yaml", ".yml")]
+    found = [each for path in paths for each in yaml.safe_load_all(path.read_text())]
     return {(each["kind"], each["metadata"]["name"]): each for each in found}
 
 
