@@ -121,7 +121,8 @@ def _read(network: Network, columns: Columns, tables: Any, only: str | None) -> 
         datasets.append(_read_own(network, files, replace(columns, site=None)))
     if not datasets:
         if only is None or not columns.settled:
-            raise BaygoError("no data was given: name a table, or put `data` in the network file")
+            how = "name a table" if only is None else f"name the file of {only} with --data"
+            raise BaygoError(f"no data was given: {how}, or put `data` in the network file")
         return Dataset((), columns)
     sites = {site.id: site for dataset in datasets for site in dataset.sites}
     notes = tuple(note for dataset in datasets for note in dataset.notes)

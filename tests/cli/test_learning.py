@@ -11,6 +11,8 @@ import psutil
 import pytest
 import statsmodels.api as sm
 
+from peer.assembly.plan import plan_agent
+from peer.config.files import read_network
 from peer.data.sensors import TRUTH
 from peer.errors import BaygoError
 from tests.problems import design
@@ -184,3 +186,5 @@ def test_init_says_whether_an_agent_must_be_given_its_file(command, table):
     assert command("init", "with", *TABLE, "--agents", 2).stdout.endswith("--id a1\n")
     printed = command("init", "without", "--target", "y", "--agents", "St Olaf,b").stdout
     assert printed.endswith("--id 'St Olaf' --data FILE\n")
+    with pytest.raises(BaygoError, match="name the file of b with --data"):
+        plan_agent(read_network("without"), "b")
