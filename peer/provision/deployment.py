@@ -128,8 +128,8 @@ def prepare(network: Network) -> Deployment:
             network = network.changed(stream=None)
     if network.stream:
         notes += (
-            f"Every agent gets all of {network.stream}, as their own columns are not known here. "
-            "If those must stay apart, name an empty file, and replace it on each machine.",
+            f"{_table_name('stream', network.stream)} is left empty, as one site must not get "
+            "another's observations: fill it on each machine with that site's own.",
         )
     if network.follow and network.data:
         raise BaygoError("to follow files, give each member its own `data` in the network file")
@@ -202,7 +202,10 @@ def _table_name(key: str, path: Path) -> str:
 
 
 def _attachments(network: Network) -> tuple[dict[str, bytes], list[str]]:
-    attached = {_table_name(key, path): path.read_bytes() for key, path in _tables(network).items()}
+    attached = {
+        _table_name(key, path): b"" if key == "stream" else path.read_bytes()
+        for key, path in _tables(network).items()
+    }
     notes = []
     for model in sorted(each for each in _models(network) if ":" in each):
         module = model.partition(":")[0]

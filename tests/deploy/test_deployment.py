@@ -109,6 +109,16 @@ def test_a_side_table_travels_though_no_data_is_at_hand(tmp_path, deploy):
     assert (settings / "hypotheses.csv").read_text() == (tmp_path / "guesses.csv").read_text()
 
 
+def test_no_observations_travel_when_the_sites_own_columns_are_unknown(tmp_path):
+    (tmp_path / "live.csv").write_text("hum,warmth\n1,2\n")
+    (tmp_path / "n.toml").write_text(
+        'algorithm = "social"\ntarget = "y"\nstream = "live.csv"\nmembers.a.data = "/d/a.csv"'
+    )
+    deployment = prepare(read_network(tmp_path / "n.toml"))
+    assert deployment.attachments == {"stream.csv": b""}
+    assert "stream.csv is left empty" in " ".join(deployment.notes)
+
+
 def test_a_module_of_the_users_own_travels_with_the_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("def make(): ...\n")
