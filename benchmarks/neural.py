@@ -22,7 +22,7 @@ from peer.data.mnist import mnist_folder
 PARTS = ("paper", "dirichlet", "rounds")
 SPLITS = {"paper": "paper", "dirichlet": "dirichlet:0.3"}
 # For each split, the best rate and passes a round of the search in docs/neural-figures.md.
-BEST = {"paper": (0.002, 1.0), "dirichlet": (0.002, 1.0)}
+BEST = {"paper": (0.002, 1.5), "dirichlet": (0.002, 1.0)}
 # Rounds that are enough as a rule. A run that falls short is made again with twice as many.
 ROUNDS = {"paper": (3, 2), "dirichlet": (13, 6)}
 _MOST_ROUNDS = 64
