@@ -35,6 +35,12 @@ def test_the_bound_of_theorem_2_holds_but_vanishes(claim):
     assert not claim("Eq. 12 tells").holds
 
 
+def test_on_a_ring_the_kl_choice_is_reported_as_slower_than_equal_weights(claim):
+    ring = claim("On a ring")
+    assert numbers(ring.source) == [INFORMATION.mean(axis=0).min()]
+    assert 0 < numbers(ring.ours)[0] < INFORMATION.mean(axis=0).min() and not ring.holds
+
+
 def test_the_default_adds_evidence(claim):
     assert numbers(claim("Our default").ours) == pytest.approx(INFORMATION.sum(axis=0), rel=0.05)
 

@@ -58,6 +58,7 @@ def reproduce(bench: Bench) -> Findings:
         *_theorem_2([each.outcome for each in runs["BayGO"]], _slowest(rates["BayGO"])),
         _faster(rates, "FulCon", "section III-D"),
         _faster(rates, "random", NOT_IN_THE_PAPER),
+        _faster_on_a_ring(rates[_ON_A_RING], runs[_ON_A_RING][0].outcome),
         lemma_1([stays_connected(each.histories) for each in runs["BayGO"]], "complete"),
         lemma_1([stays_connected(each.histories) for each in runs[_ON_A_RING]], "ring"),
         _adds_evidence(-curves.pop(DEFAULT)[:, -1].mean(axis=0) * _BATCH / _ROWS),
@@ -155,6 +156,16 @@ def _faster(rates: Mapping[str, np.ndarray], rival: str, source: str) -> Claim:
         f"{ours.mean():.2f} against {theirs.mean():.2f}; "
         f"faster in {(ours > theirs).sum()} of {len(ours)} runs",
         ours.mean() > theirs.mean(),
+    )
+
+
+def _faster_on_a_ring(rates: np.ndarray, outcome: Outcome) -> Claim:
+    ours, theirs = rates.min(axis=1), (_centrality(outcome) @ _INFORMATION).min()
+    return Claim(
+        "On a ring, the slowest wrong hypothesis decays faster under BayGO than with equal weights",
+        f"section III-D; theorem 1 gives equal weights {theirs:.2f}",
+        f"{ours.mean():.2f}; faster in {(ours > theirs).sum()} of {len(ours)} runs",
+        ours.mean() > theirs,
     )
 
 
