@@ -244,7 +244,7 @@ class TemperedRule:
 
     def has_work(self, round: Round) -> bool:
         # The last round has to end, for its training to be served, even with nobody to hear.
-        last = self._has_trained and not self._pace.expects_news()
+        last = self._has_trained and self._has_learned and not self._pace.expects_news()
         return (last or self._has_rounds_left()) and self._pace.is_due()
 
     def standing(self) -> Standing:

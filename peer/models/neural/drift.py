@@ -3,6 +3,9 @@
 Training leans towards the site's own optimum and pooling pulls it back, round after round, and the
 two balance short of the network's optimum. The correction learns that pull and applies it before
 training, as gradient tracking does, but with nothing more sent.
+
+It is for a site that passes over its rows several times a round, and so learns them by heart.
+Elsewhere the drift is slight, and the correction's noise costs more than it gains.
 """
 
 from __future__ import annotations
@@ -20,11 +23,11 @@ class Drift:
         self._trained: np.ndarray | None = None
         self._rate = 0.0
 
-    def corrected(self, pooled: np.ndarray, rate: float) -> np.ndarray:
+    def corrected(self, pooled: np.ndarray, rate: float, passes: float) -> np.ndarray:
         """Where training at the step size `rate` starts, from weights that have been pooled."""
-        if self._trained is None:
+        if self._trained is None or passes <= 1:
             return pooled
-        pull = _GAIN * (pooled - self._trained)
+        pull = _GAIN * min(1.0, passes - 1) * (pooled - self._trained)
         if self._correction is not None:
             pull += _MEMORY * self._correction
         # Smaller steps drift less.

@@ -82,7 +82,8 @@ class Trainer:
     def learn(self, belief: Tempered, lesson: Lesson) -> Tempered:
         network, rows = self._network, lesson.rows
         rate = self._rate * self._caution * (1 - lesson.progress)
-        start = self._drift.corrected(belief.shift, rate)
+        passes = lesson.steps * self._recipe.batch / len(rows)
+        start = self._drift.corrected(belief.shift, rate, passes)
         network.weights.copy_(network.tensor(start)).add_(self._initial)
         # Left alone, Adam blows a site's faint gradient on a class that it lacks up to a full step,
         # and the sites without the class outvote the one that has it.

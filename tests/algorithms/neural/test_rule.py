@@ -187,3 +187,8 @@ def test_many_classes_with_few_rows_at_a_site_are_learned_nearly_as_if_pooled():
 
     pooled, apart = scores(agents=1), scores(agents=6, split="dirichlet:0.2", graph="complete")
     assert apart[0] > pooled[0] - 0.03 and apart[1] < 1.6 * pooled[1]
+
+
+def test_an_agent_that_has_learned_nothing_keeps_its_rounds_for_when_it_has():
+    outcome = simulation([300, 0, 0, 0], graph="line", rounds=30).run()
+    assert outcome.complete and all(agent.posterior for agent in outcome.agents.values())
