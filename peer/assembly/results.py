@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from peer.assembly.plan import Plan
 
 RESULT, REPORT, POSTERIORS, _CLAIM = "result.json", "report.html", "posteriors", "run.json"
+_HISTORY_OWNER = ".out"
 
 # What may differ when a run is resumed: it does not change what is being learned.
 _MAY_DIFFER = {
@@ -66,14 +68,23 @@ class SavedPosterior:
         return replace(found, notes=self.notes + found.notes)
 
 
-def claim_folders(plan: Plan) -> None:
-    """Before a run: those of `out` and `history`, which only the same run may use again."""
+def claim_folders(plan: Plan, resumes: bool = False) -> None:
+    """Before a run. Only one that `resumes` from the checkpoints in `out` adds to a history."""
     out, history = plan.network.out, plan.network.history
-    resumes = out is not None and (out / _CLAIM).exists()
-    if history and not resumes and any(history.glob("*/[0-9]*.safetensors")):
-        raise BaygoError(f"{history} holds another run's history: give --history another folder")
+    owner = os.fsencode(out.resolve()) if out and resumes else b""
+    goes_on = bool(out and owner and (out / "state").exists())
+    if history and any(history.glob("*/[0-9]*.safetensors")):
+        mark = history / _HISTORY_OWNER
+        if not (goes_on and mark.exists() and mark.read_bytes() == owner):
+            raise BaygoError(f"{history} holds another run's history: give --history a new folder")
     if out:
         claim_folder(plan, out)
+    if history:
+        try:
+            history.mkdir(parents=True, exist_ok=True)
+            write_atomically(history / _HISTORY_OWNER, owner, 0o644)
+        except OSError as error:
+            raise BaygoError(f"cannot keep a history in {history}: {error.strerror}") from None
 
 
 def claim_folder(plan: Plan, folder: Path) -> None:

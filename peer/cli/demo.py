@@ -15,7 +15,7 @@ def command(as_json: bool, **options: Any) -> None:
     The data is generated, so the truth is known. It works offline.
     """
     network = network_from(["demo"], {**options, "model": "linear"})
-    outcome = learn(network, in_processes(network))
+    outcome = learn(network, in_processes(network), resumes=True)
     if not as_json:
         from peer.assembly.alone import estimates_alone
         from peer.data.sensors import TRUTH

@@ -30,7 +30,9 @@ def in_processes(network: Network) -> Callable[[Plan, Watcher], Outcome]:
     return lambda plan, watcher: launch(plan, watcher, STARTED)
 
 
-def learn(network: Network, engine: Callable[[Plan, Watcher], Outcome]) -> Outcome:
+def learn(
+    network: Network, engine: Callable[[Plan, Watcher], Outcome], resumes: bool = False
+) -> Outcome:
     from peer.assembly.plan import plan_network
     from peer.assembly.results import claim_folders
     from peer.report.folder import save_run
@@ -44,7 +46,7 @@ def learn(network: Network, engine: Callable[[Plan, Watcher], Outcome]) -> Outco
         plan = plan_network(network)
     for note in plan.notes:
         progress.print(printable(note), soft_wrap=True)
-    claim_folders(plan)
+    claim_folders(plan, resumes)
     history = History()
     with live_view(list(plan.sites), plan.network.rounds, progress) as show:
 

@@ -17,4 +17,4 @@ def command(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     `mnist`, or a network file.
     """
     network = network_from(data, options)
-    conclude(learn(network, in_processes(network)), network, as_json)
+    conclude(learn(network, in_processes(network), resumes=True), network, as_json)

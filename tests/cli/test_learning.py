@@ -160,11 +160,14 @@ def is_alive(process):
 
 
 def test_only_the_same_run_writes_into_a_history_again(command, table):
-    same = "simulate", *TABLE, "--agents", 2, "--history", "kept", "--out", "result"
-    command(*same)
-    command(*same)
-    with pytest.raises(BaygoError, match="holds another run's history"):
-        command("simulate", *TABLE, "--agents", 3, "--history", "kept")
+    same = *TABLE, "--agents", 2, "--history", "kept", "--out", "result"
+    command("run", *same)
+    command("run", *same)
+    other = *TABLE, "--agents", 3, "--out", "other"
+    command("run", *other)
+    for again in ("simulate", *same), ("run", *other, "--history", "kept"):
+        with pytest.raises(BaygoError, match="holds another run's history"):
+            command(*again)
     assert not os.path.exists("kept/a3")
 
 
