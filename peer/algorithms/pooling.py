@@ -24,6 +24,7 @@ _CAVEAT = (
     "the paper's update counts the same rows again each round, so do not trust its intervals; "
     "the default algorithm does not",
 )
+_OVERFLOWED = "a neighbour's posterior made the update overflow, and was left out of that round"
 
 
 class UpdatingModel(Protocol[B]):
@@ -88,6 +89,7 @@ class UniformPooling(Generic[B]):
         self._reach = Reach(roster)
         self._pooled = self._updated = model.prior()
         self._round = 0
+        self._notes: tuple[str, ...] = _CAVEAT
 
     def instruct(self, instruction: Instruction) -> None:
         if not isinstance(instruction, Roster):
@@ -98,7 +100,7 @@ class UniformPooling(Generic[B]):
         updated = self._model.update(self._pooled, round.number)
         if self._pooled is not self._updated and not _is_sound(updated):
             # What was heard passed the checks and still overflows, so the round goes without it.
-            self._pooled = self._updated
+            self._pooled, self._notes = self._updated, (*_CAVEAT, _OVERFLOWED)
             updated = self._model.update(self._pooled, round.number)
         self._updated, self._round = updated, round.number
         return self._model.rows
@@ -122,7 +124,9 @@ class UniformPooling(Generic[B]):
 
     def standing(self) -> Standing:
         estimates = self.posterior().estimates()
-        return Standing(self._model.rows, self._reach.missing, estimates=estimates, notes=_CAVEAT)
+        return Standing(
+            self._model.rows, self._reach.missing, estimates=estimates, notes=self._notes
+        )
 
     def posterior(self) -> Posterior:
         return self._model.posterior(self._pooled)
