@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -16,12 +16,21 @@ class Adam:
         self._first = [torch.zeros_like(each) for each in self._tensors]
         self._second = [torch.zeros_like(each) for each in self._tensors]
         self._count = torch.zeros((), device=self._tensors[0].device)
+        self._level = self._levelled_at = 0.0
 
-    def expect(self, squares: Iterable[torch.Tensor]) -> None:
-        """Raises the running mean of each squared gradient to at least the one given."""
-        unbiased = 1 - self._betas[1] ** float(self._count)
+    def expect(self, squares: Sequence[torch.Tensor]) -> None:
+        """Raises the running mean of each squared gradient to at least the one given.
+
+        A sudden rise in all of them, as when new rows arrive, counts only for the steps that it
+        has lasted, or it would slow a hundred more.
+        """
+        beta, count = self._betas[1], float(self._count)
+        level = sum(float(square.mean()) for square in squares)
+        self._level += (1 - beta ** (count - self._levelled_at)) * (level - self._level)
+        self._levelled_at = count
+        share = min(1 - beta**count, self._level / max(level, 1e-30))
         for second, square in zip(self._second, squares, strict=True):
-            second.clamp_(min=square.view(second.shape).mul_(unbiased))
+            second.clamp_(min=square.view(second.shape).mul_(share))
 
     def step(self, gradients: list[torch.Tensor], rate: float, epsilon: float = 1e-8) -> None:
         self._count += 1

@@ -87,7 +87,7 @@ class Trainer:
         network.weights.copy_(network.tensor(start)).add_(self._initial)
         # Left alone, Adam blows a site's faint gradient on a class that it lacks up to a full step,
         # and the sites without the class outvote the one that has it.
-        self._adam.expect(self._network_squares(belief))
+        self._adam.expect(list(self._network_squares(belief)))
         network.set_statistics(belief.statistics)
         checked = not self.encoding.classes and lesson.progress < _CHECKED_UNTIL
         check = np.arange(4, len(rows) if checked else 0, max(5, len(rows) // _MOST_CHECK_ROWS))

@@ -112,7 +112,9 @@ def test_new_rows_are_learned_after_the_end():
     run = Simulation(replace(run.plan, sites=sites))
     assert worst(run.run()) < 0.55
     run.instruct("s1", late)
-    assert_learned(run.run())
+    assert_learned(outcome := run.run())
+    # The surprise of the new rows must not hold Adam's steps down for the rest of the run.
+    assert outcome.agents["s0"].test["nll"] < 0.2
 
 
 def test_a_withdrawal_leaves_no_trace_in_the_weights():
