@@ -22,9 +22,9 @@ from peer.data.mnist import mnist_folder
 PARTS = ("paper", "dirichlet", "rounds")
 SPLITS = {"paper": "paper", "dirichlet": "dirichlet:0.3"}
 # For each split, the best rate and passes a round of the search in docs/neural-figures.md.
-BEST = {"paper": (0.002, 1.5), "dirichlet": (0.002, 1.0)}
+BEST = {"paper": (0.002, 1.0), "dirichlet": (0.002, 1.0)}
 # Rounds that are enough as a rule. A run that falls short is made again with twice as many.
-ROUNDS = {"paper": (3, 2), "dirichlet": (13, 6)}
+ROUNDS = {"paper": (3, 2), "dirichlet": (20, 14)}
 _MOST_ROUNDS = 64
 _IDLE_ROUNDS = 20, 170
 
@@ -77,6 +77,8 @@ def compare(part, seeds, rate, passes, names):
         "Flower, with torch.optim": lambda work: race(
             Competitor("Flower", rate, passes, bare=False), work, theirs
         ),
+        # Slower, but one round is then enough, so it sends the least.
+        "Flower, three passes a round": lambda work: race(Competitor("Flower", rate, 3), work, 1),
         "p2pfl": lambda work: race(Competitor("p2pfl", rate, passes), work, theirs),
     }
     # p2pfl runs the same FedAvg as Flower, more slowly, so one split is enough to place it.
@@ -130,13 +132,16 @@ def flower_round_seconds(work):
         return (held[last].stat().st_mtime - held[first].stat().st_mtime) / (last - first)
 
 
-def compare_rounds():
-    print("\nA round with training off")
+def compare_rounds(seeds):
+    print(f"\nA round with training off: median (range) of {seeds} seeds")
     print_header("Weights", "BayGO, ms", "Flower, ms")
     for hidden in (1, 1024):
-        work = Work("iid", 0, hidden)
-        ours, theirs = baygo_round_seconds(work), flower_round_seconds(work)
-        print_row(f"{795 * hidden + 10:,}", f"{1e3 * ours:.1f}", f"{1e3 * theirs:.1f}")
+        works = [Work("iid", seed, hidden) for seed in range(seeds)]
+        cells = [
+            spread([1e3 * seconds(work) for work in works])
+            for seconds in (baygo_round_seconds, flower_round_seconds)
+        ]
+        print_row(f"{795 * hidden + 10:,}", *cells)
 
 
 def main():
@@ -157,7 +162,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for part in asked.parts:
         if part == "rounds":
-            compare_rounds()
+            compare_rounds(asked.seeds)
         else:
             compare(part, asked.seeds, asked.rate, asked.passes, asked.systems)
 
