@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -25,6 +26,8 @@ def baygo(tmp_path):
 def start(tmp_path):
     """Starts commands in the background, each in a process group of its own."""
     started = []
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def popen(*arguments):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
