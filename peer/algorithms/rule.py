@@ -78,6 +78,7 @@ class Standing:
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
     quality: Mapping[str, float] = field(default_factory=dict)  # few, fixed names
     notes: tuple[str, ...] = ()  # sentences for the user
+    problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
 
 
 class Rule(Protocol):

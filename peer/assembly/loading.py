@@ -29,6 +29,9 @@ def columns_of(network: Network) -> Columns:
         categorical=network.categorical,
         site=network.site,
         decimal=network.decimal,
+        missing=network.missing,
+        encoding=network.encoding,
+        names=network.names,
         settled=network.settled,
         yes_no=network.yes_no,
     )

@@ -101,6 +101,7 @@ class Participant:
             coefficients=coefficients_of(standing.estimates),
             quality=dict(standing.quality),
             notes=standing.notes + ((problem,) if problem else ()),
+            problems=standing.problems,
             neighbours={
                 name: self._about(name, each) for name, each in node.links.neighbours.items()
             },

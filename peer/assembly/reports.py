@@ -43,6 +43,8 @@ class AgentReport:
     notes: tuple[str, ...]
     neighbours: dict[str, NeighbourReport] = field(default_factory=dict)
     metrics: str | None = None  # where they are served
+    problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
+    stalled: bool = False  # its stream cannot be read further, as `problems` explains
 
     @property
     def bytes(self) -> int:
@@ -56,7 +58,7 @@ class AgentReport:
     def from_json(cls, text: str) -> AgentReport:
         keys = json.loads(text)
         neighbours = {name: NeighbourReport(**each) for name, each in keys["neighbours"].items()}
-        lists = {key: tuple(keys[key]) for key in ("missing", "notes")}
+        lists = {key: tuple(keys[key]) for key in ("missing", "notes", "problems")}
         return cls(**{**keys, **lists, "neighbours": neighbours})
 
 

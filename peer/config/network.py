@@ -53,6 +53,13 @@ class DataSettings(Section):
     decimal: Literal[".", ","] | None = Field(
         None, description="The decimal mark, for a table that does not show it."
     )
+    missing: Names | None = Field(
+        None, description="What stands for a missing value, as A,B, in place of the usual marks."
+    )
+    encoding: str | None = Field(
+        None, description="The encoding of a text table, such as windows-1252. Default: UTF-8."
+    )
+    names: Names | None = Field(None, description="Column names for a table without a header.")
     site: str | None = Field(None, description="The column that says which site holds a row.")
     agents: Annotated[int | tuple[AgentId, ...], BeforeValidator(_count_or_names)] | None = Field(
         None, description="How many agents share the rows, or their ids as A,B."

@@ -21,6 +21,12 @@ class Columns:
     extra: tuple[str, ...] = ()
     # "." or ",": decides 1,234 and 1.234 in a file that does not show which it uses.
     decimal: str | None = None
+    # What stands for a missing value, in place of the usual marks. An empty cell always does.
+    missing: tuple[str, ...] | None = None
+    # Of a text file without a byte-order mark. None means UTF-8.
+    encoding: str | None = None
+    # The header, for a file that has none.
+    names: tuple[str, ...] | None = None
     # The kinds are fixed: a column outside `categorical` is numeric, and a word there is an error.
     settled: bool = False
     # Categorical columns in which Y, N, T, F, 1 and 0 mean yes and no. A few rows cannot show it.
