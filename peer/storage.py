@@ -12,7 +12,7 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 
-FORMAT = 1
+FORMAT = 2
 
 
 class NewerFormat(InvalidParcel):
@@ -63,6 +63,11 @@ def write_parcel(path: Path, parcel: Parcel, durable: bool = True) -> None:
 
 def read_parcel(path: Path) -> Parcel:
     """Raises OSError or InvalidParcel."""
+    return read_versioned(path)[1]
+
+
+def read_versioned(path: Path) -> tuple[int, Parcel]:
+    """The format that the file was written in, and its contents as they were written."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -73,9 +78,9 @@ def read_parcel(path: Path) -> Parcel:
         raise InvalidParcel(f"it is damaged ({error})") from None
     if metadata.pop("crc32", None) != _checksum(metadata, arrays):
         raise InvalidParcel("it is damaged, or was not written by BayGO")
-    if (found := metadata.get("format")) != str(FORMAT):
-        raise NewerFormat(f"it has format {found}, and this release reads {FORMAT}")
-    return Parcel(json.loads(metadata["facts"]), arrays)
+    if (found := metadata.get("format")) not in map(str, range(1, FORMAT + 1)):
+        raise NewerFormat(f"it has format {found}, and this release reads 1 to {FORMAT}")
+    return int(metadata["format"]), Parcel(json.loads(metadata["facts"]), arrays)
 
 
 def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:

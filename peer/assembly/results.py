@@ -96,6 +96,8 @@ def claim_folder(plan: Plan, folder: Path) -> None:
     try:
         if path.exists():
             held = dict(json.loads(path.read_bytes()))
+            if held.get("format") in range(1, FORMAT):
+                held["format"] = FORMAT
             if differing := sorted(
                 k for k in held.keys() | claim.keys() if held.get(k) != claim.get(k)
             ):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.errors import BaygoError
-from peer.storage import NewerFormat, read_parcel, write_parcel
+from peer.runtime.migration import upgraded
+from peer.storage import NewerFormat, read_versioned, write_parcel
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Checkpoints:
         """From the newest checkpoint that is whole. Returns whether there was one."""
         for _, path in sorted(self._stored().items(), reverse=True):
             try:
-                checkpoint = read_parcel(path)
+                checkpoint = upgraded(*read_versioned(path))
                 self._check_owner(checkpoint.fact("owner", dict))
                 into(checkpoint)
             except NewerFormat as error:

@@ -100,10 +100,10 @@ def test_the_newest_is_found_by_its_number_whatever_the_clock_said(tmp_path):
 
 
 def test_a_later_releases_checkpoint_is_refused_and_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "FORMAT", 2)
+    monkeypatch.setattr(storage, "FORMAT", 3)
     paths = saved(tmp_path, 1)
     monkeypatch.undo()
-    with pytest.raises(BaygoError, match="it has format 2, and this release reads 1"):
+    with pytest.raises(BaygoError, match="it has format 3, and this release reads 1 to 2"):
         restored(tmp_path)
     assert paths[0].exists()
 
