@@ -194,3 +194,9 @@ def test_reading_a_table_imports_no_heavy_library_but_duckdb(table):
     )
     output = subprocess.check_output([sys.executable, "-c", code, table(CLEAN)], text=True)
     assert output.strip() == "['duckdb']"
+
+
+def test_reading_needs_neither_a_disk_nor_a_call_that_some_pythons_lack(plain, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    monkeypatch.setattr("tempfile.tempdir", "/no/such/folder")
+    assert plain(load([CLEAN.encode()], ASKED).sites[0].rows) == VALUES

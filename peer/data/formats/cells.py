@@ -130,6 +130,10 @@ class Table(ABC):
     usual_features: tuple[str, ...] | None = None
     categorical: tuple[str, ...] = ()
     test: Table | None = None
+    # The format has a null of its own, so that a text such as NA is only a text.
+    has_nulls: bool = False
+    # What the user should know of how it was read.
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.header) > MAX_COLUMNS:

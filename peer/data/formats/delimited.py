@@ -5,8 +5,6 @@ from __future__ import annotations
 import io
 import os
 import re
-import sys
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
@@ -43,11 +41,7 @@ class TextTable(Table):
     def read(self, as_text: Mapping[int, bool]) -> Sheet:
         builders = {column: CellsBuilder(text, self.mark) for column, text in as_text.items()}
         blank, last_line = bytearray(), b""
-        with (
-            reading(self.name),
-            engine.connect(self.name) as database,
-            _scratch_file() as scratch,
-        ):
+        with reading(self.name), engine.connect(self.name) as database:
             # There is nothing to rearrange, and on wide tables trying costs more than the reading.
             database.execute("PRAGMA disable_optimizer")
             for block in self._lines():
@@ -55,13 +49,10 @@ class TextTable(Table):
                     continue
                 if not block.isascii():
                     block.decode()  # For a clearer complaint than DuckDB's.
-                scratch.seek(0)
-                scratch.truncate()
-                scratch.write(block)
-                scratch.seek(0)
                 live = {column: each for column, each in builders.items() if not each.overflowed}
                 try:
-                    found = database.execute(self._query(live, scratch)).fetchnumpy()
+                    with engine.piped(block) as pipe:
+                        found = database.execute(self._query(live, pipe)).fetchnumpy()
                 except Exception:
                     self._refuse_ragged(block, len(blank))
                     raise
@@ -231,10 +222,3 @@ def _end_of_rows(data: bytes, separator: str) -> int:
 
 def _opening(data: bytes) -> str:
     return quoted(data[:200].decode(errors="replace").strip().partition("\n")[0])
-
-
-def _scratch_file() -> IO[bytes]:
-    """In memory where the system allows, so that an agent can start on a full disk."""
-    if sys.platform == "linux":
-        return open(os.memfd_create("rows"), "w+b")
-    return tempfile.TemporaryFile()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
@@ -42,3 +44,24 @@ def connect(name: str) -> Iterator[DuckDBPyConnection]:
 def descriptor(file: IO[bytes]) -> str:
     """An SQL literal for an open file. Its real path might be taken for a pattern or a URL."""
     return f"'/dev/fd/{file.fileno()}'"
+
+
+@contextmanager
+def piped(data: bytes) -> Iterator[IO[bytes]]:
+    """The reading end of a pipe that holds `data`. Unlike a temporary file, it needs no disk."""
+    outlet, inlet = os.pipe()
+
+    def write() -> None:
+        with open(inlet, "wb") as pipe:
+            pipe.write(data)
+
+    with open(outlet, "rb") as pipe:
+        try:
+            threading.Thread(target=write, daemon=True).start()
+        except RuntimeError:  # There is no room for the thread's stack.
+            os.close(inlet)
+            raise MemoryError from None
+        try:
+            yield pipe
+        finally:
+            pipe.read()  # A reader that stops at an error must not cause a SIGPIPE.

@@ -17,6 +17,7 @@ from peer.errors import BaygoError
 class MemoryTable(Table):
     columns: Sequence[Any]
     decimal: str | None = None
+    has_nulls: bool = True
 
     def read(self, as_text: Mapping[int, bool]) -> Sheet:
         arrays = {position: self.array(position) for position in as_text}

@@ -24,6 +24,7 @@ class ParquetTable(Table):
     numeric: tuple[bool, ...]
     count: int
     decimal: str | None
+    has_nulls: bool = True
 
     def read(self, as_text: Mapping[int, bool]) -> Sheet:
         check_size(self.count * len(as_text), self.name)
