@@ -159,10 +159,12 @@ class EvidenceRule:
         return Standing(
             rows=own.rows if own else 0,
             missing=self._ledger.missing,
+            versions=self._ledger.versions,
             pending=self._stale or (self._outdated and self._may_speak()),
             agreement=f"{self._ledger.whole:016x}",
             left_out={"min_rows": held} if held else {},
             estimates=fit.posterior.estimates() if fit else {},
+            classes=getattr(fit.posterior, "classes", ()) if fit else (),
             quality=fit.quality if fit else {},
             notes=notes,
         )

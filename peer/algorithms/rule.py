@@ -9,7 +9,7 @@ All methods run on the agent's one compute thread, except `Publication.payload`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -76,9 +76,11 @@ class Standing:
     agreement: str = ""  # if not empty, equal on agents that hold the same posterior
     left_out: Mapping[str, int] = field(default_factory=dict)  # rows, by reason
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
+    classes: tuple[str, ...] = ()  # that the estimates compare, the reference first
     quality: Mapping[str, float] = field(default_factory=dict)  # few, fixed names
     notes: tuple[str, ...] = ()  # sentences for the user
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
+    versions: Iterable[int] = ()  # of the records held, in the order of the members
 
 
 class Rule(Protocol):

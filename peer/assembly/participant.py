@@ -11,7 +11,7 @@ from peer.algorithms.rule import Roster
 from peer.assembly.catalogue import family_of
 from peer.assembly.history import HistoryWriter
 from peer.assembly.plan import Plan
-from peer.assembly.reports import AgentReport, NeighbourReport, coefficients_of
+from peer.assembly.reports import AgentReport, NeighbourReport, coefficients_of, contrast_of
 from peer.beliefs.parcel import Parcel
 from peer.data.rows import Column, Labels
 from peer.protocol.neighbour import Neighbour
@@ -102,6 +102,7 @@ class Participant:
             quality=dict(standing.quality),
             notes=standing.notes + ((problem,) if problem else ()),
             problems=standing.problems,
+            contrast=contrast_of(standing.classes),
             neighbours={
                 name: self._about(name, each) for name, each in node.links.neighbours.items()
             },

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import isfinite
@@ -45,6 +45,10 @@ class AgentReport:
     metrics: str | None = None  # where they are served
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
     stalled: bool = False  # its stream cannot be read further, as `problems` explains
+    contrast: dict[str, Any] | None = None  # the classes that the coefficients compare
+    # Only in the answer to `Status`, since they grow with the network.
+    members: tuple[str, ...] = ()  # in its own network file, sorted
+    versions: tuple[int, ...] = ()  # of the members' records that it holds: its version vector
 
     @property
     def bytes(self) -> int:
@@ -58,7 +62,7 @@ class AgentReport:
     def from_json(cls, text: str) -> AgentReport:
         keys = json.loads(text)
         neighbours = {name: NeighbourReport(**each) for name, each in keys["neighbours"].items()}
-        lists = {key: tuple(keys[key]) for key in ("missing", "notes", "problems")}
+        lists = {key: tuple(each) for key, each in keys.items() if isinstance(each, list)}
         return cls(**{**keys, **lists, "neighbours": neighbours})
 
 
@@ -75,6 +79,11 @@ def coefficients_of(estimates: Mapping[str, Estimate]) -> dict[str, dict[str, fl
     return {name: {"mean": each.mean, "sd": each.sd} for name, each in estimates.items()}
 
 
+def contrast_of(classes: Sequence[str]) -> dict[str, Any] | None:
+    """Whose log-odds a logistic model's coefficients give. The first class is the reference."""
+    return {"modelled": list(classes[1:]), "reference": classes[0]} if len(classes) > 1 else None
+
+
 class Ending(StrEnum):
     CONVERGED = "converged"
     ROUNDS = "rounds"
@@ -87,7 +96,7 @@ def is_complete(members: Collection[str], reports: Mapping[str, AgentReport]) ->
     """Whether every member's evidence has reached every agent, and no refresh is pending."""
     return (
         len(reports) == len(members)
-        and not any(report.missing or report.pending for report in reports.values())
+        and not any(each.missing or each.pending or each.problems for each in reports.values())
         and len({report.agreement for report in reports.values()}) == 1
     )
 

@@ -30,9 +30,9 @@ from peer.protocol.settings import NodeSettings
 from peer.runtime.checkpoints import Checkpoints
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.intake import Intake
-from peer.runtime.metrics import Metrics, Snapshot
+from peer.runtime.metrics import Metrics, Readings
+from peer.runtime.peer_connections import SERVICE, PeerConnections
 from peer.runtime.site_service import SiteService
-from peer.runtime.switchboard import SERVICE, Switchboard
 from peer.runtime.transport import open_server
 from peer.wire.baygo_pb2_grpc import add_SiteServicer_to_server
 
@@ -65,7 +65,7 @@ class Agent:
             plan, rosters(plan.network)[id], timing or NodeSettings(), factory
         )
         self.changed = asyncio.Event()  # set whenever the report may have changed
-        self._metrics = Metrics(id, self._snapshot)
+        self._metrics = Metrics(id, self._readings)
         self._metrics_url: str | None = None
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self._exits = AsyncExitStack()
@@ -84,7 +84,7 @@ class Agent:
 
     async def serve_forever(self) -> None:
         """Raises whatever stops the agent from going on."""
-        failures = [self._failed, self._switchboard.unwelcome]
+        failures = [self._failed, self._connections.rejected]
         done, _ = await asyncio.wait(failures, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
@@ -92,13 +92,18 @@ class Agent:
         self.participant.left_out = self.intake.left_out
         report = self.participant.report()
         for name, neighbour in report.neighbours.items():
-            neighbour.bytes = self._switchboard.traffic[name].sent.total()
-            neighbour.problem = self._switchboard.problems.get(name, neighbour.problem)
+            neighbour.bytes = self._connections.traffic[name].sent.total()
+            neighbour.problem = self._connections.problems.get(name, neighbour.problem)
         reminder = self._credentials.reminder(self.id) if self._credentials else None
         problems = self._checkpoints.problem, self.intake.problem, reminder
         report.notes += tuple(filter(None, problems))
         report.metrics = self._metrics_url
         return report
+
+    def status(self) -> AgentReport:
+        """The report with what grows with the network: its members and their version vector."""
+        members, versions = sorted(self.network.members), self.participant.learner.standing.versions
+        return replace(self.report(), members=tuple(members), versions=tuple(map(int, versions)))
 
     async def posterior(self) -> Posterior | None:
         """What the agent would answer with now; None while it knows of no rows."""
@@ -125,14 +130,14 @@ class Agent:
         if (roster := rosters(self.network)[self.id]) != before:
             self._handle(events.NeighboursChanged(roster.neighbours))
             self._handle(events.Instructed(roster))
-        self._switchboard.connect(self.network)
+        self._connections.connect(self.network)
 
     async def _start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._failed: asyncio.Future[None] = self._loop.create_future()
         exits, member = self._exits, self.network.members[self.id]
         specification, learner = self.participant.specification(), self.participant.learner
-        self._switchboard = Switchboard(
+        self._connections = PeerConnections(
             self.id, specification, self._credentials, self._handle, learner.rejections
         )
         self.intake = Intake(
@@ -145,7 +150,7 @@ class Agent:
         self._checkpoints = Checkpoints(self._state, self.id, specification)
         exits.callback(self._checkpoints.close)
         # An agent that has run before is no newcomer to be turned away.
-        self._switchboard.established = self._checkpoints.restore(self.participant.restore)
+        self._connections.established = self._checkpoints.restore(self.participant.restore)
         self._metrics_url, stop_metrics = self._metrics.serve(member.metrics)
         exits.push_async_callback(asyncio.to_thread, stop_metrics)
         # Two threads, so that neighbours are served and heartbeats go out during a long step.
@@ -155,7 +160,7 @@ class Agent:
         self.intake.replay()
         exits.push_async_callback(self._stop)
         self._handle(events.Started())
-        self._switchboard.connect(self.network)
+        self._connections.connect(self.network)
         if server:
             await server.start()
         if self.network.keeps_evidence and (self.network.follow or self.network.data == ("demo",)):
@@ -164,9 +169,9 @@ class Agent:
     async def _open_server(self, address: str) -> Any:
         server = open_server(address, self._credentials)
         self._exits.push_async_callback(server.stop, None)
-        server.add_generic_rpc_handlers([self._switchboard.handler()])
+        server.add_generic_rpc_handlers([self._connections.handler()])
         secure = self._credentials is not None
-        service = SiteService(self.id, secure, self.intake, self.report, self.posterior)
+        service = SiteService(self.id, secure, self.intake, self.status, self.posterior)
         add_SiteServicer_to_server(service, server)
         checks, names = health.aio.HealthServicer(), [SERVICE, "baygo.v1.Site"]
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -187,10 +192,10 @@ class Agent:
         self._running = False
         if self._timer:
             self._timer[1].cancel()
-        await self._switchboard.close()
+        await self._connections.close()
         self._server.shutdown(wait=False, cancel_futures=True)
         # A newcomer that was turned away saves nothing, so that it can start again set up right.
-        if self._switchboard.unwelcome.done():
+        if self._connections.rejected.done():
             await self._loop.run_in_executor(self._computer, self._checkpoints.discard)
         elif not self._failed.done():
             await self._loop.run_in_executor(
@@ -222,7 +227,7 @@ class Agent:
     def _perform(self, effect: effects.Effect) -> None:
         match effect:
             case effects.Send(neighbour, message):
-                self._switchboard.send(neighbour, message)
+                self._connections.send(neighbour, message)
             case effects.Compute(job):
                 step = "learn" if isinstance(job, Step) else "select"
                 work = partial(self.participant.learner.run, job)
@@ -233,7 +238,7 @@ class Agent:
                 self._offload(self._computer, "save", partial(self._save, rounds), events.Saved)
             case effects.Disconnect(neighbour):
                 log.info("%s has heard nothing from %s, and counts it as down", self.id, neighbour)
-                self._switchboard.hang_up(neighbour)
+                self._connections.hang_up(neighbour)
 
     def _offload(
         self,
@@ -270,15 +275,15 @@ class Agent:
             self._checkpoints.save(self.participant.state(rounds))
         return self._checkpoints.problem is not None
 
-    def _snapshot(self) -> Snapshot:
+    def _readings(self) -> Readings:
         """Called on the metrics thread; the state belongs to the event loop."""
 
-        async def take() -> Snapshot:
-            return Snapshot(
+        async def take() -> Readings:
+            return Readings(
                 self.report(),
-                self._switchboard.traffic,
+                self._connections.traffic,
                 len(self.network.members),
-                self._switchboard.refusals,
+                self._connections.refusals,
                 self._checkpoints.failures,
                 self._credentials.expires.timestamp() if self._credentials else None,
                 len(asyncio.all_tasks()),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import grpc
@@ -18,7 +18,7 @@ from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.posterior import Classes, Numbers
 from peer.runtime.credentials import Credentials, Identity, Role
-from peer.runtime.transport import explain, open_channel
+from peer.runtime.transport import Unresolved, explain, open_channel
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
 from peer.wire.parcels import encode_parcel
@@ -87,6 +87,8 @@ class Client:
         try:
             async with open_channel(address, self._agent, credentials, _LONG_REPLIES) as channel:
                 return await getattr(SiteStub(channel), method)(request, timeout=seconds)
+        except Unresolved as error:
+            raise BaygoError(f"{self._agent} at {address}: {error}") from None
         except grpc.aio.AioRpcError as error:
             late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
             problem = "it does not answer" if late else explain(error, credentials)
@@ -102,9 +104,11 @@ class Client:
         return Credentials.load(folder, next(held, operator))
 
 
-async def statuses(network: Network) -> dict[str, AgentReport | str]:
-    """Each member's report, or why there is none."""
-    at_once = asyncio.Semaphore(64)
+async def statuses(
+    network: Network, agents: Collection[str] = (), most_at_once: int = 64
+) -> dict[str, AgentReport | str]:
+    """The report of each of `agents`, by default every member, or why there is none."""
+    agents, at_once = agents or network.members, asyncio.Semaphore(most_at_once)
 
     async def ask(agent: str) -> AgentReport | str:
         async with at_once:
@@ -113,7 +117,7 @@ async def statuses(network: Network) -> dict[str, AgentReport | str]:
             except BaygoError as error:
                 return str(error)
 
-    return dict(zip(network.members, await asyncio.gather(*map(ask, network.members)), strict=True))
+    return dict(zip(agents, await asyncio.gather(*map(ask, agents)), strict=True))
 
 
 def _tables(rows: Rows) -> Iterator[messages.Table]:

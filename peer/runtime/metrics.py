@@ -28,7 +28,7 @@ Samples = Iterable[tuple[tuple[str, ...], float | None]]
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Readings:
     report: AgentReport
     traffic: Mapping[str, Traffic]
     members: int
@@ -39,9 +39,9 @@ class Snapshot:
 
 
 class Metrics:
-    def __init__(self, agent: str, snapshot: Callable[[], Snapshot]) -> None:
+    def __init__(self, agent: str, readings: Callable[[], Readings]) -> None:
         self._agent = agent
-        self._snapshot = snapshot
+        self._readings = readings
         self._started = time.time()
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -75,7 +75,7 @@ class Metrics:
         return f"http://{address or f'{host}:{server.server_port}'}/metrics", stop
 
     def collect(self) -> Iterator[Metric]:
-        now = self._snapshot()
+        now = self._readings()
         started = "start_timestamp_seconds", "When this agent started.", self._started
         for name, meaning, value in (started, *_of_agent(now)):
             yield self._family(name, meaning, (), [((), value)])
@@ -90,7 +90,7 @@ class Metrics:
         return family
 
 
-def _of_agent(now: Snapshot) -> Iterator[tuple[str, str, float | None]]:
+def _of_agent(now: Readings) -> Iterator[tuple[str, str, float | None]]:
     report = now.report
     yield "rounds_total", "Rounds completed.", report.rounds
     yield "rows", "Rows of this site that are in use.", report.rows
@@ -111,7 +111,7 @@ def _of_agent(now: Snapshot) -> Iterator[tuple[str, str, float | None]]:
         yield "certificate_expiry_timestamp_seconds", meaning, now.certificate_expires
 
 
-def _of_neighbours(now: Snapshot) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
+def _of_neighbours(now: Readings) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
     report, by = now.report, ("neighbour",)
     seen, traffic = report.neighbours, {name: now.traffic[name] for name in report.neighbours}
 

@@ -22,7 +22,7 @@ from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
 from peer.runtime.credentials import Identity, Role
 from peer.runtime.intake import Intake
-from peer.runtime.transport import Context, caller
+from peer.runtime.transport import Context, abort, caller
 from peer.wire import baygo_pb2 as messages
 from peer.wire.parcels import decode_parcel
 from peer.wire.rows import unpack_rows
@@ -58,11 +58,13 @@ class SiteService:
         self, request: messages.PredictRequest, context: Context
     ) -> messages.PredictReply:
         async with self._call(context, Role.PREDICTOR):
-            missing, posterior = self.report().missing, await self.posterior()
+            report, posterior = self.report(), await self.posterior()
             if posterior is None:
                 raise BaygoError(f"{self.agent} has learned from no rows yet")
             reply = await asyncio.to_thread(self._predict, posterior, request)
-            reply.missing.extend(missing)
+            # Rows of its own that do not count make the answer incomplete too.
+            reply.missing.extend(sorted({*report.missing, *[self.agent] * bool(report.problems)}))
+            reply.notes.extend(report.problems)
             return reply
 
     async def AddRows(
@@ -86,11 +88,11 @@ class SiteService:
         allowed = Identity(Role.OPERATOR), Identity(also), Identity(Role.AGENT, self.agent)
         if self.secure and (holder := caller(context)) not in allowed:
             problem = f"the certificate of {holder} does not allow this call to {self.agent}"
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
+            await abort(context, grpc.StatusCode.PERMISSION_DENIED, problem)
         try:
             yield
         except (BaygoError, InvalidParcel) as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:2000])
+            await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     def _rows_to_add(self, table: messages.Table) -> tuple[Rows, dict[str, int]]:
         if table.HasField("parcel"):

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
+from ipaddress import ip_address
+from threading import Thread
+from typing import Any, NoReturn
 
 import grpc
 
+from peer.config.members import split_address
 from peer.errors import BaygoError
 from peer.runtime.credentials import Credentials, Identity, host_name
 from peer.runtime.ports import bind_problem
@@ -25,7 +33,10 @@ _SERVER_OPTIONS = [
     # By default two servers share a port without complaint, and each gets some of the callers.
     ("grpc.so_reuseport", 0),
     ("grpc.http2.max_ping_strikes", 0),
+    # Bounds the requests that one connection can hold in memory. Its client queues the rest.
     ("grpc.max_concurrent_streams", 16),
+    # Otherwise calls that have ended but are not yet freed count too, and a burst is refused.
+    ("grpc.http.overload_protection", 0),
 ]
 _CHANNEL_OPTIONS = [
     *_KEEPALIVE,
@@ -34,24 +45,60 @@ _CHANNEL_OPTIONS = [
     # Otherwise a new channel inherits the back-off and the stale address of the last.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
-    ("grpc.service_config_disable_resolution", 1),
 ]
+# An error travels percent-encoded, at up to three times its size, and clients drop one over 8 KiB.
+_MOST_ERROR_BYTES = 2000
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def open_channel(
+class Unresolved(BaygoError):
+    pass
+
+
+@asynccontextmanager
+async def open_channel(
     address: str, agent: str, credentials: Credentials | None, *more: tuple[str, int]
-) -> grpc.aio.Channel:
+) -> AsyncIterator[grpc.aio.Channel]:
     """To `agent` and nobody else at that address. No credentials means plaintext."""
-    target, options = f"dns:///{address}", [*_CHANNEL_OPTIONS, *more]
+    target = await _resolve(address)
+    options = [*_CHANNEL_OPTIONS, *more, ("grpc.default_authority", host_name(agent))]
     if credentials is None:
-        return grpc.aio.insecure_channel(target, options)
-    tls = grpc.ssl_channel_credentials(
-        credentials.authority, credentials.key, credentials.certificate
+        channel = grpc.aio.insecure_channel(target, options)
+    else:
+        tls = grpc.ssl_channel_credentials(
+            credentials.authority, credentials.key, credentials.certificate
+        )
+        channel = grpc.aio.secure_channel(target, tls, options)
+    async with channel:
+        yield channel
+
+
+async def _resolve(address: str) -> str:
+    """A gRPC target that lists the IP addresses which the system's resolver gives.
+
+    gRPC's own resolver knows no mDNS, and can be changed only before a process first uses gRPC.
+    """
+    host, port = split_address(address)
+    with suppress(ValueError):
+        return f"ipv{ip_address(host).version}:{address.replace('%', '%25')}"
+    found: Future[list[Any]] = Future()
+    found.set_running_or_notify_cancel()
+
+    def look_up() -> None:
+        try:
+            found.set_result(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        except (OSError, UnicodeError):
+            found.set_exception(Unresolved("its name does not resolve"))
+
+    # A thread of its own: a look-up that hangs must hold up neither other look-ups nor the exit.
+    Thread(target=look_up, daemon=True).start()
+    # A target has one family, so IPv4 addresses are mapped into IPv6. gRPC maps them back.
+    hosts = (
+        f"::ffff:{place[0]}" if family == socket.AF_INET else f"{place[0]}%25{place[3]}"
+        for family, *_, place in await asyncio.wrap_future(found)
     )
-    name = ("grpc.default_authority", host_name(agent))
-    return grpc.aio.secure_channel(target, tls, [*options, name])
+    return "ipv6:" + ",".join(f"[{each.removesuffix('%250')}]:{port}" for each in hosts)
 
 
 def open_server(address: str, credentials: Credentials | None) -> grpc.aio.Server:
@@ -68,6 +115,14 @@ def open_server(address: str, credentials: Credentials | None) -> grpc.aio.Serve
     except RuntimeError:
         raise BaygoError(f"cannot listen on {address}: {bind_problem(address)}") from None
     return server
+
+
+async def abort(context: Context, code: grpc.StatusCode, problem: str) -> NoReturn:
+    """Ends a call with a reason. A long one loses its middle, since the remedy comes last."""
+    data, half = problem.encode(errors="replace"), _MOST_ERROR_BYTES // 2
+    if len(data) > _MOST_ERROR_BYTES:
+        data = data[:half] + b" ... " + data[-half:]
+    await context.abort(code, data.decode(errors="ignore"))
 
 
 def caller(context: Context) -> Identity | None:
@@ -101,7 +156,6 @@ _SYMPTOMS = (
     ("hostname verification", "the certificate there is another member's"),
     ("certificate_verify_failed", "its certificate was not issued by this network's authority"),
     ("wrong_version_number", "it is in plaintext, and this end needs TLS"),
-    ("errors resolving", "its name does not resolve"),
     ("unreachable", "there is no route to it"),
     ("no route", "there is no route to it"),
     ("timed out", "it does not answer"),

@@ -18,8 +18,8 @@ from peer.protocol.messages import Heartbeat, Summary
 from peer.protocol.settings import NodeSettings
 from peer.runtime.agent import Agent
 from peer.runtime.credentials import Credentials, Identity, Role, issue_network
+from peer.runtime.peer_connections import SERVICE
 from peer.runtime.ports import free_addresses
-from peer.runtime.switchboard import SERVICE
 from peer.runtime.transport import open_channel
 from peer.wire.frames import FrameReader, cut
 from tests.problems import assert_relatively_close, design, plan_for, pooled, regression_sites

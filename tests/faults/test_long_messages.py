@@ -54,7 +54,7 @@ async def test_sizes_around_a_chunk_arrive_bit_for_bit_in_both_directions(crew_o
             message = Payload(size, noise(size + 8).tobytes()[:size])
             await mock.send(message)
             await until(lambda message=message: message in heard)
-            crew["s0"]._switchboard.send("s1", message)
+            crew["s0"]._connections.send("s1", message)
             assert await mock.next(Payload) == message
 
 

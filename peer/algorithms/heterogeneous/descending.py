@@ -113,6 +113,7 @@ class Descending(Generic[D]):
             pending=self._diverged or self._too_late or not self._stepped,
             left_out=self._course.left_out,
             estimates=self._answer().estimates() if regression and self._begun else {},
+            classes=getattr(self._answer(), "classes", ()) if regression and self._begun else (),
             notes=notes,
         )
 

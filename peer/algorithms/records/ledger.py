@@ -134,6 +134,11 @@ class Ledger:
             )
 
     @property
+    def versions(self) -> np.ndarray:
+        """The version vector: each member's counter."""
+        return self._counters
+
+    @property
     def missing(self) -> tuple[str, ...]:
         return tuple(self._index.names[self._index.members[self._counters == 0]].tolist())
 

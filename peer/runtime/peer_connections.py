@@ -26,7 +26,7 @@ from peer.protocol.messages import Message
 from peer.runtime.connection import Connection, Stream, Traffic
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.shaping import outage_left, shaped
-from peer.runtime.transport import Context, caller, explain, open_channel
+from peer.runtime.transport import Context, Unresolved, abort, caller, explain, open_channel
 from peer.wire.frames import GRPC_PREFIX_BYTES, FrameReader, InvalidFrame, encode_frame
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class _Link:
     born_at: float  # when the far process started, on our clock
 
 
-class Switchboard:
+class PeerConnections:
     def __init__(
         self,
         me: str,
@@ -59,7 +59,7 @@ class Switchboard:
         self.problems: dict[str, str] = {}  # why a neighbour is not linked
         self.refusals = 0  # of callers
         # Fails when this agent turns out to be a newcomer that nobody will link with.
-        self.unwelcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.rejected: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.established = False
         self._me = me
         self._hello = Hello(PROTOCOL, me, "", secrets.randbits(64), specification)
@@ -126,9 +126,12 @@ class Switchboard:
             if name in self._links:
                 pause = _FIRST_PAUSE_SECONDS
             elif not outage_left(self._edges.get(name)):
-                # A new channel each time, since gRPC backs off for minutes from a failed look-up.
-                async with open_channel(address, name, self._credentials) as channel:
-                    problem = await self._dial(name, channel)
+                # A new channel each time, since gRPC backs off for minutes after a failure.
+                try:
+                    async with open_channel(address, name, self._credentials) as channel:
+                        problem = await self._dial(name, channel)
+                except Unresolved as error:
+                    problem = str(error)
                 if problem is None:
                     pause = _FIRST_PAUSE_SECONDS
                 elif name not in self._links:
@@ -204,7 +207,7 @@ class Switchboard:
         self.refusals += 1
         if self.refusals.bit_count() == 1:
             log.warning("%s refused a link: %s", self._me, problem)
-        await context.abort(code, problem)
+        await abort(context, code, problem)
 
     async def _greet(self, name: str, stream: Stream) -> None:
         uptime = time.monotonic() - self._started
@@ -258,8 +261,8 @@ class Switchboard:
     def _note(self, name: str, problem: str) -> None:
         known, self.problems[name] = self.problems.get(name), problem
         tried_all = self.problems.keys() >= self._diallers.keys()
-        if self._mismatch and tried_all and not self.established and not self.unwelcome.done():
-            self.unwelcome.set_exception(BaygoError(self._mismatch))
+        if self._mismatch and tried_all and not self.established and not self.rejected.done():
+            self.rejected.set_exception(BaygoError(self._mismatch))
         elif problem != known and not (self._mismatch and not self.established):
             log.info(problem)
 
