@@ -26,7 +26,7 @@ from peer.assembly.neural import architecture_of, build_rule
 from peer.assembly.plan import Plan, plan_network
 from peer.config.files import from_options
 from peer.data.rows import concatenate
-from peer.models.neural.architecture import mean_loss
+from peer.models.neural.objective import mean_loss
 from peer.models.posterior import Classes
 from peer.models.scoring import reaches, score
 from peer.sim.simulator import Simulation

@@ -145,7 +145,7 @@ class UniformPooling(Generic[B]):
         return [1 / (heard + 1)] * (heard + 1)
 
 
-class Alone(UniformPooling[B]):
+class LocalBaseline(UniformPooling[B]):
     """No collaboration: nothing is published."""
 
     def publish(self) -> Publication:
@@ -188,7 +188,11 @@ class PaperPooling(UniformPooling[B]):
 def pooling_rule(model: UpdatingModel[B], network: Network, roster: Roster) -> Rule:
     if network.algorithm == "baygo-paper":
         return PaperPooling(model, roster, network.delta)
-    return Alone(model, roster) if network.algorithm == "alone" else UniformPooling(model, roster)
+    return (
+        LocalBaseline(model, roster)
+        if network.algorithm == "alone"
+        else UniformPooling(model, roster)
+    )
 
 
 def _is_sound(belief: Belief) -> bool:

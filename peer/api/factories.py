@@ -6,7 +6,7 @@ from typing import Any
 
 from peer.config.network import Network
 from peer.errors import BaygoError
-from peer.models.neural.blueprint import cause_of
+from peer.models.neural.architecture import cause_of
 
 _METHODS = ("add", "evidence", "is_stale", "check", "fit")
 _FOR_BUILT_IN_MODELS = ("noise", "prior_variance", "hypotheses", "half_life")

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from peer.algorithms.neural.budget import Budget
 from peer.algorithms.neural.rule import TemperedRule, TemperedSettings
-from peer.algorithms.neural.schedule import Schedule
 from peer.algorithms.pooling import pooling_rule
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly.checks import check_levels, check_sites
@@ -18,7 +18,7 @@ from peer.assembly.small import fixed_layout
 from peer.config.network import Network
 from peer.data.rows import Labels, Rows, Site
 from peer.errors import BaygoError
-from peer.models.neural.blueprint import Architecture, Factory, Perceptron, import_factory
+from peer.models.neural.architecture import Architecture, Factory, Perceptron, import_factory
 from peer.models.neural.encoding import Encoding
 
 _BATCH = 128
@@ -90,13 +90,13 @@ def build_rule(
     network: Network, site: Site, roster: Roster, factory: Factory | None = None
 ) -> Rule:
     from peer.models.neural.device import limit_threads
-    from peer.models.neural.training import Recipe, Trainer
-    from peer.models.neural.variational import PaperRecipe, Variational
+    from peer.models.neural.training import TemperedTrainer, TrainingOptions
+    from peer.models.neural.variational import Variational, VariationalOptions
 
     limit_threads(network.threads or 1)
     architecture = architecture_of(network, site, factory)
     if network.algorithm != "baygo":
-        paper = PaperRecipe(
+        paper = VariationalOptions(
             rate=network.learning_rate or _PAPER_RATE,
             batch=network.batch or _PAPER_BATCH,
             prior_variance=network.prior_variance or _PAPER_PRIOR_VARIANCE,
@@ -106,7 +106,7 @@ def build_rule(
         )
         return pooling_rule(Variational(architecture, paper, site.rows, site.id), network, roster)
     centre = network.prior_centre or ("start" if network.model == "mlp" else "zero")
-    recipe = Recipe(
+    options = TrainingOptions(
         rate=network.learning_rate,
         batch=network.batch or _BATCH,
         prior_variance=network.prior_variance or _PRIOR_VARIANCE[centre],
@@ -115,13 +115,13 @@ def build_rule(
         noise=network.noise,
     )
     settings = TemperedSettings(
-        schedule=Schedule(recipe.batch, network.local_steps, network.rounds),
+        budget=Budget(options.batch, network.local_steps, network.rounds),
         tempering=network.tempering,
         quantisation=network.quantisation,
         min_rows=network.min_rows,
         seed=network.seed,
     )
-    return TemperedRule(Trainer(architecture, recipe), site.rows, roster, settings)
+    return TemperedRule(TemperedTrainer(architecture, options), site.rows, roster, settings)
 
 
 def _encoding(network: Network, rows: Rows) -> Encoding:

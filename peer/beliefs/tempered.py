@@ -1,4 +1,4 @@
-"""A mean-field Gaussian whose precision is `floor + gain * Fisher information`.
+"""A mean-field Gaussian whose precision is `floor + fisher_scale * Fisher information`.
 
 The Fisher information of a weight is the mean of (error of its output x its input) squared, which
 is close to a factor for its row times a factor for its column. Only those factors are kept, so
@@ -52,10 +52,10 @@ class Blocks:
         return int(self._starts[1, -1])
 
     def precisions(
-        self, fisher: np.ndarray, floor: float, gain: float
+        self, fisher: np.ndarray, floor: float, fisher_scale: float
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """The precision of every weight, piece by piece, in arrays that the caller may change."""
-        scaled = self._scaled(fisher, gain)
+        scaled = self._scaled(fisher, fisher_scale)
         for (rows, columns), start, at in zip(self.shapes, *self._starts.tolist(), strict=False):
             # As a matrix product, row x column + 1 x floor takes one pass instead of two.
             by_row, by_column = np.ones((rows, 2), np.float32), np.empty((2, columns), np.float32)
@@ -67,92 +67,99 @@ class Blocks:
                 yield slice(start + row * columns, start + row * columns + len(piece)), piece
 
     def precision_at(
-        self, coordinates: np.ndarray, fisher: np.ndarray, floor: float, gain: float
+        self, coordinates: np.ndarray, fisher: np.ndarray, floor: float, fisher_scale: float
     ) -> np.ndarray:
         block = np.searchsorted(self._starts[0], coordinates, side="right") - 1
         rows, columns = np.array(self.shapes)[block].T
         row, column = np.divmod(coordinates - self._starts[0, block], columns)
-        scaled, at = self._scaled(fisher, gain), self._starts[1, block]
+        scaled, at = self._scaled(fisher, fisher_scale), self._starts[1, block]
         precision: np.ndarray = scaled[at + row] * scaled[at + rows + column] + np.float32(floor)
         return precision
 
-    def _scaled(self, fisher: np.ndarray, gain: float) -> np.ndarray:
-        """Factors whose products are `gain` x Fisher, and never subnormal, which is slow."""
+    def _scaled(self, fisher: np.ndarray, fisher_scale: float) -> np.ndarray:
+        """Factors whose products are `fisher_scale` x Fisher. Subnormal ones would be slow."""
         scaled = fisher.copy()
         for (rows, columns), at in zip(self.shapes, self._starts[1].tolist(), strict=False):
             scaled[at : at + rows] *= rows / max(scaled[at : at + rows].sum(), 1e-30)
-            scaled[at + rows : at + rows + columns] *= gain
+            scaled[at + rows : at + rows + columns] *= fisher_scale
         return np.clip(scaled, 1e-15, 1e24, out=scaled)
 
 
 @dataclass(frozen=True)
 class Tempered:
-    """`shift` is the mean less the shared initial weights.
+    """`displacement` is the mean less the shared initial weights.
 
-    `floor` is the tempered prior's precision and `gain` is tempering x the network's rows.
+    `floor` is the tempered prior's precision and `fisher_scale` is tempering x the network's rows.
     `statistics` are as in `MeanField`.
     """
 
     blocks: Blocks
     floor: float
-    gain: float
-    shift: np.ndarray
+    fisher_scale: float
+    displacement: np.ndarray
     fisher: np.ndarray
     statistics: np.ndarray
 
     @classmethod
     def prior(cls, blocks: Blocks, floor: float, statistics: np.ndarray) -> Tempered:
-        shift, fisher = np.zeros(blocks.size, np.float32), np.zeros(blocks.factors, np.float32)
-        return cls(blocks, floor, 0.0, shift, fisher, statistics)
+        displacement, fisher = (
+            np.zeros(blocks.size, np.float32),
+            np.zeros(blocks.factors, np.float32),
+        )
+        return cls(blocks, floor, 0.0, displacement, fisher, statistics)
 
     def precisions(self) -> Iterator[tuple[slice, np.ndarray]]:
-        return self.blocks.precisions(self.fisher, self.floor, self.gain)
+        return self.blocks.precisions(self.fisher, self.floor, self.fisher_scale)
 
     def expanded(self, initial: np.ndarray) -> MeanField:
-        precision = np.empty_like(self.shift)
+        precision = np.empty_like(self.displacement)
         for span, piece in self.precisions():
             precision[span] = piece
-        return MeanField(initial + self.shift, precision, self.statistics)
+        return MeanField(initial + self.displacement, precision, self.statistics)
 
     def sketch(self, seed: int, key: int) -> MeanField:
         chosen = sketch_coordinates(self.blocks.size, seed, key)
-        precision = self.blocks.precision_at(chosen, self.fisher, self.floor, self.gain)
-        return MeanField(self.shift[chosen], precision)
+        precision = self.blocks.precision_at(chosen, self.fisher, self.floor, self.fisher_scale)
+        return MeanField(self.displacement[chosen], precision)
 
     def pooled(self, other: Tempered, weight: float) -> Tempered:
         """The log-linear pool with `weight` on `other`: each mean counts by its precision."""
-        shift = np.empty_like(self.shift)
+        displacement = np.empty_like(self.displacement)
         ours = self.blocks.precisions(self.fisher, *self._times(1 - weight))
         theirs = self.blocks.precisions(other.fisher, *self._times(weight))
         for (span, total), (_, share) in zip(ours, theirs, strict=True):
             total += share
             share /= total
-            share *= np.subtract(other.shift[span], self.shift[span], out=total)
-            np.add(self.shift[span], share, out=shift[span])
-        return self._blended(other, weight, shift)
+            share *= np.subtract(other.displacement[span], self.displacement[span], out=total)
+            np.add(self.displacement[span], share, out=displacement[span])
+        return self._blended(other, weight, displacement)
 
     def averaged(self, other: Tempered, weight: float) -> Tempered:
         """The plain average, with `weight` on `other` and its gain."""
-        blended = self._blended(other, weight, _between(self.shift, other.shift, weight))
-        return replace(blended, gain=other.gain)
+        blended = self._blended(
+            other, weight, _between(self.displacement, other.displacement, weight)
+        )
+        return replace(blended, fisher_scale=other.fisher_scale)
 
     def _times(self, weight: float) -> tuple[float, float]:
-        return self.floor * weight, self.gain * weight
+        return self.floor * weight, self.fisher_scale * weight
 
-    def _blended(self, other: Tempered, weight: float, shift: np.ndarray) -> Tempered:
+    def _blended(self, other: Tempered, weight: float, displacement: np.ndarray) -> Tempered:
         fisher = _between(self.fisher, other.fisher, weight)
         statistics = _between(self.statistics, other.statistics, weight)
-        return replace(self, shift=shift, fisher=fisher, statistics=statistics)
+        return replace(self, displacement=displacement, fisher=fisher, statistics=statistics)
 
     def pack(self) -> Parcel:
-        arrays = {"shift": self.shift, "fisher": self.fisher, "statistics": self.statistics}
+        arrays = {"shift": self.displacement, "fisher": self.fisher, "statistics": self.statistics}
         return Parcel(arrays=arrays)
 
     def unpack(self, parcel: Parcel) -> Tempered:
         """A belief over the same network as this one. Raises InvalidParcel."""
         return replace(
             self,
-            shift=bounded(parcel, "shift", self.shift.shape, -LARGEST_WEIGHT, LARGEST_WEIGHT),
+            displacement=bounded(
+                parcel, "shift", self.displacement.shape, -LARGEST_WEIGHT, LARGEST_WEIGHT
+            ),
             fisher=bounded(parcel, "fisher", self.fisher.shape, 0, 2 * np.exp(LOG_FISHERS[1])),
             statistics=self.read_statistics(parcel),
         )

@@ -28,7 +28,7 @@ class OwnPosterior:
         )
 
     def with_factory(self, factory: Any) -> Posterior:
-        from peer.models.neural.blueprint import cause_of, import_factory
+        from peer.models.neural.architecture import cause_of, import_factory
 
         make: Any = import_factory(factory) if isinstance(factory, str) else factory
         try:

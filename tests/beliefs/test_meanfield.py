@@ -29,8 +29,8 @@ def tempered(shapes, seed):
     random, blocks = np.random.default_rng(seed), Blocks.of(shapes)
     dense = [np.outer(random.random(rows), random.random(width)) for rows, width in blocks.shapes]
     fisher = np.float32(np.concatenate([each.mean(axis) for each in dense for axis in (1, 0)]))
-    shift = random.normal(size=blocks.size).astype(np.float32)
-    belief = Tempered(blocks, 2.0, 50.0, shift, fisher, random.random(3))
+    displacement = random.normal(size=blocks.size).astype(np.float32)
+    belief = Tempered(blocks, 2.0, 50.0, displacement, fisher, random.random(3))
     return belief, np.concatenate([each.ravel() for each in dense])
 
 
@@ -81,11 +81,13 @@ def test_tempered_means_are_pooled_by_precision(shapes, weight):
     (own, _), (other, _) = tempered(shapes, 0), tempered(shapes, 1)
     dense = [each.expanded(np.float32(0)) for each in (own, other)]
     expected, found = MeanField.pool(dense, [1 - weight, weight]), own.pooled(other, weight)
-    np.testing.assert_allclose(found.shift, expected.mean, atol=1e-5)
+    np.testing.assert_allclose(found.displacement, expected.mean, atol=1e-5)
     np.testing.assert_allclose(found.statistics, expected.statistics)
 
 
 def test_pooling_with_an_equal_changes_nothing():
     own, _ = tempered([(5, 6)], 0)
     again = own.pooled(replace(own), 0.3)
-    assert np.array_equal(again.shift, own.shift) and np.array_equal(again.fisher, own.fisher)
+    assert np.array_equal(again.displacement, own.displacement) and np.array_equal(
+        again.fisher, own.fisher
+    )

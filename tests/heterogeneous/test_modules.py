@@ -5,7 +5,7 @@ from torch import nn
 
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
-from peer.models.neural.architecture import BuiltNetwork
+from peer.models.neural.objective import BuiltNetwork
 from peer.models.neural.point.maml import Adaptation, flat_gradient
 from peer.models.posterior import unpack_posterior
 from peer.models.scoring import score

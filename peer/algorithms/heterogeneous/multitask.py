@@ -11,33 +11,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.course import Course
-from peer.algorithms.heterogeneous.descending import Descending, Heard, weights_of
+from peer.algorithms.heterogeneous.adapt_combine import AdaptThenCombine, NeighbourState, weights_of
 from peer.algorithms.heterogeneous.flood import Flood
+from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
 from peer.algorithms.rule import Instruction, Roster, Round, Standing
 from peer.beliefs.parcel import Parcel
-from peer.models.point.regression import FOLDS, Copy, Regression
+from peer.models.point.regression import FOLDS, Regression, Replica
 from peer.models.posterior import Posterior
 
 # Candidates for eta x the largest weighted degree, in units of a cost's curvature.
 _PULLS = (0, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 
 
-def candidates(degree: float, bend: float) -> list[float]:
-    return [float(f"{pull * bend / degree:.2g}") for pull in _PULLS] if degree else [0.0]
+def candidates(degree: float, curvature_bound: float) -> list[float]:
+    return [float(f"{pull * curvature_bound / degree:.2g}") for pull in _PULLS] if degree else [0.0]
 
 
-def copies_for(etas: Sequence[float], degree: float) -> list[Copy]:
-    """For each eta, a copy for each fold if there is a choice to make, then one with all rows.
+def replicas_for(etas: Sequence[float], degree: float) -> list[Replica]:
+    """For each eta, a replica for each fold if there is a choice to make, then one with all rows.
 
     The limit on the step keeps an agent's weight on itself from turning negative.
     """
     folds = [*range(FOLDS if len(etas) > 1 else 0), -1]
     limits = [1 / (eta * degree) if eta * degree else np.inf for eta in etas]
-    return [Copy(fold, limit) for limit in limits for fold in folds]
+    return [Replica(fold, limit) for limit in limits for fold in folds]
 
 
-class Multitask(Descending[Regression]):
+class Multitask(AdaptThenCombine[Regression]):
     """With several `etas`, all are learned side by side and cross-validation picks one.
 
     Shortly before the end each site floods its held-out losses, so that all make the same choice.
@@ -47,22 +47,22 @@ class Multitask(Descending[Regression]):
         self,
         descent: Regression,
         roster: Roster,
-        course: Course,
+        schedule: LearningRateSchedule,
         etas: Sequence[float],
         edges: Mapping[str, float],
     ) -> None:
-        super().__init__(descent, roster, course)
+        super().__init__(descent, roster, schedule)
         self._etas, self._edges = etas, edges
         self._each = len(descent.steps) // len(etas)
         self._pulls = np.repeat(etas, self._each)[:, None, None]
         self._losses = Flood(roster.members, len(etas))
-        self._scored_at = course.rounds - min(len(roster.members), course.rounds // 4)
+        self._scored_at = schedule.rounds - min(len(roster.members), schedule.rounds // 4)
         self._choice = len(etas) // 2
 
-    def _mix(self, round: Round, heard: Mapping[str, Heard]) -> np.ndarray:
+    def _mix(self, round: Round, heard: Mapping[str, NeighbourState]) -> np.ndarray:
         own, others = self._adapted, weights_of(heard)
         pull = sum(self._edges.get(name, 1.0) * (others[name] - own) for name in others)
-        steps = self._descent.steps * self._course.pace(round.number)
+        steps = self._descent.steps * self._schedule.rate_factor(round.number)
         return np.asarray(own + steps * self._pulls * pull)
 
     def _answer(self) -> Posterior:
@@ -72,12 +72,12 @@ class Multitask(Descending[Regression]):
         super().instruct(instruction)
         self._losses.keep(self._roster.members)
 
-    def read(self, neighbour: str, parcel: Parcel) -> Heard:
+    def read(self, neighbour: str, parcel: Parcel) -> NeighbourState:
         if (losses := parcel.part("losses")).facts:
             self._losses.read(losses)
         return super().read(neighbour, parcel)
 
-    def combine(self, round: Round, heard: Mapping[str, Heard]) -> None:
+    def combine(self, round: Round, heard: Mapping[str, NeighbourState]) -> None:
         super().combine(round, heard)
         if len(self._etas) == 1 or round.number < self._scored_at:
             return

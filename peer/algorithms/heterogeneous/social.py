@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from peer.algorithms.heterogeneous.mixing import degree_in, mixed, roster_in
-from peer.algorithms.heterogeneous.schooling import Schooling, Stream
+from peer.algorithms.heterogeneous.pretraining import Observations, Pretraining
 from peer.algorithms.reach import Reach
 from peer.algorithms.rule import Instruction, Publication, Roster, Round, Standing
 from peer.beliefs.parcel import Parcel
@@ -22,7 +22,7 @@ from peer.models.posterior import Posterior
 
 
 @dataclass(frozen=True)
-class Pooling:
+class SocialOptions:
     weighting: Weighting
     forgetting: float = 0.0
     episode: int | None = None
@@ -34,7 +34,7 @@ class Pooling:
 
 
 @dataclass(frozen=True)
-class _Heard:
+class _NeighbourBelief:
     belief: np.ndarray
     degree: int
     reached: frozenset[str]
@@ -43,17 +43,17 @@ class _Heard:
 class Social:
     def __init__(
         self,
-        schooling: Schooling,
-        stream: Stream,
+        pretraining: Pretraining,
+        stream: Observations,
         classes: tuple[str, ...],
         roster: Roster,
-        pooling: Pooling,
+        options: SocialOptions,
     ) -> None:
-        self._schooling, self._stream, self._classes = schooling, stream, classes
-        self._pooling = pooling
+        self._pretraining, self._stream, self._classes = pretraining, stream, classes
+        self._options = options
         self._reach = Reach(roster)
         self._classifier: Posterior | None = None
-        self._trained = Standing(len(schooling.rows), ())
+        self._trained = Standing(len(pretraining.rows), ())
         self._evidence: np.ndarray | None = None
         self._belief = self._adapted = np.zeros(len(classes))
         self._chosen = np.full(len(stream.seen), -1, np.int32)
@@ -65,26 +65,26 @@ class Social:
 
     def adapt(self, round: Round) -> int:
         if self._evidence is None:
-            if self._classifier is None and (rule := self._schooling.train()):
+            if self._classifier is None and (rule := self._pretraining.train()):
                 self._classifier, self._trained = rule.posterior(), rule.standing()
-            self._evidence = self._schooling.log_ratios(
+            self._evidence = self._pretraining.log_ratios(
                 self._classifier, self._stream, self._classes
             )
         self._degree, self._adapted = len(round.reachable), self._belief
         if (now := round.number - 1) < len(self._evidence):
-            self._adapted = self._pooling.memory(now) * self._belief + self._evidence[now]
+            self._adapted = self._options.memory(now) * self._belief + self._evidence[now]
         return 1
 
     def publish(self) -> Publication:
         return Publication(self._pack(self._adapted))
 
-    def read(self, neighbour: str, parcel: Parcel) -> _Heard:
+    def read(self, neighbour: str, parcel: Parcel) -> _NeighbourBelief:
         belief = parcel.array("belief", self._belief.shape)
-        return _Heard(belief, degree_in(parcel), self._reach.read(parcel))
+        return _NeighbourBelief(belief, degree_in(parcel), self._reach.read(parcel))
 
-    def combine(self, round: Round, heard: Mapping[str, _Heard]) -> None:
+    def combine(self, round: Round, heard: Mapping[str, _NeighbourBelief]) -> None:
         degrees = {name: each.degree for name, each in heard.items()}
-        row = self._pooling.weighting(self._degree, degrees)
+        row = self._options.weighting(self._degree, degrees)
         self._belief = mixed(
             self._adapted, {name: each.belief for name, each in heard.items()}, row
         )
@@ -106,7 +106,7 @@ class Social:
             notes += (f"After the last observation the decision is {self._classes[last]}",)
         if self._evidence is not None and self._classifier is None:
             notes += (f"{self._reach.roster.me} has no rows of two classes, so it only relays",)
-        if self._decided == self._pooling.rounds and self._decided < len(self._chosen):
+        if self._decided == self._options.rounds and self._decided < len(self._chosen):
             notes += (
                 f"The rounds ended at observation {self._decided:,} of {len(self._chosen):,}",
             )
@@ -129,14 +129,14 @@ class Social:
 
     def posterior(self) -> Decisions:
         chosen = self._chosen[: self._decided].copy()
-        return Decisions(self._classifier, self._schooling.sight, self._classes, chosen)
+        return Decisions(self._classifier, self._pretraining.feature_view, self._classes, chosen)
 
     def state(self) -> Parcel:
         return self._pack(self._belief) | self.posterior().pack().under("result")
 
     def restore(self, state: Parcel) -> None:
         saved, result = self.read("", state), Decisions.unpack(state.part("result"))
-        self._classifier = self._schooling.revive(result).classifier
+        self._classifier = self._pretraining.with_code(result).classifier
         self._belief, chosen = saved.belief, result.chosen[: len(self._chosen)]
         self._decided, truth = len(chosen), self._stream.truth[: len(chosen)]
         self._chosen[: len(chosen)] = chosen

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.course import Course
-from peer.algorithms.heterogeneous.descending import Descending, Heard, weights_of
+from peer.algorithms.heterogeneous.adapt_combine import AdaptThenCombine, NeighbourState, weights_of
 from peer.algorithms.heterogeneous.mixing import roster_in
+from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
 from peer.algorithms.rule import Instruction, Roster, Round
 from peer.errors import BaygoError
 from peer.graph.subspace import design_blocks
@@ -16,29 +16,34 @@ from peer.graph.topologies import Graph
 from peer.models.point.regression import Regression
 
 
-class Subspace(Descending[Regression]):
+class Subspace(AdaptThenCombine[Regression]):
     """`basis` has shape (agents, 1 or coefficients, vectors), in the graph's order of agents.
 
     With 1, the same relation holds for each coefficient, and the blocks are plain numbers.
     A block cannot move to another agent as a weight can, so a round that lacks a neighbour is
-    void: the agent keeps the weights that it had.
+    skipped: the agent keeps the weights that it had.
     """
 
     def __init__(
-        self, descent: Regression, roster: Roster, course: Course, graph: Graph, basis: np.ndarray
+        self,
+        descent: Regression,
+        roster: Roster,
+        schedule: LearningRateSchedule,
+        graph: Graph,
+        basis: np.ndarray,
     ) -> None:
         self._graph, self._basis = graph, basis
         self._blocks: dict[str, np.ndarray] = {}
-        super().__init__(descent, roster, course)
+        super().__init__(descent, roster, schedule)
 
     def instruct(self, instruction: Instruction) -> None:
         if roster_in(instruction) != self._roster:
             raise BaygoError("a subspace is for one set of members and links: start a new network")
 
-    def _calibrate(self) -> None:
-        if self._profiles.missing:
+    def _precondition(self) -> None:
+        if self._site_moments.missing:
             return
-        super()._calibrate()
+        super()._precondition()
         basis = self._basis
         if basis.shape[1] > 1:
             basis = np.array([self._descent.to_weights(vectors) for vectors in basis])
@@ -60,7 +65,7 @@ class Subspace(Descending[Regression]):
         change = np.linalg.lstsq(np.eye(len(own)) - own, pull, rcond=1e-6)[0]
         return np.asarray(self._weights + change.reshape(self._weights.shape))
 
-    def _mix(self, round: Round, heard: Mapping[str, Heard]) -> np.ndarray:
+    def _mix(self, round: Round, heard: Mapping[str, NeighbourState]) -> np.ndarray:
         known = {**weights_of(heard), self._roster.me: self._adapted}
         if not known.keys() >= self._blocks.keys():
             return self._weights

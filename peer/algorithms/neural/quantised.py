@@ -21,7 +21,7 @@ _FISHER_STEPS_A_NAT = 16
 _SKETCH_STEPS = 8  # in a nat of precision, and in an sd of the mean
 # Codes from -7 to 7 take four bits; this sixteenth value says that the code is listed in `far`.
 _ZERO, _FAR = 7, 15
-_MOST_GAIN = 1e24
+_LARGEST_SCALE = 1e24
 
 
 def quantise(belief: Tempered, step: float, random: np.random.Generator) -> Parcel:
@@ -32,10 +32,10 @@ def quantise(belief: Tempered, step: float, random: np.random.Generator) -> Parc
     logs = np.log(np.clip(belief.fisher, *np.exp(LOG_FISHERS)))
     log_fisher = np.rint(logs * _FISHER_STEPS_A_NAT).astype(np.int16)
     sent = replace(belief, fisher=_fisher(log_fisher))
-    half = (len(belief.shift) + 1) // 2
+    half = (len(belief.displacement) + 1) // 2
     codes, far = np.zeros(2 * half, np.uint8), [np.empty(0, np.float32)]
     for span, piece in _inverse_steps(sent, step):
-        piece *= belief.shift[span]
+        piece *= belief.displacement[span]
         piece += _uniform(len(piece), random)
         np.floor(piece, out=piece)
         beyond = np.flatnonzero(np.abs(piece) > _ZERO)
@@ -49,29 +49,33 @@ def quantise(belief: Tempered, step: float, random: np.random.Generator) -> Parc
         "log_fisher": log_fisher,
         "statistics": belief.statistics,
     }
-    return Parcel({"gain": float(belief.gain), "step": step}, arrays)
+    return Parcel({"gain": float(belief.fisher_scale), "step": step}, arrays)
 
 
 def dequantise(parcel: Parcel, like: Tempered) -> Tempered:
     """Raises InvalidParcel."""
-    gain, step = parcel.fact("gain", float), parcel.fact("step", float)
-    if not (0 <= gain <= _MOST_GAIN and 1e-3 <= step <= 1e3):
+    fisher_scale, step = parcel.fact("gain", float), parcel.fact("step", float)
+    if not (0 <= fisher_scale <= _LARGEST_SCALE and 1e-3 <= step <= 1e3):
         raise InvalidParcel("its gain or step is out of range")
     least, most = (log * _FISHER_STEPS_A_NAT for log in LOG_FISHERS)
     fisher = _fisher(bounded(parcel, "log_fisher", like.fisher.shape, least, most, np.int16))
-    size = len(like.shift)
+    size = len(like.displacement)
     pairs = parcel.array("codes", ((size + 1) // 2,), np.uint8)
     high = pairs // np.uint8(16)
     codes = np.concatenate([high, pairs & np.uint8(15)])[:size]
     beyond = np.flatnonzero(codes == _FAR)
-    shift = np.subtract(codes, _ZERO, dtype=np.float32)
-    shift[beyond] = bounded(parcel, "far", beyond.shape, -1e24, 1e24)
+    displacement = np.subtract(codes, _ZERO, dtype=np.float32)
+    displacement[beyond] = bounded(parcel, "far", beyond.shape, -1e24, 1e24)
     belief = replace(
-        like, gain=gain, shift=shift, fisher=fisher, statistics=like.read_statistics(parcel)
+        like,
+        fisher_scale=fisher_scale,
+        displacement=displacement,
+        fisher=fisher,
+        statistics=like.read_statistics(parcel),
     )
     for span, piece in _inverse_steps(belief, step):
-        shift[span] /= piece
-    if len(beyond) and np.abs(shift[beyond]).max() > LARGEST_WEIGHT:
+        displacement[span] /= piece
+    if len(beyond) and np.abs(displacement[beyond]).max() > LARGEST_WEIGHT:
         raise InvalidParcel("a weight is out of range")
     return belief
 
@@ -89,7 +93,7 @@ def pack_sketch(sketch: MeanField, floor: float) -> Parcel:
 
 def unpack_sketch(parcel: Parcel, like: Tempered) -> MeanField:
     """Raises InvalidParcel."""
-    shape = (min(len(like.shift), SKETCH_SIZE),)
+    shape = (min(len(like.displacement), SKETCH_SIZE),)
     precision = _precision(parcel.array("log_precision", shape, np.uint8), like.floor)
     mean = parcel.array("mean", shape, np.int16) / (np.sqrt(precision) * _SKETCH_STEPS)
     return MeanField(mean, precision)
@@ -106,7 +110,9 @@ def _fisher(log_fisher: np.ndarray) -> np.ndarray:
 
 
 def _inverse_steps(belief: Tempered, step: float) -> Iterator[tuple[slice, np.ndarray]]:
-    finer = replace(belief, floor=belief.floor / step**2, gain=belief.gain / step**2)
+    finer = replace(
+        belief, floor=belief.floor / step**2, fisher_scale=belief.fisher_scale / step**2
+    )
     return ((span, np.sqrt(piece, out=piece)) for span, piece in finer.precisions())
 
 

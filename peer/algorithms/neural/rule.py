@@ -9,10 +9,15 @@ from functools import cache, partial
 
 import numpy as np
 
-from peer.algorithms.neural.census import Census, check_tallies, tally, write_tally
-from peer.algorithms.neural.pace import Pace, Position
+from peer.algorithms.neural.budget import Budget
 from peer.algorithms.neural.quantised import dequantise, pack_sketch, quantise, unpack_sketch
-from peer.algorithms.neural.schedule import Schedule
+from peer.algorithms.neural.scheduler import PeerProgress, RoundScheduler
+from peer.algorithms.neural.statistics import (
+    GlobalStatistics,
+    check_statistics,
+    site_statistics,
+    write_statistics,
+)
 from peer.algorithms.records.ledger import Delivery, Ledger
 from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Standing
 from peer.beliefs.meanfield import MeanField
@@ -20,7 +25,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
 from peer.data.rows import Rows, concatenate
 from peer.errors import BaygoError
-from peer.models.neural.lesson import Diverged, Lesson, Pupil
+from peer.models.neural.local_trainer import Diverged, LocalTrainer, RoundInput
 from peer.models.posterior import Posterior
 from peer.seeds import generator
 
@@ -31,7 +36,7 @@ _RECENCY, _LEAST_RENEWAL = 4, 0.2
 
 @dataclass(frozen=True)
 class TemperedSettings:
-    schedule: Schedule
+    budget: Budget
     tempering: float
     quantisation: float
     min_rows: int
@@ -51,34 +56,34 @@ class TemperedRule:
     fair = True
 
     def __init__(
-        self, pupil: Pupil, rows: Rows, roster: Roster, settings: TemperedSettings
+        self, trainer: LocalTrainer, rows: Rows, roster: Roster, settings: TemperedSettings
     ) -> None:
-        self._pupil = pupil
+        self._trainer = trainer
         self._settings = settings
         self._me = roster.me
         self._rows, self._waiting = rows, rows[:0]
-        self._tally = tally(pupil.encoding, rows)
-        self._check = partial(check_tallies, pupil.encoding)
+        self._own = site_statistics(trainer.encoding, rows)
+        self._check = partial(check_statistics, trainer.encoding)
         self._ledger = Ledger(roster, self._check)
-        self._census = Census.of(self._ledger, pupil.encoding)
-        self._counted: int | None = None  # the hash of the ledger that the census is of
-        self._pace = Pace(roster.me)
+        self._global = GlobalStatistics.of(self._ledger, trainer.encoding)
+        self._statistics_of: int | None = None  # the hash of the ledger that the census is of
+        self._scheduler = RoundScheduler(roster.me)
         self._round = 0
         self._diverged = False
         self._published: object = None
         self._sketches: dict[int, MeanField] = {}
         self._sketched: Tempered | None = None
-        self._begin()
-        self._recount()
+        self._reset()
+        self._refresh_statistics()
 
-    def _begin(self) -> None:
-        self._belief = self._pupil.prior()
+    def _reset(self) -> None:
+        self._belief = self._trainer.prior()
         self._served: Tempered | None = None
         self._posterior: Posterior | None = None
         self._averaged = 0
-        self._pace.progress = 0.0
+        self._scheduler.progress = 0.0
         self._has_learned = False
-        self._owes_a_round = True
+        self._must_train = True
         self._has_trained = False  # since it last served
 
     def instruct(self, instruction: Instruction) -> None:
@@ -88,93 +93,104 @@ class TemperedRule:
                 self._waiting = waiting if len(waiting) < self._settings.min_rows else waiting[:0]
                 if len(waiting) >= self._settings.min_rows:
                     self._rows = concatenate([self._rows, waiting])
-                    self._tally = tally(self._pupil.encoding, self._rows)
+                    self._own = site_statistics(self._trainer.encoding, self._rows)
             case _:
                 self._ledger.instruct(instruction)
-        self._recount()
+        self._refresh_statistics()
 
-    def _recount(self) -> None:
+    def _refresh_statistics(self) -> None:
         """Brings the own record and the census up to date."""
         if not (self._ledger.own and self._ledger.own.is_tombstone):
-            self._renew()
-        if self._counted == self._ledger.whole:
+            self._write_own_record()
+        if self._statistics_of == self._ledger.whole:
             return
-        departed, self._counted = self._census.departed, self._ledger.whole
-        self._census = Census.of(self._ledger, self._pupil.encoding)
-        self._pace.rows = self._rows_in_use
-        if self._pace.rows and self._census.stands_apart(self._tally):
+        departed, self._statistics_of = self._global.departed, self._ledger.whole
+        self._global = GlobalStatistics.of(self._ledger, self._trainer.encoding)
+        self._scheduler.rows = self._rows_in_use
+        if self._scheduler.rows and self._global.has_isolated_classes(self._own):
             # Adam's steps do not grow with the loss, so larger sites would outvote its classes.
-            self._pace.rows = self._census.largest
-        if self._census.departed != departed:
+            self._scheduler.rows = self._global.largest
+        if self._global.departed != departed:
             # Weights cannot unlearn a site's rows, so everyone starts again without them.
-            self._pupil.forget()
-            self._begin()
+            self._trainer.forget()
+            self._reset()
 
-    def _renew(self) -> None:
+    def _write_own_record(self) -> None:
         old = self._ledger.own
         try:
-            if not write_tally(self._ledger, self._tally):
+            if not write_statistics(self._ledger, self._own):
                 return
         except InvalidParcel as error:
             raise BaygoError(f"the rows of {self._me} cannot be summarised: {error}") from error
         if old is not None and self._rows_in_use:
-            self._pace.progress *= min(old.rows / self._rows_in_use, 0.9)
-        self._owes_a_round = True
+            self._scheduler.progress *= min(old.rows / self._rows_in_use, 0.9)
+        self._must_train = True
 
     @property
     def _rows_in_use(self) -> int:
         return self._ledger.own.rows if self._ledger.own else 0
 
     def adapt(self, round: Round) -> int:
-        pace, census, schedule = self._pace, self._census, self._settings.schedule
+        scheduler, statistics, budget = self._scheduler, self._global, self._settings.budget
         self._round = round.number
         # The first summary goes out before any training, so that each site knows how it compares.
-        introducing = round.number == 1 and round.reachable and schedule.rounds is None
-        if introducing or not (self._owes_a_round or schedule.rounds):
+        introducing = round.number == 1 and round.reachable and budget.rounds is None
+        if introducing or not (self._must_train or budget.rounds):
             return 0
-        largest, roster = max(census.largest, pace.largest()), self._ledger.roster
-        length = schedule.rounds or schedule.length(
+        largest, roster = max(statistics.largest, scheduler.largest()), self._ledger.roster
+        length = budget.rounds or budget.length(
             largest, len(roster.members), len(roster.neighbours)
         )
-        progress = (round.number - 1) / length if schedule.rounds else pace.progress
-        steps = schedule.steps_of(pace.rows, largest)
-        self._belief = self._with_gain(self._belief)
+        progress = (round.number - 1) / length if budget.rounds else scheduler.progress
+        steps = budget.steps_of(scheduler.rows, largest)
+        self._belief = self._rescaled(self._belief)
         if steps:
-            random = generator(self._settings.seed, self._me, pace.version, "lesson")
-            skew, begun = census.skew(self._tally, progress), min(progress, 1 - 1 / length)
-            lesson = Lesson(self._rows, census.scaler, steps, begun, census.rows, skew, random)
+            random = generator(self._settings.seed, self._me, scheduler.version, "lesson")
+            logit_adjustment, begun = (
+                statistics.logit_adjustment(self._own, progress),
+                min(progress, 1 - 1 / length),
+            )
+            given = RoundInput(
+                self._rows,
+                statistics.scaler,
+                steps,
+                begun,
+                statistics.rows,
+                logit_adjustment,
+                random,
+            )
             try:
-                self._belief, self._diverged = self._pupil.learn(self._belief, lesson), False
+                self._belief, self._diverged = self._trainer.train(self._belief, given), False
             except Diverged:
                 self._diverged = True
         # The margin keeps rounding error from adding a round.
-        pace.advance(progress + 1 / length + 1e-12)
-        self._owes_a_round, self._has_trained = False, True
-        self._has_learned |= pace.rows > 0
-        return steps * schedule.batch
+        scheduler.advance(progress + 1 / length + 1e-12)
+        self._must_train, self._has_trained = False, True
+        self._has_learned |= scheduler.rows > 0
+        return steps * budget.batch
 
-    def _with_gain(self, belief: Tempered) -> Tempered:
-        return replace(belief, gain=float(self._settings.tempering * self._census.rows))
+    def _rescaled(self, belief: Tempered) -> Tempered:
+        return replace(belief, fisher_scale=float(self._settings.tempering * self._global.rows))
 
     def _has_rounds_left(self) -> bool:
         """A site without rows joins in, as a relay, once it has heard something."""
-        rounds = self._settings.schedule.rounds
-        unfinished = self._round < rounds if rounds else self._pace.progress < 1
-        return unfinished and (self._pace.rows > 0 or self._has_learned)
+        rounds = self._settings.budget.rounds
+        unfinished = self._round < rounds if rounds else self._scheduler.progress < 1
+        return unfinished and (self._scheduler.rows > 0 or self._has_learned)
 
     def publish(self) -> Publication | None:
-        pace, belief, settings = self._pace, self._belief, self._settings
-        position = pace.position(self._has_rounds_left())
-        if self._published == (current := (position, self._ledger.whole, self._ledger.roster)):
+        scheduler, belief, settings = self._scheduler, self._belief, self._settings
+        announced = scheduler.announcement(self._has_rounds_left())
+        if self._published == (current := (announced, self._ledger.whole, self._ledger.roster)):
             return None
-        self._published, key = current, pace.version // _ROUNDS_A_SKETCH
-        facts = {"version": pace.version, "progress": pace.progress}
-        heading = Parcel({**facts, "departed": list(self._census.departed)})
-        random = generator(settings.seed, self._me, pace.version, "rounding")
+        self._published, key = current, scheduler.version // _ROUNDS_A_SKETCH
+        facts = {"version": scheduler.version, "progress": scheduler.progress}
+        heading = Parcel({**facts, "departed": list(self._global.departed)})
+        random = generator(settings.seed, self._me, scheduler.version, "rounding")
         weights = cache(partial(quantise, belief, settings.quantisation, random))
         answer = self._ledger.server()
         return Publication(
-            position.pack() | pack_sketch(self._sketch(key), belief.floor) | self._ledger.digest(),
+            announced.pack() | pack_sketch(self._sketch(key), belief.floor) | self._ledger.digest(),
             lambda neighbour, request: heading | weights() | answer(request).under("ledger"),
         )
 
@@ -186,23 +202,27 @@ class TemperedRule:
         return self._sketches[key]
 
     def survey(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
-        positions = {}
+        peers = {}
         for name, summary in summaries.items():
             # `appraise` reports it.
             with suppress(InvalidParcel):
-                positions[name] = Position.unpack(summary)
-        self._pace.survey(round.reachable, summaries.keys(), positions)
+                peers[name] = PeerProgress.unpack(summary)
+        self._scheduler.survey(round.reachable, summaries.keys(), peers)
 
     def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
-        pace, position = self._pace, Position.unpack(summary)
-        if not pace.is_due() or not (
-            self._ledger.has_news(neighbour, summary) or pace.has_news(neighbour)
+        scheduler, announced = self._scheduler, PeerProgress.unpack(summary)
+        if not scheduler.is_due() or not (
+            self._ledger.has_news(neighbour, summary) or scheduler.has_news(neighbour)
         ):
             return None
         # The whole belief is at hand, so it can be compared on whatever coordinates were sent.
-        own = self._sketch(position.version // _ROUNDS_A_SKETCH)
-        kl = own.kl(unpack_sketch(summary, self._belief)) * len(self._belief.shift) / len(own.mean)
-        return Offer(kl, pace.age(neighbour) * pace.share(neighbour))
+        own = self._sketch(announced.version // _ROUNDS_A_SKETCH)
+        kl = (
+            own.kl(unpack_sketch(summary, self._belief))
+            * len(self._belief.displacement)
+            / len(own.mean)
+        )
+        return Offer(kl, scheduler.age(neighbour) * scheduler.share(neighbour))
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
         return self._ledger.request(summary)
@@ -217,20 +237,20 @@ class TemperedRule:
         )
 
     def combine(self, round: Round, heard: Mapping[str, _Payload]) -> None:
-        pace, unfinished = self._pace, self._pace.progress < 1
+        scheduler, unfinished = self._scheduler, self._scheduler.progress < 1
         pooled: list[str] = []
         for name, payload in heard.items():
             self._ledger.merge(payload.records, name)
-            self._recount()
+            self._refresh_statistics()
             # Weights that still owe something to a site that has left must not come back in.
-            usable = payload.version > 0 and payload.departed == self._census.departed
-            share = pace.share(name, pooled) if usable else 0.0
+            usable = payload.version > 0 and payload.departed == self._global.departed
+            share = scheduler.share(name, pooled) if usable else 0.0
             if share:
-                self._belief = self._with_gain(self._belief).pooled(payload.belief, share)
+                self._belief = self._rescaled(self._belief).pooled(payload.belief, share)
                 self._has_learned = True
                 pooled.append(name)
-            pace.took(name, payload.version, payload.progress, share)
-        self._owes_a_round |= unfinished or pace.progress < 1
+            scheduler.record_pooling(name, payload.version, payload.progress, share)
+        self._must_train |= unfinished or scheduler.progress < 1
         if self._has_learned and (heard or self._has_trained or self._served is None):
             self._serve()
 
@@ -238,18 +258,18 @@ class TemperedRule:
         """One neighbour's classes tilt each pooled belief; the running average has all of them."""
         self._averaged += 1
         renewal = max(_RECENCY / (_RECENCY + self._averaged - 1), _LEAST_RENEWAL)
-        belief = self._with_gain(self._belief)
+        belief = self._rescaled(self._belief)
         self._served = belief if self._served is None else self._served.averaged(belief, renewal)
         self._posterior, self._has_trained = None, False
 
     def has_work(self, round: Round) -> bool:
         # The last round has to end, for its training to be served, even with nobody to hear.
-        last = self._has_trained and self._has_learned and not self._pace.expects_news()
-        return (last or self._has_rounds_left()) and self._pace.is_due()
+        last = self._has_trained and self._has_learned and not self._scheduler.expects_news()
+        return (last or self._has_rounds_left()) and self._scheduler.is_due()
 
     def standing(self) -> Standing:
         notes = []
-        if self._me in self._census.departed:
+        if self._me in self._global.departed:
             notes.append(f"{self._me} has withdrawn or been removed, and its rows are not used")
         if self._diverged:
             notes.append(f"training diverges at {self._me}, so its last round was left out")
@@ -259,28 +279,28 @@ class TemperedRule:
             pending=self._has_rounds_left() or self._diverged,
             agreement=f"{self._ledger.whole:016x}",
             left_out={"min_rows": len(self._waiting)} if len(self._waiting) else {},
-            quality={"progress": self._pace.progress, "weight_sd": self._typical_sd()},
+            quality={"progress": self._scheduler.progress, "weight_sd": self._typical_sd()},
             notes=tuple(notes),
         )
 
     def _typical_sd(self) -> float:
-        precision = self._sketch(self._pace.version // _ROUNDS_A_SKETCH).precision
+        precision = self._sketch(self._scheduler.version // _ROUNDS_A_SKETCH).precision
         return float(np.mean(precision**-0.5))
 
     def posterior(self) -> Posterior | None:
         if self._served is None and self._has_learned:
-            return self._pupil.posterior(self._with_gain(self._belief), self._census.scaler)
+            return self._trainer.posterior(self._rescaled(self._belief), self._global.scaler)
         if self._posterior is None and self._served is not None:
-            self._posterior = self._pupil.posterior(self._served, self._census.scaler)
+            self._posterior = self._trainer.posterior(self._served, self._global.scaler)
         return self._posterior
 
     def state(self) -> Parcel:
-        facts = {"version": self._pace.version, "progress": self._pace.progress}
+        facts = {"version": self._scheduler.version, "progress": self._scheduler.progress}
         return (
             Parcel({**facts, "averaged": self._averaged, "round": self._round})
             | (self._served or self._belief).pack()
             | self._ledger.pack().under("ledger")
-            | self._pupil.state().under("pupil")
+            | self._trainer.state().under("pupil")
         )
 
     def restore(self, state: Parcel) -> None:
@@ -289,16 +309,19 @@ class TemperedRule:
         version, averaged = state.fact("version", int), state.fact("averaged", int)
         round_number = state.fact("round", int)
         records = self._ledger.read(state.part("ledger"))
-        self._pupil.restore(state.part("pupil"))
+        self._trainer.restore(state.part("pupil"))
         self._ledger = Ledger(self._ledger.roster, self._check)
         self._ledger.merge(records)
-        self._census, self._counted = Census.of(self._ledger, self._pupil.encoding), None
-        self._belief, self._averaged = self._with_gain(belief), max(averaged, 0)
+        self._global, self._statistics_of = (
+            GlobalStatistics.of(self._ledger, self._trainer.encoding),
+            None,
+        )
+        self._belief, self._averaged = self._rescaled(belief), max(averaged, 0)
         self._served, self._posterior = self._belief if self._averaged else None, None
         self._round = round_number
-        self._pace.resume(max(version, 0), progress, self._ledger.roster.neighbours)
-        self._owes_a_round, self._has_learned = progress < 1, self._averaged > 0
-        self._recount()
+        self._scheduler.resume(max(version, 0), progress, self._ledger.roster.neighbours)
+        self._must_train, self._has_learned = progress < 1, self._averaged > 0
+        self._refresh_statistics()
 
 
 def _progress(parcel: Parcel) -> float:

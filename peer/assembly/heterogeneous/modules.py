@@ -10,7 +10,7 @@ from peer.algorithms.heterogeneous.diffusion import Diffusion
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly import neural
 from peer.assembly.heterogeneous.links import weighting_of
-from peer.assembly.heterogeneous.regressions import course_of
+from peer.assembly.heterogeneous.regressions import schedule_of
 from peer.config.network import Network
 from peer.data.rows import Labels, Rows, Site
 from peer.errors import BaygoError
@@ -69,7 +69,12 @@ def specification(network: Network, site: Site, factory: Any = None) -> dict[str
 
 def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None) -> Rule:
     from peer.models.neural.device import limit_threads
-    from peer.models.neural.point.descent import MetaCost, MetaDescent, NeuralDescent, Pacing
+    from peer.models.neural.point.descent import (
+        DescentOptions,
+        MetaCost,
+        MetaDescent,
+        NeuralDescent,
+    )
     from peer.models.neural.point.maml import Adaptation, natural_step
 
     limit_threads(network.threads or 1)
@@ -78,18 +83,18 @@ def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None
     architecture = neural.architecture_of(network, inputs, factory)
     if network.algorithm == "diffusion":
         steps = _LOCAL_STEPS if steps is None else steps
-        pacing = Pacing(rate or _RATE, steps, network.batch or _BATCH)
-        descent = NeuralDescent(architecture, inputs.rows, pacing, site.id)
+        options = DescentOptions(rate or _RATE, steps, network.batch or _BATCH)
+        descent = NeuralDescent(architecture, inputs.rows, options, site.id)
     else:
         inner_step = network.inner_step or (
             _INNER_STEP_WAYS if network.ways else natural_step(architecture)
         )
         adaptation = Adaptation(inner_step, network.inner_steps)
         cost = MetaCost(_episodes(network, site.rows), adaptation, not network.first_order)
-        pacing = Pacing(rate or _META_RATE, 1 if steps is None else steps, network.tasks)
-        descent = MetaDescent(architecture, inputs.rows, pacing, site.id, cost)
-    course = course_of(network, {"too few in a task or class": len(site.rows) - descent.rows})
-    return Diffusion(descent, roster, course, weighting_of(network, site.id))
+        options = DescentOptions(rate or _META_RATE, 1 if steps is None else steps, network.tasks)
+        descent = MetaDescent(architecture, inputs.rows, options, site.id, cost)
+    schedule = schedule_of(network, {"too few in a task or class": len(site.rows) - descent.rows})
+    return Diffusion(descent, roster, schedule, weighting_of(network, site.id))
 
 
 def _is_task(network: Network, column: str) -> bool:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.course import Course
 from peer.algorithms.heterogeneous.diffusion import Diffusion
-from peer.algorithms.heterogeneous.multitask import Multitask, candidates, copies_for
+from peer.algorithms.heterogeneous.multitask import Multitask, candidates, replicas_for
+from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
 from peer.algorithms.heterogeneous.subspace import Subspace
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly import small
@@ -25,12 +25,12 @@ from peer.errors import BaygoError
 from peer.graph.subspace import design_blocks
 from peer.models.design import Design
 from peer.models.point.linear import coefficient_names
+from peer.models.point.preconditioner import Preconditioner, RegressionForm
 from peer.models.point.regression import Regression
-from peer.models.point.survey import RegressionForm, Survey
 
-_ROUNDS, _MOST_ROUNDS, _BATCH, _COOLING = 1000, 20_000, 2048, 0.01
+_ROUNDS, _MOST_ROUNDS, _BATCH, _DECAY = 1000, 20_000, 2048, 0.01
 # Every agent holds each member's covariance of the terms: 32 MB at the limit.
-_MOST_PROFILE_NUMBERS = 4_000_000
+_MOST_MOMENTS = 4_000_000
 
 
 def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
@@ -41,10 +41,10 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
     form = _form(network, next(iter(sites.values())).rows)
     if not form.width:
         raise BaygoError("without an intercept the model needs a feature")
-    if len(network.members) * form.width**2 / 2 > _MOST_PROFILE_NUMBERS:
+    if len(network.members) * form.width**2 / 2 > _MOST_MOMENTS:
         raise BaygoError(
             f"{form.width:,} terms at {len(network.members):,} sites are too many: sites times "
-            f"terms squared may be at most {2 * _MOST_PROFILE_NUMBERS:,}"
+            f"terms squared may be at most {2 * _MOST_MOMENTS:,}"
         )
     if network.step and network.eta and network.step * network.eta * _degree(network) > 1 + 1e-9:
         raise BaygoError(
@@ -52,10 +52,10 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
             f"on itself turns negative above {1 / (network.eta * _degree(network)):.3g}"
         )
     if network.step and len(sites) == len(network.members):
-        profiles = [form.profile(site.rows) for site in sites.values()]
-        Survey.of(form, np.array(profiles)).check(network.step)
+        site_moments = [form.moments(site.rows) for site in sites.values()]
+        Preconditioner.of(form, np.array(site_moments)).check(network.step)
     # The slowest mode needs rounds in proportion to this.
-    slowness = (network.eta or 0) * _degree(network) / form.bend
+    slowness = (network.eta or 0) * _degree(network) / form.curvature_bound
     if network.algorithm == "subspace":
         if isinstance(network.subspace, Path):
             network = network.changed(subspace=read_basis(network, network.subspace))
@@ -87,23 +87,27 @@ def specification(network: Network, site: Site, factory: Any = None) -> dict[str
 
 def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None) -> Rule:
     form, rows = _form(network, site.rows), site.rows
-    course = course_of(network, {})
+    schedule = schedule_of(network, {})
     if network.algorithm == "multitask":
         degree = _degree(network)
-        etas = candidates(degree, form.bend) if network.eta is None else [network.eta]
-        bank = Regression(form, rows, network.step, network.seed, site.id, copies_for(etas, degree))
-        return Multitask(bank, roster, course, etas, _edges(network, site.id))
+        etas = candidates(degree, form.curvature_bound) if network.eta is None else [network.eta]
+        bank = Regression(
+            form, rows, network.step, network.seed, site.id, replicas_for(etas, degree)
+        )
+        return Multitask(bank, roster, schedule, etas, _edges(network, site.id))
     descent = Regression(form, rows, network.step, network.seed, site.id)
     if network.algorithm == "subspace":
-        return Subspace(descent, roster, course, graph_of(network), basis_of(network, _names(form)))
-    return Diffusion(descent, roster, course, weighting_of(network, site.id))
+        return Subspace(
+            descent, roster, schedule, graph_of(network), basis_of(network, _names(form))
+        )
+    return Diffusion(descent, roster, schedule, weighting_of(network, site.id))
 
 
-def course_of(network: Network, left_out: Mapping[str, int]) -> Course:
+def schedule_of(network: Network, left_out: Mapping[str, int]) -> LearningRateSchedule:
     assert network.rounds is not None
-    cooling = network.cooling or (1.0 if network.step else _COOLING)
+    decay = network.cooling or (1.0 if network.step else _DECAY)
     reasons = {reason: count for reason, count in left_out.items() if count}
-    return Course(network.rounds, cooling, reasons)
+    return LearningRateSchedule(network.rounds, decay, reasons)
 
 
 def _form(network: Network, rows: Rows) -> RegressionForm:

@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from peer.algorithms.heterogeneous.schooling import Schooling
-from peer.algorithms.heterogeneous.social import Pooling, Social
+from peer.algorithms.heterogeneous.pretraining import Pretraining
+from peer.algorithms.heterogeneous.social import Social, SocialOptions
 from peer.algorithms.rule import Roster, Rule
 from peer.assembly.catalogue import family_of
 from peer.assembly.heterogeneous.links import weighting_of
@@ -22,7 +22,7 @@ from peer.config.members import Member
 from peer.config.network import Network
 from peer.data.rows import Site
 from peer.errors import BaygoError
-from peer.models.point.decisions import Decisions, Sight
+from peer.models.point.decisions import Decisions, FeatureView
 
 _PATCH = re.compile(r"\[?(\d+):(\d+)[\s,;]+(\d+):(\d+)\]?")
 
@@ -40,8 +40,8 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
     lengths = []
     for site in sites.values():
         try:
-            _alone(network, site)
-            lengths.append(len(stream_of(network, site, _sight(network, site)).seen))
+            _local_training(network, site)
+            lengths.append(len(stream_of(network, site, _feature_view(network, site)).seen))
         except BaygoError as error:
             raise BaygoError(f"the view of {site.id}: {error}") from None
     if not max(lengths):
@@ -54,45 +54,49 @@ def specification(network: Network, site: Site, factory: Any = None) -> dict[str
 
 
 def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None) -> Rule:
-    (alone, seen), sight = _alone(network, site), _sight(network, site)
+    (alone, seen), feature_view = _local_training(network, site), _feature_view(network, site)
 
     def rule() -> Rule:
         return family_of(alone).build_rule(alone, seen, Roster(site.id, (), (site.id,)), factory)
 
-    def revive(saved: Decisions) -> Decisions:
+    def with_code(saved: Decisions) -> Decisions:
         return saved.with_factory(factory or alone.model) if saved.needs_factory else saved
 
     assert network.classes
-    schooling = Schooling(rule, network.training_rounds, seen.rows, sight, revive)
-    pooling = Pooling(
+    pretraining = Pretraining(rule, network.training_rounds, seen.rows, feature_view, with_code)
+    options = SocialOptions(
         weighting_of(network, site.id), network.forgetting, network.episode, network.rounds
     )
-    return Social(schooling, stream_of(network, site, sight), network.classes, roster, pooling)
+    return Social(
+        pretraining, stream_of(network, site, feature_view), network.classes, roster, options
+    )
 
 
 def with_own_stream(network: Network, site: Site) -> Site:
     """For a deployment: the stream's table also holds what the other agents observe."""
-    return replace(site, stream=encode_stream(stream_of(network, site, _sight(network, site))))
+    return replace(
+        site, stream=encode_stream(stream_of(network, site, _feature_view(network, site)))
+    )
 
 
 def _view(network: Network, site: Site) -> View:
     return network.views.get(site.id, View()) if isinstance(network.views, dict) else View()
 
 
-def _sight(network: Network, site: Site) -> Sight:
+def _feature_view(network: Network, site: Site) -> FeatureView:
     view, spellings = _view(network, site), {name.casefold(): name for name in site.rows.features}
     wanted = view.features or site.rows.features
-    return Sight(tuple(spellings.get(name.casefold(), name) for name in wanted), view.patch)
+    return FeatureView(tuple(spellings.get(name.casefold(), name) for name in wanted), view.patch)
 
 
-def _alone(network: Network, site: Site) -> tuple[Network, Site]:
+def _local_training(network: Network, site: Site) -> tuple[Network, Site]:
     """The settings and rows with which the agent trains, as the only member of a network."""
     view = _view(network, site)
     model = view.model or network.model or ""
     model = model if ":" in model else model.lower()
     if model not in ("logistic", "mlp") and ":" not in model:
         raise BaygoError(f"a classifier is logistic, mlp or module:factory, not {model!r}")
-    seen = replace(site, rows=_sight(network, site).of(site.rows))
+    seen = replace(site, rows=_feature_view(network, site).of(site.rows))
     alone = network.changed(
         algorithm="baygo",
         model=model,

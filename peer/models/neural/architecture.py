@@ -1,31 +1,101 @@
-"""A built network, and the likelihood of its outputs."""
+"""What makes a network. Free of torch until one is built, so that results load quickly."""
 
 from __future__ import annotations
 
-import numpy as np
-import torch
-from torch.nn import functional
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+from itertools import pairwise
+from math import prod
+from typing import TYPE_CHECKING
 
-from peer.models.neural.flat import FlatModule
+from peer.errors import BaygoError
+from peer.models.neural.encoding import Encoding
+
+if TYPE_CHECKING:
+    import torch
+
+    from peer.models.neural.objective import BuiltNetwork
+
+# Called with no arguments or, if it needs any, with the shape of one row and the output width.
+Factory = Callable[..., "torch.nn.Module"]
 
 
-class BuiltNetwork(FlatModule):
-    def __init__(
-        self, module: torch.nn.Module, shape: tuple[int, ...], device: torch.device | None
-    ) -> None:
-        super().__init__(module, device)
-        self.shape = shape
+@dataclass(frozen=True)
+class Perceptron:
+    """The factory of `mlp`: fully connected, with ReLU after each hidden layer."""
 
-    def outputs(self, inputs: np.ndarray) -> torch.Tensor:
-        """Shape (rows, outputs)."""
-        batch = torch.from_numpy(inputs).to(self.weights.device).view(len(inputs), *self.shape)
-        outputs: torch.Tensor = self.module(batch)
-        return outputs.reshape(len(inputs), -1)
+    hidden: tuple[int, ...]
+
+    def __call__(self, shape: tuple[int, ...], outputs: int) -> torch.nn.Module:
+        from torch import nn
+
+        layers: list[nn.Module] = [nn.Flatten()]
+        for before, after in pairwise((prod(shape), *self.hidden, outputs)):
+            layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
+        return nn.Sequential(*layers[:-1])
+
+    def size(self, encoding: Encoding) -> int:
+        """How many weights it has."""
+        widths = (prod(encoding.shape), *self.hidden, encoding.outputs)
+        return sum((before + 1) * after for before, after in pairwise(widths))
 
 
-def mean_loss(outputs: torch.Tensor, targets: np.ndarray, noise: float) -> torch.Tensor:
-    """The negative log likelihood of a row, less constants. `noise` is a number's variance."""
-    truth = torch.from_numpy(targets).to(outputs.device)
-    if truth.is_floating_point():
-        return functional.mse_loss(outputs[:, 0], truth) / (2 * noise)
-    return functional.cross_entropy(outputs, truth)
+def import_factory(name: str) -> Factory:
+    """`package.module:factory`, from the installed packages or the working folder."""
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        factory: Factory = getattr(import_module(module), attribute)
+    except Exception as error:
+        raise BaygoError(f"the model {name} cannot be imported: {cause_of(error)}") from error
+    return factory
+
+
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def users_training() -> Iterator[None]:
+    """A module is the user's own code, and may fail in training though it passed its probe."""
+    try:
+        yield
+    except Exception as error:
+        raise BaygoError(f"the model failed in training: {cause_of(error)}") from error
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`name` is the setting `model`. A saved result has no `factory` until the user names it."""
+
+    name: str
+    factory: Factory | None
+    encoding: Encoding
+    seed: int
+    device: torch.device | None = None
+
+    def with_factory(self, factory: Factory | str) -> Architecture:
+        if factory == "mlp" and self.factory is not None:
+            return self
+        code = import_factory(factory) if isinstance(factory, str) else factory
+        return replace(self, factory=code)
+
+    def build(self) -> BuiltNetwork:
+        from peer.models.neural.modules import build_module
+        from peer.models.neural.objective import BuiltNetwork
+
+        if self.factory is None:
+            raise BaygoError(
+                f"this result needs the code of its model, {self.name!r}, which a file is not "
+                "trusted to name: give it with --model"
+            )
+        encoding = self.encoding
+        module, shape = build_module(
+            self.factory, encoding.shape, encoding.outputs, self.seed, encoding.tokens
+        )
+        return BuiltNetwork(module, shape, self.device)

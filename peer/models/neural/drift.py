@@ -17,7 +17,7 @@ _GAIN = 0.3
 _MEMORY = 0.9
 
 
-class Drift:
+class DriftCorrection:
     def __init__(self) -> None:
         self._correction: np.ndarray | None = None
         self._trained: np.ndarray | None = None

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from peer.errors import BaygoError
-from peer.models.neural.blueprint import Factory, cause_of
+from peer.models.neural.architecture import Factory, cause_of
 from peer.seeds import generator
 
 _GLOBAL_GENERATOR = threading.RLock()

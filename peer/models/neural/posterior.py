@@ -16,7 +16,7 @@ from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
-from peer.models.neural.blueprint import Architecture, Factory, Perceptron
+from peer.models.neural.architecture import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
 
@@ -74,8 +74,8 @@ class NeuralPosterior:
             return Classes(encoding.classes, found)
         mean = found[:, 0] * self.scaler.scale[-1] + self.scaler.centre[-1]
         sd = np.sqrt(found[:, 1] + self.noise) * self.scaler.scale[-1]
-        reach = NormalDist().inv_cdf(0.5 + level / 2) * sd
-        return Numbers(mean, sd, mean - reach, mean + reach)
+        half_width = NormalDist().inv_cdf(0.5 + level / 2) * sd
+        return Numbers(mean, sd, mean - half_width, mean + half_width)
 
     def _summarise(self, rows: Rows) -> np.ndarray:
         """For each row, the mean probabilities over the draws, or the draws' mean and variance."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from peer.beliefs.meanfield import MeanField
-from peer.models.neural.architecture import BuiltNetwork
+from peer.models.neural.objective import BuiltNetwork
 from peer.seeds import generator
 
 DRAWS = 16

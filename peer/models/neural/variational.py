@@ -11,10 +11,10 @@ import torch
 from peer.beliefs.meanfield import PRECISIONS, MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import mean_loss
-from peer.models.neural.blueprint import Architecture, users_training
+from peer.models.neural.architecture import Architecture, users_training
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.modules import seeded
+from peer.models.neural.objective import mean_loss
 from peer.models.neural.posterior import NeuralPosterior
 from peer.seeds import generator
 
@@ -24,7 +24,7 @@ _FIRST_SD = 0.02
 
 
 @dataclass(frozen=True)
-class PaperRecipe:
+class VariationalOptions:
     rate: float
     batch: int
     prior_variance: float
@@ -41,17 +41,17 @@ class Variational:
     """
 
     def __init__(
-        self, architecture: Architecture, recipe: PaperRecipe, data: Rows, agent: str
+        self, architecture: Architecture, options: VariationalOptions, data: Rows, agent: str
     ) -> None:
         self.rows = len(data)
         self._architecture = architecture
-        self._recipe = recipe
+        self._options = options
         self._data = data
         self._agent = agent
         self._network = architecture.build()
         self._initial = self._network.weights.clone()
         self._layout = self._network.layout()
-        self._first_precision = np.float32(np.clip(1 / recipe.prior_variance, *PRECISIONS))
+        self._first_precision = np.float32(np.clip(1 / options.prior_variance, *PRECISIONS))
 
     def prior(self) -> MeanField:
         mean, variance = self._architecture.encoding.moments(self._data)
@@ -63,9 +63,9 @@ class Variational:
         )
 
     def update(self, belief: MeanField, round_number: int) -> MeanField:
-        recipe, network = self._recipe, self._network
-        rows = ceil(recipe.share * self.rows)
-        steps = _PASSES * ceil(rows / recipe.batch) if recipe.steps is None else recipe.steps
+        options, network = self._options, self._network
+        rows = ceil(options.share * self.rows)
+        steps = _PASSES * ceil(rows / options.batch) if options.steps is None else options.steps
         if not self.rows or not steps:
             return belief
         prior_mean, prior_precision = network.tensor(belief.mean), network.tensor(belief.precision)
@@ -79,7 +79,7 @@ class Variational:
         with seeded(int(random.integers(2**63)), mean.device), users_training():
             network.module.train()
             for _ in range(steps):
-                batch = self._data[random.choice(drawn, min(recipe.batch, rows), False)]
+                batch = self._data[random.choice(drawn, min(options.batch, rows), False)]
                 sd = log_sd.exp()
                 deviation = torch.randn_like(sd).mul_(sd)
                 torch.add(mean, deviation, out=network.weights)
@@ -88,7 +88,7 @@ class Variational:
                 slope = torch.cat([each.view(-1) for each in network.gradients(loss)])
                 by_log_sd = deviation.mul_(slope).addcmul_(sd.square_(), prior_precision).sub_(1)
                 adam.step(
-                    [slope.addcmul_(mean - prior_mean, prior_precision), by_log_sd], recipe.rate
+                    [slope.addcmul_(mean - prior_mean, prior_precision), by_log_sd], options.rate
                 )
             network.module.eval()
         statistics = network.statistics()
@@ -116,5 +116,7 @@ class Variational:
 
     def _noise(self, scaler: Scaler) -> float:
         return (
-            1.0 if self._recipe.noise is None else float(self._recipe.noise / scaler.scale[-1]) ** 2
+            1.0
+            if self._options.noise is None
+            else float(self._options.noise / scaler.scale[-1]) ** 2
         )

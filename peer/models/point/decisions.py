@@ -1,4 +1,4 @@
-"""What an agent of a social network ends with: its own classifier, and the network's decisions."""
+"""The result of social learning at an agent: its own classifier, and the joint decisions."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Patch = tuple[tuple[int, int], tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Sight:
+class FeatureView:
     """The columns that an agent sees and, of images among them, the patch."""
 
     features: tuple[str, ...]
@@ -52,7 +52,7 @@ class Decisions:
     """
 
     classifier: Posterior | None
-    sight: Sight
+    feature_view: FeatureView
     classes: tuple[str, ...]
     chosen: np.ndarray
 
@@ -62,7 +62,7 @@ class Decisions:
 
     @property
     def features(self) -> tuple[str, ...]:
-        return self.sight.features
+        return self.feature_view.features
 
     @property
     def needs_factory(self) -> bool:
@@ -78,15 +78,15 @@ class Decisions:
     def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
         if self.classifier is None:
             raise BaygoError("this agent had no rows of two classes, so it has no classifier")
-        return self.classifier.predict(self.sight.of(rows), level)
+        return self.classifier.predict(self.feature_view.of(rows), level)
 
     def pack(self) -> Parcel:
         facts = {"kind": "point", "form": "decisions", "classes": list(self.classes)}
         arrays = {
             "chosen": self.chosen,
-            "patch": np.array(self.sight.patch or (), np.int64).ravel(),
+            "patch": np.array(self.feature_view.patch or (), np.int64).ravel(),
         }
-        own = Parcel({**facts, "features": list(self.sight.features)}, arrays)
+        own = Parcel({**facts, "features": list(self.feature_view.features)}, arrays)
         return own | self.classifier.pack().under("classifier") if self.classifier else own
 
     @classmethod
@@ -98,4 +98,4 @@ class Decisions:
         patch = ((ends[0], ends[1]), (ends[2], ends[3])) if ends else None
         inner = parcel.part("classifier")
         classifier = unpack_posterior(inner) if inner.facts else None
-        return cls(classifier, Sight(parcel.names("features"), patch), classes, chosen)
+        return cls(classifier, FeatureView(parcel.names("features"), patch), classes, chosen)

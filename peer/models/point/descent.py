@@ -18,16 +18,16 @@ class Descent(Protocol):
     @property
     def rows_a_round(self) -> int: ...
 
-    def profile(self) -> np.ndarray:
-        """The site's row count, then what all need to know to agree on scales and step sizes."""
+    def moments(self) -> np.ndarray:
+        """The site's row count, then the means and variances that fix scales and step sizes."""
 
-    def calibrate(self, profiles: np.ndarray, whole: bool) -> None:
-        """`profiles` has a row for each site known; `whole` if that is all. Raises BaygoError."""
+    def precondition(self, site_moments: np.ndarray, whole: bool) -> None:
+        """Sets scales from a row for each site known (`whole`: all). Raises BaygoError."""
 
     def start(self) -> np.ndarray:
-        """The same at every site. Before `calibrate`, only its shape and type mean anything."""
+        """The same at every site. Before `precondition`, only its shape and type are valid."""
 
-    def descend(self, weights: np.ndarray, round_number: int, pace: float) -> np.ndarray:
-        """`pace` is the share of the full step to take."""
+    def descend(self, weights: np.ndarray, round_number: int, rate_factor: float) -> np.ndarray:
+        """`rate_factor` is the share of the full step to take."""
 
     def posterior(self, weights: np.ndarray) -> Posterior: ...

@@ -1,4 +1,4 @@
-"""Drawing few-shot tasks from a site's rows."""
+"""Sampling N-way, K-shot episodes from a site's rows (Vinyals et al., 2016)."""
 
 from __future__ import annotations
 

@@ -13,12 +13,16 @@ from peer.wire.parcels import decode_parcel, encode_parcel
 STEP = 0.5
 
 
-def belief_of(shapes, spread=1.0, floor=3e3, gain=1e7, seed=0):
+def belief_of(shapes, spread=1.0, floor=3e3, fisher_scale=1e7, seed=0):
     """Its means lie about `spread` posterior sd from the initial weights."""
     random, blocks = np.random.default_rng(seed), Blocks.of(shapes)
     fisher = np.exp(random.uniform(-12, -6, blocks.factors)).astype(np.float32)
-    belief = replace(Tempered.prior(blocks, floor, np.ones(2)), gain=gain, fisher=fisher)
-    return replace(belief, shift=np.float32(spread * sd(belief) * random.normal(size=blocks.size)))
+    belief = replace(
+        Tempered.prior(blocks, floor, np.ones(2)), fisher_scale=fisher_scale, fisher=fisher
+    )
+    return replace(
+        belief, displacement=np.float32(spread * sd(belief) * random.normal(size=blocks.size))
+    )
 
 
 def sd(belief):
@@ -39,15 +43,15 @@ def test_means_arrive_within_a_step_and_variances_within_a_tenth(shapes, spread,
     belief = belief_of(shapes, spread, *precision)
     found = sent(belief)
     np.testing.assert_allclose(sd(found), sd(belief), rtol=0.05)
-    assert (np.abs(found.shift - belief.shift) <= 1.06 * STEP * sd(belief)).all()
+    assert (np.abs(found.displacement - belief.displacement) <= 1.06 * STEP * sd(belief)).all()
     assert np.array_equal(found.statistics, belief.statistics)
 
 
 def test_rounding_has_no_bias():
     belief, repeats = belief_of([(10, 10)], spread=0.2), 500
-    average = np.mean([sent(belief, seed).shift for seed in range(repeats)], axis=0)
+    average = np.mean([sent(belief, seed).displacement for seed in range(repeats)], axis=0)
     # A draw's sd is at most half a step; rounding to the nearest would leave errors of 0.2 sd.
-    assert (np.abs(average - belief.shift) < 4 * STEP / 2 / repeats**0.5 * sd(belief)).all()
+    assert (np.abs(average - belief.displacement) < 4 * STEP / 2 / repeats**0.5 * sd(belief)).all()
 
 
 def test_agreeing_agents_do_not_drift_in_a_thousand_exchanges():
@@ -55,7 +59,7 @@ def test_agreeing_agents_do_not_drift_in_a_thousand_exchanges():
     for exchange in range(1000):
         own, other = exchange % 2, 1 - exchange % 2
         pair[own] = pair[own].pooled(sent(pair[other], exchange), 0.5)
-    assert (np.abs(pair[0].shift - start.shift) < 1.1 * STEP * sd(start)).all()
+    assert (np.abs(pair[0].displacement - start.displacement) < 1.1 * STEP * sd(start)).all()
     np.testing.assert_allclose(sd(pair[0]), sd(start), rtol=0.05)
 
 

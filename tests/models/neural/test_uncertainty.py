@@ -12,7 +12,7 @@ from peer.beliefs.meanfield import MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.predictive import OutputDraws
-from peer.models.neural.variational import PaperRecipe, Variational
+from peer.models.neural.variational import Variational, VariationalOptions
 from peer.models.scoring import reaches, score
 from peer.sim.simulator import Simulation
 from tests.networks import blobs, neural_plan
@@ -56,8 +56,8 @@ def test_untempered_variances_of_a_linear_model_are_the_analytic_ones(rows, opti
 def test_one_update_of_the_papers_finds_the_mean_field_posterior():
     table = line(200)
     plan = neural_plan({"s": table}, algorithm="baygo-paper", **LINEAR)
-    site, recipe = plan.sites["s"], PaperRecipe(0.004, 200, 1.0, 1.0, 1500, NOISE)
-    model = Variational(architecture_of(plan.network, site, None), recipe, site.rows, "s")
+    site, options = plan.sites["s"], VariationalOptions(0.004, 200, 1.0, 1.0, 1500, NOISE)
+    model = Variational(architecture_of(plan.network, site, None), options, site.rows, "s")
     once = model.update(model.prior(), 1)
     mean, precision = exact_linear(table, 1.0)
     np.testing.assert_allclose(once.precision**-0.5, precision**-0.5, rtol=0.2)

@@ -16,9 +16,9 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.design import used_levels
-from peer.models.neural.architecture import BuiltNetwork
-from peer.models.neural.blueprint import Architecture, Factory, Perceptron
+from peer.models.neural.architecture import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
+from peer.models.neural.objective import BuiltNetwork
 from peer.models.neural.point.maml import Adaptation
 from peer.models.point.linear import bare_numbers
 from peer.models.posterior import Classes, Estimate, Prediction

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.func import functional_call
 
-from peer.models.neural.architecture import BuiltNetwork, mean_loss
-from peer.models.neural.blueprint import Architecture
+from peer.models.neural.architecture import Architecture
 from peer.models.neural.modules import seeded
+from peer.models.neural.objective import BuiltNetwork, mean_loss
 from peer.seeds import generator
 
 Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets

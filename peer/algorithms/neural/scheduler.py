@@ -15,7 +15,7 @@ _MOST_ROWS = 1e15
 
 
 @dataclass(frozen=True)
-class Position:
+class PeerProgress:
     """What a summary says of its sender. `weights` are those that it gives its own neighbours."""
 
     version: int
@@ -27,7 +27,7 @@ class Position:
         return Parcel(asdict(self))
 
     @classmethod
-    def unpack(cls, parcel: Parcel) -> Position:
+    def unpack(cls, parcel: Parcel) -> PeerProgress:
         version, rows = parcel.fact("version", int), parcel.fact("rows", int)
         weights = parcel.fact("weights", dict)
         for number in (version, rows, *weights.values()):
@@ -36,7 +36,7 @@ class Position:
         return cls(version, rows, parcel.fact("waited_for", bool), weights)
 
 
-class Pace:
+class RoundScheduler:
     """`progress` runs from 0 to 1 and sets the step size. It is pooled along with the weights, so
     a newcomer is drawn forward and draws the others back, to learn its rows.
     """
@@ -46,7 +46,7 @@ class Pace:
         self.progress = 0.0
         self.version = 0
         self._me = me
-        self._positions: dict[str, Position] = {}
+        self._peers: dict[str, PeerProgress] = {}
         self._weights: dict[str, float] = {}
         self._met: set[str] = set()
         self._is_starting = False
@@ -55,28 +55,28 @@ class Pace:
         self._taken_in: dict[str, int] = {}  # the own version when that was
         self._parted_at: dict[str, float] = {}  # the own progress when last in touch
 
-    def position(self, waited_for: bool) -> Position:
-        return Position(self.version, self.rows, waited_for, self._weights)
+    def announcement(self, waited_for: bool) -> PeerProgress:
+        return PeerProgress(self.version, self.rows, waited_for, self._weights)
 
     def survey(
-        self, reachable: Collection[str], heard: Collection[str], positions: dict[str, Position]
+        self, reachable: Collection[str], heard: Collection[str], peers: dict[str, PeerProgress]
     ) -> None:
-        """`positions` are of those among `heard` whose summaries are sound."""
+        """`peers` are of those among `heard` whose summaries are sound."""
         self._met.update(heard)
         # Until the first training, a neighbour that is still starting may be the largest of all.
         self._is_starting = (
             not self._met.issuperset(reachable)
             and not self.version
-            and not any(each.version for each in positions.values())
+            and not any(each.version for each in peers.values())
         )
-        for name in sorted(positions.keys() - self._positions.keys()):
+        for name in sorted(peers.keys() - self._peers.keys()):
             # What two sides learned while apart has to be reconciled, by learning some of it again.
             self.progress = min(self.progress, (self.progress + self._parted_at.get(name, 0)) / 2)
-        self._parted_at |= dict.fromkeys(positions, self.progress)
-        self._positions = positions
+        self._parted_at |= dict.fromkeys(peers, self.progress)
+        self._peers = peers
         self._weights = {
-            name: _speaks_for(each.rows, each.weights, {self._me: 0, **positions})
-            for name, each in positions.items()
+            name: _effective_rows(each.rows, each.weights, {self._me: 0, **peers})
+            for name, each in peers.items()
         }
 
     def resume(self, version: int, progress: float, neighbours: tuple[str, ...]) -> None:
@@ -91,20 +91,20 @@ class Pace:
         """
         waiting = sum(
             self._weights[name]
-            for name, each in self._positions.items()
+            for name, each in self._peers.items()
             if each.waited_for and each.version == self._at_last_round.get(name)
         )
         total = self.rows + sum(self._weights.values())
         return waiting <= (1 - _QUORUM) * total and not self._is_starting
 
     def expects_news(self) -> bool:
-        return any(each.waited_for for each in self._positions.values())
+        return any(each.waited_for for each in self._peers.values())
 
     def largest(self) -> int:
-        return max((each.rows for each in self._positions.values()), default=0)
+        return max((each.rows for each in self._peers.values()), default=0)
 
     def has_news(self, name: str) -> bool:
-        return self._weights[name] > 0 and self._positions[name].version != self._taken.get(name, 0)
+        return self._weights[name] > 0 and self._peers[name].version != self._taken.get(name, 0)
 
     def share(self, name: str, pooled: Collection[str] = ()) -> float:
         """The neighbour's weight, n_j / (n_i + n_j), counting what each relays.
@@ -114,25 +114,25 @@ class Pace:
         theirs = self._weights.get(name, 0)
         if not theirs:
             return 0.0
-        known = {name: 0, **self._positions[name].weights}
-        ours = _speaks_for(self.rows, self._weights, known)
+        known = {name: 0, **self._peers[name].weights}
+        ours = _effective_rows(self.rows, self._weights, known)
         return theirs / (theirs + ours + sum(self._weights[each] for each in pooled))
 
     def age(self, name: str) -> int:
         """Rounds since the neighbour was last followed."""
         return max(1, self.version - self._taken_in.get(name, 0))
 
-    def took(self, name: str, version: int, progress: float, share: float) -> None:
+    def record_pooling(self, name: str, version: int, progress: float, share: float) -> None:
         self._taken[name], self._taken_in[name] = version, self.version
         self.progress += share * (progress - self.progress)
 
     def advance(self, progress: float) -> None:
         """After a round's training."""
         self.progress, self.version = min(1.0, progress), self.version + 1
-        self._at_last_round = {name: each.version for name, each in self._positions.items()}
+        self._at_last_round = {name: each.version for name, each in self._peers.items()}
 
 
-def _speaks_for(rows: int, weights: Mapping[str, float], known: Mapping[str, object]) -> float:
+def _effective_rows(rows: int, weights: Mapping[str, float], known: Mapping[str, object]) -> float:
     """An agent's own rows or, if more, its share of a neighbour's that the listener lacks."""
     behind = max((each for name, each in weights.items() if name not in known), default=0)
     # The more rows it has, the more its belief is its own: from about a third it relays nothing.

@@ -15,13 +15,13 @@ from peer.models.posterior import Posterior
 
 
 @dataclass(frozen=True)
-class Lesson:
+class RoundInput:
     rows: Rows
     scaler: Scaler
     steps: int
     progress: float  # through the whole schedule, from 0 to 1
     network_rows: int
-    skew: np.ndarray  # added to the logits, one a class
+    logit_adjustment: np.ndarray  # added to the logits, one a class
     random: np.random.Generator
 
 
@@ -29,13 +29,13 @@ class Diverged(ArithmeticError):
     """A round's steps left the weights unusable."""
 
 
-class Pupil(Protocol):
+class LocalTrainer(Protocol):
     @property
     def encoding(self) -> Encoding: ...
 
     def prior(self) -> Tempered: ...
 
-    def learn(self, belief: Tempered, lesson: Lesson) -> Tempered:
+    def train(self, belief: Tempered, given: RoundInput) -> Tempered:
         """Raises Diverged, after which it takes smaller steps."""
 
     def forget(self) -> None:

@@ -1,4 +1,4 @@
-"""Coordinates and a step size that suit every site, from the sites' means and covariances."""
+"""Whitened coordinates and a stable step size, from the sites' means and covariances."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ class RegressionForm:
         return len(self.design.kept) + self.intercept
 
     @property
-    def bend(self) -> float:
-        """The most that a row's loss can curve along its linear predictors."""
+    def curvature_bound(self) -> float:
+        """A bound on the loss's Hessian in the predictors (Böhning, 1992, for a softmax)."""
         return {0: 1.0, 2: 0.25}.get(len(self.classes), 0.5)
 
-    def profile(self, rows: Rows) -> np.ndarray:
+    def moments(self, rows: Rows) -> np.ndarray:
         """The count, the target's mean and variance, and the terms' means and covariance.
 
-        No product of a term with the target is in it, so it does not tell the site's own model.
+        It has no product of a term with the target, so it does not reveal the site's own fit.
         """
         size = len(self.design.kept)
         if not len(rows):
@@ -58,22 +58,25 @@ class RegressionForm:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Weights z stand for the coefficients `spread @ z` of the centred `design`."""
+class Preconditioner:
+    """Weights z stand for the coefficients `transform @ z` of the centred `design`."""
 
     design: Design
-    spread: np.ndarray  # (1 + terms, width)
+    transform: np.ndarray  # (1 + terms, width)
     mean_rows: float
     target_mean: float
     target_sd: float
-    curvature: float  # of the steepest site's cost, allowing for the scatter of a batch
+    curvature: float  # the largest Lipschitz constant of a site's gradient, plus batch noise
     unseen: tuple[str, ...]  # the terms of levels that no site has a row of
 
     @classmethod
-    def of(cls, form: RegressionForm, profiles: np.ndarray) -> Survey:
-        size, counts = len(form.design.kept), profiles[:, 0]
+    def of(cls, form: RegressionForm, site_moments: np.ndarray) -> Preconditioner:
+        size, counts = len(form.design.kept), site_moments[:, 0]
         shares = counts / max(counts.sum(), 1)
-        means, covariances = profiles[:, 3 : 3 + size], unfold(profiles[:, 3 + size :], size)
+        means, covariances = (
+            site_moments[:, 3 : 3 + size],
+            unfold(site_moments[:, 3 + size :], size),
+        )
         centre = np.zeros(size)
         if form.standardise and form.intercept:
             origin = means[counts.argmax()]
@@ -81,22 +84,24 @@ class Survey:
         offsets = np.column_stack([np.ones(len(counts)), means - centre])
         moments = offsets[:, :, None] * offsets[:, None, :]
         moments[:, 1:, 1:] += covariances
-        spread = np.eye(1 + size)
+        transform = np.eye(1 + size)
         if form.standardise:
-            spread[1:, 1:] = _whitening(np.tensordot(shares, moments, 1)[1:, 1:])
-        spread = spread[:, 0 if form.intercept else 1 :]
+            transform[1:, 1:] = _whitening(np.tensordot(shares, moments, 1)[1:, 1:])
+        transform = transform[:, 0 if form.intercept else 1 :]
 
         mean_rows = max(counts.mean(), 1e-9)
-        values = np.linalg.eigvalsh(spread.T @ moments @ spread)
-        # Mean-square stability of a batch of Gaussian rows; the whole site has no scatter.
+        values = np.linalg.eigvalsh(transform.T @ moments @ transform)
+        # The mean-square stability bound of LMS on Gaussian rows. A full batch adds no noise.
         scatter = (values.sum(axis=1) + values[:, -1]) * (counts > form.batch) / form.batch
-        curvature = form.bend * float(((values[:, -1] + scatter) * counts / mean_rows).max())
-        target_mean = float(shares @ profiles[:, 1])
-        variance = float(shares @ (profiles[:, 2] + (profiles[:, 1] - target_mean) ** 2))
+        curvature = form.curvature_bound * float(
+            ((values[:, -1] + scatter) * counts / mean_rows).max()
+        )
+        target_mean = float(shares @ site_moments[:, 1])
+        variance = float(shares @ (site_moments[:, 2] + (site_moments[:, 1] - target_mean) ** 2))
         sd = variance**0.5 if variance > 0 else 1.0
         design = replace(form.design, centre=centre)
         unseen = _unseen(design, counts @ means, counts.sum())
-        return cls(design, spread, mean_rows, target_mean, sd, curvature or 1.0, unseen)
+        return cls(design, transform, mean_rows, target_mean, sd, curvature or 1.0, unseen)
 
     def check(self, step: float | None) -> None:
         if step is not None and step * self.curvature >= 2:
@@ -118,7 +123,7 @@ def _unseen(design: Design, totals: np.ndarray, rows: float) -> tuple[str, ...]:
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:
-    """An invertible W such that the terms times W are uncorrelated and of unit variance."""
+    """ZCA whitening of the standardised terms: an invertible W with cov(terms @ W) = I."""
     variances = covariance.diagonal()
     sd = np.sqrt(np.where(variances > 0, variances, 1))
     values, vectors = np.linalg.eigh(covariance / sd / sd[:, None])

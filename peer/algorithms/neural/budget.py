@@ -12,7 +12,7 @@ _FEWEST_STEPS = 12
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Budget:
     """`steps` and `rounds` are the user's, if given."""
 
     batch: int

@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.course import Course, Settling
 from peer.algorithms.heterogeneous.flood import Entries, Flood
 from peer.algorithms.heterogeneous.mixing import degree_in, roster_in
+from peer.algorithms.heterogeneous.schedule import ConvergenceCheck, LearningRateSchedule
 from peer.algorithms.rule import Instruction, Publication, Roster, Round, Standing
 from peer.beliefs.parcel import Parcel
 from peer.models.point.descent import Descent
@@ -21,28 +21,30 @@ D = TypeVar("D", bound=Descent)
 
 
 @dataclass(frozen=True)
-class Heard:
+class NeighbourState:
     weights: np.ndarray | None  # None from an agent that has not begun
     degree: int
-    profiles: Entries
+    site_moments: Entries
     parcel: Parcel
 
 
-class Descending(Generic[D]):
-    """Begins once the sites' profiles have stopped arriving: they fix the shared coordinates."""
+class AdaptThenCombine(Generic[D]):
+    """Begins once the sites' moments have stopped arriving, as they fix the coordinates."""
 
-    def __init__(self, descent: D, roster: Roster, course: Course) -> None:
-        self._descent, self._roster, self._course = descent, roster, course
-        self._profiles = Flood(roster.members, len(descent.profile()))
-        self._profiles.enter({roster.me: descent.profile()})
+    def __init__(self, descent: D, roster: Roster, schedule: LearningRateSchedule) -> None:
+        self._descent, self._roster, self._schedule = descent, roster, schedule
+        self._site_moments = Flood(roster.members, len(descent.moments()))
+        self._site_moments.enter({roster.me: descent.moments()})
         self._weights = self._adapted = descent.start()
         self._begun = self._stepped = self._diverged = self._too_late = False
         self._degree = 0
-        self._settling = Settling(descent, course) if isinstance(descent, Regression) else None
-        if not self._profiles.missing:
-            self._calibrate()
+        self._convergence = (
+            ConvergenceCheck(descent, schedule) if isinstance(descent, Regression) else None
+        )
+        if not self._site_moments.missing:
+            self._precondition()
 
-    def _mix(self, round: Round, heard: Mapping[str, Heard]) -> np.ndarray:
+    def _mix(self, round: Round, heard: Mapping[str, NeighbourState]) -> np.ndarray:
         """The new weights, from `_adapted` and from neighbours that have all begun."""
         raise NotImplementedError
 
@@ -55,17 +57,17 @@ class Descending(Generic[D]):
 
     def instruct(self, instruction: Instruction) -> None:
         self._roster = roster_in(instruction)
-        self._profiles.keep(self._roster.members)
+        self._site_moments.keep(self._roster.members)
         if self._begun:
-            self._calibrate()
+            self._precondition()
 
     def adapt(self, round: Round) -> int:
         self._degree = len(round.reachable)
         if not self._begun:
             return 0
         with np.errstate(all="ignore"):
-            pace = self._course.pace(round.number)
-            adapted = self._descent.descend(self._weights, round.number, pace)
+            rate_factor = self._schedule.rate_factor(round.number)
+            adapted = self._descent.descend(self._weights, round.number, rate_factor)
         # Far below overflow, so that neighbours can still add it up.
         self._diverged = not np.abs(adapted).max() < np.finfo(adapted.dtype).max ** 0.5
         self._adapted = self._weights if self._diverged else adapted
@@ -74,24 +76,26 @@ class Descending(Generic[D]):
     def publish(self) -> Publication:
         return Publication(self._pack(self._adapted, whole=False))
 
-    def read(self, neighbour: str, parcel: Parcel) -> Heard:
+    def read(self, neighbour: str, parcel: Parcel) -> NeighbourState:
         weights, own = None, self._weights
         if "weights" in parcel.arrays:
             weights = parcel.array("weights", own.shape, own.dtype.type)
-        return Heard(weights, degree_in(parcel), self._profiles.read(parcel.part("sites")), parcel)
+        return NeighbourState(
+            weights, degree_in(parcel), self._site_moments.read(parcel.part("sites")), parcel
+        )
 
-    def combine(self, round: Round, heard: Mapping[str, Heard]) -> None:
+    def combine(self, round: Round, heard: Mapping[str, NeighbourState]) -> None:
         begun = {name: each for name, each in heard.items() if each.weights is not None}
         if self._begun:
             self._weights, self._stepped = self._mix(round, begun), True
-            if self._settling:
-                self._settling.watch(round.number, self._weights, self._row_counts().max())
-        news = self._profiles.merge([each.profiles for each in heard.values()])
+            if self._convergence:
+                self._convergence.watch(round.number, self._weights, self._row_counts().max())
+        news = self._site_moments.merge([each.site_moments for each in heard.values()])
         if self._begun and news:
-            self._calibrate()
-            self._too_late |= self._course.pace(round.number) < 1
-        elif not self._begun and (self._profiles.quiet or not self._profiles.missing):
-            self._calibrate()
+            self._precondition()
+            self._too_late |= self._schedule.rate_factor(round.number) < 1
+        elif not self._begun and (self._site_moments.quiet or not self._site_moments.missing):
+            self._precondition()
             if self._begun and begun:
                 self._weights = self._join(weights_of(begun))
 
@@ -102,16 +106,16 @@ class Descending(Generic[D]):
         notes: tuple[str, ...] = ()
         if self._diverged:
             notes += (f"{self._roster.me} has diverged: use a smaller step",)
-        if self._settling and self._settling.unsettled:
+        if self._convergence and self._convergence.unsettled:
             notes += ("The coefficients had not settled: use more --rounds",)
         if self._too_late:
             notes += ("A site joined after the step had begun to shrink: run again to take it in",)
         regression = isinstance(self._descent, Regression)
         return Standing(
             self._descent.rows,
-            self._profiles.missing,
+            self._site_moments.missing,
             pending=self._diverged or self._too_late or not self._stepped,
-            left_out=self._course.left_out,
+            left_out=self._schedule.left_out,
             estimates=self._answer().estimates() if regression and self._begun else {},
             classes=getattr(self._answer(), "classes", ()) if regression and self._begun else (),
             notes=notes,
@@ -127,27 +131,27 @@ class Descending(Generic[D]):
 
     def restore(self, state: Parcel) -> None:
         saved = self.read(self._roster.me, state)
-        self._profiles.enter(saved.profiles.entries)
+        self._site_moments.enter(saved.site_moments.entries)
         if saved.weights is not None:
-            self._calibrate()
+            self._precondition()
             self._weights = self._adapted = saved.weights
             self._stepped = True
-            if self._settling:
-                self._settling.mark = saved.weights
+            if self._convergence:
+                self._convergence.reference = saved.weights
 
     def _pack(self, weights: np.ndarray, whole: bool) -> Parcel:
         own = Parcel({"degree": self._degree}, {"weights": weights} if self._begun else {})
-        return own | self._profiles.pack(whole).under("sites")
+        return own | self._site_moments.pack(whole).under("sites")
 
     def _row_counts(self) -> np.ndarray:
-        return self._profiles.table()[:, 0]
+        return self._site_moments.table()[:, 0]
 
-    def _calibrate(self) -> None:
-        self._descent.calibrate(self._profiles.table(), not self._profiles.missing)
+    def _precondition(self) -> None:
+        self._descent.precondition(self._site_moments.table(), not self._site_moments.missing)
         if not self._begun:
             self._weights = self._adapted = self._descent.start()
         self._begun = True
 
 
-def weights_of(heard: Mapping[str, Heard]) -> dict[str, np.ndarray]:
+def weights_of(heard: Mapping[str, NeighbourState]) -> dict[str, np.ndarray]:
     return {name: each.weights for name, each in heard.items() if each.weights is not None}

@@ -17,7 +17,7 @@ _WIDE_GAPS = 0.15
 _UNMET = 0.005  # of two classes' rows, held at the same sites
 
 
-def tally(encoding: Encoding, rows: Rows) -> np.ndarray:
+def site_statistics(encoding: Encoding, rows: Rows) -> np.ndarray:
     """A site's record: its rows, the rows of each class, then the means and the variances."""
     counts = np.zeros(len(encoding.classes))
     if isinstance(rows.target, Labels):
@@ -25,13 +25,13 @@ def tally(encoding: Encoding, rows: Rows) -> np.ndarray:
     return np.concatenate([[len(rows)], counts, *encoding.moments(rows)])
 
 
-def write_tally(ledger: Ledger, values: np.ndarray) -> bool:
+def write_statistics(ledger: Ledger, values: np.ndarray) -> bool:
     """Returns whether the own record has changed. Raises InvalidParcel."""
     counter = ledger.own.counter + 1 if ledger.own else 1
     return ledger.write(counter, _HEADER, values) if values[0] else ledger.write(counter)
 
 
-def check_tallies(encoding: Encoding, header: str, values: np.ndarray) -> None:
+def check_statistics(encoding: Encoding, header: str, values: np.ndarray) -> None:
     classes = len(encoding.classes)
     if header != _HEADER or values.shape[1] != 1 + classes + 2 * encoding.scales:
         raise InvalidParcel("a record is not a tally of this model's rows")
@@ -41,7 +41,7 @@ def check_tallies(encoding: Encoding, header: str, values: np.ndarray) -> None:
 
 
 @dataclass(frozen=True)
-class Census:
+class GlobalStatistics:
     """`departed` holds the members whose rows must have no part in the posterior."""
 
     rows: int
@@ -52,7 +52,7 @@ class Census:
     departed: tuple[str, ...]
 
     @classmethod
-    def of(cls, ledger: Ledger, encoding: Encoding) -> Census:
+    def of(cls, ledger: Ledger, encoding: Encoding) -> GlobalStatistics:
         classes = len(encoding.classes)
         values = ledger.groups().get(_HEADER, np.zeros((1, 1 + classes + 2 * encoding.scales)))
         rows, counts, means, variances = np.split(
@@ -72,7 +72,7 @@ class Census:
             departed=ledger.departed,
         )
 
-    def skew(self, own: np.ndarray, progress: float) -> np.ndarray:
+    def logit_adjustment(self, own: np.ndarray, progress: float) -> np.ndarray:
         """What the site with the tally `own` adds to the logits in training.
 
         The log of a class's share there over its share in the network stops sites from pulling
@@ -84,30 +84,30 @@ class Census:
         # The offset excuses a site from telling its classes from those that it lacks. Where no
         # other site holds both, nobody would learn to, so part or all of the offset is given up.
         local = self._local(own)
-        given_up = self._unmet(local) ** 2 + 2 * progress * self.stands_apart(own)
+        given_up = self._isolated_share(local) ** 2 + 2 * progress * self.has_isolated_classes(own)
         local += min(1, given_up) * (self.shares - local)
         # Where a class has only a few rows, to have none of them is no sign of skew.
         lacking = self.counts + 1 < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
         gaps = self.counts.sum(1) @ lacking @ self.shares / max(self.rows, 1)
-        skew: np.ndarray = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS)) * np.log(
+        logit_adjustment: np.ndarray = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS)) * np.log(
             local / self.shares
         )
-        return skew
+        return logit_adjustment
 
-    def stands_apart(self, own: np.ndarray) -> bool:
+    def has_isolated_classes(self, own: np.ndarray) -> bool:
         """Whether the site lacks classes, and no other holds those together with the site's own."""
         if not len(self.shares):
             return False
         local = own[1 : 1 + len(self.shares)] / max(own[0], 1)
         lacked = self.shares @ (local < _LACKING * self.shares)
-        return bool(self._unmet(local) > 0.9 * lacked > 0)
+        return bool(self._isolated_share(local) > 0.9 * lacked > 0)
 
     def _local(self, own: np.ndarray) -> np.ndarray:
         """The site's class shares. Half a row a class keeps an absent class's offset finite."""
         classes = len(self.shares)
         return (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
 
-    def _unmet(self, local: np.ndarray) -> float:
+    def _isolated_share(self, local: np.ndarray) -> float:
         holdings = self.counts / np.maximum(self.counts.sum(0), 1)
         met = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
         return float(self.shares @ (met < _UNMET))
