@@ -58,10 +58,13 @@ class Result:
             raise BaygoError("this is one agent's posterior: `load` takes the id of another")
         return replace(self, saved=posterior_of(self.outcome, agent))
 
-    def predict(self, data: Any, level: float = 0.95) -> Answer:
-        """For each row of a table, a file, or an array with the features in their order."""
+    def predict(self, data: Any, level: float = 0.95, **reading: Any) -> Answer:
+        """For each row of a table, a file, or an array with the features in their order.
+
+        `decimal`, `missing`, `encoding` and `names` say how the table is written, as in `fit`.
+        """
         features = input_columns(self.saved.columns, self.saved.posterior).features
-        return self.saved.predict(as_table(data, features), level)
+        return self.saved.predict(as_table(data, features), level, **reading)
 
     def save(self, path: str | PathLike[str]) -> None:
         """To a folder, as `--out` does; or this posterior alone, to a `.safetensors` file."""

@@ -31,7 +31,8 @@ _HISTORY_OWNER = ".out"
 
 # What may differ when a run is resumed: it does not change what is being learned.
 _MAY_DIFFER = {
-    *("data", "test", "site", "agents", "split", "decimal", "graph", "members", "edges", "removed"),
+    *("data", "test", "site", "agents", "split", "graph", "members", "edges", "removed"),
+    *("decimal", "encoding", "names"),
     *("out", "timeout", "rounds", "until_accuracy", "threads", "max_message_mb", "selection"),
     *("insecure", "credentials", "follow", "feed", "device"),
     *("local_steps", "learning_rate", "quantisation", "history", "history_every", "history_of"),
@@ -61,9 +62,9 @@ class SavedPosterior:
             raise BaygoError("this result holds all of its model, so it takes no --model")
         return replace(self, posterior=give(factory))
 
-    def predict(self, source: Source, level: float = 0.95, decimal: str | None = None) -> Answer:
+    def predict(self, source: Source, level: float = 0.95, **reading: Any) -> Answer:
         columns = input_columns(self.columns, self.posterior)
-        rows, usable = read_rows(source, replace(columns, decimal=decimal or columns.decimal))
+        rows, usable = read_rows(source, columns.for_another_table(**reading))
         found = answer(self.posterior, rows, level, self.missing).over(usable)
         return replace(found, notes=self.notes + found.notes)
 

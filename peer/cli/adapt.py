@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from peer.cli.options import json_option
+from peer.cli.options import json_option, table_options
 from peer.errors import BaygoError
 
 
@@ -27,7 +27,7 @@ from peer.errors import BaygoError
 )
 @click.option("--id", "name", help="Whose launch model to use. Default: the best informed agent's.")
 @click.option("--model", metavar="MODULE:FACTORY", help="The code of your own torch module.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of EXAMPLES.")
+@table_options
 @json_option
 def command(
     result: Path,
@@ -37,8 +37,8 @@ def command(
     steps: int | None,
     name: str | None,
     model: str | None,
-    decimal: str | None,
     as_json: bool,
+    **reading: str | None,
 ) -> None:
     """Fit the launch model in RESULT, from --algorithm dif-maml, to the EXAMPLES of a new task.
 
@@ -59,7 +59,7 @@ def command(
 
     assert isinstance(saved.posterior, NeuralPoint)
     columns = replace(saved.columns, features=saved.posterior.features)
-    rows, usable = read_rows(examples, replace(columns, decimal=decimal or columns.decimal))
+    rows, usable = read_rows(examples, columns.for_another_table(**reading))
     adapted = saved.posterior.adapted(rows, steps)
     try:
         save_posterior(SavedPosterior(adapted, columns, saved.missing), out)

@@ -1,9 +1,8 @@
 import asyncio
-from dataclasses import replace
 
 import click
 
-from peer.cli.options import insecure_option, live_network
+from peer.cli.options import insecure_option, live_network, table_options
 
 
 @click.command("add-rows")
@@ -11,15 +10,15 @@ from peer.cli.options import insecure_option, live_network
 @click.argument("data")
 @click.option("--id", "name", required=True, help="The agent whose site the rows are from.")
 @click.option("--batch", help="A name for these rows. Default: a hash of them.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of DATA.")
+@table_options
 @insecure_option
 def command(
     network_path: str,
     data: str,
     name: str,
     batch: str | None,
-    decimal: str | None,
     insecure: bool | None,
+    **reading: str | None,
 ) -> None:
     """Send the rows of the table DATA to a running agent, which keeps them on its disk.
 
@@ -31,7 +30,7 @@ def command(
 
     client = Client(live_network(network_path, insecure), name)
     columns = asyncio.run(client.columns())
-    rows, left_out = read_own_rows(data, replace(columns, decimal=decimal or columns.decimal), name)
+    rows, left_out = read_own_rows(data, columns.for_another_table(**reading), name)
     added = asyncio.run(client.add_rows(rows, batch or digest(rows)))
     counts = {"that it had already": len(rows) - added, **left_out}
     others = ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)

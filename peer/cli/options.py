@@ -69,6 +69,10 @@ def network_options(only: Collection[str] | None = None) -> Callable[[F], F]:
     return decorate
 
 
+# How a table to predict on or to add is written: the arguments of `Columns.for_another_table`.
+table_options = network_options(only=("decimal", "missing", "encoding", "names"))
+
+
 def network_from(data: Sequence[str], options: Mapping[str, Any]) -> Network:
     """From a network file, which the options override, or from the options and the data alone."""
     given = {key: value for key, value in options.items() if value is not None}

@@ -2,13 +2,12 @@ from __future__ import annotations
 
 import io
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import click
 
-from peer.cli.options import insecure_option, json_option, live_network
+from peer.cli.options import insecure_option, json_option, live_network, table_options
 from peer.config.files import is_network_file
 from peer.errors import BaygoError
 
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A new file to write.")
 @click.option("--force", is_flag=True, help="Replace the file that --out names.")
 @click.option("--model", metavar="MODULE:FACTORY", help="The code of your own model.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark of NEW_DATA.")
+@table_options
 @insecure_option
 @json_option
 def command(
@@ -40,9 +39,9 @@ def command(
     out: Path | None,
     force: bool,
     model: str | None,
-    decimal: str | None,
     insecure: bool | None,
     as_json: bool,
+    **reading: str | None,
 ) -> None:
     """Predict each row of NEW_DATA, with an interval or the probability of each class.
 
@@ -61,10 +60,10 @@ def command(
         raise BaygoError(f"the predictions would replace {new_data}: give --out another name")
     with reading_bar():
         if is_network_file(result) and not (result / RESULT).exists():
-            answer = _ask(result, name, new_data, level, decimal, insecure)
+            answer = _ask(result, name, new_data, level, insecure, reading)
         else:
             saved = load_posterior(result, name).with_model(model)
-            answer = saved.predict(new_data, level, decimal)
+            answer = saved.predict(new_data, level, **reading)
 
     def write(stream: IO[str]) -> None:
         write_json(answer, level, stream) if as_json else write_csv(answer, stream)
@@ -89,8 +88,8 @@ def _ask(
     name: str | None,
     new_data: str,
     level: float,
-    decimal: str | None,
     insecure: bool | None,
+    reading: dict[str, str | None],
 ) -> Answer:
     import asyncio
 
@@ -103,5 +102,5 @@ def _ask(
         raise BaygoError(f"say which agent to ask, with --id: {', '.join(network.members)[:500]}")
     client = Client(network, name)
     columns = input_columns(asyncio.run(client.columns()))
-    rows, usable = read_rows(new_data, replace(columns, decimal=decimal or columns.decimal))
+    rows, usable = read_rows(new_data, columns.for_another_table(**reading))
     return asyncio.run(client.predict(rows, level)).over(usable)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -19,7 +19,7 @@ class Columns:
     site: str | None = None
     # Needed only for a threshold split.
     extra: tuple[str, ...] = ()
-    # "." or ",": decides 1,234 and 1.234 in a file that does not show which it uses.
+    # "." or ",": the decimal mark. None means the one that the columns in use show.
     decimal: str | None = None
     # What stands for a missing value, in place of the usual marks. An empty cell always does.
     missing: tuple[str, ...] | None = None
@@ -34,6 +34,22 @@ class Columns:
     # The file is still being written, so a last line without its line end is left for later.
     growing: bool = False
 
+    def for_another_table(
+        self,
+        decimal: str | None = None,
+        missing: str | Sequence[str] | None = None,
+        encoding: str | None = None,
+        names: str | Sequence[str] | None = None,
+    ) -> Columns:
+        """For rows to predict or add. What is not given stays, but `names` fitted one file only."""
+        return replace(
+            self,
+            decimal=decimal or self.decimal,
+            missing=self.missing if missing is None else _listed(missing),
+            encoding=encoding or self.encoding,
+            names=None if names is None else _listed(names),
+        )
+
     @classmethod
     def from_json(cls, keys: Mapping[str, Any]) -> Columns:
         """The inverse of `asdict` and JSON. Raises TypeError for other keys."""
@@ -41,3 +57,8 @@ class Columns:
             k: tuple(v) if isinstance(v, list) else v for k, v in keys.items()
         }
         return cls(**values)
+
+
+def _listed(items: str | Sequence[str]) -> tuple[str, ...]:
+    parts = items.split(",") if isinstance(items, str) else map(str, items)
+    return tuple(filter(None, map(str.strip, parts)))
