@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 
 from peer.data.rows import Labels, Rows, concatenate
+from peer.data.spelling import level_key
 
 
 class SmallCellGuard:
@@ -47,7 +48,7 @@ class SmallCellGuard:
         self.released += len(rows)
         for name, column in _categorical(rows).items():
             for level, count in zip(column.levels, column.counts().tolist(), strict=True):
-                self._seen[name, level.casefold()] += count
+                self._seen[name, level_key(level)] += count
         return rows
 
     def _in_common_levels(self) -> np.ndarray:
@@ -56,7 +57,7 @@ class SmallCellGuard:
         while True:
             before = allowed.sum()
             for name, column in _categorical(self.waiting).items():
-                seen = [self._seen[name, level.casefold()] for level in column.levels]
+                seen = [self._seen[name, level_key(level)] for level in column.levels]
                 common = (column[allowed].counts() + seen >= self._min_rows)[column.codes]
                 if (allowed & ~common).any():
                     self._rare_in.add(name)

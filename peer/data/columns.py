@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -21,7 +21,8 @@ class Columns:
     extra: tuple[str, ...] = ()
     # "." or ",": the decimal mark. None means the one that the columns in use show.
     decimal: str | None = None
-    # What stands for a missing value, in place of the usual marks. An empty cell always does.
+    # What stands for a missing value, in place of the usual marks: MARK, or COLUMN=MARK.
+    # An empty cell always does. With a list, even an empty one, nothing else is asked about.
     missing: tuple[str, ...] | None = None
     # Of a text file without a byte-order mark. None means UTF-8.
     encoding: str | None = None
@@ -33,6 +34,9 @@ class Columns:
     yes_no: tuple[str, ...] = ()
     # The file is still being written, so a last line without its line end is left for later.
     growing: bool = False
+    # Further columns that are not features, by role: time, event, offset and weight, which are
+    # numbers, and "target 2", "target 3" and so on, which are typed as `target` is.
+    roles: Mapping[str, str] = field(default_factory=dict)
 
     def for_another_table(
         self,

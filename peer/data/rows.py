@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+
+from peer.data.spelling import level_positions
+from peer.data.spelling import merge_levels as merge_levels
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,8 @@ class Labels:
         return np.bincount(self.codes, minlength=len(self.levels))
 
     def positions(self, levels: Sequence[str]) -> np.ndarray:
-        """Each row's position in `levels`, whatever the letter case, or -1 where it has none."""
-        known = {level.casefold(): position for position, level in enumerate(levels)}
-        mapped = [known.get(level.casefold(), -1) for level in self.levels]
+        """Each row's position in `levels`, however it is spelt there, or else -1."""
+        mapped = level_positions(self.levels, levels)
         return np.asarray(np.array(mapped, dtype=np.int32)[self.codes])
 
 
@@ -41,14 +43,27 @@ class Rows:
 
     features: Mapping[str, Column]
     target: Column | None = None
+    # The other columns that a model needs, by role, as in `Columns.roles`.
+    roles: Mapping[str, Column] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[Column]:
+        """The features, the target and the other roles, in that order."""
+        target = () if self.target is None else (self.target,)
+        return [*self.features.values(), *target, *self.roles.values()]
 
     def __len__(self) -> int:
-        columns = [*self.features.values(), self.target]
-        return 0 if columns[0] is None else len(columns[0])
+        return len(columns[0]) if (columns := self.columns) else 0
 
     def __getitem__(self, index: np.ndarray | slice) -> Rows:
-        features = {name: column[index] for name, column in self.features.items()}
-        return Rows(features, None if self.target is None else self.target[index])
+        return self.map(lambda column: column[index])
+
+    def map(self, change: Callable[[Column], Column]) -> Rows:
+        return Rows(
+            {name: change(column) for name, column in self.features.items()},
+            None if self.target is None else change(self.target),
+            {role: change(column) for role, column in self.roles.items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,8 @@ class Site:
     source: str = ""
     left_out: Mapping[str, int] = field(default_factory=dict)
     stream: bytes = b""  # its own observations, encoded, where social learning is deployed
+    # How it read columns that nothing had settled, for neighbours to compare with theirs.
+    codings: Mapping[str, str] = field(default_factory=dict)
 
 
 def featureless(count: int) -> Rows:
@@ -76,7 +93,8 @@ def concatenate(batches: Sequence[Rows]) -> Rows:
         name: _join([rows.features[name] for rows in filled]) for name in filled[0].features
     }
     targets = [rows.target for rows in filled if rows.target is not None]
-    return Rows(features, _join(targets) if targets else None)
+    roles = {role: _join([rows.roles[role] for rows in filled]) for role in filled[0].roles}
+    return Rows(features, _join(targets) if targets else None, roles)
 
 
 def _join(columns: Sequence[Column]) -> Column:
@@ -85,11 +103,3 @@ def _join(columns: Sequence[Column]) -> Column:
         return np.concatenate([column for column in columns if isinstance(column, np.ndarray)])
     levels = merge_levels([column.levels for column in labels])
     return Labels(np.concatenate([column.positions(levels) for column in labels]), levels)
-
-
-def merge_levels(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """The sorted union of level names. Of spellings that differ in case, the first one wins."""
-    spellings: dict[str, str] = {}
-    for level in sorted({level for levels in lists for level in levels}):
-        spellings.setdefault(level.casefold(), level)
-    return tuple(spellings[key] for key in sorted(spellings))

@@ -44,9 +44,10 @@ def read_site(path: Path) -> Site:
                 array = file.get_tensor(str(position))
                 columns.append(array if levels is None else Labels(array, tuple(levels)))
             stream = file.get_tensor("stream").tobytes()
-        names = about["features"]
+        names, roles = about["features"], about.get("roles", [])
+        others = {role: columns.pop(place - len(roles)) for place, role in enumerate(roles)}
         target = columns.pop() if len(columns) > len(names) else None
-        rows = Rows(dict(zip(names, columns, strict=True)), target)
+        rows = Rows(dict(zip(names, columns, strict=True)), target, others)
         return Site(about["id"], rows, about["source"], about["left_out"], stream)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BaygoError(f"{path} does not hold a site's rows: {error}") from None
@@ -54,7 +55,7 @@ def read_site(path: Path) -> Site:
 
 def digest(rows: Rows) -> str:
     """A hash of the names, levels and values, in order."""
-    arrays, described = _flatten(rows)
+    arrays, described = _flatten(rows.map(_alphabetical))
     shapes = [(array.dtype.str, array.shape) for array in arrays.values()]
     content = hashlib.sha256(json.dumps([described, shapes]).encode())
     for array in arrays.values():
@@ -62,9 +63,17 @@ def digest(rows: Rows) -> str:
     return content.hexdigest()
 
 
+def _alphabetical(column: Column) -> Column:
+    """The order of levels in which stored digests were made."""
+    if not isinstance(column, Labels):
+        return column
+    levels = tuple(sorted(column.levels, key=str.casefold))
+    return column if levels == column.levels else Labels(column.positions(levels), levels)
+
+
 def _flatten(rows: Rows) -> tuple[dict[str, np.ndarray], dict[str, object]]:
-    """Arrays named by position, the target last, and what is needed to make rows of them."""
-    columns = [*rows.features.values(), *([] if rows.target is None else [rows.target])]
+    """Arrays named by position, and what is needed to make rows of them."""
+    columns = rows.columns
     arrays = {
         str(position): np.ascontiguousarray(column.codes, dtype=np.int32)
         if isinstance(column, Labels)
@@ -72,4 +81,5 @@ def _flatten(rows: Rows) -> tuple[dict[str, np.ndarray], dict[str, object]]:
         for position, column in enumerate(columns)
     }
     levels = [column.levels if isinstance(column, Labels) else None for column in columns]
-    return arrays, {"features": list(rows.features), "levels": levels}
+    roles = {"roles": list(rows.roles)} if rows.roles else {}
+    return arrays, {"features": list(rows.features), "levels": levels, **roles}

@@ -7,9 +7,19 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", ".", "\\n"})
+# What databases, data frames, spreadsheets, SPSS, MATLAB, Stata and SAS write, case-folded.
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "<na>", "nan", "null", "(null)", "?", ".", "\\n", "$null$"}
+    | {"#n/a", "#na", "#n/d", "#nv", "#n/b", "<missing>", "<undefined>"}
+    | {"#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#spill!", "#calc!", "#error!"}
+    | {"#wert!", "#zahl!", "#bezug!", "#valeur!", "#valor!", "#\xa1valor!", "#\xa1div/0!"}
+    | {f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz_"}
+)
 # Among numbers these mean missing. Among labels they are levels, as in "treatment: none".
-NO_NUMBER = MISSING | {"none", "missing", "-", "--", "\u2013", "\u2014", "..", "-nan", "nat"}
+NO_NUMBER = MISSING | {
+    *("none", "missing", "-", "--", "\u2013", "\u2014", "..", "*", "nat"),
+    *("-nan", "nan(ind)", "-nan(ind)", "1.#qnan", "-1.#ind"),
+}
 
 YES_NO_WORDS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 YES_NO = YES_NO_WORDS | {"y": "yes", "t": "yes", "1": "yes", "n": "no", "f": "no", "0": "no"}
@@ -40,7 +50,7 @@ def tidy(text: str) -> str:
 
 
 def key(text: str) -> str:
-    """Equal for names and levels that mean the same."""
+    """Equal for names that mean the same."""
     return tidy(text).casefold()
 
 

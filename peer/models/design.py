@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.data.rows import Column, Labels, Rows, merge_levels
+from peer.data.rows import Column, Labels, Rows
+from peer.data.spelling import level_positions, merge_levels
 from peer.errors import BaygoError
 
 # Rows are turned into matrices this many numbers at a time, so memory does not grow with them.
@@ -69,15 +70,20 @@ class Layout:
 
     @cached_property
     def terms(self) -> tuple[str, ...]:
-        return tuple(name if level is None else f"{name}={level}" for name, level in self._parts)
+        """Distinct names: a column named dose=high beside that level is "column dose=high"."""
+        names: dict[str, int] = {}
+        for position in np.argsort(self.numeric, kind="stable").tolist():
+            name, level = self._parts[position]
+            term = name if level is None else f"{name}={level}"
+            while term in names or term == "intercept":
+                term = f"column {term}"
+            names[term] = position
+        return tuple(sorted(names, key=names.__getitem__))
 
     @cached_property
     def keys(self) -> dict[tuple[str, str | None], int]:
-        """Each term's position, under a key that ignores letter case."""
-        return {
-            (name.casefold(), None if level is None else level.casefold()): position
-            for position, (name, level) in enumerate(self._parts)
-        }
+        """Each term's position, by its case-folded column and its level."""
+        return {(name.casefold(), level): at for at, (name, level) in enumerate(self._parts)}
 
     @cached_property
     def kinds(self) -> dict[str, bool]:
@@ -97,7 +103,7 @@ class Layout:
         return _positions(self, wider)
 
     def widened(self, others: Sequence[Layout]) -> Layout:
-        """These features, with the levels of `others`, which have the same features."""
+        """The union of `others`, which have these features, in any order and letter case."""
         return _widened(self, tuple(others))
 
     def matrix(self, rows: Rows) -> np.ndarray:
@@ -133,7 +139,15 @@ def used_levels(column: Labels) -> tuple[str, ...]:
 
 @lru_cache(maxsize=1024)
 def _positions(layout: Layout, wider: Layout) -> np.ndarray:
-    return np.array([wider.keys[key] for key in layout.keys], dtype=np.intp)
+    among = {name.casefold(): levels or () for name, levels in wider.features}
+    positions = []
+    for name, levels in layout.features:
+        known = among[name.casefold()]
+        places = [0] if levels is None else level_positions(levels, known)
+        if -1 in places:
+            raise KeyError(name)
+        positions += [wider.keys[name.casefold(), known[at] if levels else None] for at in places]
+    return np.array(positions, dtype=np.intp)
 
 
 @lru_cache(maxsize=256)
@@ -142,12 +156,18 @@ def _widened(layout: Layout, others: tuple[Layout, ...]) -> Layout:
     for other in others:
         for name, levels in other.features:
             known[name.casefold()].append(levels or ())
+    # The order decides which of two collinear columns is left out, so it must be every site's.
+    first = min(others or (layout,), key=lambda each: (list(each.kinds), _lower_first(each)))
     return Layout(
         tuple(
             Feature(name, None if levels is None else merge_levels(known[name.casefold()]))
-            for name, levels in layout.features
+            for name, levels in first.features
         )
     )
+
+
+def _lower_first(layout: Layout) -> list[str]:
+    return [name.swapcase() for name, _ in layout.features]
 
 
 def blocks(count: int, width: int) -> Iterator[slice]:
@@ -173,8 +193,7 @@ class Design:
 
     @cached_property
     def terms(self) -> tuple[str, ...]:
-        names = (self.layout.terms[position] for position in self.kept.tolist())
-        return ("intercept", *(f"column {name}" if name == "intercept" else name for name in names))
+        return ("intercept", *(self.layout.terms[position] for position in self.kept.tolist()))
 
     def matrix(self, rows: Rows) -> np.ndarray:
         """Shape (rows, 1 + kept)."""

@@ -12,6 +12,8 @@ def pack_rows(rows: Rows) -> Parcel:
     parcel = Parcel() if rows.target is None else _pack(rows.target).under("target")
     for name, column in rows.features.items():
         parcel |= _pack(column).under(_key(name))
+    for role, column in rows.roles.items():
+        parcel |= _pack(column).under(f"role {role}")
     return parcel
 
 
@@ -19,9 +21,11 @@ def unpack_rows(parcel: Parcel, like: Rows) -> Rows:
     """With the columns, kinds and shapes of `like`."""
     features = {name: _unpack(parcel, _key(name), each) for name, each in like.features.items()}
     target = None if like.target is None else _unpack(parcel, "target", like.target)
-    if len({len(column) for column in (*features.values(), target) if column is not None}) > 1:
+    roles = {role: _unpack(parcel, f"role {role}", each) for role, each in like.roles.items()}
+    rows = Rows(features, target, roles)
+    if len({len(column) for column in rows.columns}) > 1:
         raise InvalidParcel("its columns differ in length")
-    return Rows(features, target)
+    return rows
 
 
 def _key(name: str) -> str:

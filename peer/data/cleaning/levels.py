@@ -10,6 +10,7 @@ import numpy as np
 
 from peer.data.formats.cells import Cells
 from peer.data.rows import Labels
+from peer.data.spelling import level_key
 from peer.data.values import MISSING, NO_NUMBER, YES_NO, YES_NO_WORDS, tidy
 
 # Three zeros are left alone: 1.000 may be a thousand.
@@ -81,4 +82,4 @@ def without_unused(labels: Labels) -> Labels:
 
 
 def _stem(level: str) -> str:
-    return level.casefold().removesuffix(".")
+    return level_key(level)

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from peer.data.rows import merge_levels
+from peer.data.spelling import level_positions, merge_levels
 from peer.models.design import Design, Layout
 from peer.models.generalised.header import Header, Records, equations
 from peer.models.moments import Moments, merge
@@ -103,7 +103,7 @@ class Frame:
         return sum(
             len(values)
             for header, values in records
-            if _folded(header.basis) != _folded(self.classes)
+            if sorted(level_positions(header.basis, self.classes)) != [*range(len(self.classes))]
         )
 
 
@@ -112,19 +112,15 @@ def _contrasts(basis: tuple[str, ...], classes: tuple[str, ...]) -> np.ndarray |
     """From the log-odds of `classes` against their first to those of `basis` against its first."""
     if not classes:
         return np.eye(1)
-    if len(basis) < 2 or not set(_folded(basis)) <= set(_folded(classes)):
+    if len(basis) < 2 or -1 in (positions := level_positions(basis, classes)):
         return None
-    picked = np.eye(len(classes))[[_folded(classes).index(name) for name in _folded(basis)], 1:]
+    picked = np.eye(len(classes))[positions, 1:]
     return np.asarray(picked[1:] - picked[0])
 
 
 def _for_classes(contrasts: np.ndarray, matrices: np.ndarray) -> np.ndarray:
     """The Kronecker product with each matrix. numpy's own takes several times as long."""
-    if contrasts.size == 1:
+    if contrasts.size == 1 and contrasts.item() == 1:
         return matrices
     product = contrasts[:, None, :, None] * matrices[..., None, :, None, :]
     return np.reshape(product, (*matrices.shape[:-2], len(contrasts) * matrices.shape[-2], -1))
-
-
-def _folded(classes: tuple[str, ...]) -> list[str]:
-    return [name.casefold() for name in classes]

@@ -103,7 +103,9 @@ Records = list[tuple[Header, np.ndarray]]
 def parse_header(text: str) -> Header:
     try:
         features, classes, basis = json.loads(text)
-        return Header(Layout.from_json(features), merge_levels([classes]), merge_levels([basis]))
+        # The numbers follow the order in which the basis was written.
+        written = tuple(dict.fromkeys(map(str.strip, basis)))
+        return Header(Layout.from_json(features), merge_levels([classes]), written)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidParcel("a record's header is malformed") from error
 
