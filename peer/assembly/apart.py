@@ -40,7 +40,7 @@ def load_apart(
 
 def _within(source: Source, site: str, columns: Columns) -> Columns:
     name = str(source) if is_path(source) else f"the table of site {site}"
-    table = open_table(source, Columns(target=columns.target, decimal=columns.decimal), name)
+    table = open_table(source, replace(columns, features=None), name)
 
     def present(names: Sequence[str]) -> tuple[str, ...]:
         return tuple(each for each in names if table.find(each) is not None)

@@ -12,9 +12,8 @@ from peer.data.cleaning import missing
 from peer.data.cleaning.typed import clean, require_target
 from peer.data.columns import Columns
 from peer.data.formats.delimited import BLOCK_BYTES, TextTable, open_text, sample
-from peer.data.formats.files import GZIP, PARQUET, ZIP, first_bytes, opener_of, reading
-from peer.data.formats.layout import find_mark
-from peer.data.formats.opening import expected_names
+from peer.data.formats.files import GZIP, PARQUET, ZIP, codec_of, first_bytes, opener_of, reading
+from peer.data.formats.layout import expected_names
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 
@@ -63,13 +62,14 @@ class GrowingFile:
         if first_bytes(self.path, self._name).startswith((GZIP, PARQUET, ZIP)):
             raise BaygoError(f"{self._name} cannot be followed: only plain CSV or TSV text can.")
         opener = opener_of(self.path, self._name)
-        if not sample(opener, self._name, 0, growing=True).strip("\ufeff \t\r\n"):
+        codec = codec_of(opener, self._name, self.columns.encoding)
+        if not sample(opener, self._name, 0, True, codec).strip("\ufeff \t\r\n"):
             return None
         names = expected_names(self.columns)
-        table = open_text(opener, self._name, names, self.columns.decimal, growing=True)
+        table = open_text(opener, self._name, replace(self.columns, growing=True))
         # A lone line that lacks the columns may be a title, with the header still to come.
         if any(table.find(name) is None for name in names):
-            return table if sample(opener, self._name, table.start, growing=True).strip() else None
+            return table if sample(opener, self._name, table.start, True, codec).strip() else None
         return table
 
     def _resume(self, rest: TextTable, status: os.stat_result) -> TextTable | None:
@@ -84,10 +84,8 @@ class GrowingFile:
             change = "was rewritten"
         else:
             self._identity = status.st_dev, status.st_ino
-            fresh = sample(rest.opener, self._name, rest.start, growing=True)
-            if not fresh:
-                return None
-            return replace(rest, mark=rest.mark or find_mark(fresh, rest.layout.separator))
+            fresh = sample(rest.opener, self._name, rest.start, True, rest.codec)
+            return replace(rest) if fresh else None
         raise BaygoError(
             f"{self._name} {change} since its first {rest.rows_before:,} rows were read. "
             "A file that is followed may only be appended to."

@@ -24,7 +24,8 @@ def read_text_table(path: str | Path, expected: Sequence[str] = ()) -> list[dict
     """
     table = open_table(path, Columns(features=tuple(expected)), str(path))
     names = {table.position(name): name for name in (*filter(None, table.header), *expected)}
-    table.read(dict.fromkeys(names, False))  # Only as numbers does a row of totals show.
+    # Only as numbers do a row of totals and the decimal mark show.
+    table.read({at: name.casefold() in _REMARKS for at, name in names.items()})
     sheet = table.read(dict.fromkeys(names, True))
     mark = table.mark if isinstance(table, TextTable) else None
     texts = {}
@@ -57,7 +58,7 @@ def number(text: str, where: str) -> float:
 
 
 def _with_point(text: str, mark: str | None) -> str:
-    if mark is None or (mark == "." and "," not in text) or not set(text) & set(".,"):
+    if "," not in text and (mark != "," or "." not in text):
         return text
     value = parse_number(text, mark)
     return text if value is None else repr(value)

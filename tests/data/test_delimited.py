@@ -5,14 +5,18 @@ import gzip
 import io
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
+import duckdb
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peer.data.columns import Columns
 from peer.data.formats import delimited
+from peer.data.formats.opening import open_table
 from peer.data.side_tables import number, read_text_table
 from peer.data.sources import load, read_rows
 from peer.errors import BaygoError
@@ -21,6 +25,7 @@ CLEAN = "dose,ward,y\n1.5,east,10\n1234.5,west,-2.25\n3,east,7\n"
 ASKED = Columns(target="y", features=("dose", "ward"))
 VALUES = {"dose": [1.5, 1234.5, 3], "ward": ["east", "west", "east"], "target": [10, -2.25, 7]}
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+WRITE_TABLE = '"dose" "ward" "y"\n"1" 1.5 "east" 10\n"2" 1234.5 "west" -2.25\n"5" 3 "east" 7\n'
 
 SAME = {
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -48,6 +53,17 @@ SAME = {
     "order": "y,ward,dose\n10,east,1.5\n-2.25,west,1234.5\n7,east,3\n",
     "typography": CLEAN.replace("-", "\u2212").replace("10", "\uff11\uff10"),
     "gzip": gzip.compress(CLEAN.encode()),
+    "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "utf-16, big-endian and gzipped": gzip.compress(("\ufeff" + CLEAN).encode("utf-16-be")),
+    "write.table": WRITE_TABLE,
+    "write.table with tabs": WRITE_TABLE.replace(" ", "\t"),
+    "write.table with commas": WRITE_TABLE.replace(" ", ","),
+    "write.table without quotes": WRITE_TABLE.replace('"', ""),
+    "write.table with decimal commas": WRITE_TABLE.replace(".", ","),
+    "aligned by spaces": "  " + CLEAN.replace(",", "   ").replace("\n", " \r\n  "),
+    "units": CLEAN.replace("y\n", "y\nmg,,1/s\n"),
+    "a data logger's four lines": "TOA5,CR1000\n"
+    + CLEAN.replace("y\n", "y\nmg,-,#\nAvg,Smp,Max\n"),
 }
 
 
@@ -61,8 +77,8 @@ def test_a_table_means_the_same_however_it_was_saved(form, table, plain):
 REFUSED = {
     "is empty": "",
     "no usable rows": "dose,ward,y\n",
-    "not UTF-8": CLEAN.replace("west", "w\xe9st").encode("cp1252"),
-    "is not UTF-8": CLEAN.encode("utf-16"),
+    "--encoding windows-1252": CLEAN.replace("west", "w\xe9st").encode("cp1252"),
+    "--encoding utf-16le": CLEAN.encode("utf-16-le"),
     "cut short": gzip.compress(CLEAN.encode())[:-12],
     "workbook": b"PK\3\4 and so on",
     "row 2, has 4 cells": CLEAN.replace("1234.5", "1234,5"),
@@ -70,10 +86,16 @@ REFUSED = {
     "row 3, has 2 cells": CLEAN.replace("east,7", "east"),
     "Original Line: 1234.5": CLEAN.replace("west", '"we"st'),
     "row 2, does not fit": CLEAN.replace("west", '  "we,st"'),
+    "has no header.*--names": CLEAN.partition("\n")[2],
+    "no header: the row '1.5 10'": "1.5 10\n3 7\n",
+    "row 1, has 4 cells": "dose,ward,y\n1,5,east,10\n2,5,west,3\n",
+    "row 1, column 'dose': 'lost'": CLEAN.replace("y\n", "y\nlost,east,NA\n"),
+    "row 1, column 'y': '<0.5'": CLEAN.replace("y\n", "y\n<1,,<0.5\n"),
+    "row 4, holds totals.*Mean": "ward,dose,y\na,1,2\nb,3,4\na,5,7\nMean,3,4.33\n",
     "never closed": CLEAN.replace("west", '"west'),
     "row 2, column 'dose': '12_34'": CLEAN.replace("1234.5", "12_34"),
     "row 2, column 'dose': '1e999'": CLEAN.replace("1234.5", "1e999"),
-    "row 1, column 'y': '#DIV/0!'": CLEAN.replace("10", "#DIV/0!"),
+    "row 1, column 'y': '#####'": CLEAN.replace("10", "#####"),
     "another decimal mark": CLEAN.replace("\n3,", '\n"3,5",'),
     "row 4, holds totals": "ward,dose,y\na,1,2\nb,3,4\na,5,7\nTotal,9,13\n",
     "row 21, holds totals": "dose,ward,y\n" + "1,a,2\n" * 20 + "20,a,40\n",
@@ -93,7 +115,12 @@ def test_a_table_that_cannot_be_read_names_file_and_cause(cause, table):
 
 @pytest.mark.parametrize(
     "text",
-    ["kind,y\npartial,5\ntotal,3\npartial,1\ntotal,3\n", "y\n" + "1\n-1\n" * 15 + "1\n1\n"],
+    [
+        "kind,y\npartial,5\ntotal,3\npartial,1\ntotal,3\n",
+        "y\n" + "1\n-1\n" * 15 + "1\n1\n",
+        "grade,year,y\npoor,2019,1\ngood,2023,2\npoor,2022,6\naverage,2021,9\n",
+        "grade,y\npoor,1\naverage,2\npoor,6\naverage,3\n",
+    ],
 )
 def test_an_ordinary_last_row_is_not_taken_for_totals(text, table):
     (site,) = load([table(text)], Columns(target="y")).sites
@@ -112,9 +139,115 @@ def test_an_ambiguous_number_needs_the_users_answer(text, point, comma, table):
         assert site.rows.features["x"][0] == value
 
 
-def test_a_file_that_shows_its_mark_is_not_overruled_by_the_answer(table):
-    (site,) = load([table("x,y\n1.234,0.5\n")], Columns(target="y", decimal=",")).sites
-    assert site.rows.features["x"][0] == 1.234
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("strays", [1, 30])
+def test_an_unused_column_has_no_say_in_the_decimal_mark(separator, strays, table):
+    rows = ["1.807|8|1"] * 30 + ['4.555|14|"1,2"'] * strays
+    path = table("\n".join(["x|y|wards", *rows]).replace("|", separator))
+    for mark in ["."] if separator == ";" else [".", None]:
+        (site,) = load([path], Columns("y", ("x",), decimal=mark)).sites
+        assert set(site.rows.features["x"]) == {1.807, 4.555}
+        rows, _ = read_rows(path, Columns(features=("x",), settled=True, decimal=mark))
+        assert set(rows.features["x"]) == {1.807, 4.555}
+
+
+@pytest.mark.parametrize("column", ["x", "y"])
+@pytest.mark.parametrize("form", [",", ";", "frame", "parquet"])
+@pytest.mark.parametrize(("usual", "stray"), [("1.807", "1,2"), ("1,807", "1.2")])
+def test_a_stray_cell_never_rescales_the_others(column, form, usual, stray, tmp_path):
+    frame = pd.DataFrame({"x": [usual] * 60, "y": ["8", "9", "3"] * 20})
+    frame.loc[[7, 9], column] = stray
+    source = frame if form == "frame" else tmp_path / "table"
+    if form == "parquet":
+        duckdb.from_df(frame.astype(object)).write_parquet(str(source))
+    elif form != "frame":
+        frame.to_csv(source, sep=form, index=False)
+    if form in ("frame", "parquet") and (column, usual) == ("y", "1.807"):
+        (site,) = load([source], Columns("y")).sites
+        assert set(site.rows.features["x"]) == {1.807}
+    else:
+        with pytest.raises(BaygoError, match="decimal mark"):
+            load([source], Columns("y"))
+
+
+def test_the_decimal_mark_that_is_given_wins(table):
+    with pytest.raises(BaygoError, match=r"row 1, column 'y': '0\.5' .*decimal mark"):
+        load([table("x,y\n1.234,0.5\n2.345,0.25\n")], Columns(target="y", decimal=","))
+
+
+@pytest.mark.parametrize(
+    ("label", "codec", "word"),
+    [("windows-1252", "cp1252", "Gr\xf6\xdfe"), ("Latin-1", "latin-1", "\xe9"),
+     ("utf-16be", "utf-16-be", "\u4e0a"), ("shift_jis", "cp932", "\u30dd"),
+     ("windows-1252", "utf-8-sig", "\xe9")],
+)  # fmt: skip
+def test_an_encoding_is_named_or_shown_by_a_mark(label, codec, word, table, plain, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 7)
+    path = table(f"{word}|y\n{word}|1\nb|2\n{word}|3".encode(codec))
+    (site,) = load([path], Columns("y", encoding=label)).sites
+    assert plain(site.rows) == {word: [word, "b", word], "target": [1, 2, 3]}
+    with pytest.raises(BaygoError, match="'base64' is not a known encoding"):
+        load([path], Columns("y", encoding="base64"))
+
+
+@pytest.mark.parametrize(
+    "form", ["bom", "tabs", "decimal commas", "closing separators", "aligned by spaces"]
+)
+def test_names_stand_in_for_a_header_whether_or_not_there_is_one(form, table, plain):
+    bare = "\ufeff" + SAME[form].partition("\n")[2]
+    for text in (bare, SAME[form]):
+        (site,) = load([table(text)], replace(ASKED, names=("dose", "ward", "y"))).sites
+        assert plain(site.rows) == VALUES
+    with pytest.raises(BaygoError, match="--names gives 7 names"):
+        load([table(bare)], replace(ASKED, names=tuple("abcdefy")))
+
+
+def test_a_row_of_data_is_not_a_header_even_where_it_holds_the_name_asked_for(table):
+    for text, target in [("0.35,1\n0.82,0\n", "1"), ("0.35,yes\n1,no\n2,yes\n", "yes")]:
+        with pytest.raises(BaygoError, match="has no header"):
+            load([table(text)], Columns(target))
+    for header in ("0,1,2", "2019,2020,2021", "age,450,500"):
+        path = table(header + "\n0.5,3,4.5\n1.5,5,6\n")
+        assert load([path], Columns(header.split(",")[1])).sites[0].rows.target.tolist() == [3, 5]
+
+
+def test_names_and_encoding_belong_to_the_file_learned_from(table, plain):
+    learned = replace(ASKED, names=("y", "dose", "ward"), encoding="utf-16le")
+    assert plain(read_rows(CLEAN.encode(), learned)[0]) == VALUES
+    path = table(CLEAN.encode("utf-16-le"))
+    assert plain(read_rows(path, learned.for_another_table())[0]) == VALUES
+    bare = table(CLEAN.partition("\n")[2])
+    other = learned.for_another_table(encoding="utf-8", names="dose, ward,y")
+    assert plain(read_rows(bare, other)[0]) == VALUES
+
+
+def test_a_first_row_of_missing_values_is_a_row_and_not_units(table):
+    _, kept = read_rows(table(CLEAN.replace("y\n", "y\nNA,,-\n")), ASKED)
+    assert kept.tolist() == [False, True, True, True]
+
+
+def test_numbers_keep_their_spelling_in_case_they_are_labels(table, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 16)
+    written = [
+        "7",
+        "a",
+        "",
+        "b",
+        "007",
+        "1.10",
+        "1.1",
+        "a",
+        "1e3",
+        "-0",
+        "12345678901234567891",
+        "7",
+    ]
+    path = table("k,y\n" + "".join(f"{text},1\n" for text in written))
+    cells = open_table(path, Columns("y"), "table").read({0: False}).cells[0].as_text()
+    assert [(*cells.words, "")[code] for code in cells.codes] == written
+    many = table("k,y\n" + "".join(f"{n}.50,1\n" for n in range(2001)))
+    monkeypatch.undo()
+    assert open_table(many, Columns("y"), "table").read({0: False}).cells[0].as_text().overflowed
 
 
 def test_one_column_with_decimal_commas_is_not_two_columns(table):

@@ -16,8 +16,10 @@ def append(path, content):
 
 
 @pytest.mark.parametrize("step", [1, 7, 30])
-def test_each_row_comes_once_wherever_the_writer_pauses(step, table, plain):
-    content = 'Log\r\nx;k;y\r\n1;\xe9;2\r\n;b;3\r\n2,5;"b\nc";4\r\n\r\n1.250;7;5\r\n6;a;7'.encode()
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_each_row_comes_once_wherever_the_writer_pauses(step, encoding, table, plain):
+    text = '\ufeffLog\r\nx;k;y\r\n1;\xe9;2\r\n;b;3,5\r\n2,5;"b\nc";4\r\n\r\n1.250;7;5\r\n6;a;7'
+    content = text.encode(encoding)
     path = table("")
     file = GrowingFile(path, Columns("y", ("x", "k"), ("k",), settled=True))
     rows, left_out = [], []

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -31,6 +31,32 @@ class Cells:
     codes: np.ndarray | None = None
     words: tuple[str, ...] = ()
     overflowed: bool = False
+    # How the numbers were written, as words, where that may not be the shortest way: 007, 1.10.
+    spellings: Cells | None = None
+
+    def as_text(self) -> Cells:
+        """The cells as written, for a column that turns out to hold labels."""
+        if self.numbers is None or not self.number_count:
+            return replace(self, numbers=None)
+        spellings = self.spellings or Cells(None)
+        if self.overflowed or spellings.overflowed:
+            return Cells(None, overflowed=True)
+        words = {word: code for code, word in enumerate(self.words)}
+        codes = (
+            np.full(len(self.numbers), -1, np.int16) if self.codes is None else self.codes.copy()
+        )
+
+        def assign(rows: np.ndarray, texts: Iterable[str], index: np.ndarray) -> None:
+            codes[rows] = np.array([words.setdefault(text, len(words)) for text in texts])[index]
+
+        if spellings.codes is not None:
+            assign(spelt := spellings.codes >= 0, spellings.words, spellings.codes[spelt])
+        plain = (codes < 0) & ~np.isnan(self.numbers)
+        values = np.unique(numbers := self.numbers[plain])
+        if len(values) > MAX_LEVELS:
+            return Cells(None, overflowed=True)
+        assign(plain, map(_shortest, values.tolist()), np.searchsorted(values, numbers))
+        return Cells(None, codes, tuple(words))
 
     @cached_property
     def word_counts(self) -> np.ndarray:
@@ -46,17 +72,31 @@ class Cells:
 class CellsBuilder:
     """Gathers a column block by block, in buffers that grow without a second copy."""
 
-    def __init__(self, as_text: bool, mark: str | None) -> None:
+    def __init__(
+        self,
+        as_text: bool,
+        mark: str | None,
+        point_is_usual: bool = True,
+        max_words: int = MAX_WORDS,
+    ) -> None:
         self.as_text = as_text
         self.overflowed = False
         self._mark = mark
+        self._point_is_usual = point_is_usual
         self._count = 0
         self._numbers = bytearray()
         self._codes = bytearray()
         self._words: dict[str, int] = {}
+        self._max_words = max_words
+        self._spellings = None if as_text else CellsBuilder(True, None, max_words=MAX_LEVELS)
+
+    @property
+    def needs_spellings(self) -> bool:
+        """Whether the numbers are still few enough to be labels."""
+        return self._spellings is not None and not self._spellings.overflowed
 
     def add(self, texts: np.ndarray, numbers: np.ndarray | None = None) -> None:
-        """Append rows. Where `numbers` has a value already, the text is not looked at."""
+        """Append rows. Where `numbers` has a value already, the text is only its spelling."""
         if self.overflowed:
             return
         if numbers is None:
@@ -71,6 +111,9 @@ class CellsBuilder:
         if self._numbers or not np.isnan(numbers).all():
             self._pad(self._numbers, np.float64("nan"))
             self._numbers += numbers.data
+            if self._spellings is not None and self.needs_spellings:
+                self._spellings._count = self._count
+                self._spellings.add(np.where(np.isnan(numbers), "", texts))
         self._count += len(texts)
 
     def finish(self) -> Cells:
@@ -80,7 +123,12 @@ class CellsBuilder:
         if self._codes:
             self._pad(self._codes, np.int16(-1))
             codes = np.frombuffer(self._codes, dtype=np.int16)
-        return Cells(numbers, codes, tuple(self._words), self.overflowed)
+        spellings = None
+        if self._spellings is not None:
+            self._spellings._count = self._count
+            lost = Cells(None, overflowed=True)
+            spellings = self._spellings.finish() if self.needs_spellings else lost
+        return Cells(numbers, codes, tuple(self._words), self.overflowed, spellings)
 
     def _pad(self, buffer: bytearray, nothing: np.generic) -> None:
         buffer += nothing.tobytes() * (self._count - len(buffer) // nothing.itemsize)
@@ -94,16 +142,24 @@ class CellsBuilder:
             # DuckDB leaves the quotes on a cell that has two or more spaces before them.
             if text.startswith("  ") and len(word) > 1 and word[0] == word[-1] == '"':
                 word = word[1:-1].replace('""', '"').strip()
-            value = None if self.as_text else parse_number(word, self._mark)
+            mark = self._mark or ("." if self._point_is_usual and "," not in word else None)
+            value = None if self.as_text else parse_number(word, mark)
             if value is not None:
                 numbers[position] = value
             elif word:
                 codes[position] = self._words.setdefault(word, len(self._words))
-                if len(self._words) > MAX_WORDS:
+                if len(self._words) > self._max_words:
                     self.overflowed = True
                     break
         index = np.fromiter(map(distinct.__getitem__, texts), dtype=np.intp, count=len(texts))
         return numbers[index], codes[index]
+
+
+def _shortest(number: float) -> str:
+    if number.is_integer():
+        return str(int(number))
+    # A frame's or a Parquet file's float32 would otherwise show digits that it never had.
+    return str(np.float32(number)) if float(np.float32(number)) == number else repr(number)
 
 
 @dataclass(frozen=True)

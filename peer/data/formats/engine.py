@@ -34,6 +34,8 @@ def connect(name: str) -> Iterator[DuckDBPyConnection]:
         with duckdb.connect(config=settings) as connection:
             connection.execute("SET enable_progress_bar = false")
             yield connection
+    except duckdb.OutOfMemoryException:
+        raise MemoryError from None
     except duckdb.Error as error:
         # Its line numbers count from the start of a block, and its advice is for SQL.
         lines = str(error).partition("\n\n")[0].splitlines()[:3]

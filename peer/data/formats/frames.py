@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from peer.data.formats.cells import Cells, CellsBuilder, Sheet, Table
-from peer.data.values import column_mark, quoted, tidy
+from peer.data.formats.decimals import decimal_mark
+from peer.data.values import quoted, tidy
 from peer.errors import BaygoError
 
 
@@ -61,7 +62,7 @@ class MemoryTable(Table):
             texts = np.array([_text(value) for value in array.tolist()], dtype=object)
         # Floats among other objects were spelt by Python, whatever mark the user's files have.
         answer = self.decimal if all(isinstance(value, str) for value in array[:1000]) else None
-        builder = CellsBuilder(as_text, column_mark(texts[:1000].tolist(), answer))
+        builder = CellsBuilder(as_text, answer or decimal_mark(texts[:1000].tolist()))
         builder.add(texts)
         return builder.finish()
 

@@ -12,8 +12,9 @@ import numpy as np
 from peer.data import progress
 from peer.data.formats import engine
 from peer.data.formats.cells import Cells, CellsBuilder, Sheet, Table, check_size
+from peer.data.formats.decimals import decimal_mark
 from peer.data.formats.files import reading
-from peer.data.values import column_mark, tidy
+from peer.data.values import tidy
 
 _TEXT_ROWS = 1 << 19
 
@@ -46,7 +47,7 @@ class ParquetTable(Table):
                         f"LIMIT {_TEXT_ROWS} OFFSET {offset}"
                     )
                     texts = np.asarray(base.execute(query).fetchnumpy()["value"])
-                    mark = column_mark(texts[:1000].tolist(), self.decimal)
+                    mark = self.decimal or decimal_mark(texts[:1000].tolist())
                     builder = builder or CellsBuilder(text, mark)
                     builder.add(texts)
                     if builder.overflowed:

@@ -7,26 +7,32 @@ import re
 import numpy as np
 
 from peer.data.formats.cells import Cells, Sheet
-from peer.data.values import quoted
+from peer.data.values import key, quoted
 from peer.errors import BaygoError
 
-_LABEL = re.compile(r"\W*(?:(mean|average)|grand total|totals?|sum)\b", re.IGNORECASE)
+_LABEL = re.compile(r"\W*((mean|average)|grand total|totals?|sum)\b", re.IGNORECASE)
 # With no label, this many addends must bear the sums out: a few small counts agree by chance.
 _ADDENDS = 20
+# A spreadsheet saves the figures as it shows them, which is rounded.
+_ROUNDING = 2e-3
 
 
 def refuse_totals(sheet: Sheet, last_line: str, name: str) -> None:
     """Raise if the last row's numbers are the sums, or labelled means, of those above."""
     count = sheet.count if sheet.blank is None else len(np.trim_zeros(~sheet.blank, "b"))
+    read = [each for each in sheet.cells.values() if isinstance(each, Cells)]
     columns = [
-        cells.numbers[:count]
-        for cells in sheet.cells.values()
-        if isinstance(cells, Cells) and cells.numbers is not None and not cells.overflowed
+        each.numbers[:count] for each in read if each.numbers is not None and not each.overflowed
     ]
     columns = [column for column in columns if count > 2 and not np.isnan(column[-1])]
     label = _LABEL.match(last_line)
     with np.errstate(over="ignore", invalid="ignore"):
-        found = _are_labelled(columns, bool(label[1])) if label else _are_sums(columns)
+        if label is None or any(_is_level(label[1], each) for each in read):
+            found = _are_sums(columns)
+        elif label[2]:
+            found = bool(columns) and all(map(_is_mean, columns))
+        else:
+            found = any(map(_is_sum, columns))
     if found:
         raise BaygoError(
             f"{name}, row {count}, holds totals of the rows above it: {quoted(last_line)}. "
@@ -34,15 +40,23 @@ def refuse_totals(sheet: Sheet, last_line: str, name: str) -> None:
         )
 
 
-def _are_labelled(columns: list[np.ndarray], means: bool) -> bool:
-    """The label may be a category, as in a total hip replacement, so the numbers must agree."""
-    for column in columns:
-        above = _above(column)
-        if len(above) > 1 and above.any():
-            summary = above.mean() if means else above.sum()
-            if np.isclose(column[-1], summary, rtol=2e-3, atol=0):
-                return True
-    return False
+def _is_level(label: str, cells: Cells) -> bool:
+    """Whether other rows have the label too, as they would a grade of "average"."""
+    counts = zip(cells.words, cells.word_counts.tolist(), strict=True)
+    return any(count > 1 and key(word) == key(label) for word, count in counts)
+
+
+def _is_sum(column: np.ndarray) -> bool:
+    above = _above(column)
+    return len(above) > 1 and bool(
+        above.any() and np.isclose(column[-1], above.sum(), _ROUNDING, 0)
+    )
+
+
+def _is_mean(column: np.ndarray) -> bool:
+    """Judged against the spread: any year is within a thousandth of the mean year."""
+    above = _above(column)
+    return len(above) > 1 and bool(np.isclose(column[-1], above.mean(), 1e-9, above.std() / 50))
 
 
 def _are_sums(columns: list[np.ndarray]) -> bool:

@@ -1,0 +1,31 @@
+"""The decimal mark that a sample of cells shows. It decides whether 1.234 is over a thousand."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from peer.data.values import parse_number
+
+# Cells that show a mark are strays if there is one, or under one to this many that it would decide.
+_STRAY = 20
+
+
+def decimal_mark(texts: Iterable[str], point_is_usual: bool = True) -> str | None:
+    """None if the evidence is too thin. A number with two readings is then refused."""
+    shown: Counter[str] = Counter()
+    ambiguous: Counter[str] = Counter()
+    for text in texts:
+        if "." in text or "," in text:
+            marks = [mark for mark in ".," if parse_number(text, mark) is not None]
+            if len(marks) == 2:
+                ambiguous["." if "." in text else ","] += 1
+            else:
+                shown.update(marks)
+    points = shown["."] + ambiguous["."]
+    if point_is_usual and points >= max(1, shown[","]) and not ambiguous[","]:
+        return "."
+    lead = shown["."] - shown[","]
+    if abs(lead) < max(2, ambiguous.total() / _STRAY):
+        return None
+    return "." if lead > 0 else ","
