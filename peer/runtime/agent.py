@@ -95,8 +95,9 @@ class Agent:
             neighbour.bytes = self._connections.traffic[name].sent.total()
             neighbour.problem = self._connections.problems.get(name, neighbour.problem)
         reminder = self._credentials.reminder(self.id) if self._credentials else None
-        problems = self._checkpoints.problem, self.intake.problem, reminder
-        report.notes += tuple(filter(None, problems))
+        report.notes += tuple(filter(None, (self._checkpoints.problem, reminder)))
+        if self.intake.problem:
+            report.problems, report.stalled = (*report.problems, self.intake.problem), True
         report.metrics = self._metrics_url
         return report
 

@@ -77,9 +77,9 @@ async def test_a_followed_file_counts_each_row_once_through_half_lines_and_resta
             await assert_they_reach([a, b], FRAME[:400])
             good = Path("a.csv").read_text()
             append("a.csv", "1,oops,a,c0\n")
-            await until(lambda: any("row 301" in note for note in a.report().notes))
+            await until(lambda: any("row 301" in note for note in a.report().problems))
         async with peer.serve(NETWORK, "a") as a:
-            await until(lambda: any("row 301" in note for note in a.report().notes))
+            await until(lambda: any("row 301" in note for note in a.report().problems))
             await assert_they_reach([a, b], FRAME[:400])
             Path("edited.csv").write_text(good + lines(FRAME[400:]))
             Path("edited.csv").replace("a.csv")
