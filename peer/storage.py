@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
+from hashlib import sha256
 from pathlib import Path
 from urllib.parse import quote
 from zlib import crc32
@@ -13,20 +15,30 @@ import numpy as np
 from peer.beliefs.parcel import InvalidParcel, Parcel
 
 FORMAT = 2
+_MOST_NAME_BYTES = 255
+_DRAFT = ".{}.part"
 
 
 class NewerFormat(InvalidParcel):
     pass
 
 
-def file_name(agent: str) -> str:
-    """An id as one harmless component of a path."""
-    return quote(agent, safe=" ").replace(".", "%2E")
+def file_name(agent: str, pattern: str = "{}") -> str:
+    """An id as one harmless component of a path: a folder's name, or a file's by `pattern`.
+
+    An id that is too long once percent-encoded keeps its beginning, and gains a hash after a `+`,
+    which no other name holds.
+    """
+    encoded = quote(agent, safe=" ").replace(".", "%2E")
+    room = _MOST_NAME_BYTES - len(_DRAFT.format("")) * (pattern != "{}")
+    if len(pattern.format(encoded)) > room:
+        encoded = f"{encoded[:96]}+{sha256(agent.encode()).hexdigest()[:32]}"
+    return pattern.format(encoded)
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600, durable: bool = True) -> None:
     """Without `durable` it does not wait for the disk, and a power cut may damage the file."""
-    draft = path.with_name(f".{path.name}.part")
+    draft = path.with_name(_DRAFT.format(path.name))
     try:
         draft.unlink(missing_ok=True)
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -52,13 +64,18 @@ def sync_folder(folder: Path) -> None:
 
 def write_parcel(path: Path, parcel: Parcel, durable: bool = True) -> None:
     """The facts are JSON in the file's metadata. Raises OSError."""
+    from safetensors import SafetensorError
     from safetensors.numpy import save
 
     facts = json.dumps(parcel.facts)
     arrays = {name: np.asarray(array, order="C") for name, array in parcel.arrays.items()}
     metadata = {"format": str(FORMAT), "facts": facts}
     metadata["crc32"] = _checksum(metadata, arrays)
-    write_atomically(path, save(arrays, metadata), durable=durable)
+    try:
+        content = save(arrays, metadata)
+    except SafetensorError as error:  # such as for a header of over 100 MB
+        raise OSError(errno.EFBIG, f"safetensors cannot hold it ({error})", str(path)) from None
+    write_atomically(path, content, durable=durable)
 
 
 def read_parcel(path: Path) -> Parcel:
@@ -71,7 +88,8 @@ def read_versioned(path: Path) -> tuple[int, Parcel]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, framework="numpy") as file:
+        # Python opens it first, since safetensors calls every failure to open FileNotFoundError.
+        with path.open("rb"), safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, TypeError, AttributeError, ValueError) as error:

@@ -3,8 +3,10 @@ groups:
   - name: baygo
     interval: '5s'
     rules:
-      - record: agent:baygo_reached:timestamp_seconds
-        expr: max by (job, agent) ( bottomk by (job) (1, baygo_start_timestamp_seconds) * 0 + time() or (baygo_neighbour_state{state="up"} == 1) * on (job, neighbour) group_left () label_replace(agent:baygo_reached:timestamp_seconds, "neighbour", "$1", "agent", "(.*)") or agent:baygo_reached:timestamp_seconds or on (job, agent) baygo_members * 0 + time() ) and on (job, agent) baygo_members
+      - record: agent:baygo_leader:route
+        expr: min by (job, agent) ( round(baygo_start_timestamp_seconds * 1e6) % 1e11 * 32768 or (baygo_neighbour_state{state="up"} == 1) * on (job, neighbour) group_left () label_replace(agent:baygo_leader:route + 1 and agent:baygo_leader:route % 32768 < on (job, agent) baygo_members, "neighbour", "$1", "agent", "(.*)") )
+      - record: job:baygo_cut_off:agents
+        expr: (sum by (job) (count_values by (job) ("leader", floor(agent:baygo_leader:route / 32768))) - max by (job) (count_values by (job) ("leader", floor(agent:baygo_leader:route / 32768)))) unless on (job) ((baygo_neighbour_state{state="up"} == 1) * on (job, agent) group_left () floor(agent:baygo_leader:route / 32768) != on (job, neighbour) group_left () label_replace(floor(agent:baygo_leader:route / 32768), "neighbour", "$1", "agent", "(.*)")) or (max by (job) (job:baygo_cut_off:agents) or 0 * count by (job) (agent:baygo_leader:route)) and on (job) agent:baygo_leader:route
       - alert: BaygoAgentDown
         expr: max by (job, agent) (up{service="baygo"}) == 0
         for: '1m'
@@ -14,8 +16,8 @@ groups:
           summary: '{{ $labels.agent }} is down.'
           description: The others go on with the evidence that they last had from it.
       - alert: BaygoPartition
-        expr: count by (job) (time() - agent:baygo_reached:timestamp_seconds > on (job, agent) (baygo_members * 5 + 10))
-        for: '30s'
+        expr: job:baygo_cut_off:agents > 0
+        for: '1m'
         labels:
           severity: critical
         annotations:
@@ -37,6 +39,22 @@ groups:
         annotations:
           summary: '{{ $labels.agent }} has work left or lacks a member''s data, and completes no round.'
           description: '`baygo status` says what it lacks or waits for.'
+      - alert: BaygoStreamStalled
+        expr: max by (job, agent) (baygo_stream_stalled) == 1
+        for: '1m'
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.agent }} cannot read its file further, so its new rows do not count.'
+          description: '`baygo status` names the line, and how to mend it.'
+      - alert: BaygoRowsLost
+        expr: max by (job, agent) (baygo_problems - baygo_stream_stalled) > 0
+        for: '1m'
+        labels:
+          severity: critical
+        annotations:
+          summary: Rows of {{ $labels.agent }} are lost, or cannot be used.
+          description: '`baygo status` says which, and how to mend that.'
       - alert: BaygoPayloadsRejected
         expr: sum by (job, agent, neighbour) (increase(baygo_rejected_total[10m])) > 0
         for: '0s'

@@ -33,7 +33,7 @@ class LiveAgent:
 
     def report(self) -> AgentReport:
         """What `baygo status` shows of this agent."""
-        return self.agent.report()
+        return self.agent.status()
 
     async def result(self) -> Result:
         """The posterior as it is now. It stays the same while the agent learns on."""
@@ -42,12 +42,13 @@ class LiveAgent:
         if posterior is None:
             raise BaygoError(f"{self.agent.id} has learned from no rows yet")
         saved = SavedPosterior.of(posterior, self.agent.network, report.missing)
-        return Result(replace(saved, notes=report.notes))
+        return Result(replace(saved, notes=report.notes, problems=report.problems))
 
     async def settled(self) -> Result:
         """Waits until this agent has every member's data, and nothing is left for it to do.
 
         No agent can know that nothing more is on its way: the posterior may yet be refined.
+        If rows of this site cannot count, the result is not `complete`, and its notes say why.
         """
         while True:
             self._check()

@@ -11,6 +11,7 @@ from typing import Any
 from peer.api.tables import as_table
 from peer.assembly.outcome import Outcome
 from peer.assembly.predictions import Answer, input_columns
+from peer.assembly.reports import contrast_in
 from peer.assembly.results import (
     SavedPosterior,
     claim_folder,
@@ -22,7 +23,7 @@ from peer.errors import BaygoError
 from peer.models.posterior import Estimate
 from peer.report.folder import save_run
 from peer.report.history import History
-from peer.report.terminal import console, estimates_table
+from peer.report.terminal import console, contrast_sentence, estimates_table
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,12 +46,15 @@ class Result:
 
     @property
     def complete(self) -> bool:
-        return self.outcome.complete if self.outcome else not self.saved.missing
+        return (
+            self.outcome.complete if self.outcome else not self.saved.missing + self.saved.problems
+        )
 
     @property
     def notes(self) -> list[str]:
         """Such as the model chosen, columns dropped, or a feature that separates the target."""
-        return self.outcome.notes if self.outcome else list(self.saved.notes)
+        told = self.outcome or self.saved
+        return [*told.notes, *told.problems]
 
     def at(self, agent: str) -> Result:
         """The posterior of another agent, for the algorithms in which they differ."""
@@ -82,11 +86,12 @@ class Result:
 
     def __repr__(self) -> str:
         out, state = console(), "complete" if self.complete else "not complete"
+        state += f": {self.outcome.coverage()}" if self.outcome else ""
+        target = self.saved.columns.target
+        lines = contrast_sentence(target, contrast_in(self.saved.posterior)) + self.notes
         with out.capture() as captured:
-            out.print(f"The posterior for {self.saved.columns.target}, {state}")
-            out.print(
-                *[estimates_table(self.estimates)] * bool(self.estimates), *self.notes, sep="\n"
-            )
+            out.print(f"The posterior for {target}, {state}")
+            out.print(*[estimates_table(self.estimates)] * bool(self.estimates), *lines, sep="\n")
         return captured.get().rstrip()
 
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from peer.assembly.plan import Plan
-from peer.assembly.reports import AgentReport, Ending, coefficients_of, finite, is_complete
+from peer.assembly.reports import (
+    AgentReport,
+    Ending,
+    coefficients_of,
+    contrast_in,
+    finite,
+    is_complete,
+)
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Posterior
 
@@ -50,6 +57,29 @@ class Outcome:
         ]
 
     @property
+    def problems(self) -> list[str]:
+        told = (each for agent in self.agents.values() for each in agent.report.problems)
+        return list(dict.fromkeys(told))
+
+    @property
+    def rows_used(self) -> int:
+        return sum(agent.report.rows for agent in self.agents.values())
+
+    @property
+    def rows_read(self) -> int:
+        """An agent may have stored more rows than the plan gave it, or have died with them."""
+        read = {
+            n: len(site.rows) + sum(site.left_out.values()) for n, site in self.plan.sites.items()
+        }
+        for name, agent in self.agents.items():
+            read[name] = max(read[name], agent.report.rows + sum(agent.report.left_out.values()))
+        return sum(read.values())
+
+    def coverage(self) -> str:
+        used, sites = sum(each.report.rows > 0 for each in self.agents.values()), self.plan.sites
+        return f"{self.rows_used:,} of {self.rows_read:,} rows, {used:,} of {len(sites):,} sites"
+
+    @property
     def best_informed(self) -> AgentOutcome | None:
         informed = (each for each in self.agents.values() if each.posterior)
         return min(informed, key=lambda a: (len(a.report.missing), -a.report.rows), default=None)
@@ -66,6 +96,8 @@ class Outcome:
         """Why the result is not complete, as a sentence."""
         if self.complete:
             return None
+        if self.problems:
+            return " ".join(f"{each.removesuffix('.')}." for each in self.problems[:20])
         cause = {
             Ending.TIMEOUT: f"The run timed out after {self.plan.network.timeout:g} s",
             Ending.ROUNDS: "The rounds ran out",
@@ -78,7 +110,7 @@ class Outcome:
         return f"{cause} before the agents had settled."
 
     def as_json(self) -> dict[str, Any]:
-        network = self.plan.network
+        network, best = self.plan.network, self.best_informed
         whole = {
             "complete": self.complete,
             "seconds": self.seconds,
@@ -86,7 +118,11 @@ class Outcome:
             "ending": self.ending.value,
             "model": network.model,
             "algorithm": network.algorithm,
+            "rows_read": self.rows_read,
+            "rows_used": self.rows_used,
+            "contrast": contrast_in(best.posterior if best else None),
             "missing": self.missing,
+            "problems": self.problems,
             "notes": self.notes,
             "agents": [_agent_json(agent) for agent in self.agents.values()],
         }
@@ -104,6 +140,7 @@ def _agent_json(agent: AgentOutcome) -> dict[str, Any]:
         "missing": report.missing,
         "followed": {name: each.selections for name, each in report.neighbours.items()},
         "coefficients": coefficients_of(posterior.estimates()) if posterior else {},
+        "contrast": contrast_in(posterior),
         "quality": report.quality,
     }
     if isinstance(posterior, DiscretePosterior):

@@ -21,6 +21,7 @@ class Answer:
     prediction: Prediction
     missing: tuple[str, ...] = ()  # members whose data the posterior lacks
     notes: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # why rows of some site do not count in the posterior
 
     def columns(self) -> dict[str, np.ndarray]:
         """`mean`, `sd`, `lower` and `upper`; or the likeliest `class` and each `p(CLASS)`."""

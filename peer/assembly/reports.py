@@ -10,7 +10,7 @@ from math import isfinite
 from typing import Any
 
 from peer.config.network import Network
-from peer.models.posterior import Estimate
+from peer.models.posterior import Estimate, Posterior
 
 
 @dataclass
@@ -79,6 +79,11 @@ def coefficients_of(estimates: Mapping[str, Estimate]) -> dict[str, dict[str, fl
     return {name: {"mean": each.mean, "sd": each.sd} for name, each in estimates.items()}
 
 
+def contrast_in(posterior: Posterior | None) -> dict[str, Any] | None:
+    has_coefficients = posterior and hasattr(posterior, "classes") and posterior.estimates()
+    return contrast_of(getattr(posterior, "classes", ())) if has_coefficients else None
+
+
 def contrast_of(classes: Sequence[str]) -> dict[str, Any] | None:
     """Whose log-odds a logistic model's coefficients give. The first class is the reference."""
     return {"modelled": list(classes[1:]), "reference": classes[0]} if len(classes) > 1 else None
@@ -93,10 +98,15 @@ class Ending(StrEnum):
 
 
 def is_complete(members: Collection[str], reports: Mapping[str, AgentReport]) -> bool:
+    """Whether the agents have agreed, and none has a problem with its own rows."""
+    return _have_agreed(members, reports) and not any(each.problems for each in reports.values())
+
+
+def _have_agreed(members: Collection[str], reports: Mapping[str, AgentReport]) -> bool:
     """Whether every member's evidence has reached every agent, and no refresh is pending."""
     return (
         len(reports) == len(members)
-        and not any(each.missing or each.pending or each.problems for each in reports.values())
+        and not any(each.missing or each.pending for each in reports.values())
         and len({report.agreement for report in reports.values()}) == 1
     )
 
@@ -114,9 +124,10 @@ def judge(
     if network.algorithm == "subspace" and any(paused):
         return Ending.STUCK
     complete = is_complete(network.members, reports)
-    # Agents in lockstep never rest, so without a limit on rounds they are done once complete.
-    if complete and (network.keeps_evidence or (network.lockstep and network.rounds is None)):
-        return Ending.CONVERGED
+    # Agents in lockstep never rest, so without a limit on rounds they are done once they agree.
+    ends_so = network.keeps_evidence or (network.lockstep and network.rounds is None)
+    if ends_so and _have_agreed(network.members, reports):
+        return Ending.CONVERGED if complete else Ending.STUCK
     if not all(_rests(report, reports) for report in everyone):
         return None
     if not gone and any(report.phase == "finished" for report in everyone):

@@ -18,6 +18,7 @@ from peer.data.formats.opening import Source
 from peer.data.shards import digest
 from peer.data.sources import read_rows
 from peer.errors import BaygoError
+from peer.file_kinds import kind_of
 from peer.models.own import storable
 from peer.models.posterior import Posterior, unpack_posterior
 from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
@@ -45,6 +46,7 @@ class SavedPosterior:
     columns: Columns
     missing: tuple[str, ...] = ()  # members whose data it lacks
     notes: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # why rows of some site do not count in it
 
     @classmethod
     def of(cls, posterior: Posterior, network: Network, missing: tuple[str, ...]) -> SavedPosterior:
@@ -52,6 +54,7 @@ class SavedPosterior:
 
     def pack(self) -> Parcel:
         facts = {"columns": asdict(self.columns), "missing": list(self.missing)}
+        facts |= {"problems": list(self.problems)} if self.problems else {}
         return storable(self.posterior).under("posterior") | Parcel(facts)
 
     def with_model(self, factory: Callable[..., Any] | str | None) -> SavedPosterior:
@@ -66,7 +69,7 @@ class SavedPosterior:
         columns = input_columns(self.columns, self.posterior)
         rows, usable = read_rows(source, columns.for_another_table(**reading))
         found = answer(self.posterior, rows, level, self.missing).over(usable)
-        return replace(found, notes=self.notes + found.notes)
+        return replace(found, notes=self.notes + found.notes, problems=self.problems)
 
 
 def claim_folders(plan: Plan, resumes: bool = False) -> None:
@@ -126,7 +129,8 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
     chosen = outcome.best_informed if agent is None else outcome.agents[agent]
     if chosen is None or chosen.posterior is None:
         raise BaygoError(f"no rows were used: a site needs min_rows = {network.min_rows} of them")
-    return SavedPosterior.of(chosen.posterior, network, chosen.report.missing)
+    saved = SavedPosterior.of(chosen.posterior, network, chosen.report.missing)
+    return replace(saved, problems=tuple(outcome.problems))
 
 
 def save_outcome(outcome: Outcome, folder: Path) -> None:
@@ -154,15 +158,23 @@ def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
         parcel = read_parcel(path)
         columns = Columns.from_json(parcel.fact("columns", dict))
         posterior = unpack_posterior(parcel.part("posterior"))
-        return SavedPosterior(posterior, columns, parcel.names("missing"), notes)
+        problems = parcel.names("problems") if "problems" in parcel.facts else ()
+        return SavedPosterior(posterior, columns, parcel.names("missing"), notes, problems)
     except OSError as error:
-        raise BaygoError(
-            f"cannot read {error.filename or path}: {error.strerror or 'no such file'}"
-        ) from None
+        if not (path.is_dir() and isinstance(error, FileNotFoundError)):
+            raise BaygoError(
+                f"cannot read {error.filename or path}: {error.strerror or error}"
+            ) from None
+        problem = str(error)
     except InvalidParcel as error:
-        raise BaygoError(f"{path} is not a saved posterior: {error}") from None
+        problem = str(error)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise BaygoError(f"{path} is not a result of BayGO") from None
+        problem = "it is damaged"
+    problem = f"it is {kind}" if (kind := kind_of(path)) else problem
+    raise BaygoError(
+        f"{path} is not a result of BayGO: {problem}. A result is the folder that --out named, "
+        f"its {RESULT}, or a file in its {POSTERIORS}/"
+    )
 
 
 def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...]]:
@@ -182,4 +194,4 @@ def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...]]:
 
 
 def _posterior_path(folder: Path, agent: str) -> Path:
-    return folder / POSTERIORS / f"{file_name(agent)}.safetensors"
+    return folder / POSTERIORS / file_name(agent, "{}.safetensors")

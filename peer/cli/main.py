@@ -14,6 +14,7 @@ from importlib import import_module
 import click
 
 from peer.errors import BaygoError
+from peer.limits import exhausted
 
 STARTED = time.monotonic()
 
@@ -76,8 +77,12 @@ def main() -> None:
         sys.exit(error.exit_code)
     except BaygoError as error:
         _fail(f"Error: {error}", 1)
-    except OSError as error:
-        _fail(f"Error: {error.filename or 'the system'}: {error.strerror or error}", 1)
+    except Exception as error:
+        if limit := exhausted(error):
+            _fail(f"Error: {limit}", 1)
+        if isinstance(error, OSError):
+            _fail(f"Error: {error.filename or 'the system'}: {error.strerror or error}", 1)
+        raise
 
 
 def _fail(message: str, status: int) -> None:

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from peer.config.files import network_file
-from peer.provision.folder import add_member, remove_member, renew_client
+from peer.provision.folder import add_member, remove_member, renew_authority, renew_client
 from peer.runtime.credentials import VALID_DAYS, Role
 
 _network = click.argument("path", metavar="NETWORK", type=click.Path(path_type=Path))
@@ -57,3 +57,11 @@ def client(path: Path, role: str, days: int) -> None:
     """Renew the certificate of the operator or of the prediction client."""
     renew_client(network_file(path), Role(role), days)
     click.echo(f"Renewed the {role}'s certificate.")
+
+
+@command.command()
+@_network
+def authority(path: Path) -> None:
+    """Renew authority.crt with its own key. All certificates stay valid, under old and new."""
+    renew_authority(network_file(path))
+    click.echo("Renewed authority.crt. Sites may take the new file whenever it suits them.")

@@ -78,6 +78,8 @@ def command(
         write(sys.stdout)
     for note in answer.notes:
         click.echo(printable(note), err=True)
+    for problem in answer.problems:
+        click.echo(printable(f"Not complete: {problem.removesuffix('.')}."), err=True)
     if answer.missing:
         lacking = ", ".join(answer.missing)[:1000]
         click.echo(printable(f"Not complete: the posterior lacks the data of {lacking}."), err=True)

@@ -1,10 +1,20 @@
+from __future__ import annotations
+
 import asyncio
 import json
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from peer.cli.options import insecure_option, json_option, live_network
+from peer.errors import BaygoError
+
+if TYPE_CHECKING:
+    from peer.config.network import Network
+    from peer.runtime.health import Health
+
+_MOST_CALLS_AT_ONCE = 64
 
 
 @click.command("status")
@@ -12,53 +22,75 @@ from peer.cli.options import insecure_option, json_option, live_network
 @json_option
 @insecure_option
 def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
-    """Ask every agent of NETWORK how it stands. The exit status is 1 unless all are complete."""
-    from peer.assembly.reports import AgentReport, is_complete
-    from peer.report.terminal import console, printable, reports_table, table
+    """Ask the agents of NETWORK how they stand. Exit with 1, and say why, unless all is well.
+
+    With an agent's credentials in place of the operator's, only that agent is asked.
+    """
+    from peer.limits import reserve_descriptors
     from peer.runtime.client import statuses
+    from peer.runtime.health import examine
 
     network = live_network(network_path, insecure)
-    answers = asyncio.run(statuses(network))
-    reports = {name: each for name, each in answers.items() if isinstance(each, AgentReport)}
-    silent = {name: each for name, each in answers.items() if isinstance(each, str)}
-    # A member that cannot be called is judged by the neighbours that it has dialled.
-    linked = {
-        n for each in reports.values() for n, seen in each.neighbours.items() if seen.state == "up"
-    }
-    members = network.members
-    vouched = {name for name in silent if name in linked and not members[name].bind}
-    down = {name: problem for name, problem in silent.items() if name not in vouched}
-    complete = is_complete(members.keys() - vouched, reports)
+    asked = _callable(network)
+    at_once = reserve_descriptors(1, "status", wanted=_MOST_CALLS_AT_ONCE)
+    health = asyncio.run(examine(lambda: statuses(network, asked, at_once), network.members))
+    unasked = sorted(network.members.keys() - set(asked))
     if as_json:
-        agents = [
-            json.loads(report.to_json()) | {"bytes": report.bytes} for report in reports.values()
-        ]
-        sent = sum(report.bytes for report in reports.values())
-        click.echo(
-            json.dumps({"complete": complete, "bytes": sent, "down": down, "agents": agents})
-        )
+        reports = health.reports.values()
+        whole = {
+            "complete": not health.reasons,
+            "reasons": health.reasons,
+            "bytes": sum(each.bytes for each in reports),
+            "down": health.down,
+            "not_asked": unasked,
+            "agents": [json.loads(each.to_json()) | {"bytes": each.bytes} for each in reports],
+        }
+        click.echo(json.dumps(whole))
     else:
-        out, lines = console(), [f"Down: {problem}" for problem in down.values()]
-        lines += [
-            f"{name} does not listen, and is linked to a neighbour." for name in sorted(vouched)
-        ]
-        for report in reports.values():
-            if report.missing:
-                lines.append(f"{report.id} lacks the data of {', '.join(report.missing)}.")
-            lines += [
-                f"{report.id} left out {n:,} rows: {why}." for why, n in report.left_out.items()
-            ]
-            seen = report.neighbours.items()
-            lines += [each.problem for name, each in seen if each.problem and name not in down]
-            lines += [f"Note: {note}." for note in report.notes]
-        if reports:
-            out.print(reports_table(reports, len(members)), "")
-            best = min(reports.values(), key=lambda report: len(report.missing))
-            if rows := [
-                [name, *(f"{v:.6g}" if v is not None else "-" for v in each.values())]
-                for name, each in best.coefficients.items()
-            ]:
-                out.print(table([f"coefficient at {best.id}", "mean", "sd"], rows), "")
-        for line in [*dict.fromkeys(lines), "Complete." if complete else "Not complete."]:
-            out.print(printable(line), soft_wrap=True)
-    sys.exit(not complete)
+        _print(health, network, unasked)
+    sys.exit(bool(health.reasons))
+
+
+def _callable(network: Network) -> list[str]:
+    """The members that listen, and that the credentials at hand may call."""
+    from peer.runtime.credentials import Identity, Role
+
+    def is_held(identity: Identity) -> bool:
+        return bool(network.credentials and identity.files(network.credentials)[1].exists())
+
+    allowed = list(network.members)
+    if not network.insecure and not is_held(Identity(Role.OPERATOR)):
+        allowed = [name for name in allowed if is_held(Identity(Role.AGENT, name))]
+    if not allowed:
+        raise BaygoError(f"status needs operator.key, or a member's key, in {network.credentials}")
+    if listening := [name for name in allowed if network.members[name].bind]:
+        return listening
+    raise BaygoError(f"{allowed[0]} has no address, so it cannot be asked: its log says how it is")
+
+
+def _print(health: Health, network: Network, unasked: list[str]) -> None:
+    from peer.report.terminal import console, contrast_sentence, printable, reports_table, table
+
+    out, lines = console(), []
+    if silent := [name for name in unasked if not network.members[name].bind]:
+        lines.append(f"Not asked, since they do not listen: {', '.join(silent)}.")
+    if others := [name for name in unasked if network.members[name].bind]:
+        lines.append(f"Not asked, which takes the operator's credentials: {', '.join(others)}.")
+    for report in health.reports.values():
+        lines += [f"{report.id} left out {n:,} rows: {why}." for why, n in report.left_out.items()]
+        seen = report.neighbours.items()
+        lines += [each.problem for name, each in seen if each.problem and name not in health.down]
+        lines += [f"Note: {note}." for note in report.notes]
+    if health.reports:
+        out.print(reports_table(health.reports, len(network.members)), "")
+        best = min(health.reports.values(), key=lambda report: len(report.missing))
+        if rows := [
+            [name, *(f"{v:.6g}" if v is not None else "-" for v in each.values())]
+            for name, each in best.coefficients.items()
+        ]:
+            out.print(table([f"coefficient at {best.id}", "mean", "sd"], rows), "")
+            lines[:0] = contrast_sentence(network.target, best.contrast)
+    healthy = "Complete, with new rows still spreading." if health.streaming else "Complete."
+    lines = [line for line in dict.fromkeys(lines) if line not in health.reasons]
+    for line in (*lines, *health.reasons, "Not complete." if health.reasons else healthy):
+        out.print(printable(line), soft_wrap=True)

@@ -8,20 +8,29 @@ from peer.runtime.credentials import REMINDER_DAYS
 
 SCRAPE_SECONDS = 5
 
-REACHED = "agent:baygo_reached:timestamp_seconds"
-# PromQL cannot search a graph, but a rule can read its own last result. So the present time
-# spreads from the oldest agent, by one working link an evaluation, and where it stops arriving the
-# graph is cut. Comparing posteriors would not do: they differ for as long as rows keep coming.
-_FLOOD = f"""max by (job, agent) (
-    bottomk by (job) (1, baygo_start_timestamp_seconds) * 0 + time()
-    or (baygo_neighbour_state{{state="up"}} == 1)
-       * on (job, neighbour) group_left ()
-       label_replace({REACHED}, "neighbour", "$1", "agent", "(.*)")
-    or {REACHED}
-    or on (job, agent) baygo_members * 0 + time()
-) and on (job, agent) baygo_members"""
-# No path is longer than the number of members.
-CUT_OFF = f"time() - {REACHED} > on (job, agent) (baygo_members * {SCRAPE_SECONDS} + 10)"
+ROUTE, CUT_OFF = "agent:baygo_leader:route", "job:baygo_cut_off:agents"
+# PromQL cannot search a graph, but a rule can read its own last result. So the rules elect a leader
+# in each connected component, by distance vector. A route is the leader's number, which comes from
+# its start time, times _HOPS, plus the hops to it. One longer than the members is a loop, and ends.
+_HOPS = 2**15
+_LINKED = '(baygo_neighbour_state{state="up"} == 1)'
+_LEADER = f"floor({ROUTE} / {_HOPS})"
+
+
+def _at_neighbour(series: str) -> str:
+    relabelled = f'label_replace({series}, "neighbour", "$1", "agent", "(.*)")'
+    return f"on (job, neighbour) group_left () {relabelled}"
+
+
+_ONWARD = f"{ROUTE} + 1 and {ROUTE} % {_HOPS} < on (job, agent) baygo_members"
+_SHORTEST = f"""min by (job, agent) (
+    round(baygo_start_timestamp_seconds * 1e6) % 1e11 * {_HOPS} or {_LINKED} * {_at_neighbour(_ONWARD)}
+)"""
+_SIZES = f'count_values by (job) ("leader", {_LEADER})'
+_ELECTING = f"{_LINKED} * on (job, agent) group_left () {_LEADER} != {_at_neighbour(_LEADER)}"
+# Those outside the largest component. While linked agents differ in leader, the last count stands.
+_OUTSIDE = f"""(sum by (job) ({_SIZES}) - max by (job) ({_SIZES})) unless on (job) ({_ELECTING})
+    or (max by (job) ({CUT_OFF}) or 0 * count by (job) ({ROUTE})) and on (job) {ROUTE}"""
 
 _AGENT, _NEIGHBOUR = "{{ $labels.agent }}", "{{ $labels.neighbour }}"
 
@@ -40,7 +49,8 @@ def _alert(
 
 def rule_groups() -> list[dict[str, Any]]:
     rules = [
-        {"record": REACHED, "expr": " ".join(_FLOOD.split())},
+        {"record": ROUTE, "expr": " ".join(_SHORTEST.split())},
+        {"record": CUT_OFF, "expr": " ".join(_OUTSIDE.split())},
         _alert(
             "BaygoAgentDown",
             "critical",
@@ -52,8 +62,8 @@ def rule_groups() -> list[dict[str, Any]]:
         _alert(
             "BaygoPartition",
             "critical",
-            "30s",
-            f"count by (job) ({CUT_OFF})",
+            "1m",
+            f"{CUT_OFF} > 0",
             "No working path joins {{ $value }} of the running agents to the others.",
             "Each part learns alone until a link returns. `baygo status` names the broken links.",
         ),
@@ -74,6 +84,22 @@ def rule_groups() -> list[dict[str, Any]]:
             "and on (job, agent) increase(baygo_rounds_total[2m]) == 0",
             f"{_AGENT} has work left or lacks a member's data, and completes no round.",
             "`baygo status` says what it lacks or waits for.",
+        ),
+        _alert(
+            "BaygoStreamStalled",
+            "critical",
+            "1m",
+            "max by (job, agent) (baygo_stream_stalled) == 1",
+            f"{_AGENT} cannot read its file further, so its new rows do not count.",
+            "`baygo status` names the line, and how to mend it.",
+        ),
+        _alert(
+            "BaygoRowsLost",
+            "critical",
+            "1m",
+            "max by (job, agent) (baygo_problems - baygo_stream_stalled) > 0",
+            f"Rows of {_AGENT} are lost, or cannot be used.",
+            "`baygo status` says which, and how to mend that.",
         ),
         _alert(
             "BaygoPayloadsRejected",

@@ -50,11 +50,19 @@ _ROWS: dict[str, tuple[int, list[_Panel]]] = {
                 "stat",
                 3,
                 "Agents cut off",
-                f"count({CUT_OFF}) or 0 * count(baygo_members)",
-                about="Running agents that no working path joins to the oldest one.",
+                CUT_OFF,
+                about="Running agents that no working path joins to the largest group.",
                 alarm=1,
             ),
-            _Panel("state-timeline", 10, "Up", 'up{service="baygo"}'),
+            _Panel(
+                "stat",
+                3,
+                "Sites with a problem",
+                "sum(baygo_problems > bool 0)",
+                about="A stalled stream, or lost rows. `baygo status` says how to mend it.",
+                alarm=1,
+            ),
+            _Panel("state-timeline", 7, "Up", 'up{service="baygo"}'),
             _Panel(
                 "timeseries",
                 8,
@@ -206,7 +214,7 @@ def _described(panel: _Panel) -> dict[str, Any]:
 
 
 def _of_one_network(query: str) -> str:
-    series = r"\b(up|(?:agent:)?baygo_[\w:]+|process_\w+)(\{|\b)"
+    series = r"\b(up|(?:job:)?baygo_[\w:]+|process_\w+)(\{|\b)"
     return re.sub(
         series, lambda found: found[1] + '{job="$job"' + (", " if found[2] else "}"), query
     )

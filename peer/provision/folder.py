@@ -92,6 +92,10 @@ def renew_client(path: Path, role: Role, days: float) -> None:
     Authority(_credentials(read_network(path))).issue(Identity(role), days)
 
 
+def renew_authority(path: Path) -> None:
+    Authority(_credentials(read_network(path))).renew()
+
+
 def remove_member(path: Path, name: str) -> list[tuple[str, str]]:
     """Returns the edges that were added, between its neighbours, to keep the graph in one piece."""
     network = _spelt_out(path)

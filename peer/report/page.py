@@ -10,6 +10,7 @@ from typing import Any
 
 from peer.assembly.alone import estimates_alone
 from peer.assembly.outcome import AgentOutcome, Outcome
+from peer.assembly.reports import contrast_in
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 from peer.report.calibration import calibration_section
@@ -17,7 +18,7 @@ from peer.report.charts import interval_chart, line_chart
 from peer.report.graph import MOST_WITH_ALL_ARROWS, graph_figure
 from peer.report.history import MOST_TRACED_AGENTS, History, Moment
 from peer.report.markup import Markup, table, tag
-from peer.report.terminal import ESTIMATE_HEADER, estimate_row, figure, size
+from peer.report.terminal import ESTIMATE_HEADER, contrast_sentence, estimate_row, figure, size
 
 _MOST_SITES_DRAWN = 60
 _MOST_COEFFICIENTS_DRAWN = 24
@@ -56,12 +57,12 @@ def report_page(outcome: Outcome, history: History, factory: Any = None) -> str:
 
 
 def _summary(outcome: Outcome) -> list[Markup]:
-    reports = [each.report for each in outcome.agents.values()]
+    state = "Complete" if outcome.complete else "Not complete"
     facts = {
-        "result": "Complete" if outcome.complete else "Not complete",
+        "result": state,
         "agents": f"{len(outcome.plan.network.members):,}",
-        "rows used": f"{sum(each.rows for each in reports):,}",
-        "rows left out": f"{sum(sum(each.left_out.values()) for each in reports):,}",
+        "rows used": f"{outcome.rows_used:,}",
+        "rows left out": f"{outcome.rows_read - outcome.rows_used:,}",
         "seconds": f"{outcome.seconds:.2f}",
         "sent": size(outcome.bytes),
     }
@@ -70,7 +71,8 @@ def _summary(outcome: Outcome) -> list[Markup]:
     if len(outcome.notes) > _MOST_NOTES:
         notes.append(tag("li", "The other notes are in result.json."))
     warning = [tag("p", shortfall, class_="warning")] if (shortfall := outcome.shortfall()) else []
-    return [tag("div", *tiles, class_="tiles"), *warning, tag("ul", *notes)]
+    closing = tag("p", f"{state}: {outcome.coverage()}.")
+    return [tag("div", *tiles, class_="tiles"), closing, *warning, tag("ul", *notes)]
 
 
 def _estimates(outcome: Outcome, best: AgentOutcome, factory: Any) -> list[Markup]:
@@ -83,6 +85,8 @@ def _estimates(outcome: Outcome, best: AgentOutcome, factory: Any) -> list[Marku
         likeliest = sorted(best.posterior.probabilities.items(), key=lambda each: -each[1])
         parts.append(table(["hypothesis", "probability"], [(n, figure(p)) for n, p in likeliest]))
     parts.append(table(ESTIMATE_HEADER, map(estimate_row, estimates, estimates.values())))
+    sentences = contrast_sentence(plan.network.target, contrast_in(best.posterior))
+    parts += [tag("p", each) for each in sentences]
     if len(plan.sites) == 1:
         return parts
     by_size = sorted(outcome.agents, key=lambda name: -outcome.agents[name].report.rows)

@@ -50,7 +50,8 @@ def write_json(answer: Answer, level: float, out: IO[str]) -> None:
         ]
     else:
         about, entries = {"level": level}, [dict(zip(columns, row, strict=True)) for row in rows]
-    about |= {"complete": not answer.missing, "missing": answer.missing, "notes": answer.notes}
+    about |= {"complete": not answer.missing + answer.problems, "missing": answer.missing}
+    about |= {"notes": answer.notes + answer.problems}
     out.write(json.dumps({**about, "predictions": entries}) + "\n")
 
 

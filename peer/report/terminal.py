@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import floor, isfinite, isnan, log10
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from peer.assembly.reports import AgentReport
+from peer.assembly.reports import AgentReport, contrast_in
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 
@@ -70,8 +70,8 @@ def plus_minus(estimate: Estimate | None) -> str:
     if estimate is None:
         return "-"
     low, high = estimate.interval()
-    reach = (high - low) / 2
-    return f"{estimate.mean:.4g}" + ("" if isnan(reach) else f" ± {reach:.2g}")
+    half_width = (high - low) / 2
+    return f"{estimate.mean:.4g}" + ("" if isnan(half_width) else f" ± {half_width:.2g}")
 
 
 def estimate_row(name: str, estimate: Estimate) -> list[str]:
@@ -82,6 +82,18 @@ def estimate_row(name: str, estimate: Estimate) -> list[str]:
 
 def estimates_table(estimates: Mapping[str, Estimate]) -> Table:
     return table(ESTIMATE_HEADER, map(estimate_row, estimates, estimates.values()))
+
+
+def contrast_sentence(target: str | None, contrast: Mapping[str, Any] | None) -> list[str]:
+    """One sentence for a logistic model, and none for another."""
+    if contrast is None:
+        return []
+    name, modelled = target or "the target", ", ".join(f'"{each}"' for each in contrast["modelled"])
+    each = " each" * (len(contrast["modelled"]) > 1)
+    return [
+        f"The coefficients are log-odds of {name} = {modelled},{each} against the reference "
+        f'"{contrast["reference"]}".'
+    ]
 
 
 def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> None:
@@ -99,13 +111,13 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
                 table(["hypothesis", "probability"], [(n, f"{p:.4g}") for n, p in likeliest]), ""
             )
         out.print(estimates_table(estimates), "")
+        for line in contrast_sentence(outcome.plan.network.target, contrast_in(posterior)):
+            out.print(printable(line), soft_wrap=True)
     for note in outcome.notes[len(outcome.plan.notes) :]:
         out.print(printable(f"Note: {note}."), soft_wrap=True)
-    rows = sum(each.report.rows for each in agents)
     state = "Complete" if outcome.complete else "Not complete"
-    who = "1 agent" if len(agents) == 1 else f"{len(agents):,} agents"
     cost = f"{outcome.seconds:.2f} s, {size(outcome.bytes)} sent"
-    out.print(f"{state}: {rows:,} rows at {who}, {cost}.")
+    out.print(f"{state}: {outcome.coverage()}, {cost}.", soft_wrap=True)
 
 
 def _agents_table(outcome: Outcome) -> Table:
@@ -140,15 +152,16 @@ def reports_table(reports: Mapping[str, AgentReport], members: int) -> Table:
 
     def row(report: AgentReport) -> list[object]:
         followed = report.neighbours.get(report.following or "")
-        heard = members - len(report.missing)
-        bar = ("█" * (10 * heard // members)).ljust(10, "░")
+        known = len(report.members) or members  # its own network file may list others
+        heard = known - len(report.missing)
+        bar = ("█" * (10 * heard // max(known, members))).ljust(10, "░")
         down = [
             f"{name} {each.state}" for name, each in report.neighbours.items() if each.state != "up"
         ]
         return [
             *(report.id, f"{report.rows:,}", report.rounds, report.following or report.phase),
             "-" if followed is None or followed.kl is None else f"{followed.kl:.3g}",
-            *(f"{bar} {heard}/{members}", size(report.bytes), ", ".join(down)),
+            *(f"{bar} {heard}/{max(known, members)}", size(report.bytes), ", ".join(down)),
         ]
 
     header = ["agent", "rows", "round", "follows", "KL", "data of", "sent", "neighbours"]

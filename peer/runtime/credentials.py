@@ -53,8 +53,8 @@ class Identity:
 
     def files(self, folder: Path) -> tuple[Path, Path]:
         """Its certificate and its key."""
-        stem = f"agent-{file_name(self.agent)}" if self.agent else self.role.value
-        return folder / f"{stem}.crt", folder / f"{stem}.key"
+        name = file_name(self.agent, "agent-{}.crt") if self.agent else f"{self.role}.crt"
+        return folder / name, (folder / name).with_suffix(".key")
 
 
 def host_name(agent: str) -> str:
@@ -131,13 +131,13 @@ class Authority:
     def create(cls, folder: Path) -> Authority:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         key, name = _new_key(), _name(f"BayGO network {x509.random_serial_number():x}")
-        certificate = (
-            _certificate(name, name, key, _AUTHORITY_DAYS)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(_usage(signs_certificates=True), critical=True)
-        )
-        _write(authority_files(folder), certificate.sign(key, hashes.SHA256()), key)
+        _write(authority_files(folder), _self_signed(name, key), key)
         return cls(folder)
+
+    def renew(self) -> None:
+        """With the same name and key, so the old and the new vouch for the same certificates."""
+        pem = _self_signed(self._subject, self._key).public_bytes(serialization.Encoding.PEM)
+        write_atomically(authority_files(self._folder)[0], pem, mode=0o644)
 
     def issue(self, identity: Identity, days: float = VALID_DAYS) -> None:
         names: list[x509.GeneralName] = [x509.UniformResourceIdentifier(identity.uri)]
@@ -147,7 +147,7 @@ class Authority:
             purposes += [ExtendedKeyUsageOID.SERVER_AUTH]
         key = _new_key()
         certificate = (
-            _certificate(_name(f"BayGO {identity.role}"), self._subject, key, days)
+            _certificate(_name(f"BayGO {identity.role}"), key, self._subject, self._key, days)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_usage(signs_certificates=False), critical=True)
             .add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
@@ -191,9 +191,24 @@ def _name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
+def _self_signed(name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
+    return (
+        _certificate(name, key, name, key, _AUTHORITY_DAYS)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(_usage(signs_certificates=True), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+
+
 def _certificate(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: float
+    subject: x509.Name,
+    key: ec.EllipticCurvePrivateKey,
+    issuer: x509.Name,
+    issuers_key: ec.EllipticCurvePrivateKey,
+    days: float,
 ) -> x509.CertificateBuilder:
+    """With the key identifiers of RFC 5280, 4.2.1.1 and 4.2.1.2, which strict clients demand."""
+    signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(issuers_key.public_key())
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
@@ -202,6 +217,8 @@ def _certificate(
         .serial_number(x509.random_serial_number())
         .not_valid_before(_VALID_FROM)
         .not_valid_after(datetime.now(UTC) + timedelta(days=days))
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(signer, critical=False)
     )
 
 

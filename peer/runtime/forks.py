@@ -6,7 +6,11 @@ from multiprocessing import forkserver
 
 from peer.assembly.catalogue import family_name
 from peer.config.network import Network
+from peer.limits import raise_descriptor_limit
 
+MOST_PROCESSES = 500
+# In the launcher: the agent's pipe, and two that `multiprocessing` keeps for each process.
+DESCRIPTORS_AN_AGENT = 3
 _NEURAL = ("training", "predictive", "variational", "device", "point.descent")
 
 
@@ -15,6 +19,8 @@ def warm_up(network: Network) -> None:
 
     It is a fresh interpreter that never starts gRPC: a child forked after that would hang.
     """
+    # The server keeps the limit that it starts with, and the number of agents is not known yet.
+    raise_descriptor_limit(DESCRIPTORS_AN_AGENT * MOST_PROCESSES)
     modules = ["peer.runtime.launched", family_name(network)]
     if network.is_neural:
         modules += [f"peer.models.neural.{name}" for name in _NEURAL]

@@ -17,6 +17,7 @@ from peer.assembly.reports import finite
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.config.files import read_network
 from peer.errors import BaygoError
+from peer.limits import exhausted
 from peer.runtime.agent import Agent
 from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.runtime.process import serve, state_folder
@@ -33,8 +34,13 @@ def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
         network = read_network(path)
         plan, state = plan_agent(network, id), state_folder(network, Path(path), id)
         serve(lambda: Agent(plan, id, state), lambda agent: _report(agent, pipe), (signal.SIGTERM,))
-    except BaygoError as error:
-        pipe.send_bytes(ERROR + str(error).encode())
+    except Exception as error:
+        limit = exhausted(error)
+        if not limit and not isinstance(error, BaygoError):
+            raise
+        problem = str(error) if isinstance(error, BaygoError) else f"{id} has stopped: {limit}"
+        with suppress(OSError):  # the launcher may have heard it from another, and gone
+            pipe.send_bytes(ERROR + problem.encode())
         sys.exit(1)
 
 

@@ -24,14 +24,14 @@ from peer.assembly.plan import Plan
 from peer.assembly.reports import AgentReport, Ending, judge
 from peer.config.network import Network
 from peer.errors import BaygoError
+from peer.limits import reserve_descriptors
 from peer.models.posterior import unpack_posterior
-from peer.runtime.forks import warm_up
+from peer.runtime.forks import DESCRIPTORS_AN_AGENT, MOST_PROCESSES, warm_up
 from peer.runtime.staging import stage
 from peer.wire.parcels import decode_parcel
 
 log = logging.getLogger(__name__)
 
-MOST_PROCESSES = 500
 MOST_RESTARTS = 5
 # An agent reports at least this often. One that does not is frozen, and is treated as dead.
 ALIVE_SECONDS = 3.0
@@ -50,38 +50,43 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
     started = time.monotonic() if started is None else started
     if len(plan.sites) > MOST_PROCESSES:
         raise BaygoError(f"run starts at most {MOST_PROCESSES} processes: use simulate for more")
+    reserve_descriptors(
+        DESCRIPTORS_AN_AGENT * len(plan.sites), f"a run of {len(plan.sites)} agents"
+    )
     warm_up(plan.network)
     with tempfile.TemporaryDirectory(prefix="baygo-") as folder:
-        crew = _Crew(stage(plan, Path(folder)))
+        cluster = _Cluster(stage(plan, Path(folder)))
         try:
             for name in plan.network.members:
-                crew.start(name)
+                cluster.start(name)
             while True:
-                ending = _await_ending(plan.network, crew, watcher, started)
+                ending = _await_ending(plan.network, cluster, watcher, started)
                 seconds, late = time.monotonic() - started, ending is Ending.TIMEOUT
-                results, whole = crew.results(_STOP_SECONDS if late else _RESULT_SECONDS)
+                results, whole = cluster.results(_STOP_SECONDS if late else _RESULT_SECONDS)
                 if whole or late:
                     break
         finally:
-            crew.stop(saving=plan.network.out is not None)
+            cluster.stop(saving=plan.network.out is not None)
     agents = {name: results[name] for name in plan.network.members if name in results}
-    sent = crew.earlier_bytes + sum(report.bytes for report in crew.reports.values())
+    sent = cluster.earlier_bytes + sum(report.bytes for report in cluster.reports.values())
     return Outcome(plan, ending, round(seconds, 3), sent, agents)
 
 
-def _await_ending(network: Network, crew: _Crew, watcher: Watcher | None, started: float) -> Ending:
+def _await_ending(
+    network: Network, cluster: _Cluster, watcher: Watcher | None, started: float
+) -> Ending:
     moving_at = time.monotonic()
     while True:
-        ending, now = judge(network, crew.reports, crew.gone), time.monotonic()
+        ending, now = judge(network, cluster.reports, cluster.gone), time.monotonic()
         if ending is None:
             moving_at = now
         elif ending is not Ending.STUCK or now > moving_at + _STUCK_SECONDS:
             return ending
         if now - started > network.timeout:
             return Ending.TIMEOUT
-        crew.listen()
+        cluster.listen()
         if watcher:
-            watcher(time.monotonic() - started, crew.reports)
+            watcher(time.monotonic() - started, cluster.reports)
 
 
 def _agent_main(path: str, name: str, pipe: Connection) -> None:
@@ -97,7 +102,7 @@ class _Child:
     grace: float = _START_SECONDS  # until it must have been heard from
 
 
-class _Crew:
+class _Cluster:
     def __init__(self, network_file: Path) -> None:
         self.reports: dict[str, AgentReport] = {}
         self.gone: set[str] = set()
@@ -132,10 +137,10 @@ class _Crew:
             try:
                 self._receive(self._children[pipe].name, pipe.recv_bytes())
             except (EOFError, OSError):
-                self._bury(pipe)
+                self._reap(pipe)
         for pipe in [pipe for pipe, child in self._children.items() if child.grace < 0]:
             log.warning("%s has stopped answering", self._children[pipe].name)
-            self._bury(pipe)
+            self._reap(pipe)
 
     def results(self, patience: float) -> tuple[dict[str, AgentOutcome], bool]:
         """Also returns whether nobody died meanwhile. If one did, the run has not ended yet."""
@@ -174,7 +179,7 @@ class _Crew:
         posterior = unpack_posterior(packed) if packed.facts else None
         self._results[name] = AgentOutcome(self.reports[name], posterior, result.fact("test", dict))
 
-    def _bury(self, pipe: Connection) -> None:
+    def _reap(self, pipe: Connection) -> None:
         child = self._children.pop(pipe)
         pipe.close()
         child.process.join(_STOP_SECONDS * (child.grace >= 0))

@@ -98,6 +98,8 @@ def _of_agent(now: Readings) -> Iterator[tuple[str, str, float | None]]:
     yield "members", "Members in this agent's network file.", now.members
     yield "missing_members", "Members whose data has not reached this agent.", len(report.missing)
     yield "pending", "1 while local work remains.", report.pending
+    yield "problems", "Reasons why rows of this site do not count.", len(report.problems)
+    yield "stream_stalled", "1 while its file cannot be read further.", report.stalled
     busy = report.phase not in ("idle", "finished")
     yield "busy", "1 while it computes, saves or awaits a payload.", busy
     yield "refused_links_total", "Callers that were refused a link.", now.refusals

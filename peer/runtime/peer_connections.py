@@ -20,6 +20,7 @@ from peer.algorithms.rejections import Rejections
 from peer.config.members import Edge
 from peer.config.network import Network
 from peer.errors import BaygoError
+from peer.limits import reserve_descriptors
 from peer.protocol import events
 from peer.protocol.handshake import PROTOCOL, Hello, objection, replaces
 from peer.protocol.messages import Message
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 SERVICE = "baygo.v1.Neighbour"
 _HANDSHAKE_SECONDS = 15.0
+_CLIENTS = 1000
 # A neighbour that starts dials at once, so the end that waits for it need not hurry.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 2.0
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, grpc.aio.InternalError, asyncio.InvalidStateError)
@@ -78,6 +80,9 @@ class PeerConnections:
     def connect(self, network: Network) -> None:
         """Dials this agent's neighbours in `network`, and hangs up on all others."""
         names = network.members[self._me].neighbours or ()
+        # Both ends of an edge may dial at once, and clients call too.
+        task = f"{self._me}, with {len(names):,} neighbours,"
+        reserve_descriptors(len(names), task, wanted=2 * len(names) + _CLIENTS)
         before, self._addresses = self._addresses, {n: network.members[n].address for n in names}
         self._limit = network.max_message_bytes
         mine = [edge for edge in network.edges if self._me in edge.between]

@@ -21,7 +21,7 @@ def stage(plan: Plan, folder: Path) -> Path:
     addressed = any(member.address for member in network.members.values())
     members = {}
     for name, member in network.members.items():
-        write_site(plan.sites[name], rows := folder / f"rows-{file_name(name)}.safetensors")
+        write_site(plan.sites[name], rows := folder / file_name(name, "rows-{}.safetensors"))
         local = member.address is not None and is_loopback(member.address)
         address = member.address if local or (addressed and not member.address) else next(addresses)
         changes = {"data": (str(rows),), "address": address, "state": None}

@@ -116,8 +116,17 @@ def test_every_dashboard_query_returns_data(stack):
             for labels, _ in series:
                 assert labels["target"] in MEMBERS[labels["source"]]["neighbours"]
                 assert labels["id"] and float(labels["mainstat"]) > 0
-    assert len(query("agent:baygo_reached:timestamp_seconds")) == len(MEMBERS)
+    assert len(query("agent:baygo_leader:route")) == len(MEMBERS)
+    eventually(lambda: [count for _, count in query("job:baygo_cut_off:agents")] == [0])
     assert query('ALERTS{alertstate="firing"}') == []
+
+
+def test_status_is_healthy_while_rows_keep_arriving(stack):
+    def rows():
+        done = stack.compose("run", "--rm", "operator", "status", ".", "--json")  # fails unless 0
+        return sum(each["rows"] for each in json.loads(done)["agents"])
+
+    assert rows() < rows() < rows()
 
 
 def test_posteriors_are_equal_within_ten_seconds_of_the_feed_pausing(stack):
