@@ -18,6 +18,7 @@ MAX_LEVELS = 2_000
 MAX_CELLS = 1_000_000_000
 # Past this many spellings a column is free text, and reading it further would only cost memory.
 MAX_WORDS = 5 * MAX_LEVELS
+_FEW = 20
 
 
 @dataclass(frozen=True)
@@ -72,28 +73,23 @@ class Cells:
 class CellsBuilder:
     """Gathers a column block by block, in buffers that grow without a second copy."""
 
-    def __init__(
-        self,
-        as_text: bool,
-        mark: str | None,
-        point_is_usual: bool = True,
-        max_words: int = MAX_WORDS,
-    ) -> None:
+    def __init__(self, as_text: bool, mark: str | None, point_is_usual: bool = True) -> None:
         self.as_text = as_text
         self.overflowed = False
         self._mark = mark
         self._point_is_usual = point_is_usual
         self._count = 0
+        self._lead = 0  # of numbers over words
         self._numbers = bytearray()
         self._codes = bytearray()
         self._words: dict[str, int] = {}
-        self._max_words = max_words
-        self._spellings = None if as_text else CellsBuilder(True, None, max_words=MAX_LEVELS)
+        self._max_words = MAX_WORDS
+        self._spellings = None if as_text else CellsBuilder(True, None)
 
     @property
     def needs_spellings(self) -> bool:
-        """Whether the numbers are still few enough to be labels."""
-        return self._spellings is not None and not self._spellings.overflowed
+        """Whether the numbers may yet turn out to be labels."""
+        return self._spellings is not None
 
     def add(self, texts: np.ndarray, numbers: np.ndarray | None = None) -> None:
         """Append rows. Where `numbers` has a value already, the text is only its spelling."""
@@ -105,15 +101,16 @@ class CellsBuilder:
         if len(unread):
             codes = np.full(len(texts), -1, dtype=np.int16)
             numbers[unread], codes[unread] = self._read(texts[unread].tolist())
+            self._lead -= int(np.count_nonzero(codes >= 0))
             if self._words:
                 self._pad(self._codes, np.int16(-1))
                 self._codes += codes.data
-        if self._numbers or not np.isnan(numbers).all():
+        found = ~np.isnan(numbers)
+        if self._numbers or found.any():
             self._pad(self._numbers, np.float64("nan"))
             self._numbers += numbers.data
-            if self._spellings is not None and self.needs_spellings:
-                self._spellings._count = self._count
-                self._spellings.add(np.where(np.isnan(numbers), "", texts))
+            self._lead += int(np.count_nonzero(found))
+            self._add_spellings(texts, found)
         self._count += len(texts)
 
     def finish(self) -> Cells:
@@ -123,12 +120,22 @@ class CellsBuilder:
         if self._codes:
             self._pad(self._codes, np.int16(-1))
             codes = np.frombuffer(self._codes, dtype=np.int16)
-        spellings = None
+        spellings = Cells(None, overflowed=True)
         if self._spellings is not None:
             self._spellings._count = self._count
-            lost = Cells(None, overflowed=True)
-            spellings = self._spellings.finish() if self.needs_spellings else lost
+            spellings = self._spellings.finish()
         return Cells(numbers, codes, tuple(self._words), self.overflowed, spellings)
+
+    def _add_spellings(self, texts: np.ndarray, found: np.ndarray) -> None:
+        if self._spellings is None:
+            return
+        if (spelt := found & texts.astype(bool)).any():
+            self._spellings._count = self._count
+            # A column that is mostly numbers holds labels only as a target with a few classes.
+            self._spellings._max_words = _FEW if self._lead > 0 else MAX_WORDS
+            self._spellings.add(np.where(spelt, texts, ""))
+        if self._spellings.overflowed:
+            self._spellings = None
 
     def _pad(self, buffer: bytearray, nothing: np.generic) -> None:
         buffer += nothing.tobytes() * (self._count - len(buffer) // nothing.itemsize)
