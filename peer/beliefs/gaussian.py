@@ -69,8 +69,8 @@ def folded_size(width: int) -> int:
 
 
 def fold(matrix: np.ndarray) -> np.ndarray:
-    """The upper triangle of a symmetric matrix, row by row."""
-    folded: np.ndarray = matrix[_triangle(len(matrix))[0]]
+    """The upper triangle of the last two axes, row by row."""
+    folded: np.ndarray = matrix[(..., *_triangle(matrix.shape[-1])[0])]
     return folded
 
 
