@@ -161,19 +161,17 @@ def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
         problems = parcel.names("problems") if "problems" in parcel.facts else ()
         return SavedPosterior(posterior, columns, parcel.names("missing"), notes, problems)
     except OSError as error:
+        problem = error.strerror or str(error)
         if not (path.is_dir() and isinstance(error, FileNotFoundError)):
-            raise BaygoError(
-                f"cannot read {error.filename or path}: {error.strerror or error}"
-            ) from None
-        problem = str(error)
+            raise BaygoError(f"cannot read {error.filename or path}: {problem}") from None
     except InvalidParcel as error:
         problem = str(error)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         problem = "it is damaged"
     problem = f"it is {kind}" if (kind := kind_of(path)) else problem
     raise BaygoError(
-        f"{path} is not a result of BayGO: {problem}. A result is the folder that --out named, "
-        f"its {RESULT}, or a file in its {POSTERIORS}/"
+        f"{path} is not a result, and not a saved posterior: {problem}. Give the folder that --out "
+        f"named, its {RESULT}, or a file in its {POSTERIORS}/"
     )
 
 

@@ -24,7 +24,8 @@ def _at_neighbour(series: str) -> str:
 
 _ONWARD = f"{ROUTE} + 1 and {ROUTE} % {_HOPS} < on (job, agent) baygo_members"
 _SHORTEST = f"""min by (job, agent) (
-    round(baygo_start_timestamp_seconds * 1e6) % 1e11 * {_HOPS} or {_LINKED} * {_at_neighbour(_ONWARD)}
+    round(baygo_start_timestamp_seconds * 1e6) % 1e11 * {_HOPS}
+    or {_LINKED} * {_at_neighbour(_ONWARD)}
 )"""
 _SIZES = f'count_values by (job) ("leader", {_LEADER})'
 _ELECTING = f"{_LINKED} * on (job, agent) group_left () {_LEADER} != {_at_neighbour(_LEADER)}"
