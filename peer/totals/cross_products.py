@@ -118,7 +118,9 @@ def collinear(factor: np.ndarray, rounding: np.ndarray) -> np.ndarray:
 def translated(products: DoubleDouble, offset: np.ndarray, groups: int = 1) -> DoubleDouble:
     """The cross-products after `offset` is added to the columns, in each of equal `groups`."""
     once = translated_sums(products, offset[..., None, :], groups).transposed()
-    return translated_sums(once, offset[..., None, :], groups)
+    twice = translated_sums(once, offset[..., None, :], groups)
+    # Mirrored entries were rounded differently, and `_square_root` needs exact symmetry.
+    return unfolded(folded(twice), twice.high.shape[-1])
 
 
 def translated_sums(sums: DoubleDouble, offset: np.ndarray, groups: int = 1) -> DoubleDouble:
@@ -162,11 +164,10 @@ def _pivoted_cholesky(matrix: np.ndarray) -> np.ndarray:
     """F with F'F = matrix. It stops where only rounding is left, which may be negative."""
     factor, left = np.zeros_like(matrix), matrix.diagonal().copy()
     for row in range(len(matrix)):
-        if left[pivot := left.argmax()] <= 1e-31:
+        if left[pivot := left.argmax()] <= 1e-32:
             break
         root = np.sqrt(left[pivot])
-        factor[row] = ((matrix[pivot] - factor[:row, pivot] @ factor[:row]) / root).clip(
-            -root, root
-        )
+        entries = matrix[pivot] - factor[:row, pivot] @ factor[:row]
+        factor[row] = (entries / root).clip(-root, root)
         left -= factor[row] ** 2
     return factor

@@ -78,7 +78,7 @@ def test_the_factor_of_a_total_is_the_qr_factor_of_the_pooled_rows(seed):
     np.testing.assert_allclose(abs(found), abs(np.linalg.qr(plain, mode="r").diagonal()), 1e-5)
 
 
-@pytest.mark.parametrize("sites", [1, 7, 150])
+@pytest.mark.parametrize("sites", [1, 2, 7, 30, 150])
 def test_only_what_is_collinear_but_for_rounding_is_found(sites):
     random = np.random.default_rng(sites)
     start, duration, x, z = random.uniform(0, 60, (4, 300))
