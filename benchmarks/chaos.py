@@ -23,7 +23,7 @@ from benchmarks.commands import chosen_parts, print_header, print_row
 from benchmarks.hosts import Hosts, isolate
 from peer.assembly.plan import plan_network
 from peer.errors import BaygoError
-from tests.faults.crew import assert_least_squares, rows_of
+from tests.faults.cluster import assert_least_squares, rows_of
 from tests.faults.fleet import Fleet
 from tests.problems import pooled, regression_sites
 

@@ -18,7 +18,7 @@ import pandas as pd
 import peer
 from benchmarks.commands import measure, print_header, print_row, write_regression
 from peer.runtime.ports import free_addresses
-from tests.faults.crew import rows_of
+from tests.faults.cluster import rows_of
 from tests.faults.fleet import Fleet
 
 SIZES = (300, 3), (300_000, 10)

@@ -13,7 +13,7 @@ from benchmarks.commands import print_header, print_row
 from benchmarks.soak import leaf, star
 from peer.protocol.events import Received
 from peer.protocol.settings import NodeSettings
-from tests.faults.crew import Crew, scrape
+from tests.faults.cluster import Cluster, scrape
 from tests.faults.transfer import noise, note_paddings, pad_payloads
 
 LONG, ORDINARY = 300_000_000, 20_000_000
@@ -34,8 +34,8 @@ def note_arrivals(agent):
 
 async def long_payload(folder):
     """Both agents share one process, so each also feels the other's pauses."""
-    crew, padding = Crew(folder, [9, 9], NodeSettings(), max_message_mb=400), noise(LONG)
-    sender, receiver = crew.agent("s1"), crew.agent("s0")
+    cluster, padding = Cluster(folder, [9, 9], NodeSettings(), max_message_mb=400), noise(LONG)
+    sender, receiver = cluster.agent("s1"), cluster.agent("s0")
     pad_payloads(sender.participant.learner.rule, padding)
     hashes = note_paddings(receiver.participant.learner.rule)
     arrivals, scrapes = [note_arrivals(each) for each in (sender, receiver)], []

@@ -16,7 +16,7 @@ from peer.assembly.plan import plan_agent
 from peer.protocol.messages import Heartbeat
 from peer.runtime.agent import Agent
 from peer.runtime.ports import free_addresses
-from tests.faults.crew import dial, rows_of, scrape
+from tests.faults.cluster import dial, rows_of, scrape
 from tests.faults.fleet import Fleet
 from tests.faults.transfer import noise, pad_payloads
 from tests.problems import regression_sites

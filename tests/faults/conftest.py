@@ -4,17 +4,17 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import pytest
 
-from tests.faults.crew import Crew
+from tests.faults.cluster import Cluster
 
 
 @pytest.fixture
-async def crew_of(tmp_path):
-    crews = []
+async def cluster_of(tmp_path):
+    clusters = []
 
     def make(*arguments, **options):
-        crews.append(Crew(tmp_path / f"crew{len(crews)}", *arguments, **options))
-        return crews[-1]
+        clusters.append(Cluster(tmp_path / f"cluster{len(clusters)}", *arguments, **options))
+        return clusters[-1]
 
     yield make
-    for crew in crews:
-        await crew.stop()
+    for cluster in clusters:
+        await cluster.stop()

@@ -18,14 +18,14 @@ from peer.runtime import connection
 from peer.wire.baygo_pb2 import Chunk, Frame
 from peer.wire.frames import CHUNK_BYTES, encode_frame
 from peer.wire.parcels import decode_parcel, encode_parcel
-from tests.faults.crew import BRISK
+from tests.faults.cluster import BRISK
 from tests.faults.fuzzing import unchecked
 
 
-def publication_of(crew, name):
+def publication_of(cluster, name):
     """What that member would publish at its start."""
-    network = crew.network
-    rule = family_of(network).build_rule(network, crew.plan.sites[name], rosters(network)[name])
+    network = cluster.network
+    rule = family_of(network).build_rule(network, cluster.plan.sites[name], rosters(network)[name])
     rule.adapt(Round(1, ()))
     return rule.publish()
 
@@ -45,19 +45,19 @@ def chunk(**fields):
 
 
 @pytest.fixture
-async def pair(crew_of):
+async def pair(cluster_of):
     """s0 and s1 run. s2, a neighbour of s0 alone, is left to the test."""
-    crew = crew_of(graph="star", timing=replace(BRISK, stall_seconds=60))
-    await crew.start("s0", "s1")
-    await crew.settled("s0", "s1")
-    return crew
+    cluster = cluster_of(graph="star", timing=replace(BRISK, stall_seconds=60))
+    await cluster.start("s0", "s1")
+    await cluster.settled("s0", "s1")
+    return cluster
 
 
-async def dropped(crew, count, words):
-    await crew.until(lambda: crew.view("s0", "s2").rejected == count)
-    told = crew.view("s0", "s2").problem
+async def dropped(cluster, count, words):
+    await cluster.until(lambda: cluster.view("s0", "s2").rejected == count)
+    told = cluster.view("s0", "s2").problem
     assert "from s2" in told and words in told
-    await crew.settled("s0", "s1")
+    await cluster.settled("s0", "s1")
 
 
 async def test_bad_frames_are_dropped_counted_and_named(pair):
@@ -156,16 +156,16 @@ async def test_a_payload_cut_half_way_is_never_used(pair):
             await pair.settled("s0", "s1")
 
 
-async def test_a_neighbour_that_offers_and_never_delivers_holds_nobody_up(crew_of):
-    crew = crew_of(graph="star", timing=replace(BRISK, stall_seconds=0.1))
-    await crew.start("s0", "s1")
-    async with crew.mock("s2", "s0") as mock:
-        await mock.publish(encode_parcel(publication_of(crew, "s2").summary))
+async def test_a_neighbour_that_offers_and_never_delivers_holds_nobody_up(cluster_of):
+    cluster = cluster_of(graph="star", timing=replace(BRISK, stall_seconds=0.1))
+    await cluster.start("s0", "s1")
+    async with cluster.mock("s2", "s0") as mock:
+        await mock.publish(encode_parcel(publication_of(cluster, "s2").summary))
         beating = asyncio.create_task(mock.keep_beating())
-        await crew.until(lambda: crew.view("s0", "s2").stalls >= 3)
-        await crew.add_rows("s1")
-        await crew.until(lambda: not crew["s1"].report().pending)
-        await crew.settled("s0", "s1")
+        await cluster.until(lambda: cluster.view("s0", "s2").stalls >= 3)
+        await cluster.add_rows("s1")
+        await cluster.until(lambda: not cluster["s1"].report().pending)
+        await cluster.settled("s0", "s1")
         beating.cancel()
 
 
@@ -180,19 +180,19 @@ async def test_a_flood_is_slowed_and_named(pair, monkeypatch):
         await pair.settled("s0", "s1")
 
 
-async def test_a_subscriber_that_never_reads_costs_little_and_then_gets_the_latest(crew_of):
-    crew = crew_of([6] * 9, graph="star")
-    others = list(crew.sites)[:-1]
-    await crew.start(*others)
-    async with crew.mock("s8", "s0") as mock:
-        await crew.settled(*others)
+async def test_a_subscriber_that_never_reads_costs_little_and_then_gets_the_latest(cluster_of):
+    cluster = cluster_of([6] * 9, graph="star")
+    others = list(cluster.sites)[:-1]
+    await cluster.start(*others)
+    async with cluster.mock("s8", "s0") as mock:
+        await cluster.settled(*others)
         for _ in range(12):
-            await crew.add_rows("s0")
-            await crew.until(lambda: not crew["s0"].report().pending)
-        await crew.settled(*others)
+            await cluster.add_rows("s0")
+            await cluster.until(lambda: not cluster["s0"].report().pending)
+        await cluster.settled(*others)
         unacknowledged = [(await mock.next(Summary)).sequence for _ in range(4)]
         await mock.send(Heartbeat(max(unacknowledged)))
-        assert (await mock.next(Summary)).sequence == crew["s0"].report().published > 12
+        assert (await mock.next(Summary)).sequence == cluster["s0"].report().published > 12
 
 
 def test_a_bomb_is_refused_before_anything_is_allocated():
@@ -206,11 +206,11 @@ def test_a_bomb_is_refused_before_anything_is_allocated():
         tracemalloc.stop()
 
 
-async def test_an_agent_that_diverges_publishes_nothing_and_is_not_complete(crew_of):
-    crew = crew_of([9, 9])
-    await crew.start()
-    await crew.settled()
-    rule, before = crew["s1"].participant.learner.rule, crew["s0"].report()
+async def test_an_agent_that_diverges_publishes_nothing_and_is_not_complete(cluster_of):
+    cluster = cluster_of([9, 9])
+    await cluster.start()
+    await cluster.settled()
+    rule, before = cluster["s1"].participant.learner.rule, cluster["s0"].report()
     publish = rule.publish
 
     def diverged():
@@ -218,8 +218,10 @@ async def test_an_agent_that_diverges_publishes_nothing_and_is_not_complete(crew
         return good and replace(good, summary=changed(good.summary, "belief.mean", 0, np.nan))
 
     rule.publish = diverged
-    await crew.add_rows("s1")
-    await crew.until(lambda: any("has diverged" in each for each in crew["s1"].report().notes))
-    assert crew["s1"].report().pending
-    assert crew["s0"].report().coefficients == before.coefficients
-    assert crew.view("s0", "s1").rejected == 0
+    await cluster.add_rows("s1")
+    await cluster.until(
+        lambda: any("has diverged" in each for each in cluster["s1"].report().notes)
+    )
+    assert cluster["s1"].report().pending
+    assert cluster["s0"].report().coefficients == before.coefficients
+    assert cluster.view("s0", "s1").rejected == 0

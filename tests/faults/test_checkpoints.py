@@ -137,62 +137,64 @@ def disk_full(*arguments, **keywords):
 
 
 async def test_a_full_disk_stops_nobody_and_the_save_is_made_once_there_is_room(
-    crew_of, monkeypatch
+    cluster_of, monkeypatch
 ):
-    crew = crew_of([9, 9])
-    agents = crew.agents.values()
+    cluster = cluster_of([9, 9])
+    agents = cluster.agents.values()
     for owner, name in ((Path, "mkdir"), (os, "fsync")):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, disk_full)
-            await crew.start()
-            await crew.settled()
-            await crew.until(lambda: all("No space left" in str(a.report().notes) for a in agents))
-        await crew.until(lambda: not any(agent.report().notes for agent in agents))
-        await crew.stop()
-        assert not list(crew.folder.rglob("*.part"))
-    await crew.start("s0")
-    await crew.settled()
+            await cluster.start()
+            await cluster.settled()
+            await cluster.until(
+                lambda: all("No space left" in str(a.report().notes) for a in agents)
+            )
+        await cluster.until(lambda: not any(agent.report().notes for agent in agents))
+        await cluster.stop()
+        assert not list(cluster.folder.rglob("*.part"))
+    await cluster.start("s0")
+    await cluster.settled()
 
 
-async def test_an_agent_returns_from_a_truncated_checkpoint_and_counts_no_row_twice(crew_of):
-    crew = crew_of()
-    await crew.start()
+async def test_an_agent_returns_from_a_truncated_checkpoint_and_counts_no_row_twice(cluster_of):
+    cluster = cluster_of()
+    await cluster.start()
     for _ in range(3):
-        await crew.add_rows("s1")
-        await crew.settled()
-        await crew.stop("s1")
-        newest = max((crew.folder / "s1").glob("checkpoint-*"), key=lambda p: (len(p.name), p))
+        await cluster.add_rows("s1")
+        await cluster.settled()
+        await cluster.stop("s1")
+        newest = max((cluster.folder / "s1").glob("checkpoint-*"), key=lambda p: (len(p.name), p))
         os.truncate(newest, newest.stat().st_size // 2)
-        await crew.start("s1")
-        await crew.settled()
+        await cluster.start("s1")
+        await cluster.settled()
 
 
-async def test_a_wiped_agent_keeps_the_networks_record_of_rows_that_it_lost(crew_of):
-    crew = crew_of()
-    await crew.start()
-    await crew.add_rows("s1")
-    await crew.settled()
-    await crew.stop("s1")
-    shutil.rmtree(crew.folder / "s1")
-    await crew.start("s1")
-    await crew.settled()
-    assert "s1 has 12 of the 17 rows that it once published" in str(crew["s1"].report().notes)
+async def test_a_wiped_agent_keeps_the_networks_record_of_rows_that_it_lost(cluster_of):
+    cluster = cluster_of()
+    await cluster.start()
+    await cluster.add_rows("s1")
+    await cluster.settled()
+    await cluster.stop("s1")
+    shutil.rmtree(cluster.folder / "s1")
+    await cluster.start("s1")
+    await cluster.settled()
+    assert "s1 has 12 of the 17 rows that it once published" in str(cluster["s1"].report().notes)
 
 
-async def test_a_wiped_agent_with_corrected_rows_replaces_its_record(crew_of):
-    crew = crew_of()
-    await crew.start()
-    await crew.settled()
+async def test_a_wiped_agent_with_corrected_rows_replaces_its_record(cluster_of):
+    cluster = cluster_of()
+    await cluster.start()
+    await cluster.settled()
     for shift in (1, 2, 3):
-        await crew.stop("s1")
-        shutil.rmtree(crew.folder / "s1")
-        crew.sites["s1"] = crew.sites["s1"].assign(y=lambda rows, shift=shift: rows.y + shift)
-        await crew.start("s1", sites=crew.sites)
-        await crew.settled()
+        await cluster.stop("s1")
+        shutil.rmtree(cluster.folder / "s1")
+        cluster.sites["s1"] = cluster.sites["s1"].assign(y=lambda rows, shift=shift: rows.y + shift)
+        await cluster.start("s1", sites=cluster.sites)
+        await cluster.settled()
 
 
-def test_a_device_that_wakes_in_1970_has_valid_certificates(crew_of):
-    credentials = crew_of().credentials("s0")
+def test_a_device_that_wakes_in_1970_has_valid_certificates(cluster_of):
+    credentials = cluster_of().credentials("s0")
     for pem in (credentials.authority, credentials.certificate):
         valid_from = x509.load_pem_x509_certificate(pem).not_valid_before_utc
         assert valid_from <= datetime.fromtimestamp(0, UTC)

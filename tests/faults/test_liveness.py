@@ -15,42 +15,44 @@ from peer.config.members import split_address
 from peer.errors import BaygoError
 from peer.protocol.jobs import Step
 from peer.runtime import transport
-from tests.faults.crew import BRISK, Relay, scrape
+from tests.faults.cluster import BRISK, Relay, scrape
 
 WATCHFUL = replace(BRISK, silence_seconds=1.5)
 
 
-async def test_twelve_agents_in_any_order_and_one_late_link_as_configured(crew_of):
-    crew = crew_of([6] * 12)
-    late, *others = random.Random(7).sample(list(crew.sites), 12)
-    await crew.start(*others)
-    await crew.settled(*others)
-    neighbour = crew.network.members[late].neighbours[0]
-    told = await crew.problem(neighbour, late, "nothing is listening there")
-    assert crew.network.members[late].address in told
+async def test_twelve_agents_in_any_order_and_one_late_link_as_configured(cluster_of):
+    cluster = cluster_of([6] * 12)
+    late, *others = random.Random(7).sample(list(cluster.sites), 12)
+    await cluster.start(*others)
+    await cluster.settled(*others)
+    neighbour = cluster.network.members[late].neighbours[0]
+    told = await cluster.problem(neighbour, late, "nothing is listening there")
+    assert cluster.network.members[late].address in told
 
-    await crew.start(late)
-    await crew.settled()
+    await cluster.start(late)
+    await cluster.settled()
 
     def linked(report):
         return tuple(name for name, each in report.neighbours.items() if each.state == "up")
 
-    members = crew.network.members
-    await crew.until(
-        lambda: all(linked(r) == members[n].neighbours for n, r in crew.reports().items())
+    members = cluster.network.members
+    await cluster.until(
+        lambda: all(linked(r) == members[n].neighbours for n, r in cluster.reports().items())
     )
 
 
-async def test_every_byte_sent_on_an_edge_is_accounted_for_in_the_metrics(crew_of):
-    crew = crew_of([6] * 5, members={f"s{n}": {"address": None} for n in (1, 3)}, graph="line")
-    await crew.start()
-    await crew.add_rows("s0")
-    await crew.settled()
-    edges = [(n, other) for n, each in crew.network.members.items() for other in each.neighbours]
+async def test_every_byte_sent_on_an_edge_is_accounted_for_in_the_metrics(cluster_of):
+    cluster = cluster_of(
+        [6] * 5, members={f"s{n}": {"address": None} for n in (1, 3)}, graph="line"
+    )
+    await cluster.start()
+    await cluster.add_rows("s0")
+    await cluster.settled()
+    edges = [(n, other) for n, each in cluster.network.members.items() for other in each.neighbours]
     async with asyncio.timeout(120):
         while True:
             seen = {
-                name: await scrape(agent.report().metrics) for name, agent in crew.agents.items()
+                name: await scrape(agent.report().metrics) for name, agent in cluster.agents.items()
             }
             pairs = [
                 (
@@ -65,46 +67,46 @@ async def test_every_byte_sent_on_an_edge_is_accounted_for_in_the_metrics(crew_o
             await asyncio.sleep(0.1)
 
 
-async def test_an_agent_whose_neighbours_are_all_down_learns_from_its_own_rows(crew_of):
-    crew = crew_of()
-    await crew.start("s1")
-    await crew.add_rows("s1")
-    await crew.settled("s1")
+async def test_an_agent_whose_neighbours_are_all_down_learns_from_its_own_rows(cluster_of):
+    cluster = cluster_of()
+    await cluster.start("s1")
+    await cluster.add_rows("s1")
+    await cluster.settled("s1")
 
 
-async def test_an_agent_without_a_listener_relays_between_two_that_have_one(crew_of):
-    crew = crew_of(graph="line", members={"s1": {"address": None}})
-    await crew.start("s1", "s0", "s2")
-    await crew.settled()
-    await crew.stop("s0")
-    await crew.add_rows("s1")
-    await crew.start("s0", sites={**crew.sites})
-    await crew.settled()
+async def test_an_agent_without_a_listener_relays_between_two_that_have_one(cluster_of):
+    cluster = cluster_of(graph="line", members={"s1": {"address": None}})
+    await cluster.start("s1", "s0", "s2")
+    await cluster.settled()
+    await cluster.stop("s0")
+    await cluster.add_rows("s1")
+    await cluster.start("s0", sites={**cluster.sites})
+    await cluster.settled()
 
 
-async def test_two_neighbours_without_addresses_say_so_and_meet_through_a_third(crew_of):
-    crew = crew_of(members={"s1": {"address": None}, "s2": {"address": None}})
-    await crew.start()
-    await crew.settled()
-    await crew.problem("s1", "s2", "neither s1 nor s2 has an address")
+async def test_two_neighbours_without_addresses_say_so_and_meet_through_a_third(cluster_of):
+    cluster = cluster_of(members={"s1": {"address": None}, "s2": {"address": None}})
+    await cluster.start()
+    await cluster.settled()
+    await cluster.problem("s1", "s2", "neither s1 nor s2 has an address")
 
 
-async def test_a_neighbour_is_found_at_its_new_address(crew_of):
-    crew = crew_of([9, 9], members={"s0": {"address": None}})
-    await crew.start()
-    await crew.settled()
-    await crew.stop("s1")
-    await crew.add_rows("s0")
-    await crew.start("s1", members=crew.member("s1", address=next(crew.addresses)))
-    crew["s0"].update(crew["s1"].network)
-    await crew.settled()
+async def test_a_neighbour_is_found_at_its_new_address(cluster_of):
+    cluster = cluster_of([9, 9], members={"s0": {"address": None}})
+    await cluster.start()
+    await cluster.settled()
+    await cluster.stop("s1")
+    await cluster.add_rows("s0")
+    await cluster.start("s1", members=cluster.member("s1", address=next(cluster.addresses)))
+    cluster["s0"].update(cluster["s1"].network)
+    await cluster.settled()
 
 
-async def test_the_file_of_another_network_changes_nothing(crew_of):
-    crew = crew_of([9, 9])
-    await crew.start("s0")
+async def test_the_file_of_another_network_changes_nothing(cluster_of):
+    cluster = cluster_of([9, 9])
+    await cluster.start("s0")
     with pytest.raises(BaygoError, match="of the network other"):
-        crew["s0"].update(crew.network.changed(name="other", removed=("s1",)))
+        cluster["s0"].update(cluster.network.changed(name="other", removed=("s1",)))
 
 
 def has_ipv6():
@@ -116,129 +118,135 @@ def has_ipv6():
 
 
 @pytest.mark.parametrize("host", ["localhost", "[::1]"])
-async def test_names_and_ipv6_are_dialled_and_proxy_variables_ignored(crew_of, monkeypatch, host):
+async def test_names_and_ipv6_are_dialled_and_proxy_variables_ignored(
+    cluster_of, monkeypatch, host
+):
     if "::" in host and not has_ipv6():
         pytest.skip("this machine has no IPv6")
-    crew = crew_of([9, 9], members={"s0": {"address": None}})
-    port = split_address(crew.network.members["s1"].address)[1]
+    cluster = cluster_of([9, 9], members={"s0": {"address": None}})
+    port = split_address(cluster.network.members["s1"].address)[1]
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         for name in ("grpc_proxy", "https_proxy", "http_proxy"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.delenv("no_proxy", raising=False)
-        await crew.start(members=crew.member("s1", address=f"{host}:{port}"))
-        await crew.settled()
+        await cluster.start(members=cluster.member("s1", address=f"{host}:{port}"))
+        await cluster.settled()
 
 
-async def test_edges_change_while_rows_stream(crew_of):
-    crew = crew_of([9] * 4, graph="star")
-    await crew.start()
-    await crew.add_rows("s3")
-    crew.rewire(s1=["s0", "s2"], s2=["s3"])
-    await crew.add_rows("s0")
-    await crew.settled()
-    await crew.until(lambda: crew.view("s3", "s2").state == "up")
-    assert list(crew["s3"].report().neighbours) == ["s2"]
+async def test_edges_change_while_rows_stream(cluster_of):
+    cluster = cluster_of([9] * 4, graph="star")
+    await cluster.start()
+    await cluster.add_rows("s3")
+    cluster.rewire(s1=["s0", "s2"], s2=["s3"])
+    await cluster.add_rows("s0")
+    await cluster.settled()
+    await cluster.until(lambda: cluster.view("s3", "s2").state == "up")
+    assert list(cluster["s3"].report().neighbours) == ["s2"]
 
 
-async def test_a_silent_partition_is_noticed_and_heals(crew_of):
-    crew = crew_of(graph="line", timing=WATCHFUL, members={"s1": {"address": None}})
-    behind = next(crew.addresses)
-    async with Relay(crew.network.members["s2"].address, behind) as relay:
-        await crew.start(members=crew.member("s2", listen=behind))
-        await crew.settled()
+async def test_a_silent_partition_is_noticed_and_heals(cluster_of):
+    cluster = cluster_of(graph="line", timing=WATCHFUL, members={"s1": {"address": None}})
+    behind = next(cluster.addresses)
+    async with Relay(cluster.network.members["s2"].address, behind) as relay:
+        await cluster.start(members=cluster.member("s2", listen=behind))
+        await cluster.settled()
         relay.flowing.clear()
-        await crew.until(lambda: crew.view("s1", "s2").state == "down")
-        await crew.add_rows("s0")
-        await crew.until(lambda: not crew["s0"].report().pending)
-        await crew.until(lambda: crew["s1"].report().agreement == crew["s0"].report().agreement)
-        assert crew["s2"].report().agreement != crew["s0"].report().agreement
-        await crew.add_rows("s2")
+        await cluster.until(lambda: cluster.view("s1", "s2").state == "down")
+        await cluster.add_rows("s0")
+        await cluster.until(lambda: not cluster["s0"].report().pending)
+        await cluster.until(
+            lambda: cluster["s1"].report().agreement == cluster["s0"].report().agreement
+        )
+        assert cluster["s2"].report().agreement != cluster["s0"].report().agreement
+        await cluster.add_rows("s2")
         relay.flowing.set()
-        await crew.settled()
+        await cluster.settled()
 
 
 @pytest.mark.parametrize("algorithm", ["baygo-paper", "uniform"])
 @pytest.mark.parametrize("fate", ["dies", "freezes"])
-async def test_lockstep_goes_on_without_a_neighbour_that(crew_of, algorithm, fate):
-    crew = crew_of([9] * 4, WATCHFUL, graph="ring", algorithm=algorithm, rounds=12)
-    await crew.start("s0", "s1", "s2")
-    async with crew.mock("s3", "s0") as one, crew.mock("s3", "s2") as other:
+async def test_lockstep_goes_on_without_a_neighbour_that(cluster_of, algorithm, fate):
+    cluster = cluster_of([9] * 4, WATCHFUL, graph="ring", algorithm=algorithm, rounds=12)
+    await cluster.start("s0", "s1", "s2")
+    async with cluster.mock("s3", "s0") as one, cluster.mock("s3", "s2") as other:
         if fate == "dies":
             one.call.cancel(), other.call.cancel()
-        await crew.until(lambda: all(r.phase == "finished" for r in crew.reports().values()))
+        await cluster.until(lambda: all(r.phase == "finished" for r in cluster.reports().values()))
     for name in ("s0", "s2"):
-        assert crew.view(name, "s3").state == "down" and "s3" in crew[name].report().missing
+        assert cluster.view(name, "s3").state == "down" and "s3" in cluster[name].report().missing
 
 
-async def test_during_a_long_step_heartbeats_and_metrics_go_on_and_nobody_waits(crew_of):
-    crew = crew_of(timing=replace(BRISK, heartbeat_seconds=0.02))
-    await crew.start()
-    await crew.settled()
-    learner, stuck, freed = crew["s2"].participant.learner, threading.Event(), threading.Event()
+async def test_during_a_long_step_heartbeats_and_metrics_go_on_and_nobody_waits(cluster_of):
+    cluster = cluster_of(timing=replace(BRISK, heartbeat_seconds=0.02))
+    await cluster.start()
+    await cluster.settled()
+    learner, stuck, freed = cluster["s2"].participant.learner, threading.Event(), threading.Event()
     run = learner.run
     learner.run = lambda job: (stuck.set(), freed.wait(200), run(job))[-1]
     try:
-        await crew.add_rows("s0")
-        await crew.until(stuck.is_set)
-        beats = crew.view("s2", "s0").bytes
-        await crew.until(lambda: crew.view("s2", "s0").bytes > beats + 200)
-        assert (await scrape(crew["s2"].report().metrics))["baygo_busy", None, None] == 1
-        await crew.add_rows("s1")
-        await crew.until(lambda: not crew["s1"].report().pending)
-        await crew.until(lambda: crew["s1"].report().agreement == crew["s0"].report().agreement)
+        await cluster.add_rows("s0")
+        await cluster.until(stuck.is_set)
+        beats = cluster.view("s2", "s0").bytes
+        await cluster.until(lambda: cluster.view("s2", "s0").bytes > beats + 200)
+        assert (await scrape(cluster["s2"].report().metrics))["baygo_busy", None, None] == 1
+        await cluster.add_rows("s1")
+        await cluster.until(lambda: not cluster["s1"].report().pending)
+        await cluster.until(
+            lambda: cluster["s1"].report().agreement == cluster["s0"].report().agreement
+        )
     finally:
         freed.set()
-    await crew.settled()
+    await cluster.settled()
 
 
-async def test_a_far_slower_neighbour_skips_to_the_latest(crew_of):
-    crew = crew_of()
-    await crew.start()
-    learner = crew["s2"].participant.learner
+async def test_a_far_slower_neighbour_skips_to_the_latest(cluster_of):
+    cluster = cluster_of()
+    await cluster.start()
+    learner = cluster["s2"].participant.learner
     run = learner.run
     learner.run = lambda job: (time.sleep(0.3 * isinstance(job, Step)), run(job))[-1]
     for _ in range(20):
-        await crew.add_rows("s0")
-    await crew.settled()
+        await cluster.add_rows("s0")
+    await cluster.settled()
 
 
-async def test_frequent_pings_on_a_silent_link_do_not_break_it(crew_of, monkeypatch):
+async def test_frequent_pings_on_a_silent_link_do_not_break_it(cluster_of, monkeypatch):
     keen = [
         (key, 50 if key == "grpc.keepalive_time_ms" else value)
         for key, value in transport._CHANNEL_OPTIONS
     ]
     monkeypatch.setattr(transport, "_CHANNEL_OPTIONS", keen)
     quiet = replace(BRISK, heartbeat_seconds=100, silence_seconds=300)
-    crew = crew_of([9, 9], quiet, members={"s0": {"address": None}})
-    await crew.start("s1", "s0")
-    await crew.settled()
+    cluster = cluster_of([9, 9], quiet, members={"s0": {"address": None}})
+    await cluster.start("s1", "s0")
+    await cluster.settled()
     await asyncio.sleep(2)
-    assert (await scrape(crew["s0"].report().metrics))["baygo_links_total", "s1", None] == 1
+    assert (await scrape(cluster["s0"].report().metrics))["baygo_links_total", "s1", None] == 1
 
 
-async def test_stopping_leaves_no_task_and_frees_the_ports(crew_of):
+async def test_stopping_leaves_no_task_and_frees_the_ports(cluster_of):
     before = asyncio.all_tasks()
-    crew = crew_of()
+    cluster = cluster_of()
     for _ in range(2):
-        await crew.start()
-        await crew.settled()
-        await crew.stop()
-    await crew.until(lambda: asyncio.all_tasks() <= before)
+        await cluster.start()
+        await cluster.settled()
+        await cluster.stop()
+    await cluster.until(lambda: asyncio.all_tasks() <= before)
 
 
-async def test_a_stopped_agent_leaves_no_connection_open_at_its_neighbour(crew_of):
-    crew = crew_of([9, 9], members={"s1": {"address": None}})
-    port = split_address(crew.network.members["s0"].address)[1]
+async def test_a_stopped_agent_leaves_no_connection_open_at_its_neighbour(cluster_of):
+    cluster = cluster_of([9, 9], members={"s1": {"address": None}})
+    port = split_address(cluster.network.members["s0"].address)[1]
 
     def connections():
         return [each for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)]
 
-    await crew.start()
-    await crew.settled()
+    await cluster.start()
+    await cluster.settled()
     assert connections()
     gc.disable()
     try:
-        await crew.stop("s1")
-        await crew.until(lambda: not connections())
+        await cluster.stop("s1")
+        await cluster.until(lambda: not connections())
     finally:
         gc.enable()

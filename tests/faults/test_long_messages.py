@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from peer.protocol.messages import Heartbeat, Payload, Subscribe, Summary, Unsubscribe
 from peer.runtime.connection import Connection, Traffic
 from peer.wire.frames import CHUNK_BYTES, FrameReader, InvalidFrame, cut
-from tests.faults.crew import Relay, until
+from tests.faults.cluster import Relay, until
 from tests.faults.transfer import noise, note_paddings, pad_payloads
 
 SIZES = [1, CHUNK_BYTES - 1, CHUNK_BYTES, CHUNK_BYTES + 1, 2 * CHUNK_BYTES, (4 << 20) + 1]
@@ -40,31 +40,34 @@ def test_a_missing_chunk_spoils_its_message_alone():
     assert [reader.feed(frame) for frame in cut(message)][-1] == message
 
 
-async def test_sizes_around_a_chunk_arrive_bit_for_bit_in_both_directions(crew_of):
-    crew = crew_of([9, 9])
-    await crew.start("s0")
-    node, heard = crew["s0"].participant.node, []
+async def test_sizes_around_a_chunk_arrive_bit_for_bit_in_both_directions(cluster_of):
+    cluster = cluster_of([9, 9])
+    await cluster.start("s0")
+    node, heard = cluster["s0"].participant.node, []
     handle = node.handle
     node.handle = lambda event, now: (
         heard.append(getattr(event, "message", 0)),
         handle(event, now),
     )[1]
-    async with crew.mock("s1", "s0") as mock:
+    async with cluster.mock("s1", "s0") as mock:
         for size in SIZES:
             message = Payload(size, noise(size + 8).tobytes()[:size])
             await mock.send(message)
             await until(lambda message=message: message in heard)
-            crew["s0"]._connections.send("s1", message)
+            cluster["s0"]._connections.send("s1", message)
             assert await mock.next(Payload) == message
 
 
-async def test_a_transfer_that_is_cut_is_made_again_and_used_once(crew_of):
-    crew = crew_of([9, 9], members={"s0": {"address": None}})
-    behind, padding = next(crew.addresses), noise(12 << 20)
-    sender, receiver = crew.agent("s1", members=crew.member("s1", listen=behind)), crew.agent("s0")
+async def test_a_transfer_that_is_cut_is_made_again_and_used_once(cluster_of):
+    cluster = cluster_of([9, 9], members={"s0": {"address": None}})
+    behind, padding = next(cluster.addresses), noise(12 << 20)
+    sender, receiver = (
+        cluster.agent("s1", members=cluster.member("s1", listen=behind)),
+        cluster.agent("s0"),
+    )
     pad_payloads(sender.participant.learner.rule, padding)
     hashes = note_paddings(receiver.participant.learner.rule)
-    async with Relay(crew.network.members["s1"].address, behind) as relay:
+    async with Relay(cluster.network.members["s1"].address, behind) as relay:
         relay.cut_after = 6 << 20
         async with sender, receiver:
             await until(lambda: receiver.report().rounds and not receiver.report().missing)

@@ -15,7 +15,7 @@ from peer.provision.folder import add_member, create, remove_member
 from peer.runtime import launcher
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.ports import free_addresses
-from tests.faults.crew import assert_least_squares, until
+from tests.faults.cluster import assert_least_squares, until
 from tests.faults.fleet import Fleet, baygo
 from tests.problems import plan_for, pooled, regression_sites
 
@@ -83,16 +83,16 @@ def striking(victim, signal_number, times):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
 def test_run_restarts_an_agent_that_dies_or_freezes(signal_number, monkeypatch, caplog):
-    start = launcher._Crew.start
+    start = launcher._Cluster.start
 
-    def start_and_strike(crew, name):
-        start(crew, name)
-        if name == "s1" and not crew._deaths[name]:
-            child = list(crew._children.values())[-1]
+    def start_and_strike(cluster, name):
+        start(cluster, name)
+        if name == "s1" and not cluster._deaths[name]:
+            child = list(cluster._children.values())[-1]
             os.kill(child.process.pid, signal_number)
             child.grace = 1
 
-    monkeypatch.setattr(launcher._Crew, "start", start_and_strike)
+    monkeypatch.setattr(launcher._Cluster, "start", start_and_strike)
     outcome = launcher.launch(plan_for(SITES))
     assert outcome.complete and "s1 died (status -9), and is restarted" in caplog.text
     assert_all_hold([agent.report for agent in outcome.agents.values()], *SITES)
@@ -100,8 +100,10 @@ def test_run_restarts_an_agent_that_dies_or_freezes(signal_number, monkeypatch, 
 
 
 def test_run_restarts_an_agent_that_dies_as_its_result_is_asked_for(monkeypatch):
-    results, strike = launcher._Crew.results, striking("s1", signal.SIGKILL, 1)
-    monkeypatch.setattr(launcher._Crew, "results", lambda *given: strike(0, {}) or results(*given))
+    results, strike = launcher._Cluster.results, striking("s1", signal.SIGKILL, 1)
+    monkeypatch.setattr(
+        launcher._Cluster, "results", lambda *given: strike(0, {}) or results(*given)
+    )
     outcome = launcher.launch(plan_for(SITES))
     assert outcome.complete
     assert_all_hold([agent.report for agent in outcome.agents.values()], *SITES)
@@ -109,8 +111,10 @@ def test_run_restarts_an_agent_that_dies_as_its_result_is_asked_for(monkeypatch)
 
 def test_run_gives_up_on_an_agent_that_keeps_dying_and_names_it(monkeypatch, caplog):
     """Each of its processes gets as far as a result, so its neighbours know that it is down."""
-    results, strike = launcher._Crew.results, striking("s1", signal.SIGKILL, 99)
-    monkeypatch.setattr(launcher._Crew, "results", lambda *given: strike(0, {}) or results(*given))
+    results, strike = launcher._Cluster.results, striking("s1", signal.SIGKILL, 99)
+    monkeypatch.setattr(
+        launcher._Cluster, "results", lambda *given: strike(0, {}) or results(*given)
+    )
     monkeypatch.setattr(launcher, "MOST_RESTARTS", 1)
     outcome = launcher.launch(plan_for(SITES))
     assert caplog.text.count("is restarted") == caplog.text.count("is given up") == 1

@@ -15,81 +15,83 @@ from peer.wire import baygo_pb2
 from peer.wire.baygo_pb2_grpc import SiteStub
 
 
-async def refusal(crew, name, to, **how):
+async def refusal(cluster, name, to, **how):
     with pytest.raises(grpc.aio.AioRpcError) as refused:
-        async with crew.mock(name, to, **how):
+        async with cluster.mock(name, to, **how):
             pass
-    assert crew[to].report().rounds == 0
-    assert all(each.state != "up" for each in crew[to].report().neighbours.values())
-    return explain(refused.value, how.get("credentials") or crew.credentials(name))
+    assert cluster[to].report().rounds == 0
+    assert all(each.state != "up" for each in cluster[to].report().neighbours.values())
+    return explain(refused.value, how.get("credentials") or cluster.credentials(name))
 
 
-def expired(crew, name):
+def expired(cluster, name):
     """As an agent holds it that was started while it was valid."""
-    held, identity = crew.credentials(name), Identity(Role.AGENT, name)
-    Authority(folder := crew.folder / "credentials").issue(identity, days=-1)
+    held, identity = cluster.credentials(name), Identity(Role.AGENT, name)
+    Authority(folder := cluster.folder / "credentials").issue(identity, days=-1)
     certificate, key = (path.read_bytes() for path in identity.files(folder))
     return replace(held, certificate=certificate, key=key)
 
 
-async def test_plaintext_is_refused_and_both_ends_say_so(crew_of):
-    crew = crew_of([9, 9])
-    await crew.start("s0")
-    await crew.start("s1", insecure=True)
-    await crew.problem("s0", "s1", "it is in plaintext, and this end needs TLS")
-    await crew.problem("s1", "s0", "it probably needs TLS, and this end is in plaintext")
-    assert crew["s0"].report().missing == ("s1",)
+async def test_plaintext_is_refused_and_both_ends_say_so(cluster_of):
+    cluster = cluster_of([9, 9])
+    await cluster.start("s0")
+    await cluster.start("s1", insecure=True)
+    await cluster.problem("s0", "s1", "it is in plaintext, and this end needs TLS")
+    await cluster.problem("s1", "s0", "it probably needs TLS, and this end is in plaintext")
+    assert cluster["s0"].report().missing == ("s1",)
 
 
-async def test_another_networks_agent_is_refused(crew_of, tmp_path):
-    crew = crew_of([9, 9])
+async def test_another_networks_agent_is_refused(cluster_of, tmp_path):
+    cluster = cluster_of([9, 9])
     issue_network(tmp_path / "foreign", ["s1"])
-    await crew.start("s0")
+    await cluster.start("s0")
     # It trusts our authority, so only our end can object.
     foreign = Credentials.load(tmp_path / "foreign", Identity(Role.AGENT, "s1"))
-    trusting = replace(foreign, authority=crew.credentials("s0").authority)
-    assert "as another network's" in await refusal(crew, "s1", "s0", credentials=trusting)
+    trusting = replace(foreign, authority=cluster.credentials("s0").authority)
+    assert "as another network's" in await refusal(cluster, "s1", "s0", credentials=trusting)
 
-    await crew.start("s1", credentials=tmp_path / "foreign")
+    await cluster.start("s1", credentials=tmp_path / "foreign")
     for one, other in (("s0", "s1"), ("s1", "s0")):
-        await crew.problem(one, other, "not issued by this network's authority")
+        await cluster.problem(one, other, "not issued by this network's authority")
 
 
-async def test_an_expired_certificate_is_refused_at_either_end(crew_of):
-    crew = crew_of([9, 9])
-    await crew.start("s0")
-    stale = expired(crew, "s1")
+async def test_an_expired_certificate_is_refused_at_either_end(cluster_of):
+    cluster = cluster_of([9, 9])
+    await cluster.start("s0")
+    stale = expired(cluster, "s1")
     assert "refuses our certificate as expired" in await refusal(
-        crew, "s1", "s0", credentials=stale
+        cluster, "s1", "s0", credentials=stale
     )
-    server = open_server(crew.network.members["s1"].address, stale)
+    server = open_server(cluster.network.members["s1"].address, stale)
     await server.start()
-    await crew.problem("s0", "s1", "its certificate has expired")
+    await cluster.problem("s0", "s1", "its certificate has expired")
     await server.stop(None)
     with pytest.raises(BaygoError, match=r"expired on .*`baygo member add` renews it"):
-        await crew.start("s1")
+        await cluster.start("s1")
 
 
-async def test_a_certificate_near_its_end_is_announced(crew_of):
-    crew = crew_of([9])
-    Authority(crew.folder / "credentials").issue(Identity(Role.AGENT, "s0"), days=5)
-    await crew.start()
-    assert any("certificate of s0 is valid until" in each for each in crew["s0"].report().notes)
+async def test_a_certificate_near_its_end_is_announced(cluster_of):
+    cluster = cluster_of([9])
+    Authority(cluster.folder / "credentials").issue(Identity(Role.AGENT, "s0"), days=5)
+    await cluster.start()
+    assert any("certificate of s0 is valid until" in each for each in cluster["s0"].report().notes)
 
 
 @pytest.mark.parametrize("holder", ["s2", Role.OPERATOR, Role.PREDICTOR])
-async def test_nobody_can_link_under_anothers_id(crew_of, holder):
-    crew = crew_of()
-    await crew.start("s0")
-    told = await refusal(crew, "s1", "s0", credentials=crew.credentials(holder))
+async def test_nobody_can_link_under_anothers_id(cluster_of, holder):
+    cluster = cluster_of()
+    await cluster.start("s0")
+    told = await refusal(cluster, "s1", "s0", credentials=cluster.credentials(holder))
     assert "claims to be 's1', but has the certificate of" in told and told.endswith(holder)
 
 
-async def test_nobody_can_answer_under_anothers_id(crew_of):
-    crew = crew_of()
-    await crew.start("s0")
-    await crew.start("s2", members=crew.member("s2", listen=crew.network.members["s1"].address))
-    await crew.problem("s0", "s1", "the certificate there is another member's")
+async def test_nobody_can_answer_under_anothers_id(cluster_of):
+    cluster = cluster_of()
+    await cluster.start("s0")
+    await cluster.start(
+        "s2", members=cluster.member("s2", listen=cluster.network.members["s1"].address)
+    )
+    await cluster.problem("s0", "s1", "the certificate there is another member's")
 
 
 @pytest.mark.parametrize(
@@ -102,27 +104,27 @@ async def test_nobody_can_answer_under_anothers_id(crew_of):
         ("s1", {"specification": '{"\\ud800": 1}'}, "set up differently"),
     ],
 )
-async def test_a_member_is_told_what_is_wrong_with_its_hello(crew_of, name, hello, words):
-    crew = crew_of(graph="line")
-    await crew.start("s0")
-    assert words in await refusal(crew, name, "s0", **hello)
+async def test_a_member_is_told_what_is_wrong_with_its_hello(cluster_of, name, hello, words):
+    cluster = cluster_of(graph="line")
+    await cluster.start("s0")
+    assert words in await refusal(cluster, name, "s0", **hello)
 
 
-async def test_an_agent_of_another_run_stops_and_is_named_even_if_it_cannot_be_dialled(crew_of):
-    crew = crew_of([9, 9], members={"s1": {"address": None}})
-    await crew.start("s0")
-    await crew.start("s1", name="another")
+async def test_an_agent_of_another_run_stops_and_is_named_even_if_it_cannot_be_dialled(cluster_of):
+    cluster = cluster_of([9, 9], members={"s1": {"address": None}})
+    await cluster.start("s0")
+    await cluster.start("s1", name="another")
     with pytest.raises(BaygoError, match="network is 'another' at s1 but 'baygo' at s0"):
-        await crew["s1"].serve_forever()
-    await crew.problem("s0", "s1", "set up differently")
+        await cluster["s1"].serve_forever()
+    await cluster.problem("s0", "s1", "set up differently")
 
 
-async def test_of_two_agents_under_one_id_the_later_keeps_the_link(crew_of):
-    crew = crew_of([9, 9], members={"s1": {"address": None}})
-    await crew.start()
-    await crew.settled()
-    async with crew.agent("s1", state="twin") as twin:
-        await crew.problem("s1", "s0", "two agents run as s1")
+async def test_of_two_agents_under_one_id_the_later_keeps_the_link(cluster_of):
+    cluster = cluster_of([9, 9], members={"s1": {"address": None}})
+    await cluster.start()
+    await cluster.settled()
+    async with cluster.agent("s1", state="twin") as twin:
+        await cluster.problem("s1", "s0", "two agents run as s1")
         assert twin.report().neighbours["s0"].state == "up"
 
 
@@ -134,18 +136,18 @@ async def test_of_two_agents_under_one_id_the_later_keeps_the_link(crew_of):
         ("s1", set()),
     ],
 )
-async def test_each_role_makes_only_its_own_calls(crew_of, holder, allowed):
-    crew = crew_of([9, 9])
-    await crew.start("s0")
-    await crew.settled("s0")
+async def test_each_role_makes_only_its_own_calls(cluster_of, holder, allowed):
+    cluster = cluster_of([9, 9])
+    await cluster.start("s0")
+    await cluster.settled("s0")
     table, answered = baygo_pb2.Table(csv="x0,x1,y\n1,2,3\n"), set()
     requests = {
         "Status": baygo_pb2.StatusRequest(),
         "Predict": baygo_pb2.PredictRequest(table=table),
         "AddRows": baygo_pb2.AddRowsRequest(table=table),
     } | ({} if holder == Role.OPERATOR else {"Withdraw": baygo_pb2.WithdrawRequest()})
-    address = crew.network.members["s0"].address
-    async with open_channel(address, "s0", crew.credentials(holder)) as channel:
+    address = cluster.network.members["s0"].address
+    async with open_channel(address, "s0", cluster.credentials(holder)) as channel:
         for method, request in requests.items():
             try:
                 await getattr(SiteStub(channel), method)(request)
@@ -155,12 +157,12 @@ async def test_each_role_makes_only_its_own_calls(crew_of, holder, allowed):
     assert answered == allowed
 
 
-async def test_a_client_in_plaintext_is_told_why(crew_of):
-    crew = crew_of([9])
-    await crew.start()
+async def test_a_client_in_plaintext_is_told_why(cluster_of):
+    cluster = cluster_of([9])
+    await cluster.start()
     with pytest.raises(BaygoError, match="probably needs TLS"):
-        await Client(crew.network.changed(insecure=True), "s0").status()
-    assert crew["s0"].report().metrics.startswith("http://127.0.0.1:")
+        await Client(cluster.network.changed(insecure=True), "s0").status()
+    assert cluster["s0"].report().metrics.startswith("http://127.0.0.1:")
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def assert_least_squares(coefficients, rows):
         assert_relatively_close(np.array([each[part] for each in coefficients.values()]), values)
 
 
-class Crew:
+class Cluster:
     """Members s0, s1 and so on. `members` changes some of their settings."""
 
     def __init__(self, folder, sizes=(12, 12, 12), timing=BRISK, members=None, **options):
