@@ -26,7 +26,7 @@ from peer.assembly.neural import architecture_of, build_rule
 from peer.assembly.plan import Plan, plan_network
 from peer.config.files import from_options
 from peer.data.rows import concatenate
-from peer.models.neural.objective import mean_loss
+from peer.models.neural.objective import Objective
 from peer.models.posterior import Classes
 from peer.models.scoring import reaches, score
 from peer.sim.simulator import Simulation
@@ -156,7 +156,7 @@ def central_adam(plan, steps, rate, decay):
         batch = rows[random.choice(len(rows), 128, replace=False)]
         network.module.train()
         adam.zero_grad()
-        mean_loss(network.outputs(scaler.inputs(batch)), scaler.targets(batch), 1).backward()
+        Objective(network).loss(scaler.batch(batch)).backward()
         adam.step()
         schedule.step()
         if step % (steps // 4) == 0:

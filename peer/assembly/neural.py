@@ -82,7 +82,7 @@ def check_rows(network: Network, rows: Rows) -> None:
 def specification(network: Network, site: Site, factory: Factory | None = None) -> dict[str, Any]:
     built = architecture_of(network.changed(device="cpu"), site, factory).build()
     keys = {"seed", "noise", "prior_variance", "prior_centre", "tempering", "standardise", "shapes"}
-    described = {"parameter layout": built.layout(), "initial weights": built.checksum()}
+    described = {"parameter layout": built.signature, "initial weights": built.checksum()}
     return network.model_dump(mode="json", include=keys) | described
 
 

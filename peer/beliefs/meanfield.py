@@ -1,4 +1,4 @@
-"""Gaussians with independent coordinates, for the weights of a network."""
+"""Gaussians with independent coordinates, for the weights of a neural model."""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 
 The Fisher information of a weight is the mean of (error of its output x its input) squared, which
 is close to a factor for its row times a factor for its column. Only those factors are kept, so
-the precision of a million weights takes a few thousand numbers.
+the precision of a million weights takes a few thousand numbers. This is the diagonal of K-FAC
+(Martens and Grosse, 2015), estimated as in Adafactor (Shazeer and Stern, 2018).
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ class Blocks:
 class Tempered:
     """`displacement` is the mean less the shared initial weights.
 
-    `floor` is the tempered prior's precision and `fisher_scale` is tempering x the network's rows.
+    `floor` is the tempered prior's precision and `fisher_scale` is tempering x all sites' rows.
     `statistics` are as in `MeanField`.
     """
 

@@ -5,8 +5,9 @@ from torch import nn
 
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
-from peer.models.neural.objective import BuiltNetwork
-from peer.models.neural.point.maml import Adaptation, flat_gradient
+from peer.models.neural.encoding import Batch
+from peer.models.neural.flat import FlatModule
+from peer.models.neural.point.maml import Adaptation
 from peer.models.posterior import unpack_posterior
 from peer.models.scoring import score
 from tests.heterogeneous import cases
@@ -31,15 +32,15 @@ def test_the_meta_gradient_is_the_closed_form(second_order):
         random.normal(size=(2, 6, 3)).astype("f"),
         random.normal(size=(2, 6)).astype("f"),
     )
-    network = BuiltNetwork(nn.Linear(3, 1, bias=False), (3,), None)
+    network = FlatModule(nn.Linear(3, 1, bias=False), (3,))
     network.weights.copy_(torch.tensor(weights := random.normal(size=3)))
     for _ in range(2):
         weights = weights - 0.1 * x.T @ (x @ weights - y) / 6
     expected = u.T @ (u @ weights - v) / 6
     if second_order:
         expected = np.linalg.matrix_power(np.eye(3) - 0.1 * x.T @ x / 6, 2) @ expected
-    loss = Adaptation(0.1, 2).loss_after(network, (x, y), (u, v), second_order)
-    assert flat_gradient(network, loss).numpy() == pytest.approx(expected, abs=1e-5)
+    loss = Adaptation(0.1, 2).loss_after(network, Batch(x, y), Batch(u, v), second_order)
+    assert network.flat_gradient(loss).numpy() == pytest.approx(expected, abs=1e-5)
 
 
 def test_diffusion_teaches_agents_classes_that_they_never_saw():

@@ -102,9 +102,11 @@ class Social:
 
     def standing(self) -> Standing:
         notes, quality = self._trained.notes, {}
+        # An agent that resumes after its last round does not adapt again.
+        pretrained = self._evidence is not None or self._decided > 0
         if self._decided == len(self._chosen) and (last := self._chosen[-1]) >= 0:
             notes += (f"After the last observation the decision is {self._classes[last]}",)
-        if self._evidence is not None and self._classifier is None:
+        if pretrained and self._classifier is None:
             notes += (f"{self._reach.roster.me} has no rows of two classes, so it only relays",)
         if self._decided == self._options.rounds and self._decided < len(self._chosen):
             notes += (
@@ -121,7 +123,7 @@ class Social:
         return Standing(
             self._trained.rows,
             self._reach.missing,
-            pending=self._evidence is None,
+            pending=not pretrained,
             left_out=self._trained.left_out,
             quality=quality,
             notes=notes,

@@ -24,7 +24,7 @@ class Budget:
         return ceil(self._steps_of_largest(largest) * rows / max(rows, largest, 1))
 
     def length(self, largest: int, members: int, neighbours: int) -> float:
-        """Rounds in the whole schedule: more where news has further to go, or rows are many."""
+        """Rounds in the whole schedule: more on a graph that mixes slowly, or with many rows."""
         rows_a_round = self.batch * (self._steps_of_largest(largest) or largest or 1)
         mixing = _ROUNDS * sqrt(max(1, members / (neighbours + 1)))
         return max(mixing, _LEAST_PASSES * largest / rows_a_round)

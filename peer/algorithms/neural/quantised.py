@@ -25,7 +25,9 @@ _LARGEST_SCALE = 1e24
 
 
 def quantise(belief: Tempered, step: float, random: np.random.Generator) -> Parcel:
-    """The mean in steps of `step` posterior sd, rounded without bias; log Fisher factors.
+    """The mean in steps of `step` posterior sd, and the log of the Fisher factors.
+
+    The mean's rounding is stochastic, and so unbiased, as in QSGD (Alistarh et al., 2017).
 
     Two codes share a byte: zstd's entropy coder then gets close to their entropy, in half the time.
     """
@@ -117,7 +119,7 @@ def _inverse_steps(belief: Tempered, step: float) -> Iterator[tuple[slice, np.nd
 
 
 def _uniform(count: int, random: np.random.Generator) -> np.ndarray:
-    """A random stretch of a fixed table: fresh draws would take longer than all the rest."""
+    """The dither: a random slice of a fixed table, as fresh draws would dominate the time."""
     if count > PIECE:
         return random.random(count, np.float32)
     start = random.integers(PIECE)
@@ -126,6 +128,6 @@ def _uniform(count: int, random: np.random.Generator) -> np.ndarray:
 
 @cache
 def _table() -> np.ndarray:
-    """Twice over, and evenly spread, so that each weight's draw is uniform whatever its place."""
+    """A shuffled even grid on (0, 1), repeated so that a slice can wrap around."""
     spread = (generator(0, "rounding").permutation(PIECE) + 0.5) / PIECE
     return np.tile(spread.astype(np.float32), 2)

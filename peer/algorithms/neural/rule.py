@@ -1,4 +1,4 @@
-"""`baygo` for networks: train a little, pool with the neighbour that has most to tell, repeat."""
+"""`baygo` for neural models: local steps, then log-linear pooling with one chosen neighbour."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class TemperedRule:
         self._check = partial(check_statistics, trainer.encoding)
         self._ledger = Ledger(roster, self._check)
         self._global = GlobalStatistics.of(self._ledger, trainer.encoding)
-        self._statistics_of: int | None = None  # the hash of the ledger that the census is of
+        self._ledger_hash: int | None = None  # when the global statistics were last made
         self._scheduler = RoundScheduler(roster.me)
         self._round = 0
         self._diverged = False
@@ -82,7 +82,7 @@ class TemperedRule:
         self._posterior: Posterior | None = None
         self._averaged = 0
         self._scheduler.progress = 0.0
-        self._has_learned = False
+        self._has_weights = False
         self._must_train = True
         self._has_trained = False  # since it last served
 
@@ -99,12 +99,12 @@ class TemperedRule:
         self._refresh_statistics()
 
     def _refresh_statistics(self) -> None:
-        """Brings the own record and the census up to date."""
+        """Brings the own record and the global statistics up to date."""
         if not (self._ledger.own and self._ledger.own.is_tombstone):
             self._write_own_record()
-        if self._statistics_of == self._ledger.whole:
+        if self._ledger_hash == self._ledger.whole:
             return
-        departed, self._statistics_of = self._global.departed, self._ledger.whole
+        departed, self._ledger_hash = self._global.departed, self._ledger.whole
         self._global = GlobalStatistics.of(self._ledger, self._trainer.encoding)
         self._scheduler.rows = self._rows_in_use
         if self._scheduler.rows and self._global.has_isolated_classes(self._own):
@@ -146,18 +146,10 @@ class TemperedRule:
         self._belief = self._rescaled(self._belief)
         if steps:
             random = generator(self._settings.seed, self._me, scheduler.version, "lesson")
-            logit_adjustment, begun = (
-                statistics.logit_adjustment(self._own, progress),
-                min(progress, 1 - 1 / length),
-            )
+            adjustment = statistics.logit_adjustment(self._own, progress)
+            begun, scaler = min(progress, 1 - 1 / length), statistics.scaler
             given = RoundInput(
-                self._rows,
-                statistics.scaler,
-                steps,
-                begun,
-                statistics.rows,
-                logit_adjustment,
-                random,
+                self._rows, scaler, steps, begun, statistics.rows, adjustment, random
             )
             try:
                 self._belief, self._diverged = self._trainer.train(self._belief, given), False
@@ -166,7 +158,7 @@ class TemperedRule:
         # The margin keeps rounding error from adding a round.
         scheduler.advance(progress + 1 / length + 1e-12)
         self._must_train, self._has_trained = False, True
-        self._has_learned |= scheduler.rows > 0
+        self._has_weights |= scheduler.rows > 0
         return steps * budget.batch
 
     def _rescaled(self, belief: Tempered) -> Tempered:
@@ -176,7 +168,7 @@ class TemperedRule:
         """A site without rows joins in, as a relay, once it has heard something."""
         rounds = self._settings.budget.rounds
         unfinished = self._round < rounds if rounds else self._scheduler.progress < 1
-        return unfinished and (self._scheduler.rows > 0 or self._has_learned)
+        return unfinished and (self._scheduler.rows > 0 or self._has_weights)
 
     def publish(self) -> Publication | None:
         scheduler, belief, settings = self._scheduler, self._belief, self._settings
@@ -204,10 +196,10 @@ class TemperedRule:
     def survey(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
         peers = {}
         for name, summary in summaries.items():
-            # `appraise` reports it.
+            # An invalid summary is reported by `appraise`.
             with suppress(InvalidParcel):
                 peers[name] = PeerProgress.unpack(summary)
-        self._scheduler.survey(round.reachable, summaries.keys(), peers)
+        self._scheduler.observe(round.reachable, summaries.keys(), peers)
 
     def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
         scheduler, announced = self._scheduler, PeerProgress.unpack(summary)
@@ -217,11 +209,7 @@ class TemperedRule:
             return None
         # The whole belief is at hand, so it can be compared on whatever coordinates were sent.
         own = self._sketch(announced.version // _ROUNDS_A_SKETCH)
-        kl = (
-            own.kl(unpack_sketch(summary, self._belief))
-            * len(self._belief.displacement)
-            / len(own.mean)
-        )
+        kl = own.kl(unpack_sketch(summary, self._belief)) * self._belief.blocks.size / len(own.mean)
         return Offer(kl, scheduler.age(neighbour) * scheduler.share(neighbour))
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
@@ -242,20 +230,20 @@ class TemperedRule:
         for name, payload in heard.items():
             self._ledger.merge(payload.records, name)
             self._refresh_statistics()
-            # Weights that still owe something to a site that has left must not come back in.
+            # Weights that were trained on a departed site's rows must not come back in.
             usable = payload.version > 0 and payload.departed == self._global.departed
             share = scheduler.share(name, pooled) if usable else 0.0
             if share:
                 self._belief = self._rescaled(self._belief).pooled(payload.belief, share)
-                self._has_learned = True
+                self._has_weights = True
                 pooled.append(name)
             scheduler.record_pooling(name, payload.version, payload.progress, share)
         self._must_train |= unfinished or scheduler.progress < 1
-        if self._has_learned and (heard or self._has_trained or self._served is None):
+        if self._has_weights and (heard or self._has_trained or self._served is None):
             self._serve()
 
     def _serve(self) -> None:
-        """One neighbour's classes tilt each pooled belief; the running average has all of them."""
+        """Polynomial-decay averaging of the pooled beliefs, each biased to one neighbour's rows."""
         self._averaged += 1
         renewal = max(_RECENCY / (_RECENCY + self._averaged - 1), _LEAST_RENEWAL)
         belief = self._rescaled(self._belief)
@@ -264,7 +252,7 @@ class TemperedRule:
 
     def has_work(self, round: Round) -> bool:
         # The last round has to end, for its training to be served, even with nobody to hear.
-        last = self._has_trained and self._has_learned and not self._scheduler.expects_news()
+        last = self._has_trained and self._has_weights and not self._scheduler.expects_news()
         return (last or self._has_rounds_left()) and self._scheduler.is_due()
 
     def standing(self) -> Standing:
@@ -288,7 +276,7 @@ class TemperedRule:
         return float(np.mean(precision**-0.5))
 
     def posterior(self) -> Posterior | None:
-        if self._served is None and self._has_learned:
+        if self._served is None and self._has_weights:
             return self._trainer.posterior(self._rescaled(self._belief), self._global.scaler)
         if self._posterior is None and self._served is not None:
             self._posterior = self._trainer.posterior(self._served, self._global.scaler)
@@ -312,15 +300,13 @@ class TemperedRule:
         self._trainer.restore(state.part("pupil"))
         self._ledger = Ledger(self._ledger.roster, self._check)
         self._ledger.merge(records)
-        self._global, self._statistics_of = (
-            GlobalStatistics.of(self._ledger, self._trainer.encoding),
-            None,
-        )
+        self._global = GlobalStatistics.of(self._ledger, self._trainer.encoding)
+        self._ledger_hash = None
         self._belief, self._averaged = self._rescaled(belief), max(averaged, 0)
         self._served, self._posterior = self._belief if self._averaged else None, None
         self._round = round_number
         self._scheduler.resume(max(version, 0), progress, self._ledger.roster.neighbours)
-        self._must_train, self._has_learned = progress < 1, self._averaged > 0
+        self._must_train, self._has_weights = progress < 1, self._averaged > 0
         self._refresh_statistics()
 
 

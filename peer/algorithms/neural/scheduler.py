@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 
-# A relay speaks for this share of the largest site behind it. Below one, so that a site that has
-# left cannot be kept alive by a loop of relays.
+# A relay counts as this share of the largest site behind it. Below one, so that the weight of a
+# site that has left dies out in a loop of relays.
 _RELAYED = 0.9
 _QUORUM = 0.75
 _MOST_ROWS = 1e15
@@ -38,7 +38,7 @@ class PeerProgress:
 
 class RoundScheduler:
     """`progress` runs from 0 to 1 and sets the step size. It is pooled along with the weights, so
-    a newcomer is drawn forward and draws the others back, to learn its rows.
+    a newcomer's rises and the others' falls, which gives them rounds in which to learn its rows.
     """
 
     def __init__(self, me: str) -> None:
@@ -51,17 +51,17 @@ class RoundScheduler:
         self._met: set[str] = set()
         self._is_starting = False
         self._at_last_round: dict[str, int] = {}  # each neighbour's version then
-        self._taken: dict[str, int] = {}  # the version last pooled
-        self._taken_in: dict[str, int] = {}  # the own version when that was
-        self._parted_at: dict[str, float] = {}  # the own progress when last in touch
+        self._pooled_version: dict[str, int] = {}  # the version last pooled
+        self._pooled_at: dict[str, int] = {}  # the own version when that was
+        self._progress_at_contact: dict[str, float] = {}  # the own progress when last in touch
 
     def announcement(self, waited_for: bool) -> PeerProgress:
         return PeerProgress(self.version, self.rows, waited_for, self._weights)
 
-    def survey(
+    def observe(
         self, reachable: Collection[str], heard: Collection[str], peers: dict[str, PeerProgress]
     ) -> None:
-        """`peers` are of those among `heard` whose summaries are sound."""
+        """`peers` has those among `heard` whose summaries are valid."""
         self._met.update(heard)
         # Until the first training, a neighbour that is still starting may be the largest of all.
         self._is_starting = (
@@ -70,9 +70,11 @@ class RoundScheduler:
             and not any(each.version for each in peers.values())
         )
         for name in sorted(peers.keys() - self._peers.keys()):
-            # What two sides learned while apart has to be reconciled, by learning some of it again.
-            self.progress = min(self.progress, (self.progress + self._parted_at.get(name, 0)) / 2)
-        self._parted_at |= dict.fromkeys(peers, self.progress)
+            # After a partition, half of the progress made apart is repeated, to reconcile the two.
+            self.progress = min(
+                self.progress, (self.progress + self._progress_at_contact.get(name, 0)) / 2
+            )
+        self._progress_at_contact |= dict.fromkeys(peers, self.progress)
         self._peers = peers
         self._weights = {
             name: _effective_rows(each.rows, each.weights, {self._me: 0, **peers})
@@ -81,13 +83,13 @@ class RoundScheduler:
 
     def resume(self, version: int, progress: float, neighbours: tuple[str, ...]) -> None:
         self.version, self.progress = version, progress
-        self._parted_at = dict.fromkeys(neighbours, progress)
+        self._progress_at_contact = dict.fromkeys(neighbours, progress)
 
     def is_due(self) -> bool:
         """Whether most of the rows around, the own included, have moved on since the last round.
 
-        So small sites go at the pace of the large, and a large one waits for nobody. The agent
-        whose last round began first always finds this true, so the network cannot lock.
+        This quorum bounds staleness: small sites wait for large ones, and a large one for nobody.
+        It always holds at the agent whose last round began first, so there is no deadlock.
         """
         waiting = sum(
             self._weights[name]
@@ -104,7 +106,9 @@ class RoundScheduler:
         return max((each.rows for each in self._peers.values()), default=0)
 
     def has_news(self, name: str) -> bool:
-        return self._weights[name] > 0 and self._peers[name].version != self._taken.get(name, 0)
+        return self._weights[name] > 0 and self._peers[name].version != self._pooled_version.get(
+            name, 0
+        )
 
     def share(self, name: str, pooled: Collection[str] = ()) -> float:
         """The neighbour's weight, n_j / (n_i + n_j), counting what each relays.
@@ -120,10 +124,10 @@ class RoundScheduler:
 
     def age(self, name: str) -> int:
         """Rounds since the neighbour was last followed."""
-        return max(1, self.version - self._taken_in.get(name, 0))
+        return max(1, self.version - self._pooled_at.get(name, 0))
 
     def record_pooling(self, name: str, version: int, progress: float, share: float) -> None:
-        self._taken[name], self._taken_in[name] = version, self.version
+        self._pooled_version[name], self._pooled_at[name] = version, self.version
         self.progress += share * (progress - self.progress)
 
     def advance(self, progress: float) -> None:
@@ -133,7 +137,7 @@ class RoundScheduler:
 
 
 def _effective_rows(rows: int, weights: Mapping[str, float], known: Mapping[str, object]) -> float:
-    """An agent's own rows or, if more, its share of a neighbour's that the listener lacks."""
+    """An agent's own rows or, if more, what it relays from a neighbour that is not `known`."""
     behind = max((each for name, each in weights.items() if name not in known), default=0)
     # The more rows it has, the more its belief is its own: from about a third it relays nothing.
     return max(rows, _RELAYED * behind - 2 * rows)

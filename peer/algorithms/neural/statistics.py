@@ -11,10 +11,13 @@ from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Labels, Rows
 from peer.models.neural.encoding import Encoding, Scaler
 
-_HEADER = "tally"
-_LACKING = 0.05  # of the rows that a site would hold of a class, were there no skew
+_HEADER = "tally"  # as checkpoints store it
+# A site lacks a class if it has less than this share of the rows that an even split would give it.
+_LACKING = 0.05
+# The logit adjustment stays whole if the average row's site lacks this share of the classes.
 _WIDE_GAPS = 0.15
-_UNMET = 0.005  # of two classes' rows, held at the same sites
+# Two classes are isolated if less than this share of their rows are held at the same sites.
+_LEAST_OVERLAP = 0.005
 
 
 def site_statistics(encoding: Encoding, rows: Rows) -> np.ndarray:
@@ -34,7 +37,7 @@ def write_statistics(ledger: Ledger, values: np.ndarray) -> bool:
 def check_statistics(encoding: Encoding, header: str, values: np.ndarray) -> None:
     classes = len(encoding.classes)
     if header != _HEADER or values.shape[1] != 1 + classes + 2 * encoding.scales:
-        raise InvalidParcel("a record is not a tally of this model's rows")
+        raise InvalidParcel("a record does not hold statistics of this model's rows")
     counts, variances = values[:, 1 : 1 + classes], values[:, -encoding.scales :]
     if (values[:, 0] < 1).any() or (counts < 0).any() or (variances < 0).any():
         raise InvalidParcel("a record has no rows, or a negative count or variance")
@@ -73,26 +76,24 @@ class GlobalStatistics:
         )
 
     def logit_adjustment(self, own: np.ndarray, progress: float) -> np.ndarray:
-        """What the site with the tally `own` adds to the logits in training.
+        """What a site with the statistics `own` adds to its logits in training (Menon et al. 2021).
 
-        The log of a class's share there over its share in the network stops sites from pulling
-        towards their own classes, and is the right likelihood under label shift. Where sites
-        differ in their inputs it is a bias, so it fades out by half-way, unless sites lack classes.
+        It is the log of each class's local share over its global share, which gives the right
+        likelihood under label shift. Under covariate shift it is a bias, so it fades out by
+        half-way, unless sites lack classes.
         """
         if not len(self.shares):
             return self.shares
-        # The offset excuses a site from telling its classes from those that it lacks. Where no
-        # other site holds both, nobody would learn to, so part or all of the offset is given up.
-        local = self._local(own)
-        given_up = self._isolated_share(local) ** 2 + 2 * progress * self.has_isolated_classes(own)
-        local += min(1, given_up) * (self.shares - local)
-        # Where a class has only a few rows, to have none of them is no sign of skew.
+        # With it a site need not separate its classes from those that it lacks. If no other site
+        # holds both, nobody would learn to, so part or all of the adjustment is dropped.
+        local = self._smoothed_shares(own)
+        dropped = self._isolated_share(local) ** 2 + 2 * progress * self.has_isolated_classes(own)
+        local += min(1, dropped) * (self.shares - local)
+        # Where a class has only a few rows, to have none of them is no sign of label shift.
         lacking = self.counts + 1 < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
         gaps = self.counts.sum(1) @ lacking @ self.shares / max(self.rows, 1)
-        logit_adjustment: np.ndarray = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS)) * np.log(
-            local / self.shares
-        )
-        return logit_adjustment
+        strength = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS))
+        return np.asarray(strength * np.log(local / self.shares))
 
     def has_isolated_classes(self, own: np.ndarray) -> bool:
         """Whether the site lacks classes, and no other holds those together with the site's own."""
@@ -102,12 +103,13 @@ class GlobalStatistics:
         lacked = self.shares @ (local < _LACKING * self.shares)
         return bool(self._isolated_share(local) > 0.9 * lacked > 0)
 
-    def _local(self, own: np.ndarray) -> np.ndarray:
-        """The site's class shares. Half a row a class keeps an absent class's offset finite."""
+    def _smoothed_shares(self, own: np.ndarray) -> np.ndarray:
+        """The site's class shares, smoothed by half a row a class so that their logs are finite."""
         classes = len(self.shares)
         return (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
 
     def _isolated_share(self, local: np.ndarray) -> float:
+        """The global share of the classes that are hardly ever held with the mix `local`."""
         holdings = self.counts / np.maximum(self.counts.sum(0), 1)
-        met = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
-        return float(self.shares @ (met < _UNMET))
+        overlap = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
+        return float(self.shares @ (overlap < _LEAST_OVERLAP))

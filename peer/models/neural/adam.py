@@ -1,30 +1,39 @@
-"""Adam without `torch.optim`."""
+"""Adam (Kingma and Ba, 2015), with a lower bound on its second moments."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import torch
+from torch.optim.adam import adam
 
 
 class Adam:
-    """The kernel of `torch.optim.Adam(fused=True)`, whose class takes seconds to import."""
+    """Calls torch's functional form: making a `torch.optim.Adam` takes seconds of imports.
 
-    def __init__(self, tensors: Sequence[torch.Tensor], betas: tuple[float, float]) -> None:
-        self._tensors = [each.detach() for each in tensors]
-        self._betas = betas
-        self._first = [torch.zeros_like(each) for each in self._tensors]
-        self._second = [torch.zeros_like(each) for each in self._tensors]
-        self._count = torch.zeros((), device=self._tensors[0].device)
+    `rate` and `epsilon` may be changed between steps.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[torch.Tensor],
+        rate: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+    ) -> None:
+        self.rate, self.epsilon = rate, 1e-8
+        self._tensors, self._betas = list(tensors), betas
+        self._first = [torch.zeros_like(each) for each in tensors]
+        self._second = [torch.zeros_like(each) for each in tensors]
+        self._steps = [each.new_zeros(()) for each in tensors]
         self._level = self._levelled_at = 0.0
 
-    def expect(self, squares: Sequence[torch.Tensor]) -> None:
+    def bound_second_moments(self, squares: Sequence[torch.Tensor]) -> None:
         """Raises the running mean of each squared gradient to at least the one given.
 
-        A sudden rise in all of them, as when new rows arrive, counts only for the steps that it
-        has lasted, or it would slow a hundred more.
+        The bounds' overall level is smoothed at Adam's own rate. Otherwise a brief rise in all of
+        them, as when new rows arrive, would shrink the next hundred steps.
         """
-        beta, count = self._betas[1], float(self._count)
+        beta, count = self._betas[1], float(self._steps[0])
         level = sum(float(square.mean()) for square in squares)
         self._level += (1 - beta ** (count - self._levelled_at)) * (level - self._level)
         self._levelled_at = count
@@ -32,20 +41,20 @@ class Adam:
         for second, square in zip(self._second, squares, strict=True):
             second.clamp_(min=square.view(second.shape).mul_(share))
 
-    def step(self, gradients: list[torch.Tensor], rate: float, epsilon: float = 1e-8) -> None:
-        self._count += 1
-        torch._fused_adam_(
+    def step(self, gradients: list[torch.Tensor]) -> None:
+        adam(
             self._tensors,
             gradients,
             self._first,
             self._second,
             [],
-            [self._count] * len(gradients),
-            lr=rate,
+            self._steps,
+            fused=True,
+            lr=self.rate,
             beta1=self._betas[0],
             beta2=self._betas[1],
             weight_decay=0.0,
-            eps=epsilon,
+            eps=self.epsilon,
             amsgrad=False,
             maximize=False,
         )

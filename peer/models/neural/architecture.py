@@ -1,11 +1,10 @@
-"""What makes a network. Free of torch until one is built, so that results load quickly."""
+"""How to build a torch module. Free of torch until one is built, so that results load quickly."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import pairwise
@@ -18,7 +17,7 @@ from peer.models.neural.encoding import Encoding
 if TYPE_CHECKING:
     import torch
 
-    from peer.models.neural.objective import BuiltNetwork
+    from peer.models.neural.flat import FlatModule
 
 # Called with no arguments or, if it needs any, with the shape of one row and the output width.
 Factory = Callable[..., "torch.nn.Module"]
@@ -60,15 +59,6 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-@contextmanager
-def users_training() -> Iterator[None]:
-    """A module is the user's own code, and may fail in training though it passed its probe."""
-    try:
-        yield
-    except Exception as error:
-        raise BaygoError(f"the model failed in training: {cause_of(error)}") from error
-
-
 @dataclass(frozen=True)
 class Architecture:
     """`name` is the setting `model`. A saved result has no `factory` until the user names it."""
@@ -85,9 +75,9 @@ class Architecture:
         code = import_factory(factory) if isinstance(factory, str) else factory
         return replace(self, factory=code)
 
-    def build(self) -> BuiltNetwork:
+    def build(self) -> FlatModule:
+        from peer.models.neural.flat import FlatModule
         from peer.models.neural.modules import build_module
-        from peer.models.neural.objective import BuiltNetwork
 
         if self.factory is None:
             raise BaygoError(
@@ -98,4 +88,4 @@ class Architecture:
         module, shape = build_module(
             self.factory, encoding.shape, encoding.outputs, self.seed, encoding.tokens
         )
-        return BuiltNetwork(module, shape, self.device)
+        return FlatModule(module, shape, self.device)

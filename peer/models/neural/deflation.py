@@ -51,12 +51,12 @@ class Deflation:
         gradient.addmm_(gradient @ self._basis, self._damping, alpha=-1)
 
 
-def deflations_of(network: FlatModule) -> dict[int, Deflation]:
+def deflations_of(model: FlatModule) -> dict[int, Deflation]:
     """For each wide linear layer, by its weight's position among the parameters."""
-    positions = {id(parameter): position for position, parameter in enumerate(network.parameters)}
+    positions = {id(parameter): position for position, parameter in enumerate(model.parameters)}
     return {
         positions[id(layer.weight)]: Deflation(layer)
-        for layer in network.module.modules()
+        for layer in model.module.modules()
         if isinstance(layer, nn.Linear)
         and id(layer.weight) in positions
         and layer.in_features >= 4 * _DIRECTIONS

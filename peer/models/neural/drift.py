@@ -1,11 +1,11 @@
-"""A correction for the way that a site's own rows pull it from the rest of the network.
+"""A correction for client drift, like the control variates of SCAFFOLD (Karimireddy et al., 2020).
 
-Training leans towards the site's own optimum and pooling pulls it back, round after round, and the
-two balance short of the network's optimum. The correction learns that pull and applies it before
-training, as gradient tracking does, but with nothing more sent.
+Training moves towards the site's own optimum and pooling moves back, and the two balance short of
+the global optimum. The correction is a running sum of pooling's moves, applied before training.
+Unlike SCAFFOLD's, it is never sent.
 
-It is for a site that passes over its rows several times a round, and so learns them by heart.
-Elsewhere the drift is slight, and the correction's noise costs more than it gains.
+It is only for a site that passes over its rows more than once a round. Elsewhere the drift is
+slight, and the correction's noise costs more than it gains.
 """
 
 from __future__ import annotations
@@ -36,5 +36,5 @@ class DriftCorrection:
         start: np.ndarray = pooled + pull
         return start
 
-    def note(self, trained: np.ndarray, rate: float) -> None:
+    def record(self, trained: np.ndarray, rate: float) -> None:
         self._trained, self._rate = trained, rate

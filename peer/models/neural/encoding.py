@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ from peer.models.design import Layout, blocks, feature_of
 
 # An image's scale is judged from about this many of a site's values.
 _IMAGE_SAMPLE = 1 << 20
+
+
+class Batch(NamedTuple):
+    """Encoded rows, as `Scaler.inputs` and `Scaler.targets` give them."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,7 @@ class Encoding:
     def scaled(self, mean: np.ndarray, variance: np.ndarray) -> Scaler:
         centre = mean.copy()
         if self._is_image and mean[0] ** 2 < variance[0]:
-            # A mostly blank image keeps its zeros, so weights that no ink reaches stay untouched.
+            # A mostly blank image keeps its zeros, so a blank pixel's weights get no gradient.
             centre[0] = 0
         spread = np.sqrt(variance + (mean - centre) ** 2)
         return Scaler(self, centre, np.where(spread > 1e-12 * np.abs(mean), spread, 1.0))
@@ -148,6 +156,9 @@ class Scaler:
         if isinstance(rows.target, Labels):
             return rows.target.positions(self.encoding.classes).astype(np.int64)
         return ((rows.target - self.centre[-1]) / self.scale[-1]).astype(np.float32)
+
+    def batch(self, rows: Rows) -> Batch:
+        return Batch(self.inputs(rows), self.targets(rows))
 
     def pack(self) -> Parcel:
         return self.encoding.pack() | Parcel(arrays={"centre": self.centre, "scale": self.scale})

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from hashlib import blake2b
 
 import numpy as np
 import torch
 from torch import nn
+from torch.func import functional_call
 
 from peer.errors import BaygoError
+
+_CUDNN_SWITCH = threading.RLock()
 
 
 class FlatModule:
@@ -18,18 +23,24 @@ class FlatModule:
     A tied parameter appears once. Floating-point buffers, such as BatchNorm's running moments, are
     the `statistics`. Frozen parameters and integer or boolean buffers are the `constants`, as far
     as neighbours are concerned: they are never sent.
+
+    Run the module only through these methods, which keep the parameters views of `weights`.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device | None = None) -> None:
-        self.module = module.to(device)
+    def __init__(
+        self, module: nn.Module, shape: tuple[int, ...], device: torch.device | None = None
+    ) -> None:
+        self.module, self.shape = module.to(device), shape  # the shape of one row
         trainable = {name: each for name, each in module.named_parameters() if each.requires_grad}
         if not trainable or any(each.dtype != torch.float32 for each in trainable.values()):
             raise BaygoError("the model must have trainable parameters, all of them real numbers")
-        self.names = tuple(trainable)
+        self._names = tuple(trainable)
         self.parameters = list(trainable.values())
         self.weights = torch.cat([each.detach().reshape(-1) for each in self.parameters])
-        for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
-            parameter.data = view
+        self._views = self.views(self.weights)
+        self._reattach()
+        self._is_recurrent = any(isinstance(each, nn.RNNBase) for each in module.modules())
+        self.signature = self._hash_tensors()
         saved = module.state_dict().keys()
         # A mask of infinities is part of the architecture, like a buffer that is not saved.
         buffers = {
@@ -40,6 +51,31 @@ class FlatModule:
         self._statistics = [name for name, each in buffers.items() if each.is_floating_point()]
         self._counters = [name for name in buffers if name not in self._statistics]
         self._frozen = [name for name, _ in module.named_parameters() if name not in trainable]
+
+    def _reattach(self) -> None:
+        """Makes each parameter a view of `weights` again, keeping the values that it has now.
+
+        A module may move its parameters, as `flatten_parameters` or a max-norm constraint does.
+        Steps on `weights` would then no longer reach them.
+        """
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.detach())
+
+    def set_training(self, training: bool) -> None:
+        self.module.train(training)
+        self._reattach()
+
+    def outputs(self, inputs: np.ndarray, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        """Shape (rows, outputs). `parameters`, if given, stand in for the module's own."""
+        batch = torch.from_numpy(inputs).to(self.weights.device).view(len(inputs), *self.shape)
+        named = dict(zip(self._names, parameters, strict=False))
+        with _without_cudnn() if self._is_recurrent else nullcontext():
+            found: torch.Tensor = (
+                functional_call(self.module, named, (batch,)) if named else self.module(batch)
+            )
+        self._reattach()
+        return found.reshape(len(inputs), -1)
 
     def views(self, vector: torch.Tensor) -> list[torch.Tensor]:
         """A vector like `weights`, cut into the parameters' shapes."""
@@ -53,15 +89,19 @@ class FlatModule:
     def gradients(self, loss: torch.Tensor) -> list[torch.Tensor]:
         """One dense tensor a parameter, free to be changed, and zero for one that is unused."""
         found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        self._reattach()
         gradients, storages = [], set()
         for gradient in found:
             gradient = gradient.to_dense().contiguous()
-            # The gradients of the terms of a sum are one tensor.
+            # Autograd may give several parameters the same tensor, as for the terms of a sum.
             if (storage := gradient.untyped_storage().data_ptr()) in storages:
                 gradient = gradient.clone()
             storages.add(storage)
             gradients.append(gradient)
         return gradients
+
+    def flat_gradient(self, loss: torch.Tensor) -> torch.Tensor:
+        return torch.cat([each.view(-1) for each in self.gradients(loss)])
 
     def statistics(self) -> np.ndarray:
         parts = [
@@ -91,10 +131,10 @@ class FlatModule:
         find = self.module.get_parameter if name in self._frozen else self.module.get_buffer
         return find(name).detach()
 
-    def layout(self) -> str:
+    def _hash_tensors(self) -> str:
         """A hash of every tensor's name, role, shape and type. Equal sizes are not enough."""
         entries = [
-            (name, name in self.names, tuple(each.shape), str(each.dtype))
+            (name, name in self._names, tuple(each.shape), str(each.dtype))
             for name, each in (*self.module.named_parameters(), *self.module.named_buffers())
         ]
         return blake2b(repr(entries).encode(), digest_size=8).hexdigest()
@@ -106,3 +146,16 @@ class FlatModule:
             sample = parameter.detach().reshape(-1)[:256].numpy(force=True).astype(float)
             total += float(sample @ np.cos(np.arange(len(sample))))
         return f"{total:.2e}"
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN's RNNs want their weights in a buffer of their own, and have no backward pass in
+    evaluation mode and no double backward. torch's own kernels have none of these limits.
+    """
+    with _CUDNN_SWITCH:
+        enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.enabled = enabled

@@ -1,4 +1,4 @@
-"""What the default rule asks of a network in one round. Free of torch."""
+"""What the default rule asks of a model in one round. Free of torch."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ class RoundInput:
     scaler: Scaler
     steps: int
     progress: float  # through the whole schedule, from 0 to 1
-    network_rows: int
-    logit_adjustment: np.ndarray  # added to the logits, one a class
+    total_rows: int
+    logit_adjustment: np.ndarray  # added to the logits: one a class, or none
     random: np.random.Generator
 
 

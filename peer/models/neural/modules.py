@@ -20,7 +20,7 @@ _GLOBAL_GENERATOR = threading.RLock()
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Initialisers and dropout draw from torch's global generators, which this lends out."""
+    """Initialisers and dropout draw from torch's global generators, seeded here under a lock."""
     gpus = [device] if device is not None and device.type == "cuda" else []
     with _GLOBAL_GENERATOR, torch.random.fork_rng(gpus, device_type="cuda"):
         torch.default_generator.manual_seed(seed)

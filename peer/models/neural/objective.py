@@ -1,31 +1,66 @@
-"""A built network, and the likelihood of its outputs."""
+"""The objective and the training loop that all gradient algorithms on torch modules share."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from peer.errors import BaygoError
+from peer.models.neural.adam import Adam
+from peer.models.neural.architecture import cause_of
+from peer.models.neural.encoding import Batch
 from peer.models.neural.flat import FlatModule
+from peer.models.neural.modules import seeded
+
+B = TypeVar("B")
 
 
-class BuiltNetwork(FlatModule):
-    def __init__(
-        self, module: torch.nn.Module, shape: tuple[int, ...], device: torch.device | None
-    ) -> None:
-        super().__init__(module, device)
-        self.shape = shape
+@dataclass(frozen=True)
+class Objective:
+    """The negative log likelihood, less constants: categorical for classes, else Gaussian."""
 
-    def outputs(self, inputs: np.ndarray) -> torch.Tensor:
-        """Shape (rows, outputs)."""
-        batch = torch.from_numpy(inputs).to(self.weights.device).view(len(inputs), *self.shape)
-        outputs: torch.Tensor = self.module(batch)
-        return outputs.reshape(len(inputs), -1)
+    model: FlatModule
+    noise: float = 1.0  # the variance of a numeric target
+    logit_adjustment: torch.Tensor | float = 0.0
+    classes: int | None = None  # only so many of the first outputs count; by default all
+
+    def row_losses(self, batch: Batch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        """Shape (rows,). `parameters`, if given, stand in for the model's own."""
+        outputs = self.model.outputs(batch.inputs, parameters)
+        targets = torch.from_numpy(batch.targets).to(outputs.device)
+        if targets.is_floating_point():
+            return (outputs[:, 0] - targets).square() / (2 * self.noise)
+        logits = outputs[:, : self.classes] + self.logit_adjustment
+        return functional.cross_entropy(logits, targets, reduction="none")
+
+    def loss(self, batch: Batch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        return self.row_losses(batch, parameters).mean()
 
 
-def mean_loss(outputs: torch.Tensor, targets: np.ndarray, noise: float) -> torch.Tensor:
-    """The negative log likelihood of a row, less constants. `noise` is a number's variance."""
-    truth = torch.from_numpy(targets).to(outputs.device)
-    if truth.is_floating_point():
-        return functional.mse_loss(outputs[:, 0], truth) / (2 * noise)
-    return functional.cross_entropy(outputs, truth)
+def minimise(
+    model: FlatModule,
+    adam: Adam,
+    batches: Iterable[B],
+    gradients: Callable[[B], list[torch.Tensor]],
+    random: np.random.Generator,
+    after_step: Callable[[B], None] = lambda batch: None,
+) -> None:
+    """One step of `adam` a batch, in training mode, with dropout seeded from `random`.
+
+    `gradients` gives one for each of `adam`'s tensors. Raises BaygoError.
+    """
+    try:
+        with seeded(int(random.integers(2**63)), model.weights.device):
+            model.set_training(True)
+            for batch in batches:
+                adam.step(gradients(batch))
+                after_step(batch)
+            model.set_training(False)
+    except Exception as error:
+        # A module is the user's own code, and may fail in training though it passed its probe.
+        raise BaygoError(f"the model failed in training: {cause_of(error)}") from error

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from peer.beliefs.meanfield import MeanField
-from peer.models.neural.objective import BuiltNetwork
+from peer.models.neural.flat import FlatModule
 from peer.seeds import generator
 
 DRAWS = 16
@@ -20,7 +20,7 @@ _RANK = 12
 
 
 def _normal_pairs(size: int) -> Iterator[torch.Tensor]:
-    """Each draw is followed by its negative, which cancels the first-order error of so few."""
+    """Antithetic pairs: each draw is followed by its negative, which cancels first-order error."""
     random = generator(0, "predictive")
     for _ in range(DRAWS // 2):
         draw = torch.from_numpy(random.standard_normal(size, np.float32))
@@ -30,27 +30,28 @@ def _normal_pairs(size: int) -> Iterator[torch.Tensor]:
 class WeightDraws:
     """For any module: one pass over the rows for each draw of all the weights."""
 
-    def __init__(self, network: BuiltNetwork, belief: MeanField) -> None:
-        self._network = network
-        self._mean = network.tensor(belief.mean)
-        self._sd = network.tensor(belief.precision).rsqrt_()
-        network.set_statistics(belief.statistics)
+    def __init__(self, model: FlatModule, belief: MeanField) -> None:
+        self._model = model
+        self._mean = model.tensor(belief.mean)
+        self._sd = model.tensor(belief.precision).rsqrt_()
+        model.set_statistics(belief.statistics)
 
     @torch.no_grad()
     def outputs(self, batches: Sequence[np.ndarray]) -> torch.Tensor:
         """Shape (draws, rows, outputs)."""
-        draws, network = [], self._network
+        draws, model = [], self._model
         for noise in _normal_pairs(len(self._mean)):
-            torch.addcmul(self._mean, self._sd, noise.to(self._sd.device), out=network.weights)
-            draws.append(torch.cat([network.outputs(batch) for batch in batches]))
+            torch.addcmul(self._mean, self._sd, noise.to(self._sd.device), out=model.weights)
+            draws.append(torch.cat([model.outputs(batch) for batch in batches]))
         return torch.stack(draws).cpu()
 
 
 class OutputDraws:
     """For one hidden ReLU layer, at little more than the cost of one pass.
 
-    Given a row, the hidden units are independent rectified Gaussians, so each output's mean and
-    variance have a closed form. An output sums hundreds of them, and is drawn as a Gaussian.
+    Moment propagation: given a row, the hidden units are independent rectified Gaussians, so each
+    output's mean and variance have a closed form. By the central limit theorem an output, which
+    sums hundreds of them, is drawn as a Gaussian.
     """
 
     def __init__(self, belief: MeanField, inputs: int, hidden: int, outputs: int) -> None:
@@ -97,7 +98,7 @@ def _thin_factors(matrix: torch.Tensor) -> list[torch.Tensor]:
     """
     if min(matrix.shape) < 8 * _RANK:
         return [matrix]
-    # Columns from the narrowest to the widest span the others.
+    # Column subset selection: a few columns, evenly spaced in their log sums, span the others.
     logs, order = matrix.sum(0).log().sort()
     marks = torch.searchsorted(logs, torch.linspace(float(logs[0]), float(logs[-1]), _RANK))
     scale = matrix[:, order[-1], None]

@@ -1,4 +1,4 @@
-"""The default local update: Adam on the log posterior, with a running Fisher estimate."""
+"""The default local update: Adam on the log posterior, with a running empirical Fisher."""
 
 from __future__ import annotations
 
@@ -12,15 +12,13 @@ import torch
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import LOG_FISHERS, Blocks, Tempered
-from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import Architecture, users_training
+from peer.models.neural.architecture import Architecture
 from peer.models.neural.deflation import deflations_of, observing
 from peer.models.neural.drift import DriftCorrection
-from peer.models.neural.encoding import Scaler
+from peer.models.neural.encoding import Batch, Scaler
 from peer.models.neural.local_trainer import Diverged, RoundInput
-from peer.models.neural.modules import seeded
-from peer.models.neural.objective import mean_loss
+from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.posterior import NeuralPosterior
 
 _RATE = 0.0035
@@ -30,10 +28,10 @@ _NORMALISERS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d,
 _BETAS = (0.6, 0.99)
 _MEASURE_EVERY = 4  # steps
 _AVERAGED = 0.35  # of a round's steps
-_FISHER_RENEWAL = 0.7  # a round
-# A numeric target's noise is judged on rows kept out of this much of the schedule.
-_CHECKED_UNTIL = 0.6
-_MOST_CHECK_ROWS = 512
+_FISHER_RENEWAL = 0.7  # the newest round's weight in the moving average
+# A numeric target's noise is estimated on validation rows, held out for this much of the schedule.
+_HELD_OUT_UNTIL = 0.6
+_MOST_SCORED_ROWS = 512
 _LEAST_NOISE = 1e-4
 _NOISE_RENEWAL = 0.3
 
@@ -49,23 +47,20 @@ class TrainingOptions:
 
 
 class TemperedTrainer:
-    """A belief's last two statistics are a numeric target's mean squared error on the rows trained
-    on, and how much larger it is on others. Their sum is the noise, which the first alone would
-    put ever lower as the network learned its rows by heart.
+    """A belief's last two statistics are a numeric target's training error and generalisation gap,
+    as mean squares. Their sum is the noise: the first alone would shrink as the model overfits.
     """
 
     def __init__(self, architecture: Architecture, options: TrainingOptions) -> None:
         self.encoding = architecture.encoding
         self._architecture = architecture
         self._options = options
-        self._network = network = architecture.build()
-        self._initial = network.weights.clone()
-        self._blocks = Blocks.of([each.shape for each in network.parameters])
-        self._first_statistics = np.append(network.statistics(), [1.0, 0.0])
-        self._layout = network.layout()
-        normalised = any(isinstance(each, _NORMALISERS) for each in network.module.modules())
+        self._model = model = architecture.build()
+        self._initial = model.weights.clone()
+        self._blocks = Blocks.of([each.shape for each in model.parameters])
+        self._first_statistics = np.append(model.statistics(), [1.0, 0.0])
+        normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())
         self._rate = options.rate or (_NORMALISED_RATE if normalised else _RATE)
-        self._caution = 1.0
         self.forget()
 
     def prior(self) -> Tempered:
@@ -73,155 +68,149 @@ class TemperedTrainer:
         return Tempered.prior(self._blocks, floor, self._first_statistics)
 
     def forget(self) -> None:
-        self._adam = Adam(self._network.parameters, _BETAS)
-        self._deflations = deflations_of(self._network)
+        self._adam = Adam(self._model.views(self._model.weights), self._rate, _BETAS)
+        self._deflations = deflations_of(self._model)
         self._drift = DriftCorrection()
-        self._unseen = np.empty(0, np.intp)  # the rest of the current pass over the rows
-        self._pass_over = 0
+        self._epoch = np.empty(0, np.intp)  # the rows still to come in the current pass
+        self._epoch_size = 0
 
     def train(self, belief: Tempered, given: RoundInput) -> Tempered:
-        network, rows = self._network, given.rows
-        rate = self._rate * self._caution * (1 - given.progress)
+        model, rows = self._model, given.rows
+        self._adam.rate = rate = self._rate * (1 - given.progress)
         passes = given.steps * self._options.batch / len(rows)
         start = self._drift.corrected(belief.displacement, rate, passes)
-        network.weights.copy_(network.tensor(start)).add_(self._initial)
-        # Left alone, Adam blows a site's faint gradient on a class that it lacks up to a full step,
-        # and the sites without the class outvote the one that has it.
-        self._adam.expect(list(self._network_squares(belief)))
-        network.set_statistics(belief.statistics)
-        checked = not self.encoding.classes and given.progress < _CHECKED_UNTIL
-        check = np.arange(4, len(rows) if checked else 0, max(5, len(rows) // _MOST_CHECK_ROWS))
-        trained = np.delete(np.arange(len(rows)), check)
-        errors = self._errors(belief, given, trained, check)
-        with seeded(int(given.random.integers(2**63)), network.weights.device), users_training():
-            network.module.train()
-            displacement, fisher = self._descend(
-                given, trained, rate, self._noise(belief, given.scaler)
-            )
-            network.module.eval()
-        # A belief that nobody has trained has no Fisher information to go on from.
+        model.weights.copy_(model.tensor(start)).add_(self._initial)
+        # Adam would scale a site's faint gradient on a class that it lacks up to a full step, and
+        # the sites without the class would outvote the one that has it.
+        self._adam.bound_second_moments(list(self._pooled_squares(belief)))
+        model.set_statistics(belief.statistics)
+        holds_out = not self.encoding.classes and given.progress < _HELD_OUT_UNTIL
+        held = np.arange(4, len(rows) if holds_out else 0, max(5, len(rows) // _MOST_SCORED_ROWS))
+        trained = np.delete(np.arange(len(rows)), held)
+        errors = self._errors(belief, given, trained, held)
+        displacement, fisher = self._descend(given, trained, self._noise(belief, given.scaler))
+        # An untrained belief has no Fisher information to average with.
         renewal = _FISHER_RENEWAL if belief.fisher.max() > 1e-20 else 1.0
         learned = replace(
             belief,
-            displacement=displacement.numpy(force=True),
+            displacement=displacement,
             fisher=belief.fisher + renewal * (fisher.clip(max=exp(LOG_FISHERS[1])) - belief.fisher),
-            statistics=np.append(network.statistics(), errors),
+            statistics=np.append(model.statistics(), errors),
         )
-        self._drift.note(learned.displacement, rate)
+        self._drift.record(displacement, rate)
         try:
             return learned.unpack(learned.pack())
         except InvalidParcel as error:
-            self._caution /= 2
+            self._rate /= 2
             self.forget()
             raise Diverged(str(error)) from error
 
-    def _network_squares(self, belief: Tempered) -> Iterator[torch.Tensor]:
-        """The mean squared gradient of a batch across the network, from the pooled Fisher."""
-        factors = self._network.tensor(belief.fisher).split(list(chain(*self._blocks.shapes)))
+    def _pooled_squares(self, belief: Tempered) -> Iterator[torch.Tensor]:
+        """A batch's mean squared gradient over all sites, as the pooled Fisher implies it."""
+        factors = self._model.tensor(belief.fisher).split(list(chain(*self._blocks.shapes)))
         for rows, columns in zip(factors[::2], factors[1::2], strict=True):
             yield torch.outer(rows / rows.mean().clamp(min=1e-30), columns / self._options.batch)
 
     def _descend(
-        self, given: RoundInput, trained: np.ndarray, rate: float, noise: float
-    ) -> tuple[torch.Tensor, np.ndarray]:
-        """The average shift over the last steps, and the Fisher factors met on the way."""
-        network, options, scaler = self._network, self._options, given.scaler
-        pull = 1 / (options.prior_variance * given.network_rows)
-        logit_adjustment = network.tensor(given.logit_adjustment).float()
-        initial, average = network.views(self._initial), torch.zeros_like(self._initial)
+        self, given: RoundInput, trained: np.ndarray, noise: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The tail average of the displacements (Polyak-Ruppert), and the Fisher factors."""
+        model, options, adam = self._model, self._options, self._adam
+        objective = Objective(model, noise, model.tensor(given.logit_adjustment).float())
         # Counted back from the last step, so that a short round has them too.
         measured = range(given.steps - 1, -1, -_MEASURE_EVERY)
         averaged = range(given.steps - 1, int(given.steps * (1 - _AVERAGED)) - 1, -2)
-        measures, pull = [], pull * given.steps / len(measured)
-        # With a smaller epsilon the prior alone would shake a weight that sits at its centre, and
-        # one that still equals its start costs the payload next to nothing.
-        epsilon = max(1e-8, (0.1 if options.about_zero else 10) * rate * pull)
-        for step, batch in enumerate(self._batches(given, trained)):
+        # The prior's gradient is small, so it is added only at measured steps, for all since.
+        decay = 1 / (options.prior_variance * given.total_rows) * given.steps / len(measured)
+        # With a smaller epsilon the prior alone would make a weight oscillate about its centre. One
+        # that stays at its start costs the payload next to nothing.
+        adam.epsilon = max(1e-8, (0.1 if options.about_zero else 10) * adam.rate * decay)
+        average, squares = torch.zeros_like(self._initial), []
+
+        def gradients(numbered: tuple[int, Batch]) -> list[torch.Tensor]:
+            step, batch = numbered
             with observing(self._deflations.values() if step in measured or not step else ()):
-                outputs = network.outputs(scaler.inputs(batch))
-            loss = mean_loss(
-                outputs + logit_adjustment if len(logit_adjustment) else outputs,
-                scaler.targets(batch),
-                noise,
-            )
-            gradients = network.gradients(loss)
-            matrices = self._matrices(gradients)
+                loss = objective.loss(batch)
+            found = model.gradients(loss)
+            matrices = list(map(torch.Tensor.view, found, self._blocks.shapes))
             if step in measured:
-                measures.append(_mean_squares(matrices) * options.batch)
-                # The prior's pull is slight, so it is applied for several steps at once.
-                for gradient, now, start in zip(
-                    gradients, network.parameters, initial, strict=True
-                ):
-                    if not (options.about_zero and now.ndim > 1):
-                        gradient.add_(now.detach() - start, alpha=pull)
-                    elif gradient.any():  # an unused layer stays as it is
-                        gradient.add_(now.detach(), alpha=pull)
+                squares.append(_mean_squares(matrices) * options.batch)
+                self._add_prior(found, decay)
             for position, deflation in self._deflations.items():
                 deflation.apply(matrices[position])
-            self._adam.step(gradients, rate, epsilon)
-            if step in averaged:
-                average.add_(network.weights - self._initial, alpha=1 / len(averaged))
-        return average, torch.stack(measures[len(measures) // 2 :]).mean(0).numpy(force=True)
+            return found
 
-    def _batches(self, given: RoundInput, trained: np.ndarray) -> Iterator[Rows]:
+        def add_to_average(numbered: tuple[int, Batch]) -> None:
+            if numbered[0] in averaged:
+                average.add_(model.weights - self._initial, alpha=1 / len(averaged))
+
+        batches = (given.scaler.batch(given.rows[at]) for at in self._sample(given, trained))
+        minimise(model, adam, enumerate(batches), gradients, given.random, add_to_average)
+        fisher = torch.stack(squares[len(squares) // 2 :]).mean(0)
+        return average.numpy(force=True), fisher.numpy(force=True)
+
+    def _add_prior(self, gradients: list[torch.Tensor], decay: float) -> None:
+        initial = self._model.views(self._initial)
+        for gradient, now, start in zip(gradients, self._model.parameters, initial, strict=True):
+            if not (self._options.about_zero and now.ndim > 1):
+                gradient.add_(now.detach() - start, alpha=decay)
+            elif gradient.any():  # an unused layer stays as it is
+                gradient.add_(now.detach(), alpha=decay)
+
+    def _sample(self, given: RoundInput, trained: np.ndarray) -> Iterator[np.ndarray]:
+        """The positions of each batch's rows, by random reshuffling that runs on across rounds."""
         size = self._options.batch
         for _ in range(given.steps):
-            # The squared gradient of a batch shows the Fisher information only if its rows are
-            # as good as independent, so a small site draws them with replacement.
+            # A batch's squared gradient estimates the Fisher information only if its rows are
+            # nearly independent, so a small site draws them with replacement.
             if len(trained) < 8 * size:
-                yield given.rows[given.random.choice(trained, size)]
+                yield given.random.choice(trained, size)
                 continue
-            if len(self._unseen) < size or self._pass_over != len(trained):
-                self._unseen, self._pass_over = given.random.permutation(trained), len(trained)
-            chosen, self._unseen = self._unseen[:size], self._unseen[size:]
-            yield given.rows[chosen]
-
-    def _errors(
-        self, belief: Tempered, given: RoundInput, trained: np.ndarray, check: np.ndarray
-    ) -> np.ndarray:
-        errors = belief.statistics[-2:].copy()
-        if not self.encoding.classes:
-            sample = given.random.choice(trained, min(len(trained), _MOST_CHECK_ROWS), False)
-            fitted = self._squared_error(given.rows[sample], given.scaler)
-            errors[0] += _NOISE_RENEWAL * (fitted - errors[0])
-            if len(check):
-                excess = self._squared_error(given.rows[check], given.scaler) - fitted
-                errors[1] += _NOISE_RENEWAL * (excess - errors[1])
-        return errors
+            if len(self._epoch) < size or self._epoch_size != len(trained):
+                self._epoch, self._epoch_size = given.random.permutation(trained), len(trained)
+            chosen, self._epoch = self._epoch[:size], self._epoch[size:]
+            yield chosen
 
     @torch.no_grad()
-    def _squared_error(self, rows: Rows, scaler: Scaler) -> float:
-        return float(
-            mean_loss(self._network.outputs(scaler.inputs(rows)), scaler.targets(rows), 0.5)
-        )
+    def _errors(
+        self, belief: Tempered, given: RoundInput, trained: np.ndarray, held: np.ndarray
+    ) -> np.ndarray:
+        """The moving averages of the training error and the generalisation gap, a round on."""
+
+        def squared_error(positions: np.ndarray) -> float:
+            return 2 * float(Objective(self._model).loss(given.scaler.batch(given.rows[positions])))
+
+        errors = belief.statistics[-2:].copy()
+        if not self.encoding.classes:
+            size = min(len(trained), _MOST_SCORED_ROWS)
+            error = squared_error(given.random.choice(trained, size, False))
+            errors[0] += _NOISE_RENEWAL * (error - errors[0])
+            if len(held):
+                errors[1] += _NOISE_RENEWAL * (squared_error(held) - error - errors[1])
+        return errors
 
     def _noise(self, belief: Tempered, scaler: Scaler) -> float:
         if self._options.noise is not None:
             return max(float(self._options.noise / scaler.scale[-1]) ** 2, _LEAST_NOISE**2)
-        fitted, excess = belief.statistics[-2:]
-        return float(max(fitted + max(excess, 0), _LEAST_NOISE))
-
-    def _matrices(
-        self, tensors: list[torch.Tensor] | list[torch.nn.Parameter]
-    ) -> list[torch.Tensor]:
-        return [each.view(shape) for each, shape in zip(tensors, self._blocks.shapes, strict=True)]
+        error, gap = belief.statistics[-2:]
+        return float(max(error + max(gap, 0), _LEAST_NOISE))
 
     def posterior(self, belief: Tempered, scaler: Scaler) -> NeuralPosterior:
         return NeuralPosterior(
             self._architecture,
             scaler,
+            self._model.signature,
+            self._model.constants(),
             lambda: belief.expanded(self._initial.numpy(force=True)),
             self._noise(belief, scaler),
-            self._layout,
-            self._network.constants(),
         )
 
     def state(self) -> Parcel:
-        return Parcel(arrays=self._network.counters())
+        return Parcel(arrays=self._model.counters())
 
     def restore(self, state: Parcel) -> None:
-        held = self._network.counters()
-        self._network.set_constants(
+        held = self._model.counters()
+        self._model.set_constants(
             {name: state.array(name, each.shape, each.dtype.type) for name, each in held.items()}
         )
 

@@ -1,4 +1,4 @@
-"""The paper's local update for networks (its eqs. 19 and 20), by Bayes by backprop."""
+"""The paper's local update (its eqs. 19 and 20), by Bayes by Backprop (Blundell et al., 2015)."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ import torch
 from peer.beliefs.meanfield import PRECISIONS, MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import Architecture, users_training
-from peer.models.neural.encoding import Scaler
-from peer.models.neural.modules import seeded
-from peer.models.neural.objective import mean_loss
+from peer.models.neural.architecture import Architecture
+from peer.models.neural.encoding import Batch, Scaler
+from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.posterior import NeuralPosterior
 from peer.seeds import generator
 
@@ -36,8 +35,9 @@ class VariationalOptions:
 class Variational:
     """Minimises KL(q || last pooled posterior) - E_q[log likelihood of the site's rows].
 
-    These rules have no records, so the scales of the inputs are pooled as statistics: a mark that
-    is 1 at a site with rows, then the means and the mean squares, all times that mark.
+    These rules have no records, so the inputs' moments are pooled among the belief's statistics.
+    As in push-sum they carry a weight, which is 1 at a site with rows and 0 elsewhere: first the
+    weight, then the weight times the means and the mean squares.
     """
 
     def __init__(
@@ -48,9 +48,9 @@ class Variational:
         self._options = options
         self._data = data
         self._agent = agent
-        self._network = architecture.build()
-        self._initial = self._network.weights.clone()
-        self._layout = self._network.layout()
+        self._model = architecture.build()
+        self._initial = self._model.weights.clone()
+
         self._first_precision = np.float32(np.clip(1 / options.prior_variance, *PRECISIONS))
 
     def prior(self) -> MeanField:
@@ -59,39 +59,38 @@ class Variational:
         return MeanField(
             np.zeros(len(self._initial), np.float32),
             np.full(len(self._initial), self._first_precision),
-            np.append(self._network.statistics(), scales),
+            np.append(self._model.statistics(), scales),
         )
 
     def update(self, belief: MeanField, round_number: int) -> MeanField:
-        options, network = self._options, self._network
+        options, model = self._options, self._model
         rows = ceil(options.share * self.rows)
         steps = _PASSES * ceil(rows / options.batch) if options.steps is None else options.steps
         if not self.rows or not steps:
             return belief
-        prior_mean, prior_precision = network.tensor(belief.mean), network.tensor(belief.precision)
+        prior_mean, prior_precision = model.tensor(belief.mean), model.tensor(belief.precision)
         mean, log_sd = prior_mean.clone(), prior_precision.log().mul_(-0.5)
         if not belief.mean.any():
             mean, log_sd = self._initial.clone(), log_sd.clamp_(max=log(_FIRST_SD))
-        adam, scaler = Adam([mean, log_sd], (0.9, 0.999)), self._scaler(belief)
+        scaler = self._scaler(belief)
+        objective = Objective(model, self._noise(scaler))
         random = generator(self._architecture.seed, self._agent, round_number, "batch")
         drawn = np.arange(rows) if rows == self.rows else random.choice(self.rows, rows, False)
-        network.set_statistics(belief.statistics)
-        with seeded(int(random.integers(2**63)), mean.device), users_training():
-            network.module.train()
-            for _ in range(steps):
-                batch = self._data[random.choice(drawn, min(options.batch, rows), False)]
-                sd = log_sd.exp()
-                deviation = torch.randn_like(sd).mul_(sd)
-                torch.add(mean, deviation, out=network.weights)
-                outputs = network.outputs(scaler.inputs(batch))
-                loss = mean_loss(outputs, scaler.targets(batch), self._noise(scaler)) * self.rows
-                slope = torch.cat([each.view(-1) for each in network.gradients(loss)])
-                by_log_sd = deviation.mul_(slope).addcmul_(sd.square_(), prior_precision).sub_(1)
-                adam.step(
-                    [slope.addcmul_(mean - prior_mean, prior_precision), by_log_sd], options.rate
-                )
-            network.module.eval()
-        statistics = network.statistics()
+        model.set_statistics(belief.statistics)
+
+        def gradients(batch: Batch) -> list[torch.Tensor]:
+            """Of the negative ELBO, by the reparameterisation trick with one draw."""
+            sd = log_sd.exp()
+            deviation = torch.randn_like(sd).mul_(sd)
+            torch.add(mean, deviation, out=model.weights)
+            slope = model.flat_gradient(objective.loss(batch) * self.rows)
+            by_log_sd = deviation.mul_(slope).addcmul_(sd.square_(), prior_precision).sub_(1)
+            return [slope.addcmul_(mean - prior_mean, prior_precision), by_log_sd]
+
+        chosen = (random.choice(drawn, min(options.batch, rows), False) for _ in range(steps))
+        batches = (scaler.batch(self._data[at]) for at in chosen)
+        minimise(model, Adam([mean, log_sd], options.rate), batches, gradients, random)
+        statistics = model.statistics()
         return MeanField(
             mean.numpy(force=True),
             log_sd.mul_(-2).exp_().numpy(force=True),
@@ -102,10 +101,9 @@ class Variational:
         return belief.sketch(self._architecture.seed)
 
     def posterior(self, belief: MeanField) -> NeuralPosterior:
-        scaler, constants = self._scaler(belief), self._network.constants()
-        return NeuralPosterior(
-            self._architecture, scaler, lambda: belief, self._noise(scaler), self._layout, constants
-        )
+        model, scaler = self._model, self._scaler(belief)
+        fitted = self._architecture, scaler, model.signature, model.constants()
+        return NeuralPosterior(*fitted, lambda: belief, self._noise(scaler))
 
     def _scaler(self, belief: MeanField) -> Scaler:
         encoding = self._architecture.encoding
@@ -115,8 +113,5 @@ class Variational:
         return encoding.scaled(mean, np.where(variance > 1e-14 * square, variance, 0))
 
     def _noise(self, scaler: Scaler) -> float:
-        return (
-            1.0
-            if self._options.noise is None
-            else float(self._options.noise / scaler.scale[-1]) ** 2
-        )
+        sd = self._options.noise
+        return 1.0 if sd is None else float(sd / scaler.scale[-1]) ** 2

@@ -5,12 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from scipy import special
+from scipy import special, stats
 
 from peer.assembly.neural import architecture_of
 from peer.beliefs.meanfield import MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
+from peer.models.neural.encoding import Batch
+from peer.models.neural.flat import FlatModule
+from peer.models.neural.objective import Objective
 from peer.models.neural.predictive import OutputDraws
 from peer.models.neural.variational import Variational, VariationalOptions
 from peer.models.scoring import reaches, score
@@ -153,11 +156,11 @@ def test_predictions_average_draws_and_do_not_depend_on_other_rows(hidden):
 
 def test_adam_is_torchs():
     ours, theirs = torch.ones(5), torch.ones(5, requires_grad=True)
-    adam, reference = Adam([ours], (0.6, 0.99)), torch.optim.Adam([theirs], 0.1, (0.6, 0.99))
+    adam, reference = Adam([ours], 0.1, (0.6, 0.99)), torch.optim.Adam([theirs], 0.1, (0.6, 0.99))
     for gradient in torch.randn(6, 5, generator=torch.Generator().manual_seed(0)):
         theirs.grad = gradient
         reference.step()
-        adam.step([gradient], 0.1)
+        adam.step([gradient])
     torch.testing.assert_close(ours, theirs.detach())
 
 
@@ -170,3 +173,17 @@ def test_mnist_reaches_97_percent_in_a_few_megabytes(data_dir):
     sd = outcome.agents["a2"].posterior.belief.precision ** -0.5
     corner, busiest = sd[: 784 * 1024 : 784], np.quantile(sd, 0.01)
     assert corner.min() > 3 * busiest
+
+
+def test_each_rows_loss_is_its_negative_log_likelihood():
+    random = np.random.default_rng(0)
+    inputs, model = np.float32(random.normal(size=(5, 3))), FlatModule(torch.nn.Linear(3, 3), (3,))
+    model.weights.zero_()[:9] = torch.eye(3).ravel()
+    classes, numbers = random.integers(3, size=5), np.float32(random.normal(size=5))
+    adjustment = np.float32([0.5, -1, 0])
+    found = Objective(model, 1, torch.tensor(adjustment)).row_losses(Batch(inputs, classes))
+    expected = -special.log_softmax(inputs + adjustment, axis=1)[range(5), classes]
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-5)
+    found = Objective(model, noise=4).row_losses(Batch(inputs, numbers))
+    expected = stats.norm.logpdf(0, 0, 2) - stats.norm.logpdf(numbers, inputs[:, 0], 2)
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-5)

@@ -1,7 +1,8 @@
-"""A torch module's local steps for diffusion and Dif-MAML. They are Adam's."""
+"""A torch module's local Adam steps, for diffusion and Dif-MAML."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
@@ -10,11 +11,11 @@ import torch
 
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import Architecture, users_training
-from peer.models.neural.modules import seeded
-from peer.models.neural.objective import mean_loss
+from peer.models.neural.architecture import Architecture
+from peer.models.neural.encoding import Batch
+from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.point.estimate import NeuralPoint, set_values, values_of
-from peer.models.neural.point.maml import Adaptation, Batch, flat_gradient
+from peer.models.neural.point.maml import Adaptation
 from peer.models.point.episodes import Episodes
 from peer.seeds import generator
 
@@ -34,11 +35,9 @@ class NeuralDescent:
     ) -> None:
         self._architecture, self._rows, self._options = architecture, rows, options
         self._agent = agent
-        self._network = architecture.build()
-        self._network.module.train()
-        self._layout, self._start = self._network.layout(), values_of(self._network)
-        self._constants = self._network.constants()
-        self._adam = Adam([self._network.weights], (0.9, 0.999))
+        self._model = architecture.build()
+        self._start, self._constants = values_of(self._model), self._model.constants()
+        self._adam = Adam([self._model.weights], options.rate)
         self._moments = np.concatenate([[self.rows], *architecture.encoding.moments(rows)])
         self.precondition(self._moments[None], whole=False)
 
@@ -68,26 +67,24 @@ class NeuralDescent:
         if not self._steps:
             return weights
         random = generator(self._architecture.seed, self._agent, round_number, "descent")
-        set_values(self._network, weights)
-        with seeded(int(random.integers(2**63)), self._architecture.device), users_training():
-            for _ in range(self._steps):
-                self._adam.step([self._gradient(random)], self._options.rate * rate_factor)
-        return values_of(self._network)
+        set_values(self._model, weights)
+        self._adam.rate = self._options.rate * rate_factor
+        batches = (self._sample(random) for _ in range(self._steps))
+        minimise(self._model, self._adam, batches, self._gradients, random)
+        return values_of(self._model)
 
     def posterior(self, weights: np.ndarray) -> NeuralPoint:
-        classes = self._architecture.encoding.classes
-        return NeuralPoint(
-            self._architecture, self._scaler, weights, self._layout, self._constants, classes
-        )
+        fitted = self._architecture, self._scaler, self._model.signature, self._constants
+        return NeuralPoint(*fitted, weights, self._architecture.encoding.classes)
 
-    def _gradient(self, random: np.random.Generator) -> torch.Tensor:
+    def _sample(self, random: np.random.Generator) -> Sequence[Batch]:
+        """What one step learns from."""
         size = max(min(self._options.batch, self.rows), 2)  # BatchNorm needs two
-        inputs, targets = self._batch(random.choice(self.rows, size, replace=size > self.rows))
-        return flat_gradient(self._network, mean_loss(self._network.outputs(inputs), targets, 1.0))
+        positions = random.choice(self.rows, size, replace=size > self.rows)
+        return [self._scaler.batch(self._rows[positions])]
 
-    def _batch(self, positions: np.ndarray) -> Batch:
-        rows = self._rows[positions]
-        return self._scaler.inputs(rows), self._scaler.targets(rows)
+    def _gradients(self, sample: Sequence[Batch]) -> list[torch.Tensor]:
+        return [self._model.flat_gradient(Objective(self._model).loss(sample[0]))]
 
 
 @dataclass(frozen=True)
@@ -130,17 +127,20 @@ class MetaDescent(NeuralDescent):
         ways = self._cost.episodes.ways is not None
         return replace(super().posterior(weights), adaptation=self._cost.adaptation, ways=ways)
 
-    def _gradient(self, random: np.random.Generator) -> torch.Tensor:
-        cost, total = self._cost, torch.zeros_like(self._network.weights)
-        for _ in range(self._options.batch):
-            episode = cost.episodes.draw(random)
-            examples, queries = self._batch(episode.examples), self._batch(episode.queries)
-            loss = cost.adaptation.loss_after(self._network, examples, queries, cost.second_order)
-            total += flat_gradient(self._network, loss)
-        return total / self._options.batch
+    def _sample(self, random: np.random.Generator) -> Sequence[Batch]:
+        """Each task's examples, then its queries."""
+        episodes = [self._cost.episodes.draw(random) for _ in range(self._options.batch)]
+        return [self._batch(part) for each in episodes for part in (each.examples, each.queries)]
+
+    def _gradients(self, sample: Sequence[Batch]) -> list[torch.Tensor]:
+        cost, total = self._cost, torch.zeros_like(self._model.weights)
+        for examples, queries in zip(sample[::2], sample[1::2], strict=True):
+            loss = cost.adaptation.loss_after(self._model, examples, queries, cost.second_order)
+            total += self._model.flat_gradient(loss)
+        return [total / self._options.batch]
 
     def _batch(self, positions: np.ndarray) -> Batch:
         if (ways := self._cost.episodes.ways) is None:
-            return super()._batch(positions)
+            return self._scaler.batch(self._rows[positions])
         labels = np.repeat(np.arange(ways, dtype=np.int64), len(positions) // ways)
-        return self._scaler.inputs(self._rows[positions]), labels
+        return Batch(self._scaler.inputs(self._rows[positions]), labels)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.func import functional_call
 
 from peer.models.neural.architecture import Architecture
+from peer.models.neural.encoding import Batch
+from peer.models.neural.flat import FlatModule
 from peer.models.neural.modules import seeded
-from peer.models.neural.objective import BuiltNetwork, mean_loss
+from peer.models.neural.objective import Objective
 from peer.seeds import generator
-
-Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets
 
 _PROBES, _HALVINGS = 16, 30
 
@@ -27,63 +25,51 @@ class Adaptation:
     steps: int
 
     def loss_after(
-        self, network: BuiltNetwork, examples: Batch, queries: Batch, second_order: bool
+        self, model: FlatModule, examples: Batch, queries: Batch, second_order: bool
     ) -> torch.Tensor:
         """Without `second_order` its gradient treats the adaptation's own gradients as fixed."""
-        parameters: list[torch.Tensor] = list(network.parameters)
+        objective = Objective(model)
+        parameters: list[torch.Tensor] = list(model.parameters)
         for _ in range(self.steps):
-            loss = _loss(network, parameters, examples, 0)
+            loss = objective.loss(examples, parameters)
             slopes = torch.autograd.grad(
                 loss, parameters, create_graph=second_order, materialize_grads=True
             )
             pairs = zip(parameters, slopes, strict=True)
             parameters = [torch.add(each, slope, alpha=-self.step) for each, slope in pairs]
-        return _loss(network, parameters, queries, 0)
+        return objective.loss(queries, parameters)
 
-    def apply(self, network: BuiltNetwork, examples: Batch, classes: int) -> None:
-        """Moves the network's own weights. Only its first `classes` outputs count, if any.
+    def apply(self, model: FlatModule, examples: Batch, classes: int) -> None:
+        """Moves the model's own weights. Only its first `classes` outputs count, if any.
 
         Meta-learning sharpens the loss until the step only just suits it, so further steps can
-        overshoot. One that would raise the loss is halved until it does not.
+        overshoot. So a backtracking line search halves the step until the loss does not rise.
         """
 
         def loss() -> torch.Tensor:
-            with seeded(0, network.weights.device):  # the same dropout in each comparison
-                return _loss(network, network.parameters, examples, classes)
+            with seeded(0, model.weights.device):  # the same dropout in each comparison
+                return Objective(model, classes=classes or None).loss(examples)
 
         step, before = self.step, loss()
         for _ in range(self.steps):
-            slope, start = flat_gradient(network, before), network.weights.clone()
+            slope, start = model.flat_gradient(before), model.weights.clone()
             for _ in range(_HALVINGS):
-                network.weights.copy_(start - step * slope)
+                model.weights.copy_(start - step * slope)
                 if (after := loss()) <= before:
                     break
                 step /= 2
             before = after
 
 
-def flat_gradient(network: BuiltNetwork, loss: torch.Tensor) -> torch.Tensor:
-    return torch.cat([each.reshape(-1) for each in network.gradients(loss)])
-
-
 def natural_step(architecture: Architecture) -> float:
     """The step that would halve the initial network's error on one typical example.
 
-    It is found on made-up standardised inputs, so every site finds the same.
+    That is normalised LMS: 0.5 over an output's squared gradient norm. It is found on made-up
+    standardised inputs, so every site finds the same.
     """
-    network, encoding = architecture.build(), architecture.encoding
+    model, encoding = architecture.build(), architecture.encoding
     inputs = generator(0, "probes").normal(size=(_PROBES, 1, *encoding.shape)).astype(np.float32)
     probes = np.zeros_like(inputs, np.int64) if encoding.tokens else inputs
-    slopes = (each for row in probes for each in network.gradients(network.outputs(row)[0, 0]))
+    slopes = (each for row in probes for each in model.gradients(model.outputs(row)[0, 0]))
     sensitivity = sum(float(each.square().sum()) for each in slopes) / _PROBES
     return float(f"{0.5 / max(sensitivity, 1):.2g}")
-
-
-def _loss(
-    network: BuiltNetwork, parameters: Sequence[torch.Tensor], batch: Batch, ways: int
-) -> torch.Tensor:
-    inputs, targets = batch
-    named = dict(zip(network.names, parameters, strict=True))
-    shaped = network.tensor(inputs).view(len(inputs), *network.shape)
-    outputs = functional_call(network.module, named, (shaped,))
-    return mean_loss(outputs.reshape(len(inputs), -1)[:, : ways or None], targets, 1.0)

@@ -1,0 +1,78 @@
+"""What every result for a torch module holds, be it a posterior or a point. Free of torch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.errors import BaygoError
+from peer.models.neural.architecture import Architecture, Factory, Perceptron
+from peer.models.neural.encoding import Scaler
+from peer.models.posterior import Estimate
+
+if TYPE_CHECKING:
+    from peer.models.neural.flat import FlatModule
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`signature` and `constants` are those of the `FlatModule` that was trained."""
+
+    architecture: Architecture
+    scaler: Scaler
+    signature: str
+    constants: Mapping[str, np.ndarray]
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
+
+    @property
+    def needs_factory(self) -> bool:
+        return self.architecture.factory is None
+
+    def with_factory(self, factory: Factory | str) -> Self:
+        """With the code of a user's module, or its `module:factory` name. Raises BaygoError."""
+        return replace(self, architecture=self.architecture.with_factory(factory))
+
+    def estimates(self) -> Mapping[str, Estimate]:
+        return {}
+
+    def _build(self) -> FlatModule:
+        model = self.architecture.build()
+        if model.signature != self.signature:
+            raise BaygoError("the model's parameters are not those of this result")
+        try:
+            model.set_constants(self.constants)
+        except (RuntimeError, AttributeError) as error:
+            raise BaygoError(f"the result does not fit its model: {error}") from error
+        return model
+
+    def pack(self) -> Parcel:
+        architecture = self.architecture
+        facts = {"model": architecture.name, "seed": architecture.seed, "layout": self.signature}
+        if isinstance(architecture.factory, Perceptron):
+            facts["hidden"] = list(architecture.factory.hidden)
+        constants = Parcel(arrays=self.constants).under("constant")
+        return Parcel(facts) | self.scaler.pack().under("inputs") | constants
+
+    @classmethod
+    def _unpack(cls, parcel: Parcel, size: int, **own: Any) -> Self:
+        """`size` counts the stored weights, and `own` holds the subclass's fields."""
+        scaler, factory = Scaler.unpack(parcel.part("inputs")), None
+        if "hidden" in parcel.facts:
+            factory = Perceptron(tuple(parcel.fact("hidden", list)))
+            sound = all(type(width) is int and width > 0 for width in factory.hidden)
+            if not sound or factory.size(scaler.encoding) != size:
+                raise InvalidParcel("its layers do not match its weights")
+        name, seed = parcel.fact("model", str), parcel.fact("seed", int)
+        architecture = Architecture(name, factory, scaler.encoding, seed)
+        constants = parcel.part("constant").arrays
+        return cls(architecture, scaler, parcel.fact("layout", str), constants, **own)
+
+
+def check_finite(outputs: np.ndarray) -> None:
+    if not np.isfinite(outputs).all():
+        raise BaygoError("a row is so far from the training rows that the network overflows")
