@@ -7,22 +7,23 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.adam import adam
 
 
 class BareAdam:
-    """torch's private kernel, as BayGO calls it: making a `torch.optim` class costs seconds."""
+    """torch's functional Adam, as BayGO calls it: making a `torch.optim` class costs seconds."""
 
     def __init__(self, parameters, rate):
-        self._parameters, self._rate, self._count = parameters, rate, torch.zeros(())
+        self._parameters, self._rate = parameters, rate
+        self._steps = [torch.zeros(()) for _ in parameters]
         self._moments = [[torch.zeros_like(each) for each in parameters] for _ in range(2)]
 
     @torch.no_grad()
     def step(self):
-        self._count += 1
         gradients = [each.grad for each in self._parameters]
-        tensors = self._parameters, gradients, *self._moments, [], [self._count] * len(gradients)
+        tensors = self._parameters, gradients, *self._moments, [], self._steps
         settings = {"lr": self._rate, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
-        torch._fused_adam_(*tensors, **settings, amsgrad=False, maximize=False)
+        adam(*tensors, **settings, fused=True, amsgrad=False, maximize=False)
 
 
 class Site:

@@ -30,6 +30,8 @@ from peer.models.posterior import Posterior
 from peer.seeds import generator
 
 _ROUNDS_A_SKETCH = 16
+# Fixed by stored checkpoints and by the figures of seeded runs.
+_TRAINER_KEY, _TRAINING_SEED = "pupil", "lesson"
 # The served average gives the newest of k beliefs a weight of 4 / (k + 3), down to a floor.
 _RECENCY, _LEAST_RENEWAL = 4, 0.2
 
@@ -145,7 +147,7 @@ class TemperedRule:
         steps = budget.steps_of(scheduler.rows, largest)
         self._belief = self._rescaled(self._belief)
         if steps:
-            random = generator(self._settings.seed, self._me, scheduler.version, "lesson")
+            random = generator(self._settings.seed, self._me, scheduler.version, _TRAINING_SEED)
             adjustment = statistics.logit_adjustment(self._own, progress)
             begun, scaler = min(progress, 1 - 1 / length), statistics.scaler
             given = RoundInput(
@@ -288,7 +290,7 @@ class TemperedRule:
             Parcel({**facts, "averaged": self._averaged, "round": self._round})
             | (self._served or self._belief).pack()
             | self._ledger.pack().under("ledger")
-            | self._trainer.state().under("pupil")
+            | self._trainer.state().under(_TRAINER_KEY)
         )
 
     def restore(self, state: Parcel) -> None:
@@ -297,7 +299,7 @@ class TemperedRule:
         version, averaged = state.fact("version", int), state.fact("averaged", int)
         round_number = state.fact("round", int)
         records = self._ledger.read(state.part("ledger"))
-        self._trainer.restore(state.part("pupil"))
+        self._trainer.restore(state.part(_TRAINER_KEY))
         self._ledger = Ledger(self._ledger.roster, self._check)
         self._ledger.merge(records)
         self._global = GlobalStatistics.of(self._ledger, self._trainer.encoding)

@@ -50,7 +50,6 @@ class Variational:
         self._agent = agent
         self._model = architecture.build()
         self._initial = self._model.weights.clone()
-
         self._first_precision = np.float32(np.clip(1 / options.prior_variance, *PRECISIONS))
 
     def prior(self) -> MeanField:
