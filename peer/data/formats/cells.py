@@ -83,7 +83,6 @@ class CellsBuilder:
         self._numbers = bytearray()
         self._codes = bytearray()
         self._words: dict[str, int] = {}
-        self._max_words = MAX_WORDS
         self._spellings = None if as_text else CellsBuilder(True, None)
 
     @property
@@ -127,15 +126,16 @@ class CellsBuilder:
         return Cells(numbers, codes, tuple(self._words), self.overflowed, spellings)
 
     def _add_spellings(self, texts: np.ndarray, found: np.ndarray) -> None:
-        if self._spellings is None:
+        spellings = self._spellings
+        if spellings is None or not (spelt := found & texts.astype(bool)).any():
             return
-        if (spelt := found & texts.astype(bool)).any():
-            self._spellings._count = self._count
-            # A column that is mostly numbers holds labels only as a target with a few classes.
-            self._spellings._max_words = _FEW if self._lead > 0 else MAX_WORDS
-            self._spellings.add(np.where(spelt, texts, ""))
-        if self._spellings.overflowed:
+        # A column that is mostly numbers holds labels only as a target with a few classes.
+        limit = _FEW if self._lead > 0 else MAX_LEVELS
+        if len(spellings._words.keys() | texts[spelt][: 10 * limit].tolist()) > limit:
             self._spellings = None
+            return
+        spellings._count = self._count
+        spellings.add(np.where(spelt, texts, ""))
 
     def _pad(self, buffer: bytearray, nothing: np.generic) -> None:
         buffer += nothing.tobytes() * (self._count - len(buffer) // nothing.itemsize)
@@ -155,7 +155,7 @@ class CellsBuilder:
                 numbers[position] = value
             elif word:
                 codes[position] = self._words.setdefault(word, len(self._words))
-                if len(self._words) > self._max_words:
+                if len(self._words) > MAX_WORDS:
                     self.overflowed = True
                     break
         index = np.fromiter(map(distinct.__getitem__, texts), dtype=np.intp, count=len(texts))

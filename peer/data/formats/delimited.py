@@ -21,12 +21,13 @@ from peer.data.formats.decimals import decimal_mark
 from peer.data.formats.files import Opener, codec_of, reading
 from peer.data.formats.layout import SEPARATORS, Layout, find_layout, records
 from peer.data.formats.totals import refuse_totals
-from peer.data.values import quoted, readings
+from peer.data.values import quoted
 from peer.errors import BaygoError
 
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 4 << 20
 MAX_ROW_BYTES = 1 << 20
 _SAMPLE_CELLS = 20_000
+_MARKED = re.compile(r"[\W\d]{0,40}[.,]\d[\W\deE]{0,40}")
 
 _DATA, _BLANK, _RAGGED = range(3)
 
@@ -100,8 +101,8 @@ class TextTable(Table):
         text = sample(self.opener, self.name, self.start, self.growing, self.codec)
         rows = records(text, self.layout.separator)
         cells = (row[at] for row, _ in rows for at in columns if at < len(row))
-        marked = (cell for cell in islice(cells, _SAMPLE_CELLS) if "." in cell or "," in cell)
-        evidence = (*self.undecided, *filter(readings, marked))
+        marked = (cell for cell in islice(cells, _SAMPLE_CELLS) if _MARKED.fullmatch(cell))
+        evidence = (*self.undecided, *marked)
         self.mark = decimal_mark(evidence, self._point_is_usual)
         self.undecided = () if self.mark else evidence[-_SAMPLE_CELLS:]
 
