@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import io
 import logging
 import os
 import signal
@@ -65,6 +66,8 @@ def main() -> None:
     # Imports and ledgers make many objects and few cycles, so the default collects in vain.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # spares the last collection, which would take apart every module
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr: a locale may be ASCII
     logging.basicConfig(format="%(message)s")
     # Unwinds like Ctrl-C, so that child processes and temporary files go too.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

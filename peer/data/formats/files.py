@@ -15,6 +15,7 @@ import webencodings
 
 from peer.data.values import quoted
 from peer.errors import BaygoError
+from peer.limits import exhausted
 
 Opener = Callable[[], IO[bytes]]
 
@@ -42,7 +43,9 @@ def enough_memory() -> Iterator[None]:
     """Around whatever reads or cleans rows, as any of its steps may be the one that runs short."""
     try:
         yield
-    except MemoryError as error:
+    except (MemoryError, ImportError) as error:
+        if not exhausted(error):  # Loading DuckDB takes memory too.
+            raise
         traceback.clear_frames(error.__traceback__)  # They hold the rows read so far.
         raise BaygoError(
             "There is not enough memory for these rows: each number takes 8 bytes, and more while "
