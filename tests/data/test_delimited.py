@@ -92,6 +92,7 @@ REFUSED = {
     "row 1, column 'dose': 'lost'": CLEAN.replace("y\n", "y\nlost,east,NA\n"),
     "row 1, column 'y': '<0.5'": CLEAN.replace("y\n", "y\n<1,,<0.5\n"),
     "row 4, holds totals.*Mean": "ward,dose,y\na,1,2\nb,3,4\na,5,7\nMean,3,4.33\n",
+    "row 2, has 4 cells.*late": "dose;ward;y\n1;a;2;\n2;b;3;late\n3;a;4;\n",
     "never closed": CLEAN.replace("west", '"west'),
     "row 2, column 'dose': '12_34'": CLEAN.replace("1234.5", "12_34"),
     "row 2, column 'dose': '1e999'": CLEAN.replace("1234.5", "1e999"),
@@ -203,7 +204,7 @@ def test_names_stand_in_for_a_header_whether_or_not_there_is_one(form, table, pl
 
 
 def test_a_row_of_data_is_not_a_header_even_where_it_holds_the_name_asked_for(table):
-    for text, target in [("0.35,1\n0.82,0\n", "1"), ("0.35,yes\n1,no\n2,yes\n", "yes")]:
+    for text, target in [("0.35,1\n0.82,0\n", "1"), ("red,yes\nred,no\nblue,yes\n", "yes")]:
         with pytest.raises(BaygoError, match="has no header"):
             load([table(text)], Columns(target))
     for header in ("0,1,2", "2019,2020,2021", "age,450,500"):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
 
@@ -53,17 +53,16 @@ def piped(data: bytes) -> Iterator[IO[bytes]]:
     """The reading end of a pipe that holds `data`. Unlike a temporary file, it needs no disk."""
     outlet, inlet = os.pipe()
 
-    def write() -> None:
-        with open(inlet, "wb") as pipe:
+    def write(pipe: IO[bytes]) -> None:
+        with pipe:
             pipe.write(data)
 
-    with open(outlet, "rb") as pipe:
-        try:
-            threading.Thread(target=write, daemon=True).start()
-        except RuntimeError:  # There is no room for the thread's stack.
-            os.close(inlet)
-            raise MemoryError from None
+    with ThreadPoolExecutor(1) as thread, open(outlet, "rb") as pipe:
+        written = thread.submit(write, open(inlet, "wb"))  # noqa: SIM115
         try:
             yield pipe
         finally:
-            pipe.read()  # A reader that stops at an error must not cause a SIGPIPE.
+            # A reader that stops at an error must not cause a SIGPIPE.
+            while pipe.read(1 << 16):
+                pass
+        written.result()

@@ -43,8 +43,8 @@ def enough_memory() -> Iterator[None]:
     """Around whatever reads or cleans rows, as any of its steps may be the one that runs short."""
     try:
         yield
-    except (MemoryError, ImportError) as error:
-        if not exhausted(error):  # Loading DuckDB takes memory too.
+    except (MemoryError, ImportError, RuntimeError) as error:
+        if not exhausted(error):  # Libraries and threads take memory too.
             raise
         traceback.clear_frames(error.__traceback__)  # They hold the rows read so far.
         raise BaygoError(

@@ -156,7 +156,7 @@ def _is_data(header: Sequence[str], below: Sequence[list[str]], wanted: set[str]
     numbers = [int(cell) for cell in cells.values() if cell.isdecimal() and len(cell) < 10]
     if new and numbers and numbers == list(range(numbers[0], numbers[0] + len(cells))):
         return False
-    return all(map(_is_value, new)) and any(map(_is_value, cells.values()))
+    return all(map(_is_value, new))
 
 
 def _is_value(cell: str) -> bool:
@@ -172,7 +172,7 @@ def _has_row_names(header: _Candidate, text: str) -> bool:
     if header.separator == "," and not text[header.row.end :].startswith('"'):
         return False
     names = {row[0] for row in rows if row[0].isdecimal() or not readings(row[0])}
-    return len(names) == len(rows) and any("".join(row[header.width - 1 :]).strip() for row in rows)
+    return len(names) == len(rows) and all("".join(row[header.width - 1 :]).strip() for row in rows)
 
 
 def _count_unit_rows(rows: Sequence[list[str]], missing: frozenset[str]) -> int:
