@@ -92,8 +92,8 @@ async def serve(
     settings = read_network(path)
     check_factory(settings, factory)
     table = None if data is None else as_table(data, settings.features)
-    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory is not None)
     folder = state_folder(settings, path, id) if state is None else Path(state)
+    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory is not None, folder)
     async with await asyncio.to_thread(Agent, plan, id, folder, factory=factory) as agent:
         agent.spawn(watch_file(agent, path))
         serving = asyncio.create_task(agent.serve_forever())

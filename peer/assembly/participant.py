@@ -67,6 +67,8 @@ class Participant:
         if not network.keeps_evidence:
             whole |= network.model_dump(include={"levels", "classes"})
         whole |= family_of(network).specification(network, self._site, self._factory)
+        if self._site.codings:
+            whole["codings"] = dict(self._site.codings)
         return json.dumps(whole, sort_keys=True)
 
     def state(self, rounds: int) -> Parcel:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -71,7 +72,13 @@ def check_feed(network: Network) -> None:
         raise BaygoError('`feed` generates rows for data = "demo" only')
 
 
-def plan_agent(network: Network, agent: str, table: Any = None, own_model: bool = False) -> Plan:
+def plan_agent(
+    network: Network,
+    agent: str,
+    table: Any = None,
+    own_model: bool = False,
+    state: Path | None = None,
+) -> Plan:
     """Reads the rows of `agent` alone; the other sites' files need not be on this machine."""
     if agent not in network.members:
         known = (
@@ -81,19 +88,30 @@ def plan_agent(network: Network, agent: str, table: Any = None, own_model: bool 
         )
         raise BaygoError(f"{agent} is not among the members in the network file: {known}")
     own = network.members[agent].data
-    if network.follow and network.settled and network.model and own and Path(own[0]).is_file():
+    if own and _is_the_shared_file(network, own[0]):
+        own, member = (), network.members[agent].model_copy(update={"data": ()})
+        network = network.changed(members={**network.members, agent: member})
+    if network.follow and network.settled and network.model and own:
         # The follower reads the file, and a bad line in it must not keep the agent from serving.
         return _finish(
             network, list(network.members), {agent: _empty_site(agent, network)}, None, []
         )
     dataset, network, notes = load_sites(
-        network, None if table is None else {agent: table}, agent, own_model
+        network, None if table is None else {agent: table}, agent, own_model, state
     )
     site = next((each for each in dataset.sites if each.id == agent), None)
     sites = {agent: site or _empty_site(agent, network)}
     return _finish(
         network, list(network.members), sites, load_test(network, dataset, None, notes), notes
     )
+
+
+def _is_the_shared_file(network: Network, source: str) -> bool:
+    """Of a table that a split shares out, an agent takes its share, however it came by the file."""
+    if len(network.data) != 1 or network.site is not None or network.agents is None:
+        return False
+    files = Path(source), Path(network.data[0])
+    return all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False)
 
 
 def _finish(

@@ -49,6 +49,7 @@ def input_columns(columns: Columns, posterior: Posterior | None = None) -> Colum
         columns,
         target=None,
         site=None,
+        roles={},
         features=features,
         categorical=tuple(name for name in columns.categorical or () if key(name) in kept),
         yes_no=tuple(name for name in columns.yes_no if key(name) in kept),

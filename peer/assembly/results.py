@@ -33,7 +33,7 @@ _HISTORY_OWNER = ".out"
 # What may differ when a run is resumed: it does not change what is being learned.
 _MAY_DIFFER = {
     *("data", "test", "site", "agents", "split", "graph", "members", "edges", "removed"),
-    *("decimal", "encoding", "names"),
+    *("decimal", "missing", "encoding", "names"),
     *("out", "timeout", "rounds", "until_accuracy", "threads", "max_message_mb", "selection"),
     *("insecure", "credentials", "follow", "feed", "device"),
     *("local_steps", "learning_rate", "quantisation", "history", "history_every", "history_of"),

@@ -38,7 +38,8 @@ def command(
     network = read_network(path, {key: value for key, value in options.items() if value})
     if name in network.members:
         network = with_member(network, name, {key: value for key, value in own.items() if value})
-    plan = plan_agent(network, name)
+    state = state_folder(network, path, name)
+    plan = plan_agent(network, name, state=state)
 
     async def announce_and_watch(agent: Agent) -> None:
         for note in plan.notes:
@@ -51,5 +52,4 @@ def command(
             agent.spawn(save_result(agent, state))
         await watch_file(agent, path)
 
-    state = state_folder(network, path, name)
     serve(lambda: Agent(plan, name, state), announce_and_watch, (signal.SIGINT, signal.SIGTERM))

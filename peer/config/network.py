@@ -41,6 +41,12 @@ def _count_or_names(value: Any) -> Any:
     return [name.strip() for name in text.split(",")]
 
 
+def _numbers_as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [str(each) for each in value]
+    return str(value) if isinstance(value, int | float) else value
+
+
 class DataSettings(Section):
     data: Sources = ()
     target: str | None = Field(None, description="The column to predict.")
@@ -53,8 +59,10 @@ class DataSettings(Section):
     decimal: Literal[".", ","] | None = Field(
         None, description="The decimal mark, for a table that does not show it."
     )
-    missing: Names | None = Field(
-        None, description="What stands for a missing value, as A,B, in place of the usual marks."
+    missing: Annotated[Names, BeforeValidator(_numbers_as_text)] | None = Field(
+        None,
+        description="What stands for a missing value, as A,B or COLUMN=A, in place of the usual "
+        "marks.",
     )
     encoding: str | None = Field(
         None, description="The encoding of a text table, such as windows-1252. Default: UTF-8."

@@ -34,8 +34,8 @@ class Columns:
     yes_no: tuple[str, ...] = ()
     # The file is still being written, so a last line without its line end is left for later.
     growing: bool = False
-    # Further columns that are not features, by role: time, event, offset and weight, which are
-    # numbers, and "target 2", "target 3" and so on, which are typed as `target` is.
+    # Further columns that are not features, by role: time, offset and weight, which are numbers,
+    # and event, "target 2", "target 3" and so on, which are typed as `target` is.
     roles: Mapping[str, str] = field(default_factory=dict)
 
     def for_another_table(

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from peer.data.cleaning import missing
-from peer.data.cleaning.typed import Typed
+from peer.data.cleaning.reader import Typed
 from peer.data.columns import Columns
 from peer.data.rows import Site, concatenate
+from peer.data.spelling import level_key
 from peer.data.splits import Split, assign, group
 from peer.data.values import key, quoted
 from peer.errors import BaygoError
@@ -51,7 +52,8 @@ def split_owners(typed: Typed, columns: Columns, split: Split, count: int, seed:
     if count == 1:
         return np.zeros(typed.count, dtype=np.int16)
     complete = missing.usable(typed)
-    name = next(n for n in typed.values if key(n) == key(split.column or columns.target or ""))
+    by = split.column or columns.target or columns.roles["time"]
+    name = next(n for n in typed.values if key(n) == key(by))
     owners = np.zeros(typed.count, dtype=np.int16)
     owners[complete] = assign(split, typed.values[name][complete], count, seed)
     lacking = missing.incomplete(typed, complete)
@@ -74,22 +76,23 @@ def share_out(
         accounts.append((missing.reasons(by_column), absent))
     shares = missing.take(typed, columns, group(np.where(complete, owners, -1), len(ids)))
     for name, rows, (left_out, absent) in zip(ids, shares, accounts, strict=True):
-        yield Site(name, rows, source, left_out), () if len(rows) else absent
+        yield Site(name, rows, source, left_out, codings=typed.codings), () if len(rows) else absent
 
 
-def merge(parts: Sequence[Site]) -> list[Site]:
-    """Join the parts of a site whose rows are in several files."""
+def merge(parts: Sequence[Site], by_key: bool) -> list[Site]:
+    """Join the parts of a site whose rows are in several files; `by_key`, however it is spelt."""
     by_id: dict[str, list[Site]] = {}
     for part in parts:
-        by_id.setdefault(part.id, []).append(part)
+        by_id.setdefault(level_key(part.id) if by_key else part.id, []).append(part)
     return [
         Site(
-            name,
+            own[0].id,
             concatenate([part.rows for part in own]),
             ", ".join(part.source for part in own),
             dict(sum((Counter(part.left_out) for part in own), Counter[str]())),
+            codings=own[0].codings,
         )
-        for name, own in by_id.items()
+        for own in by_id.values()
     ]
 
 
@@ -100,9 +103,9 @@ def emptied_notes(sites: Sequence[Site], absent: dict[str, tuple[str, ...]]) -> 
     for site in sites:
         if len(site.rows):
             continue
-        for column in absent[site.id]:
+        for column in absent[key(site.id)]:
             by_column.setdefault(column, []).append(site.id)
-        if not absent[site.id]:
+        if not absent[key(site.id)]:
             counts = ", ".join(f"{count:,} {reason}" for reason, count in site.left_out.items())
             notes.append(f"Site {site.id} has no usable rows" + (f": {counts}." if counts else "."))
     return [

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from peer.data import sensors
 from peer.data.cleaning import missing
-from peer.data.cleaning.typed import Typed, clean, require_target
+from peer.data.cleaning.reader import Typed
+from peer.data.cleaning.typed import clean, require_target
 from peer.data.columns import Columns
-from peer.data.formats.cells import Table
+from peer.data.formats.cells import MAX_LEVELS, Table
+from peer.data.formats.files import enough_memory
 from peer.data.formats.opening import Source, is_path, open_table
-from peer.data.rows import Rows, Site, concatenate
+from peer.data.rows import Labels, Rows, Site, concatenate
 from peer.data.sites import (
     agent_ids,
     emptied_notes,
@@ -23,8 +28,9 @@ from peer.data.sites import (
     share_out,
     split_owners,
 )
+from peer.data.spelling import level_key, number_level
 from peer.data.splits import Split, parse_split
-from peer.data.values import key, quoted
+from peer.data.values import key, quoted, tidy
 from peer.errors import BaygoError
 
 
@@ -36,8 +42,10 @@ class Dataset:
     columns: Columns
     test: Rows | None = None
     notes: tuple[str, ...] = ()
+    dealt: bool = False  # the sites are shares of one source, made by a split
 
 
+@enough_memory()
 def load(
     sources: Sequence[Source] | Mapping[str, Source],
     columns: Columns,
@@ -45,8 +53,12 @@ def load(
     agents: int | Sequence[str] | None = None,
     split: str = "iid",
     seed: int = 0,
+    alone: bool = False,
 ) -> Dataset:
-    """Read and clean the sources, a list or a mapping from site ids, and share out their rows."""
+    """Read and clean the sources, a list or a mapping from site ids, and share out their rows.
+
+    `alone`: these are one site's rows, and the other sites read theirs elsewhere.
+    """
     rule = parse_split(split)
     if is_path(sources):
         sources = [sources]
@@ -73,7 +85,8 @@ def load(
         for number, source in enumerate(given)
     ]
     may_be_empty, columns = columns.settled, replace(columns, growing=False)
-    typed, columns, notes = clean(tables, require_target(tables[0], columns))
+    typed, columns, notes = clean(tables, require_target(tables[0], columns), alone)
+    _refuse_copies([source for source, each in zip(given, typed, strict=True) if each.count > 2])
 
     parts: list[tuple[Site, tuple[str, ...]]] = []
     for number, (source, table, each) in enumerate(zip(given, tables, typed, strict=True)):
@@ -84,18 +97,20 @@ def load(
             names = [owners[number]] if owners else ids or ["a1"]
             holders = split_owners(each, columns, rule, len(names), seed)
         parts += share_out(each, columns, names, holders, _name(source, number, len(given)))
-    sites = merge([site for site, _ in parts])
+    sites = merge([site for site, _ in parts], columns.site is not None)
     if columns.site is not None:
         sites = _arranged(sites, agents, columns.site)
-    emptied = emptied_notes(sites, {site.id: absent for site, absent in parts})
+    emptied = emptied_notes(sites, {key(site.id): absent for site, absent in parts})
     if not sites or not (may_be_empty or any(len(site.rows) for site in sites)):
         found = " ".join(emptied[:10] or notes[:10]) if any(each.count for each in typed) else ""
         raise BaygoError(f"There are no usable rows in {tables[0].name}. {found}".strip())
 
     tests = [_read(table.test, columns)[0] for table in tables if table.test is not None]
-    return Dataset(tuple(sites), columns, concatenate(tests) if tests else None, (*notes, *emptied))
+    test, dealt = concatenate(tests) if tests else None, not one_each and columns.site is None
+    return Dataset(tuple(sites), columns, test, (*notes, *emptied), dealt)
 
 
+@enough_memory()
 def read_rows(source: Source, columns: Columns) -> tuple[Rows, np.ndarray]:
     """A test set or rows to predict, and for each row of the source whether it is among them.
 
@@ -107,19 +122,58 @@ def read_rows(source: Source, columns: Columns) -> tuple[Rows, np.ndarray]:
     return _read(table.test or table, columns)
 
 
+@enough_memory()
 def read_own_rows(source: Source, columns: Columns, site: str) -> tuple[Rows, dict[str, int]]:
     """More rows for one site, and the counts left out. A site column, if it is there, is obeyed."""
-    table = open_table(source, columns, _name(source, 0, 1))
+    return own_rows(open_table(source, columns, _name(source, 0, 1)), columns, site)[:2]
+
+
+def own_rows(
+    table: Table, columns: Columns, site: str
+) -> tuple[Rows, dict[str, int], Columns, int]:
+    """The same of an open table, with the settled columns and the number of rows read."""
     if columns.site is None or table.find(columns.site) is None:
         columns = replace(columns, site=None)
     (typed,), columns, _ = clean([table], columns)
     others = 0
     if typed.site is not None:
         blank = np.zeros(typed.count, dtype=bool) if typed.blank is None else typed.blank
-        typed.blank = blank | (typed.site.positions([site]) < 0)
+        own = [at for at, name in enumerate(typed.site.levels) if is_site(name, site)]
+        typed.blank = blank | ~np.isin(typed.site.codes, own)
         others = int(np.count_nonzero(typed.blank & ~blank))
     rows, _, left_out = missing.complete_rows(typed, columns)
-    return rows, left_out | ({f"not of the site {site}": others} if others else {})
+    left_out |= {f"not of the site {site}": others} if others else {}
+    return rows, left_out, columns, typed.count
+
+
+def is_site(written: str, site: str) -> bool:
+    """Whether a value of the site column names this site."""
+    return level_key(tidy(written)) == level_key(tidy(site))
+
+
+def header_of(source: Source, columns: Columns) -> tuple[str, ...]:
+    return open_table(source, replace(columns, site=None), _name(source, 0, 1)).header
+
+
+def with_classes(dataset: Dataset) -> Dataset:
+    """With a class for each value of a numeric target."""
+    target, columns = dataset.columns.target or "", dataset.columns
+    if target in (columns.categorical or ()):
+        return dataset
+
+    def classes(rows: Rows) -> Rows:
+        values, codes = np.unique(np.asarray(rows.target), return_inverse=True)
+        if len(values) > MAX_LEVELS:
+            raise BaygoError(f"{quoted(target)} has more classes than the limit of {MAX_LEVELS:,}.")
+        levels = tuple(number_level(float(value)) for value in values)
+        return replace(rows, target=Labels(codes.astype(np.int32), levels))
+
+    return replace(
+        dataset,
+        sites=tuple(replace(site, rows=classes(site.rows)) for site in dataset.sites),
+        columns=replace(columns, categorical=(target, *(columns.categorical or ()))),
+        test=dataset.test and classes(dataset.test),
+    )
 
 
 def _read(table: Table, columns: Columns) -> tuple[Rows, np.ndarray]:
@@ -158,6 +212,18 @@ def _refuse_repeats(sources: Sequence[Source]) -> None:
         if (path := os.path.realpath(source)) in seen:
             raise BaygoError(f"{source} is given twice, which would count its rows twice.")
         seen.add(path)
+
+
+def _refuse_copies(sources: Sequence[Source]) -> None:
+    paths = (Path(source).expanduser() for source in sources if is_path(source))
+    files = [path for path in paths if path.is_file()]
+    sizes = Counter(path.stat().st_size for path in files)
+    seen: dict[bytes, Path] = {}
+    for path in (path for path in files if sizes[path.stat().st_size] > 1):
+        with path.open("rb") as file:
+            first = seen.setdefault(hashlib.file_digest(file, "sha256").digest(), path)
+        if first != path:
+            raise BaygoError(f"{path} is a copy of {first}, which would count its rows twice.")
 
 
 def source_ids(

@@ -9,6 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from peer.data.values import YES_NO, parse_number
 
 BINARY = ("no", "yes")
@@ -22,7 +24,10 @@ def level_key(level: str) -> str:
 
 
 def number_level(value: float) -> str:
-    return str(int(value)) if value.is_integer() and abs(value) < 1e15 else repr(value)
+    if value.is_integer():
+        return str(int(value)) if abs(value) < 1e15 else repr(value)
+    # A value stored in single precision would otherwise show digits that it never had.
+    return str(single) if float(single := np.float32(value)) == value else repr(value)
 
 
 def class_level(level: str, mark: str | None = None) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
 
 # What databases, data frames, spreadsheets, SPSS, MATLAB, Stata and SAS write, case-folded.
 MISSING = frozenset(
@@ -72,21 +71,6 @@ def parse_number(text: str, mark: str | None) -> float | None:
 def readings(text: str) -> set[float]:
     """The values of the text under either decimal mark: two for 1,234."""
     return {value for mark in ".," if (value := parse_number(text, mark)) is not None}
-
-
-def decimal_mark(texts: Iterable[str]) -> str | None:
-    """The mark that most of the numbers with only one reading use, if any shows it."""
-    lead = 0
-    for text in texts:
-        if "." in text or "," in text:
-            lead += (parse_number(text, ".") is not None) - (parse_number(text, ",") is not None)
-    return None if lead == 0 else "." if lead > 0 else ","
-
-
-def column_mark(texts: Sequence[str], answer: str | None) -> str | None:
-    """The decimal mark of a column of strings in a typed table, where a point is the custom."""
-    mark = decimal_mark(texts) or answer
-    return mark or (None if any("," in text for text in texts) else ".")
 
 
 def is_date(text: str) -> bool:

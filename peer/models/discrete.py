@@ -42,7 +42,7 @@ class Hypotheses:
         """Checks what the user gave against the columns of `rows`."""
         names = tuple(sorted(given))
         if isinstance(rows.target, Labels):
-            given = {n: {plain_level(k) or k: p for k, p in given[n].items()} for n in names}
+            given = {n: {plain_level(k): p for k, p in given[n].items()} for n in names}
             columns, noise = tuple(sorted({key for name in names for key in given[name]})), None
             table = np.array([[given[name].get(key, 0.0) for key in columns] for name in names])
             for name, row in zip(names, table, strict=True):

@@ -8,6 +8,15 @@ from dataclasses import dataclass
 
 PROTOCOL = 2
 
+# What settles a difference, by the first word of its key.
+_REMEDIES = {
+    "model": "--model",
+    "target": "--model or --categorical",
+    "column": "--features or --categorical",
+    "values": "--categorical if the sites are not to code it alike",
+    "kind": "sample DATA that has every spelling",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Hello:
@@ -33,8 +42,8 @@ def _objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str |
         return f"{them} expected {theirs.receiver[:100]} at this address, and found {us}"
     if them not in neighbours:
         return f"{them} is not a neighbour of {us} in the network file of {us}"
-    if theirs.specification != ours.specification:
-        return f"{them} and {us} are set up differently: {_differences(theirs, ours)}"
+    if theirs.specification != ours.specification and (differences := _differences(theirs, ours)):
+        return f"{them} and {us} are set up differently: {differences}"
     return None
 
 
@@ -42,14 +51,21 @@ def _differences(theirs: Hello, ours: Hello) -> str:
     own = json.loads(ours.specification)
     try:
         other = dict(json.loads(theirs.specification))
+        # A site says how it codes a column only where its rows show it.
+        own_codings, codings = own.pop("codings", {}), dict(other.pop("codings", {}))
     except (ValueError, TypeError, RecursionError):
         return "the specification cannot be read"
-    return "; ".join(
+    for key in own_codings.keys() & codings.keys():
+        own[key], other[key] = own_codings[key], codings[key]
+    keys = sorted(key for key in {*own, *map(str, other)} if other.get(key) != own.get(key))
+    found = "; ".join(
         f"{key:.100} is {other.get(key)!r:.200} at {theirs.sender} but {own.get(key)!r:.200} at "
         f"{ours.sender}"
-        for key in sorted(own.keys() | set(map(str, other)))
-        if other.get(key) != own.get(key)
+        for key in keys
     )[:600]
+    remedies = dict.fromkeys(_REMEDIES.get(key.partition(" ")[0]) for key in keys)
+    advice = ", and ".join(filter(None, remedies))
+    return found + (f". To settle it, give `init` {advice}" if advice else "")
 
 
 def replaces(new: Hello, new_dialler: str, old: Hello, old_dialler: str) -> bool:

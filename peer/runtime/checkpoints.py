@@ -27,6 +27,7 @@ class Checkpoints:
         self.failures = 0
         self._agent = agent
         self._owner = {**json.loads(specification), "agent": agent}
+        self._owner.pop("codings", None)  # They may change as the site's rows grow.
         self._good: Path | None = None
         self._lock: int | None = None
         try:

@@ -27,7 +27,7 @@ def one_column(values, name="x", columns=Y):
         ("visit_date", [45322, 45323], "dates"),
         ("remark", [f"note {n}" for n in range(40)], "free text"),
         ("remark", [f"note {n}" for n in range(12_000)], "free text"),
-        ("spare", [None, "", "NA"], "empty"),
+        ("spare", [None, "", " "], "empty"),
     ],
 )
 def test_default_features_leave_out_what_is_no_measurement(name, values, why):
@@ -72,7 +72,7 @@ def test_numbers_among_words_are_refused_and_not_made_levels(values):
     [
         (["Red", " red", "red", "RED ", "blue"], ["red"] * 4 + ["blue"]),
         (["caf\xe9", "cafe\u0301"], ["caf\xe9"] * 2),
-        (["None", "drug", "NA", "drug"], ["None", "drug", "drug"]),
+        (["None", "drug", "NA", None], ["None", "drug", "NA"]),
         (["007", "a", "b", "a"], ["007", "a", "b", "a"]),
         (["N", "N", "S"], ["N", "N", "S"]),
         (["F", "F"], ["F", "F"]),

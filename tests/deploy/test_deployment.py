@@ -65,8 +65,8 @@ def test_an_agent_plans_the_same_without_the_table(tmp_path, table, init, deploy
 
 
 def test_a_followed_file_is_mounted_for_its_own_agent_alone(tmp_path, table, deploy):
-    for name in ("a", "b"):
-        table.to_csv(tmp_path / f"{name} $1.csv", index=False)
+    for start, name in enumerate("ab"):
+        table[start::2].to_csv(tmp_path / f"{name} $1.csv", index=False)
     members = 'members.a.data = "a $1.csv"\nmembers.b.data = "b $1.csv"'
     (tmp_path / "n.toml").write_text(f'target = "y"\nfollow = true\n{members}')
     folder = deploy("compose", tmp_path / "n.toml")

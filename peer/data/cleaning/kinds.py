@@ -11,7 +11,7 @@ import numpy as np
 
 from peer.data.cleaning.levels import plain_level
 from peer.data.formats.cells import MAX_LEVELS, Cells
-from peer.data.values import NO_NUMBER, YES_NO, YES_NO_WORDS, is_date, key, readings
+from peer.data.values import MISSING, NO_NUMBER, YES_NO, YES_NO_WORDS, is_date, key, readings
 
 # Up to this many different values, a column is plausibly a set of categories.
 _FEW = 10
@@ -22,7 +22,7 @@ _ID_NAME = re.compile(
 _DATE_NAME = re.compile(r"(?i:(.*[\W_])?date([\W_].*)?)|.*[a-z]Date")
 _SYMBOLS = "$\u20ac\xa3\xa5\u20b9%() -"
 _WITH_UNIT = re.compile(r"([-+]?[\d.,]+)\D{1,8}")
-_NOT_A_VALUE = re.compile(r"[-+]?inf(inity)?|#(div/0!|value!|ref!|num!|name\?|null!)")
+_INFINITY = re.compile(r"[-+]?inf(inity)?")
 
 
 class Kind(Enum):
@@ -50,6 +50,8 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
         return Kind.IDS if words or any(cells.number_count for cells in sites) else Kind.EMPTY
     numbers = [cells.numbers for cells in sites if cells.number_count and cells.numbers is not None]
     if not words:
+        if not numbers and any(key(word) in MISSING for cells in sites for word in cells.words):
+            return Kind.LABELS  # such as NA, where that is not a mark
         if not numbers:
             return Kind.NUMBERS if named else Kind.EMPTY
         serial = not named and _DATE_NAME.fullmatch(name) and np.nanmin(numbers[0]) > 10_000
@@ -66,16 +68,39 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
         return Kind.NUMBERS
     if len(words) > MAX_LEVELS or any(cells.overflowed for cells in sites):
         return Kind.TEXT
-    unique = len(words) == words.total() > 4 or _FEW < len(words) > words.total() / 2
+    # What each site would conclude alone stands, as it would among separate agents.
+    unique = _mostly_unique(words) and any(
+        _mostly_unique(own) or _all_unique(own) for own in counts
+    )
+    unique = unique or (not named and all(map(_surely_text, counts)))
     if unique and _mostly(words, _has_unit):
         return Kind.NUMBERS
     return Kind.TEXT if unique and not target else Kind.LABELS
 
 
+def is_unclear(name: str, site: Sequence[Cells], optional: bool) -> bool:
+    """Whether other sites' rows could change the kind of this site's column, unnoticed."""
+    kind = infer(name, site, not optional, target=True)
+    if kind is not Kind.LABELS:
+        return False
+    words, levels = _words(site[0]), _keys(site)
+    # "None" beside yes is the other answer, unless another site has no as well.
+    if levels & (NO_NUMBER - MISSING) and levels - NO_NUMBER <= YES_NO_WORDS.keys():
+        return True
+    return optional and (_mostly_unique(words) or _all_unique(words)) and not _surely_text(words)
+
+
+def yes_no_coding(site: Sequence[Cells], kind: Kind) -> str | None:
+    """What a site's reading of a column assumes of the other sites', if anything."""
+    if kind is Kind.YES_NO:
+        plain = _keys(site) <= YES_NO_WORDS.keys() and not site[0].number_count
+        return None if plain else "yes or no"
+    return None if _keys(site) <= YES_NO.keys() else "other categories"
+
+
 def is_yes_no(sites: Sequence[Cells]) -> bool:
     """Whether a column holds only answers of yes and no."""
-    levels = {plain_level(word) for cells in sites for word in cells.words}
-    words = {level.casefold().removesuffix(".") for level in levels if level is not None}
+    words = _keys(sites)
     # N alone may be north and F female, so initials count only as a pair or beside a full word.
     shown = words & YES_NO_WORDS.keys() or {"y", "n"} <= words or {"t", "f"} <= words
     if not shown or not words - NO_NUMBER <= YES_NO.keys():
@@ -85,6 +110,23 @@ def is_yes_no(sites: Sequence[Cells]) -> bool:
         return False
     # Beside yes alone, "none" or a dash is the other answer and not a missing one.
     return not words & NO_NUMBER or len({YES_NO[word] for word in words - NO_NUMBER}) == 2
+
+
+def _keys(sites: Sequence[Cells]) -> set[str]:
+    levels = {plain_level(word).casefold() for cells in sites for word in cells.words}
+    return {level if level in NO_NUMBER else level.removesuffix(".") for level in levels}
+
+
+def _mostly_unique(words: Counter[str]) -> bool:
+    return len(words) == words.total() > 4 or _FEW < len(words) > words.total() / 2
+
+
+def _all_unique(words: Counter[str]) -> bool:
+    return len(words) == words.total() > 2
+
+
+def _surely_text(words: Counter[str]) -> bool:
+    return len(words) > max(2 * _FEW, 0.9 * words.total())
 
 
 def _words(cells: Cells) -> Counter[str]:
@@ -100,8 +142,8 @@ def _mostly(words: Counter[str], test: Callable[[str], bool]) -> bool:
 
 
 def _is_dressed_number(word: str) -> bool:
-    """Such as $12, 45%, (3.5), an ambiguous 1,234, or a spreadsheet's error."""
-    return bool(readings(word.strip(_SYMBOLS)) or _NOT_A_VALUE.fullmatch(word))
+    """Such as $12, 45%, (3.5), an ambiguous 1,234, or infinity."""
+    return bool(readings(word.strip(_SYMBOLS)) or _INFINITY.fullmatch(word))
 
 
 def _has_unit(word: str) -> bool:

@@ -1,30 +1,28 @@
-"""Turning the words of a categorical column into levels that every site spells alike."""
+"""Turning the words of a categorical column into levels."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from peer.data.formats.cells import Cells
 from peer.data.rows import Labels
-from peer.data.spelling import level_key
-from peer.data.values import MISSING, NO_NUMBER, YES_NO, YES_NO_WORDS, tidy
+from peer.data.spelling import BINARY, level_key, sorted_levels
+from peer.data.values import NO_NUMBER, YES_NO, YES_NO_WORDS, quoted, tidy
 
 # Three zeros are left alone: 1.000 may be a thousand.
 _WHOLE = re.compile(r"(-?\d+)[.,](?:00?|0{4,}(?:e\+00)?)")
-BINARY = ("no", "yes")
 
+# The level that a word names, or None if it means missing.
 LevelOf = Callable[[str], str | None]
 
 
-def plain_level(word: str) -> str | None:
-    """The level that a word names, or None if it means missing. 2.0 is 2, and true is yes."""
+def plain_level(word: str) -> str:
+    """2.0 is 2, and true is yes."""
     level = tidy(word)
-    if level.casefold() in MISSING:
-        return None
     if whole := _WHOLE.fullmatch(level):
         return whole[1]
     return YES_NO_WORDS.get(level.casefold().removesuffix("."), level)
@@ -32,7 +30,7 @@ def plain_level(word: str) -> str | None:
 
 def yes_no_level(word: str) -> str | None:
     level = plain_level(word)
-    if level is None or level.casefold() in NO_NUMBER:
+    if level.casefold() in NO_NUMBER:
         return None
     return YES_NO.get(level.casefold().removesuffix("."), level)
 
@@ -42,34 +40,36 @@ def site_level(word: str) -> str | None:
     return tidy(word) or None
 
 
-def to_labels(sites: Sequence[Cells], counts: Sequence[int], level_of: LevelOf) -> list[Labels]:
-    """Each site's column of `counts` rows, with the code -1 for a missing value.
+def to_labels(cells: Cells, count: int, level_of: LevelOf) -> Labels:
+    """A column of `count` rows, with the code -1 for a missing value.
 
-    Of spellings that differ in case or by a closing full stop, the commonest wins.
+    Of a level's spellings the commonest wins. Tables are read apart, as their sites read them.
     """
-    named = [[level_of(word) for word in cells.words] for cells in sites]
+    named = [level_of(word) for word in cells.words]
     uses: Counter[str] = Counter()
-    for cells, own in zip(sites, named, strict=True):
-        for level, count in zip(own, cells.word_counts.tolist(), strict=True):
-            if level is not None:
-                uses[level] += count
-    spelling: dict[str, str] = {}
+    for level, rows in zip(named, cells.word_counts.tolist(), strict=True):
+        if level is not None:
+            uses[level] += rows
+    spelling = {level: level for level in BINARY} if level_of is yes_no_level else {}
     for level in sorted(uses, key=lambda level: (-uses[level], level)):
-        spelling.setdefault(_stem(level), level)
+        spelling.setdefault(level_key(level), level)
+    levels = sorted_levels(spelling.values())
+    position = {level_key(level): code for code, level in enumerate(levels)}
+    # The last entry is the one that the code -1 picks.
+    recode = [*(-1 if level is None else position[level_key(level)] for level in named), -1]
+    if cells.codes is None:
+        return Labels(np.full(count, -1, dtype=np.int32), levels)
+    return Labels(np.array(recode, dtype=np.int32)[cells.codes], levels)
 
-    columns = []
-    for cells, own, count in zip(sites, named, counts, strict=True):
-        spelt = [None if level is None else spelling[_stem(level)] for level in own]
-        present = {level for level in spelt if level is not None}
-        if level_of is yes_no_level:
-            present.update(BINARY)
-        levels = tuple(sorted(present, key=str.casefold))
-        position: dict[str | None, int] = {level: code for code, level in enumerate(levels)}
-        # The last entry is the one that the code -1 picks.
-        recode = np.array([*(position.get(level, -1) for level in spelt), -1], dtype=np.int32)
-        codes = np.full(count, -1, dtype=np.int32) if cells.codes is None else recode[cells.codes]
-        columns.append(Labels(codes, levels))
-    return columns
+
+def merge_notes(name: str, words: Iterable[str], level_of: LevelOf) -> list[str]:
+    """Names the spellings that are taken for one level."""
+    spellings: dict[str, list[str]] = {}
+    for word in sorted(set(map(tidy, words))):
+        if (level := level_of(word)) is not None:
+            spellings.setdefault(level_key(level), []).append(quoted(word))
+    merged = "; ".join(" = ".join(group) for group in spellings.values() if len(group) > 1)
+    return [f"Spellings merged in column {quoted(name)}: {merged}."] if merged else []
 
 
 def without_unused(labels: Labels) -> Labels:
@@ -79,7 +79,3 @@ def without_unused(labels: Labels) -> Labels:
         return labels
     levels = tuple(level for level, kept in zip(labels.levels, used, strict=True) if kept)
     return Labels((np.cumsum(used, dtype=np.int32) - 1)[labels.codes], levels)
-
-
-def _stem(level: str) -> str:
-    return level_key(level)

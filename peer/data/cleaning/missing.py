@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
 from peer.data.cleaning.levels import without_unused
-from peer.data.cleaning.typed import Typed
+from peer.data.cleaning.reader import Typed
 from peer.data.columns import Columns
 from peer.data.rows import Column, Labels, Rows, featureless
 
@@ -56,6 +57,7 @@ def take(typed: Typed, columns: Columns, shares: Sequence[np.ndarray]) -> list[R
     whole = len(shares) == 1 and len(shares[0]) == typed.count
     order = slice(None) if whole else np.concatenate(shares)
 
+    @cache  # One column may have two roles.
     def gather(name: str) -> Column:
         column = typed.values.pop(name)[order]
         return without_unused(column) if isinstance(column, Labels) else column
@@ -63,6 +65,7 @@ def take(typed: Typed, columns: Columns, shares: Sequence[np.ndarray]) -> list[R
     rows = Rows(
         {name: gather(name) for name in columns.features or ()},
         None if columns.target is None else gather(columns.target),
+        {role: gather(name) for role, name in columns.roles.items()},
     )
     ends = np.cumsum([len(share) for share in shares]).tolist()
     return [rows[end - len(share) : end] for share, end in zip(shares, ends, strict=True)]
@@ -73,7 +76,7 @@ def complete_rows(typed: Typed, columns: Columns) -> tuple[Rows, np.ndarray, dic
     complete = usable(typed)
     left_out = reasons(gaps_by_column(typed, incomplete(typed, complete)))
     (rows,) = take(typed, columns, [np.flatnonzero(complete)])
-    if not rows.features and rows.target is None:
+    if not rows.columns:
         rows = featureless(int(complete.sum()))
     if typed.blank is not None:
         complete = complete[: len(np.trim_zeros(~typed.blank, "b"))]
