@@ -29,6 +29,7 @@ def connect(name: str) -> Iterator[DuckDBPyConnection]:
         "python_enable_replacements": False,
         "temp_directory": "",
         "threads": 1,
+        "async_threads": 0,  # Each would reserve 70 MiB of address space.
     }
     try:
         with duckdb.connect(config=settings) as connection:
