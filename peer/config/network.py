@@ -57,7 +57,7 @@ class DataSettings(Section):
         None, description="Columns whose numbers are names of categories."
     )
     decimal: Literal[".", ","] | None = Field(
-        None, description="The decimal mark, for a table that does not show it."
+        None, description="The decimal mark. Default: the one that the columns in use show."
     )
     missing: Annotated[Names, BeforeValidator(_numbers_as_text)] | None = Field(
         None,

@@ -62,6 +62,8 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
         return Kind.YES_NO
     if any(0 < cells.number_count >= own.total() for cells, own in zip(sites, counts, strict=True)):
         return Kind.NUMBERS
+    if any(cells.spellings and cells.spellings.overflowed for cells in sites):
+        return Kind.NUMBERS  # A long run of them came before the words.
     if _mostly(words, _is_dressed_number) or (len(words) > _FEW and _mostly(words, _has_unit)):
         return Kind.NUMBERS
     if numbers and len(np.unique(np.concatenate(numbers))) > max(_FEW, len(words)):

@@ -119,7 +119,7 @@ class CellsBuilder:
         if self._codes:
             self._pad(self._codes, np.int16(-1))
             codes = np.frombuffer(self._codes, dtype=np.int16)
-        spellings = Cells(None, overflowed=True)
+        spellings = None if self.as_text else Cells(None, overflowed=True)
         if self._spellings is not None:
             self._spellings._count = self._count
             spellings = self._spellings.finish()
