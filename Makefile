@@ -34,5 +34,6 @@ chaos:
 	touch $@
 
 .venv/dev: .venv/base
+	sh peer/provision/templates/install-torch.sh $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -2,15 +2,17 @@
 FROM python:3.11.13-slim-bookworm
 
 ARG EXTRAS=""
-# An index of torch's CPU-only wheels here saves some gigabytes on x86-64.
+# Which build of torch: cpu, one of CUDA such as cu130, or pip's default.
+ARG TORCH=cpu
 ARG PIP_EXTRA_INDEX_URL
 
 # The dependencies have a layer of their own, which outlasts changes to the source.
 WORKDIR /tmp/source
-COPY pyproject.toml ./
+COPY pyproject.toml peer/provision/templates/install-torch.sh ./
 RUN python -c "import sys, tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 print(*p['dependencies'], *(r for e in sys.argv[1:] for r in p['optional-dependencies'][e]), sep='\n')" \
         $EXTRAS >requirements.txt \
+    && if grep -q ^torch requirements.txt; then sh install-torch.sh "$(command -v python)"; fi \
     && pip install --no-cache-dir --only-binary :all: --requirement requirements.txt
 COPY README.md ./
 COPY peer peer

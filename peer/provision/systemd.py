@@ -55,6 +55,8 @@ def systemd_bundles(deployment: Deployment) -> Output:
             **under("settings", settings),
             _SOURCE: source,
         }
+        if deployment.extras and not deployment.network.device.startswith("cuda"):
+            bundle["install-torch.sh"] = File(template("install-torch.sh"))
         files |= under(safe_name(agent), bundle)
     notes += [
         f"{agent} reads {path} on its device, where the user baygo must be able to read it."

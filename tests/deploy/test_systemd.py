@@ -56,5 +56,6 @@ def test_files_on_the_devices_are_read_there(tmp_path, deploy, model):
     folder = deploy("systemd", tmp_path / "n.toml")
     assert '"--data=/d/south.csv"' in next(folder.glob("south/*.service")).read_text()
     assert ("[neural]" in (folder / "south/requirements.txt").read_text()) == (model == "mlp")
+    assert (folder / "south/install-torch.sh").exists() == (model == "mlp")
     assert "south.test:9701" in (folder / "prometheus/prometheus.yml").read_text()
     assert "loopback" not in deploy.said

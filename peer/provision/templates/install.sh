@@ -11,6 +11,7 @@ id baygo >/dev/null 2>&1 || useradd --system --user-group --no-create-home --she
 
 umask 022
 python3 -m venv "$program"
+[ ! -f install-torch.sh ] || sh install-torch.sh "$program/bin/python"
 # Wheels only: compiling gRPC on a small device takes hours, or all its memory.
 "$program/bin/pip" install --quiet --only-binary :all: --requirement requirements.txt
 
