@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import errno
+import os
 import resource
 from contextlib import suppress
+from threading import Event, Thread
 
 from peer.errors import BaygoError
 
@@ -12,6 +14,8 @@ from peer.errors import BaygoError
 _BASE_DESCRIPTORS = 32
 # Python, the dynamic loader and torch give these no exception class of their own.
 _OUT_OF_MEMORY = ("failed to map segment", "allocate memory", "out of memory", "bad_alloc")
+_NO_THREADS = "no more threads can start: raise the limit on memory or processes (ulimit -v, -u)"
+_M_ARENA_MAX = -8  # of glibc's malloc.h
 
 
 def raise_descriptor_limit(count: int) -> int:
@@ -36,6 +40,37 @@ def reserve_descriptors(needed: int, task: str, wanted: int = 0) -> int:
     return room
 
 
+def spare_address_space() -> None:
+    """Under `ulimit -v`, stops glibc reserving 64 MiB for each thread, here and in children."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        import ctypes
+
+        os.environ["MALLOC_ARENA_MAX"] = "1"
+        with suppress(AttributeError):  # not glibc
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def require_address_space(megabytes: int, task: str) -> None:
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if cap != resource.RLIM_INFINITY and cap < megabytes << 20:
+        raise BaygoError(f"{task} needs over {megabytes} MiB of memory: allow more (ulimit -v)")
+
+
+def require_threads(count: int) -> None:
+    """Refuses unless so many can run at once, before a library that would hang without them."""
+    done, started = Event(), []
+    try:
+        for _ in range(count):
+            (thread := Thread(target=done.wait)).start()
+            started.append(thread)
+    except RuntimeError:
+        raise BaygoError(_NO_THREADS) from None
+    finally:
+        done.set()
+        for thread in started:
+            thread.join()
+
+
 def exhausted(error: BaseException) -> str | None:
     """What to tell the user if `error`, or its cause, means that a limit has been reached."""
     text, code = str(error).lower(), getattr(error, "errno", None)
@@ -43,9 +78,7 @@ def exhausted(error: BaseException) -> str | None:
     if code in (errno.EMFILE, errno.ENFILE):
         return "too many files are open: raise the limit (ulimit -n)"
     if isinstance(error, RuntimeError) and "can't start new thread" in text:
-        return (
-            "no more threads can start: raise the limit on memory or on processes (ulimit -v, -u)"
-        )
+        return _NO_THREADS
     if isinstance(error, MemoryError) or (untyped and any(each in text for each in _OUT_OF_MEMORY)):
         return "there is not enough memory: allow more (ulimit -v), or use fewer rows or agents"
     cause = error.__cause__ or error.__context__

@@ -29,10 +29,12 @@ def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
     from peer.limits import reserve_descriptors
     from peer.runtime.client import statuses
     from peer.runtime.health import examine
+    from peer.runtime.transport import require_grpc_threads
 
     network = live_network(network_path, insecure)
     asked = _callable(network)
     at_once = reserve_descriptors(1, "status", wanted=_MOST_CALLS_AT_ONCE)
+    require_grpc_threads()
     health = asyncio.run(examine(lambda: statuses(network, asked, at_once), network.members))
     unasked = sorted(network.members.keys() - set(asked))
     if as_json:

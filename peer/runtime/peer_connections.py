@@ -27,7 +27,15 @@ from peer.protocol.messages import Message
 from peer.runtime.connection import Connection, Stream, Traffic
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.shaping import outage_left, shaped
-from peer.runtime.transport import Context, Unresolved, abort, caller, explain, open_channel
+from peer.runtime.transport import (
+    Context,
+    Unresolved,
+    abort,
+    caller,
+    explain,
+    open_channel,
+    require_grpc_threads,
+)
 from peer.wire.frames import GRPC_PREFIX_BYTES, FrameReader, InvalidFrame, encode_frame
 
 log = logging.getLogger(__name__)
@@ -57,6 +65,7 @@ class PeerConnections:
         handle: Callable[[events.Event], None],
         rejections: Rejections,
     ) -> None:
+        require_grpc_threads()
         self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         self.problems: dict[str, str] = {}  # why a neighbour is not linked
         self.refusals = 0  # of callers

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from ipaddress import ip_address
 from threading import Thread
 from typing import Any, NoReturn
@@ -16,6 +18,7 @@ import grpc
 
 from peer.config.members import split_address
 from peer.errors import BaygoError
+from peer.limits import require_threads
 from peer.runtime.credentials import Credentials, Identity, host_name
 from peer.runtime.ports import bind_problem
 
@@ -56,11 +59,18 @@ class Unresolved(BaygoError):
     pass
 
 
+@cache
+def require_grpc_threads() -> None:
+    """gRPC hangs where its threads cannot start: one a core, from 4 to 16, and a few more."""
+    require_threads(min(max(os.cpu_count() or 1, 4), 16) + 8)
+
+
 @asynccontextmanager
 async def open_channel(
     address: str, agent: str, credentials: Credentials | None, *more: tuple[str, int]
 ) -> AsyncIterator[grpc.aio.Channel]:
     """To `agent` and nobody else at that address. No credentials means plaintext."""
+    require_grpc_threads()
     target = await _resolve(address)
     options = [*_CHANNEL_OPTIONS, *more, ("grpc.default_authority", host_name(agent))]
     if credentials is None:
@@ -92,7 +102,10 @@ async def _resolve(address: str) -> str:
             found.set_exception(Unresolved("its name does not resolve"))
 
     # A thread of its own: a look-up that hangs must hold up neither other look-ups nor the exit.
-    Thread(target=look_up, daemon=True).start()
+    try:
+        Thread(target=look_up, daemon=True).start()
+    except RuntimeError:
+        raise Unresolved("no thread can start to look up its name") from None
     # A target has one family, so IPv4 addresses are mapped into IPv6. gRPC maps them back.
     hosts = (
         f"::ffff:{place[0]}" if family == socket.AF_INET else f"{place[0]}%25{place[3]}"
