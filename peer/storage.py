@@ -96,7 +96,7 @@ def read_versioned(path: Path) -> tuple[int, Parcel]:
         raise InvalidParcel(f"it is damaged ({error})") from None
     if metadata.pop("crc32", None) != _checksum(metadata, arrays):
         raise InvalidParcel("it is damaged, or was not written by BayGO")
-    if (found := metadata.get("format")) not in map(str, range(1, FORMAT + 1)):
+    if (found := metadata.get("format")) not in [str(n + 1) for n in range(FORMAT)]:
         raise NewerFormat(f"it has format {found}, and this release reads 1 to {FORMAT}")
     return int(metadata["format"]), Parcel(json.loads(metadata["facts"]), arrays)
 
