@@ -92,12 +92,16 @@ def is_unclear(name: str, site: Sequence[Cells], optional: bool) -> bool:
     return optional and (_mostly_unique(words) or _all_unique(words)) and not _surely_text(words)
 
 
-def yes_no_coding(site: Sequence[Cells], kind: Kind) -> str | None:
-    """What a site's reading of a column assumes of the other sites', if anything."""
+def yes_no_codings(name: str, site: Sequence[Cells], kind: Kind) -> dict[str, str]:
+    """What a site's reading of a column assumes of the other sites', as in `Site.codings`."""
+    keys, column, initials = _keys(site), f"kind of {key(name)}", f"kind of Y and N in {key(name)}"
     if kind is Kind.YES_NO:
-        plain = _keys(site) <= YES_NO_WORDS.keys() and not site[0].number_count
-        return None if plain else "yes or no"
-    return None if _keys(site) <= YES_NO.keys() else "other categories"
+        translated = site[0].number_count or keys - YES_NO_WORDS.keys()
+        return dict.fromkeys([initials, *[column] * bool(translated)], "yes or no")
+    if keys <= YES_NO.keys():
+        return {}
+    has_initials = keys & (YES_NO.keys() - YES_NO_WORDS.keys())
+    return dict.fromkeys([column, *[initials] * bool(has_initials)], "other categories")
 
 
 def is_yes_no(sites: Sequence[Cells]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -78,7 +79,7 @@ def sentinels(parts: Sequence[np.ndarray], later: bool = False) -> list[str]:
 
     `later` rows, of a stream or to predict, may be few and alike, so only well-known codes count.
     """
-    values, counts = np.unique(_with_its_ends(parts), return_counts=True)
+    values, counts = _with_its_ends(parts)
     suspects = {}
     for at in sorted({*range(len(values))[:3], *range(len(values))[-3:]}):
         # Seven digits are those of single precision.
@@ -116,11 +117,17 @@ def _is_far(code: float, rest: np.ndarray, later: bool) -> bool:
     return gap > max(_FAR * span, abs(code) / 2)
 
 
-def _with_its_ends(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """A sample and every value beyond it, so that a long column need not be sorted."""
-    step, taken = 1 + sum(map(len, parts)) // _SAMPLE, []
+def _with_its_ends(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Distinct values and their counts: of a sample, but in full for the three at either end."""
+    step = 1 + sum(map(len, parts)) // _SAMPLE
+    sample = np.concatenate([part[::step] for part in parts])
+    values, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
+    if step == 1 or not len(values):
+        return values, counts
+    low, high = values[:3][-1], values[-3:][0]
+    tally = Counter(dict(zip(values[3:-3].tolist(), counts[3:-3].tolist(), strict=True)))
     for part in parts:
-        sample = part[::step][~np.isnan(part[::step])]
-        low, high = sample.min(initial=np.inf), sample.max(initial=-np.inf)
-        taken += [sample, part[(part < low) | (part > high)]]
-    return np.concatenate(taken)
+        ends, rows = np.unique(part[(part <= low) | (part >= high)], return_counts=True)
+        tally.update(dict(zip(ends.tolist(), rows.tolist(), strict=True)))
+    values, counts = np.array(sorted(tally.items())).T
+    return values, counts

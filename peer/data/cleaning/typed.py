@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.data.cleaning import levels
 from peer.data.cleaning.costly import costly_features
-from peer.data.cleaning.kinds import Kind, infer, is_unclear, is_yes_no, yes_no_coding
+from peer.data.cleaning.kinds import Kind, infer, is_unclear, is_yes_no, yes_no_codings
 from peer.data.cleaning.marks import refuse_sentinels
 from peer.data.cleaning.reader import Reader, Typed
 from peer.data.columns import Columns
@@ -55,8 +55,8 @@ def clean(
         if kind is Kind.NUMBERS:
             reader.convert_numbers(name)
         elif kind in (Kind.LABELS, Kind.YES_NO):
-            if alone and (coding := yes_no_coding(cells, kind)):
-                typed[0].codings[f"kind of {key(name)}"] = coding
+            if alone:
+                typed[0].codings |= yes_no_codings(name, cells, kind)
             merges[name] = reader.convert_labels(name, _level_of(name, kind, columns))
         elif name in optional:
             notes.append(f"Column {quoted(name)} {kind.value}, so it is not a feature.")
@@ -93,9 +93,14 @@ def clean(
         )
     if optional and not optional & kinds.keys():
         notes.append("No column is left as a feature.")
+    features = [name for name in columns.features or () if name in kinds]
+    if optional:
+        # Of the tables' orders, the one that `Layout.widened` takes from separate agents' records.
+        orders = (sorted(features, key=table.position) for table in tables)
+        features = min(orders, key=lambda names: list(map(key, names)))
     settled = replace(
         columns,
-        features=tuple(name for name in columns.features or () if name in kinds),
+        features=tuple(features),
         categorical=tuple(name for name, kind in kinds.items() if kind is not Kind.NUMBERS),
         yes_no=tuple(name for name, kind in kinds.items() if kind is Kind.YES_NO),
         settled=True,
@@ -145,11 +150,8 @@ def _resolve(tables: Sequence[Table], asked: Columns) -> tuple[Columns, set[str]
     optional: set[str] = set()
     if features is None:
         taken = {key(spell(name)) for name in (target, asked.site, *roles.values()) if name}
-        own = [[spell(n) for n in table.header if n and key(n) not in taken] for table in tables]
-        # Of the tables' orders, the one that `Layout.widened` takes from separate agents' records.
-        shared = set.intersection(*map(set, own))
-        order = min(own, key=lambda names: [key(name) for name in names if name in shared])
-        features = tuple(name for names in (order, *own) for name in names)
+        others = [name for table in tables for name in table.header if name]
+        features = tuple(spell(name) for name in others if key(name) not in taken)
         optional = set(features) - {spell(name) for name in asked.extra}
     features = tuple(_distinct(map(spell, features)))
     for role, name in {"target": target, **roles}.items():

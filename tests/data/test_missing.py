@@ -1,0 +1,89 @@
+"""Marks and codes for missing values, and the features that cost too many rows."""
+
+import numpy as np
+import pytest
+
+from peer.data.cleaning.marks import sentinels
+from peer.data.columns import Columns
+from peer.data.sources import load, read_own_rows
+from peer.errors import BaygoError
+
+Y = Columns(target="y")
+ORDINARY = {
+    "many zeros": lambda r, n: r.normal(500, 10, n).round() * (r.random(n) < 0.3),
+    "a cap": lambda r, n: r.lognormal(5, 1, n).round().clip(0, 999),
+    "a long tail": lambda r, n: (r.pareto(1, n) * 10).round(),
+    "a rare flag": lambda r, n: (r.random(n) < 0.02) * 1.0,
+    "doses": lambda r, n: r.choice([0.0, 1, 10, 100, 1000], n),
+    "pressure": lambda r, n: r.choice([999.0, 1003, 1004], n),
+    "frost": lambda r, n: r.normal(0, 12, n).round(),
+    "a small scale": lambda r, n: r.integers(-1, 10, n) * 1.0,
+}
+
+
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_ordinary_columns_hold_no_sentinel(kind):
+    random = np.random.default_rng(0)
+    for rows in (30, 300, 120_000):
+        assert not sentinels([ORDINARY[kind](random, rows)])
+    assert not any(sentinels([ORDINARY[kind](random, 1 + n % 20)], True) for n in range(300))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "codes"),
+    [
+        (-3, 3, ["-200"]),
+        (600, 2000, ["-200"]),
+        (18, 90, ["-99"]),
+        (18, 90, ["-999.9", "9999"]),
+        (1, 5, ["98", "99"]),
+        (0, 1, ["9"]),
+        (10, 50, ["32767"]),
+    ],
+)
+@pytest.mark.parametrize("rows", [20, 120_000])
+def test_codes_are_found_in_small_and_long_columns(low, high, codes, rows):
+    values = np.random.default_rng(0).integers(low, high + 1, rows).astype(float)
+    assert sentinels([np.append(values, [*map(float, codes)] * 3)]) == codes
+
+
+def test_a_mark_may_be_one_columns_and_matches_any_spelling_of_its_number(table, plain):
+    path = table("age,sex,k,y\n9,1,a,1\n9,9.0,a,2\nNA,2,a,3\n7,2,NA,4\n7,2,gone,5\n")
+    columns = Columns("y", ("age", "sex", "k"), ("sex",), missing=("Sex=9", "Gone"))
+    assert plain(load([path], columns).sites[0].rows)["target"] == [1, 4]
+
+
+def test_later_rows_are_asked_about_well_known_codes():
+    settled = load([{"x": [1, 2], "y": [1, 2]}], Y).columns
+    with pytest.raises(BaygoError, match="'x' holds -999"):
+        read_own_rows({"x": [1, 2, 3, 4, 5, -999], "y": range(6)}, settled, "a1")
+
+
+def with_gaps(**shares):
+    random = np.random.default_rng(0)
+    gaps = {name: random.random(400) < share for name, share in shares.items()}
+    columns = {name: np.where(each, np.nan, random.random(400)) for name, each in gaps.items()}
+    return {**columns, "y": random.random(400)}
+
+
+@pytest.mark.parametrize(
+    ("shares", "kept"),
+    [
+        ({"a": 0, "b": 0.25}, "ab"),
+        ({"a": 0, "b": 0.5}, "a"),
+        ({"a": 0.15, "b": 0.3, "c": 0.1}, "ac"),
+        ({"a": 0.9, "b": 0.6}, "b"),
+        (dict.fromkeys("abcdefghijklmno", 0.04), "abcdefghijklmno"),
+    ],
+)
+def test_default_features_go_until_two_thirds_of_the_rows_are_left(shares, kept):
+    dataset = load([with_gaps(**shares)], Y)
+    assert dataset.columns.features == tuple(kept)
+    assert {note.split("'")[1] for note in dataset.notes} == shares.keys() - set(kept)
+    assert load([with_gaps(**shares)], Columns("y", tuple(shares))).columns.features == (*shares,)
+
+
+def test_a_default_feature_that_one_file_lacks_is_dropped():
+    dataset = load({"p": with_gaps(a=0, b=0), "q": with_gaps(a=0)}, Y)
+    assert [len(site.rows) for site in dataset.sites] == [400, 400]
+    assert "'b' has no values at the table of site q" in dataset.notes[0]

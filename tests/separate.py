@@ -1,0 +1,50 @@
+"""Agents that each see their own file alone, as after `init` without DATA, in one process."""
+
+from peer.api.result import Result
+from peer.assembly.membership import rosters
+from peer.assembly.participant import Participant
+from peer.assembly.plan import plan_agent
+from peer.assembly.results import SavedPosterior
+from peer.config.files import from_options, with_member
+from peer.errors import BaygoError
+from peer.protocol.handshake import PROTOCOL, Hello, objection
+from peer.protocol.settings import NodeSettings
+from peer.provision.folder import settle
+from peer.sim.simulator import Simulation
+
+
+class Separate(Simulation):
+    def __init__(self, plans):
+        self._plans = plans
+        super().__init__(next(iter(plans.values())))
+
+    def start(self, name):
+        self.plan = self._plans[name]
+        super().start(name)
+
+
+def plans_of(files, **options):
+    network, _ = settle(from_options({"target": "y", "agents": list(files), **options}))
+    return {
+        name: plan_agent(with_member(network, name, {"data": str(path)}), name)
+        for name, path in files.items()
+    }
+
+
+def separately(files, **options):
+    """Each agent's result. Raises BaygoError where an agent would stop."""
+    plans, hellos = plans_of(files, **options), {}
+    roster = rosters(next(iter(plans.values())).network)
+    for name, plan in plans.items():
+        hellos[name] = Participant(plan, roster[name], NodeSettings()).specification()
+    for name in plans:
+        for other in roster[name].neighbours:
+            theirs = Hello(PROTOCOL, other, name, 0, hellos[other])
+            if problem := objection(theirs, Hello(PROTOCOL, name, "", 0, hellos[name]), [other]):
+                raise BaygoError(problem)
+    agents = Separate(plans).run().agents
+    assert not any(each.report.missing or each.report.pending for each in agents.values())
+    return [
+        Result(SavedPosterior.of(agents[name].posterior, plan.network, ()))
+        for name, plan in plans.items()
+    ]
