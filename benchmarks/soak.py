@@ -77,7 +77,7 @@ async def soak(rounds, padding):
         while len(samples) < 5:
             for _ in range(rounds // 100):
                 sent = busy.report().neighbours["s0"].bytes
-                await busy.intake.add("", rows, {})
+                await asyncio.to_thread(busy.intake.add, "", rows, {})
                 while busy.report().neighbours["s0"].bytes < sent + padding:
                     await asyncio.sleep(0.01)
             seen = await scrape(url)

@@ -1,39 +1,52 @@
-"""`baygo` for small models: the posterior is the prior and the newest record of every site."""
+"""`baygo` for small models: the posterior is the prior and every site's sufficient statistics."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from peer.algorithms.records.ledger import Delivery, Ledger
-from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Standing
-from peer.algorithms.small_cells import SmallCellGuard
+from peer.algorithms.own_rows import OwnRows
+from peer.algorithms.records.ledger import NO_SEAL, Delivery, Ledger
+from peer.algorithms.records.seals import AT_LEAST, Seal
+from peer.algorithms.rule import (
+    Appended,
+    Offer,
+    Publication,
+    Reload,
+    Roster,
+    Round,
+    Standing,
+    StreamInstruction,
+)
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.models.evidence import EvidenceModel, Fit
 from peer.models.posterior import Posterior
 
-# A counter is at least this many times the record's rows. An agent that comes back without its
-# rows or its checkpoint therefore cannot publish over the network's copy before meeting it.
-_VERSIONS_A_ROW = 256
+# An agent that starts from older state, or none, must not publish over a later record of its own
+# before it has seen it. So its counter goes to the next multiple of a step that grows once it has
+# compared version vectors with some neighbours, and again with all. Small steps never catch up.
+_STEP_ALONE, _STEP_SOME, _STEP_ALL = 1, 1 << 16, 1 << 30
+# A refresh gives way to news, which would outdate it, for at most this many rounds a neighbour.
+_MOST_DEFERRALS = 4
 
 
 class EvidenceRule:
     fair = True
 
-    def __init__(self, model: EvidenceModel, rows: Rows, roster: Roster, min_rows: int) -> None:
-        self._model = model
-        self._guard = SmallCellGuard(rows, min_rows)
+    def __init__(
+        self, make_model: Callable[[], EvidenceModel], rows: Rows, roster: Roster, min_rows: int
+    ) -> None:
+        self._rows = OwnRows(make_model, rows, min_rows)
         self._me = roster.me
-        self._ledger = Ledger(roster, model.check)
+        self._ledger = Ledger(roster, self._rows.model.check)
         self._fit: Fit | None = None
         self._fitted: int | None = None  # the hash of the ledger that `_fit` is for
         self._outdated = True  # the own record does not stand for the rows released
-        self._orphaned = False  # the own record came from the network, with rows that are gone
-        self._replaced = 0  # the rows of such a record, which more rows will take the place of
+        self._compared: set[str] = set()  # neighbours seen to have no later record of this site
         self._misled_by: int | None = None  # the hash of others' records that could not be used
         self._stale = False
-        self._put_off = 0  # rounds in a row that brought news
+        self._deferrals = 0  # rounds in a row that brought news
         self._published: tuple[int, Roster] | None = None
         self._published_own = 0
 
@@ -41,57 +54,79 @@ class EvidenceRule:
     def _own_digest(self) -> int:
         return self._ledger.own.digest if self._ledger.own else 0
 
-    def instruct(self, instruction: Instruction) -> None:
-        if isinstance(instruction, Rows):
-            self._guard.add(instruction)
+    @property
+    def _withdrawn(self) -> bool:
+        return self._ledger.own is not None and self._ledger.own.is_tombstone
+
+    @property
+    def _may_write(self) -> bool:
+        return not self._withdrawn and not self._rows.owed
+
+    @property
+    def _step(self) -> int:
+        if self._rows.log is None:
+            return _STEP_ALONE
+        # A neighbour that lacks other members' records may have lost this site's too.
+        everyone = self._compared.issuperset(self._ledger.roster.neighbours)
+        if everyone and set(self._ledger.missing) <= {self._me}:
+            return _STEP_ALL
+        return _STEP_SOME if self._compared else _STEP_ALONE
+
+    @property
+    def _step_is_due(self) -> bool:
+        own, step = self._ledger.own, self._step
+        replaced = self._rows.replacing is not None and step > _STEP_ALONE
+        return self._may_write and own is not None and (own.counter % step > 0 or replaced)
+
+    def instruct(self, instruction: StreamInstruction) -> None:
+        if isinstance(instruction, Reload):
+            self._outdated, self._fitted = True, None
+            self._rows.reload(instruction)
+        elif isinstance(instruction, Rows | Appended):
+            self._rows.add(instruction)
         else:
             self._ledger.instruct(instruction)
 
     def adapt(self, round: Round) -> int:
         own = self._ledger.own
-        if (rows := self._guard.release(own.rows if own else 0)) is not None:
-            self._model.add(rows)
-            self._outdated = True
-        if self._orphaned and own and self._guard.released < own.rows:
-            self._replaced = own.rows
+        self._outdated |= self._rows.release(own.rows if own else 0)
         self._refit()
-        # News would outdate a refresh at once, so it comes first; but endless news must not win.
-        due = self._put_off == 0 or self._put_off > 4 * len(self._ledger.roster.neighbours)
-        if not self._may_speak() or not (self._outdated or (self._stale and due)):
+        patience = _MOST_DEFERRALS * len(self._ledger.roster.neighbours)
+        refresh = self._stale and not 0 < self._deferrals <= patience
+        if not self._may_write or not (self._outdated or refresh or self._step_is_due):
             return 0
         self._renew()
         self._refit()
-        return self._guard.released
-
-    def _may_speak(self) -> bool:
-        """Whether this agent's own rows, and not the record that it holds, speak for the site."""
-        own, released = self._ledger.own, self._guard.released
-        if own is None:
-            return True
-        rows_are_gone = released < own.rows and (self._orphaned or not released)
-        return not own.is_tombstone and not rows_are_gone
+        return self._rows.guard.released
 
     def _renew(self) -> None:
-        own, released = self._ledger.own, self._guard.released
-        counter = max(own.counter if own else 0, released * _VERSIONS_A_ROW) + 1
-        if not released:
-            self._ledger.write(counter)
+        own, rows, step = self._ledger.own, self._rows, self._step
+        counter = ((own.counter if own else 0) // step + 1) * step
+        seal, always = rows.log.public_seal() if rows.log else NO_SEAL, self._step_is_due
+
+        def write(with_others: bool) -> None:
+            others = self._ledger.groups(with_own=False) if with_others else {}
+            self._ledger.write(counter, *rows.model.evidence(others), seal, always)
+
+        self._misled_by = None
+        if not rows.guard.released:
+            self._ledger.write(counter, seal=seal, always=always)
         else:
             try:
-                others = self._ledger.groups(with_own=False)
-                self._ledger.write(counter, *self._model.evidence(others))
-                self._misled_by = None
+                write(with_others=True)
             except InvalidParcel:
-                self._write_alone(counter)
+                # Another site's record may have led the expansion out of range.
                 self._misled_by = self._others()
-        self._outdated, self._orphaned, self._put_off, self._fitted = False, False, 0, None
-
-    def _write_alone(self, counter: int) -> None:
-        """For when another site's record has led the expansion out of range."""
-        try:
-            self._ledger.write(counter, *self._model.evidence({}))
-        except InvalidParcel as error:
-            raise BaygoError(f"the rows of {self._me} cannot be summarised: {error}") from error
+                try:
+                    write(with_others=False)
+                except InvalidParcel as error:
+                    problem = f"the rows of {self._me} cannot be summarised: {error}"
+                    raise BaygoError(problem) from error
+        if rows.replacing and step > _STEP_ALONE:
+            rows.replacing.set()
+            rows.replacing = None
+        rows.may_be_asked &= step == _STEP_ALONE
+        self._outdated, self._deferrals, self._fitted = False, 0, None
 
     def _others(self) -> int:
         return self._ledger.whole ^ self._own_digest
@@ -99,10 +134,11 @@ class EvidenceRule:
     def _refit(self) -> None:
         if self._fitted == self._ledger.whole:
             return
-        groups = self._ledger.groups()
-        self._fit, self._fitted = self._model.fit(groups) if groups else None, self._ledger.whole
-        speaks = self._guard.released > 0 and self._may_speak()
-        self._stale = speaks and self._fit is not None and self._model.is_stale(self._fit)
+        groups, model = self._ledger.groups(), self._rows.model
+        self._fit, self._fitted = model.fit(groups) if groups else None, self._ledger.whole
+        # An outdated record is renewed in any case.
+        current = self._rows.guard.released > 0 and self._may_write and not self._outdated
+        self._stale = current and self._fit is not None and model.is_stale(self._fit)
 
     def publish(self) -> Publication | None:
         if self._published == (self._ledger.whole, self._ledger.roster):
@@ -118,7 +154,11 @@ class EvidenceRule:
         )
 
     def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
-        if not self._ledger.has_news(neighbour, summary):
+        has_news = self._ledger.has_news(neighbour, summary)
+        unsure = self._rows.log is not None and neighbour not in self._compared
+        if unsure and (not has_news or self._ledger.is_own_as_new(summary)):
+            self._compared.add(neighbour)
+        if not has_news:
             return None
         belief = summary.part("belief")
         return Offer(self._fit.belief.kl(belief) if self._fit and belief.arrays else None)
@@ -130,54 +170,63 @@ class EvidenceRule:
         return self._ledger.read(parcel)
 
     def combine(self, round: Round, heard: Mapping[str, Delivery]) -> None:
-        own = self._own_digest
+        before = self._own_digest
         for neighbour, delivery in heard.items():
             self._ledger.merge(delivery, neighbour)
-        if self._own_digest != own:
-            self._outdated = self._orphaned = True
-        self._put_off = self._put_off + 1 if heard else 0
+        if (own := self._ledger.own) and own.digest != before:
+            self._rows.owe(own.seal, own.rows)
+            self._outdated = True
+        self._deferrals = self._deferrals + 1 if heard else 0
         self._refit()
 
     def has_work(self, round: Round) -> bool:
-        return self._stale and self._misled_by != self._others()
+        return self._step_is_due or (self._stale and self._misled_by != self._others())
 
     def standing(self) -> Standing:
-        own, fit, held = self._ledger.own, self._fit, len(self._guard.waiting)
-        notes = (fit.notes if fit else ()) + self._guard.notes
-        if own and own.is_tombstone:
+        own, fit, rows = self._ledger.own, self._fit, self._rows
+        notes = (fit.notes if fit else ()) + rows.guard.notes
+        if self._withdrawn:
             notes += (f"{self._me} has withdrawn or been removed, and its rows are not used",)
-        elif own and not self._may_speak():
-            notes += (
-                f"{self._me} has {self._guard.released} of the {own.rows} rows that it once "
-                "published, and keeps its earlier record",
-            )
-        elif self._replaced:
-            notes += (
-                f"{self._me} lost its state and has replaced its record of {self._replaced} rows: "
-                "rows added before then count only if it has them again",
-            )
+        lost = bool(rows.owed) and not self._withdrawn
         return Standing(
             rows=own.rows if own else 0,
             missing=self._ledger.missing,
             versions=self._ledger.versions,
-            pending=self._stale or (self._outdated and self._may_speak()),
+            pending=self._stale or (self._outdated and self._may_write),
             agreement=f"{self._ledger.whole:016x}",
-            left_out={"min_rows": held} if held else {},
+            left_out={"min_rows": rows.waiting} if rows.waiting and self._may_write else {},
             estimates=fit.posterior.estimates() if fit else {},
             classes=getattr(fit.posterior, "classes", ()) if fit else (),
             quality=fit.quality if fit else {},
             notes=notes,
+            problems=(self._loss(),) * lost + (getattr(fit, "problems", ()) if fit else ()),
+            withdrawn=self._withdrawn,
+        )
+
+    def _loss(self) -> str:
+        own, at_hand = self._ledger.own, self._rows.guard.released + self._rows.waiting
+        return (
+            f"{self._me} has lost rows, or they have changed: the {at_hand:,} at hand do not "
+            f"include all that it had. Its record of {own.rows if own else 0:,} rows stands, and "
+            "newer rows wait. Restore its data file or rows.sqlite, or send the lost rows again "
+            "with `baygo add-rows`; to go on with the rows at hand, run `baygo replace-rows`"
         )
 
     def posterior(self) -> Posterior | None:
         return self._fit.posterior if self._fit else None
 
     def state(self) -> Parcel:
-        return self._ledger.pack() | Parcel(
-            {"orphaned": self._orphaned, "replaced": self._replaced}
-        )
+        return self._ledger.pack() | Parcel({"seals": [list(seal) for seal in self._rows.seals()]})
 
     def restore(self, state: Parcel) -> None:
         records = self._ledger.read(state)
-        self._orphaned, self._replaced = state.fact("orphaned", bool), state.fact("replaced", int)
+        try:
+            seals = [
+                Seal(int(rows), int(tag), None if end is None else int(end))
+                for rows, tag, end in state.facts.get("seals", ())
+            ]
+        except (TypeError, ValueError):
+            raise InvalidParcel("its seals are malformed") from None
         self._ledger.merge(records)
+        own = self._ledger.own
+        self._rows.restore(seals or [Seal(own.rows if own else 0, AT_LEAST)])

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from threading import Event
 from typing import Any, Protocol, runtime_checkable
 
 from peer.beliefs.parcel import Parcel
@@ -33,8 +34,28 @@ class Withdrawal:
     """The site's order to take its rows out of every posterior, for good."""
 
 
+@dataclass(frozen=True)
+class Appended:
+    """Rows from the site's file, which grows at its end. Plain `Rows` are a batch."""
+
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Reload:
+    """All the rows that the site has, in place of those given so far."""
+
+    rows: Iterable[Rows | Appended]
+    key: bytes | None  # for seals; None where the rows at hand are always the right ones
+    whole: bool = True  # False if a file could not be read to its end
+    # Makes these rows the record even if it had others, and is set once that has been done.
+    replacing: Event | None = None
+
+
 # What reaches an agent from its own site.
 Instruction = Rows | Roster | Withdrawal
+# What a rule that keeps evidence takes as well.
+StreamInstruction = Instruction | Appended | Reload
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,7 @@ class Standing:
     quality: Mapping[str, float] = field(default_factory=dict)  # few, fixed names
     notes: tuple[str, ...] = ()  # sentences for the user
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
+    withdrawn: bool = False  # this site has withdrawn or been removed
     versions: Iterable[int] = ()  # of the records held, in the order of the members
 
 

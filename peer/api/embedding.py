@@ -18,6 +18,7 @@ from peer.assembly.plan import plan_agent
 from peer.assembly.reports import AgentReport
 from peer.assembly.results import SavedPosterior
 from peer.config.files import network_file, read_network
+from peer.data.rows import Rows
 from peer.data.sources import read_own_rows
 from peer.errors import BaygoError
 from peer.runtime.agent import Agent
@@ -58,20 +59,34 @@ class LiveAgent:
             await asyncio.sleep(_GLANCE_SECONDS)
 
     async def add_rows(self, data: Any, batch: str = "") -> int:
-        """Returns how many rows were stored, once they are on disk. A named batch counts once."""
+        """Returns how many rows were stored, once all are on disk. A named batch counts once."""
         self._check()
-        columns = columns_of(self.agent.network)
-        table = as_table(data, columns.features)
-        rows, left_out = await asyncio.to_thread(read_own_rows, table, columns, self.agent.id)
-        return len(rows) * await self.agent.intake.add(batch, rows, left_out)
+        intake = self.agent.intake
+        return await asyncio.to_thread(lambda: intake.add(batch, *self._read(data))) or 0
+
+    async def replace_rows(self, data: Any = None) -> int:
+        """Makes `data`, or else the rows at hand, this site's record. Returns how many they are."""
+        self._check()
+
+        def replace_rows() -> int:
+            with self.agent.intake.upload() as upload:
+                if data is not None:
+                    upload.add(*self._read(data))
+                return self.agent.intake.replace(None if data is None else upload)
+
+        return await asyncio.to_thread(replace_rows)
 
     async def withdraw(self) -> None:
         """Takes this site's rows out of every posterior, for good."""
-        await self.agent.intake.withdraw()
+        await asyncio.to_thread(self.agent.intake.withdraw)
 
     async def serve_forever(self) -> None:
         """Raises whatever stops the agent from going on."""
         await asyncio.shield(self._serving)
+
+    def _read(self, data: Any) -> tuple[Rows, dict[str, int]]:
+        columns = columns_of(self.agent.network)
+        return read_own_rows(as_table(data, columns.features), columns, self.agent.id)
 
     def _check(self) -> None:
         if self._serving.done():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,8 +84,8 @@ def build_rule(
     network: Network, site: Site, roster: Roster, factory: Callable[[], EvidenceModel] | None = None
 ) -> Rule:
     if network.algorithm == "baygo":
-        model = factory() if factory else _evidence_model(network, site.rows)
-        return EvidenceRule(model, site.rows, roster, network.min_rows)
+        make_model = factory or partial(_evidence_model, network, site.rows[:0])
+        return EvidenceRule(make_model, site.rows, roster, network.min_rows)
     updates = _conjugate_model(network, site.rows)
     batched = Batched(updates, site.rows, network.batch, network.seed, site.id)
     return pooling_rule(batched, network, roster)

@@ -29,6 +29,7 @@ _COMMANDS = {
     "status": "Show what each agent knows, whom it follows, what is down.",
     "member": "Add, renew or remove a member.",
     "add-rows": "Give a running agent more rows.",
+    "replace-rows": "Make a site's present rows, or a table, its record.",
     "withdraw": "Take a site's rows out of every posterior, for good.",
     "deploy": "Write files for Docker Compose, systemd or Kubernetes.",
     "adapt": "Fit a dif-maml launch model to a new task's few examples.",

@@ -12,11 +12,13 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from peer.algorithms.evidence import EvidenceRule
+from peer.algorithms.rule import StreamInstruction
 from peer.assembly.membership import rosters, with_members
 from peer.assembly.participant import Participant
 from peer.assembly.plan import Plan
@@ -43,7 +45,10 @@ LIVE_KEYS = ("members", "removed", "edges", "feed")
 
 
 class Agent:
-    """Serves from `async with` until the block is left. `state` is its folder on disk."""
+    """Serves from `async with` until the block is left. `state` is its folder on disk.
+
+    With `rows_are_fixed` the plan's rows always replace the site's record, as in `baygo run`.
+    """
 
     def __init__(
         self,
@@ -53,12 +58,10 @@ class Agent:
         *,
         factory: Any = None,
         timing: NodeSettings | None = None,
+        rows_are_fixed: bool = False,
     ) -> None:
         self.id, self.network, self._state = id, plan.network, state
-        self._site = site = plan.sites[id]
-        if plan.network.follow:
-            # The follower reads the file from its start, and only up to its last whole line.
-            plan = replace(plan, sites={id: replace(site, rows=site.rows[:0])})
+        self._site, self._rows_are_fixed = plan.sites[id], rows_are_fixed
         identity, folder = Identity(Role.AGENT, id), plan.network.credentials
         self._credentials = None if plan.network.insecure else Credentials.load(folder, identity)
         self.participant = Participant(
@@ -89,15 +92,15 @@ class Agent:
         done.pop().result()
 
     def report(self) -> AgentReport:
-        self.participant.left_out = self.intake.left_out
+        if self.network.keeps_evidence:
+            self.participant.left_out = dict(self.intake.left_out)
         report = self.participant.report()
         for name, neighbour in report.neighbours.items():
             neighbour.bytes = self._connections.traffic[name].sent.total()
             neighbour.problem = self._connections.problems.get(name, neighbour.problem)
         reminder = self._credentials.reminder(self.id) if self._credentials else None
         report.notes += tuple(filter(None, (self._checkpoints.problem, reminder)))
-        if self.intake.problem:
-            report.problems, report.stalled = (*report.problems, self.intake.problem), True
+        self.intake.describe(report)
         report.metrics = self._metrics_url
         return report
 
@@ -141,11 +144,15 @@ class Agent:
         self._connections = PeerConnections(
             self.id, specification, self._credentials, self._handle, learner.rejections
         )
+        # The seal's key comes from the one secret that outlasts the state folder.
+        key = self._credentials.key if self._credentials else b""
         self.intake = Intake(
             self.network,
             self._site,
             self._state,
-            lambda each: self._handle(events.Instructed(each)),
+            self._instruct,
+            lambda: learner.standing.withdrawn,
+            None if self._rows_are_fixed else key,
         )
         server = await self._open_server(member.bind) if member.bind else None
         self._checkpoints = Checkpoints(self._state, self.id, specification)
@@ -157,15 +164,27 @@ class Agent:
         # Two threads, so that neighbours are served and heartbeats go out during a long step.
         self._computer = ThreadPoolExecutor(1, f"{self.id} compute")
         self._server = ThreadPoolExecutor(1, f"{self.id} serve")
+        if self.network.keeps_evidence:
+            self.intake.start()
         self._running = True
-        self.intake.replay()
         exits.push_async_callback(self._stop)
+        exits.push_async_callback(asyncio.to_thread, self.intake.close)
         self._handle(events.Started())
         self._connections.connect(self.network)
         if server:
             await server.start()
-        if self.network.keeps_evidence and (self.network.follow or self.network.data == ("demo",)):
+        if self.network.keeps_evidence and not self._rows_are_fixed:
             self.spawn(self.intake.run())
+
+    def _instruct(self, instruction: StreamInstruction) -> None:
+        """Called by the intake, off the loop once that runs. It waits, so no backlog builds up."""
+        take = partial(cast(EvidenceRule, self.participant.learner.rule).instruct, instruction)
+        if not self._running:
+            take()
+            return
+        self._computer.submit(take).result()
+        # An empty batch makes the node take a step.
+        self._loop.call_soon_threadsafe(self._handle, events.Instructed(self.intake.like))
 
     async def _open_server(self, address: str) -> Any:
         server = open_server(address, self._credentials)

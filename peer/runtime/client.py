@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any
 
 import grpc
@@ -68,13 +69,18 @@ class Client:
         return Answer(Numbers(*map(joined, ("mean", "sd", "lower", "upper"))), missing, notes)
 
     async def add_rows(self, rows: Rows, batch: str) -> int:
-        """Returns how many were new. Sending the same batch again, whole, is safe."""
-        added = 0
-        for part, table in enumerate(_tables(rows)):
-            request = messages.AddRowsRequest(table=table, batch=f"{batch}/{part}")
-            reply = await self._call("AddRows", request)
-            added += 0 if reply.repeated else reply.accepted
-        return added
+        """Returns how many were new. All are stored or none, and sending them again is safe."""
+        return int((await self._send("AddBatch", rows, batch)).stored)
+
+    async def replace_rows(self, rows: Rows | None) -> int:
+        """Makes these rows, or else those that the agent has, its record. Returns how many."""
+        return int((await self._send("ReplaceRows", rows)).rows)
+
+    async def _send(self, method: str, rows: Rows | None, batch: str = "") -> Any:
+        tables = () if rows is None else _tables(rows)
+        parts = (messages.BatchPart(table=table, batch=batch) for table in tables)
+        seconds = _CALL_SECONDS * (1 + (0 if rows is None else len(rows) // _part_rows(rows)))
+        return await self._call(method, chain(parts, [messages.BatchPart(last=True)]), seconds)
 
     async def withdraw(self) -> None:
         await self._call("Withdraw", messages.WithdrawRequest())
@@ -120,10 +126,14 @@ async def statuses(
     return dict(zip(agents, await asyncio.gather(*map(ask, agents)), strict=True))
 
 
-def _tables(rows: Rows) -> Iterator[messages.Table]:
+def _part_rows(rows: Rows) -> int:
     width = 1 + sum(
         1 if isinstance(each, Labels) else each[:1].size for each in rows.features.values()
     )
-    size = max(min(_BATCH_NUMBERS // width, 50_000), 1)
+    return max(min(_BATCH_NUMBERS // width, 50_000), 1)
+
+
+def _tables(rows: Rows) -> Iterator[messages.Table]:
+    size = _part_rows(rows)
     for start in range(0, max(len(rows), 1), size):
         yield messages.Table(parcel=encode_parcel(pack_rows(rows[start : start + size])))

@@ -1,149 +1,203 @@
-"""What reaches an agent from its own site after it has started: more rows, and withdrawal."""
+"""What reaches an agent from its own site: more rows, other rows, and withdrawal."""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import random
-from collections import Counter
-from collections.abc import Callable, Mapping
-from copy import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from peer.algorithms.rule import Instruction, Withdrawal
+from peer.algorithms.rule import StreamInstruction, Withdrawal
 from peer.assembly.loading import columns_of
 from peer.assembly.plan import check_feed
+from peer.assembly.reports import AgentReport
 from peer.assembly.small import check_rows
 from peer.config.network import Network
-from peer.data.following import GrowingFile
-from peer.data.rows import Labels, Rows, Site, concatenate
+from peer.data.columns import Columns
+from peer.data.rows import Rows, Site
 from peer.data.sensors import sensor_rows
+from peer.data.sources import read_own_rows
 from peer.errors import BaygoError
-from peer.runtime.spool import Spool
+from peer.runtime.row_store import Upload
+from peer.runtime.site_rows import SiteRows
 from peer.storage import write_atomically
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_REQUEST = "replace-rows.json"
 
 
 class Intake:
-    """Everything is on disk before it is acknowledged, and is replayed at the next start."""
+    """Its methods block, and any thread may call them. Those that raise have changed nothing.
+
+    `instruct` returns once the rule has taken the instruction. `key` is for the record's seal.
+    """
 
     def __init__(
-        self, network: Network, site: Site, folder: Path, instruct: Callable[[Instruction], None]
+        self,
+        network: Network,
+        site: Site,
+        folder: Path,
+        instruct: Callable[[StreamInstruction], None],
+        has_tombstone: Callable[[], bool],
+        key: bytes | None,
     ) -> None:
         self.network = network
-        self.left_out = Counter(() if network.follow else site.left_out)
-        self.problem: str | None = None
         self.like = site.rows[:0]
-        self._agent = site.id
-        self._examples = _one_of_each_level(site.rows)
-        self._spool = Spool(folder)
-        self._withdrawn = folder / "withdrawn"
-        self._pause = folder / "pause-feed"
-        self._instruct = instruct
-        self._storing = asyncio.Lock()
-        self._batches = 0
-        self._has_run = any(folder.glob("checkpoint-*"))
-        self._caught_up = False
-        self._file = _followed(network, site.id)
+        self._agent, self._folder = site.id, folder
+        self._instruct, self._has_tombstone = instruct, has_tombstone
+        followed, check = _followed(network, site.id), partial(check_rows, network)
+        self._rows = SiteRows(site, folder, followed, check, instruct, key)
+        self._withdrawal = folder / "withdrawn"
+        self._stall: str | None = None
+        self._lock, self._closed = threading.Lock(), False
 
-    def replay(self) -> None:
+    @property
+    def left_out(self) -> Mapping[str, int]:
+        return self._rows.left_out
+
+    @property
+    def _withdrawn(self) -> bool:
+        return self._has_tombstone() or self._withdrawal.exists()
+
+    def start(self) -> None:
         """Before the first round, so that the first record has every row that the last one had."""
-        if not self.network.keeps_evidence:
-            return
-        if self._withdrawn.exists():
+        self._rows.load()
+        if self._withdrawal.exists():
             self._instruct(Withdrawal())
-        try:
-            self._catch_up()
-        except BaygoError:
-            # Nobody may be there to mend a line, so an agent that has run before goes on serving
-            # its last record, and tries again.
-            if not (self._file and self._has_run):
-                raise
+        self.poll()
+        # Nobody may be there to mend a line, so an agent that has run before goes on serving.
+        if self._stall and not any(self._folder.glob("checkpoint-*")):
+            raise BaygoError(self._stall)
+        if self._stall:
+            self._rows.load(whole=False)
 
-    def _catch_up(self) -> None:
-        """All the earlier rows or none, since a part would be published as a smaller record."""
-        rows, left_out, self._batches = self._spool.read(self.like)
-        if (file := copy(self._file)) and (first := file.poll()):
-            self._take(*first)
-        self._take(rows, left_out)
-        self._file, self._caught_up = file, True
+    def close(self) -> None:
+        """Waits for what is being stored."""
+        self._closed = True
+        with self._lock:
+            pass
 
-    async def add(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> bool:
-        """Returns whether the batch is new. Raises BaygoError, having stored nothing."""
+    def describe(self, report: AgentReport) -> None:
+        """Adds to the report what it knows of rows that do not count."""
+        rows, problems = self._rows, []
+        if not self._has_tombstone():
+            stall = self._stall and f"{self._agent} takes no more rows: {self._stall}"
+            problems, report.stalled = [stall, rows.conflict, rows.cursor.problem], bool(stall)
+            report.notes += tuple(filter(None, [rows.cursor.note]))
+        elif rows.batch_rows and not self._withdrawal.exists():
+            problems = [
+                f"the {rows.batch_rows:,} rows sent to {self._agent} will never be used, as it had "
+                "withdrawn. Send them to a new member; `baygo withdraw` clears this"
+            ]
+        report.problems += tuple(filter(None, problems))
+
+    def upload(self) -> Upload:
+        self._require_member()
+        return Upload(self._folder, self.like)
+
+    def add_upload(self, batch: str, upload: Upload) -> int | None:
+        """Returns how many rows were new, once they are on disk, or None for a repeated batch."""
+        with self._changing():
+            return self._rows.add(batch, upload)
+
+    def add(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> int | None:
+        with self.upload() as upload:
+            upload.add(rows, left_out)
+            return self.add_upload(batch, upload)
+
+    def replace(self, upload: Upload | None) -> int:
+        """Makes the upload, or else the rows at hand, the record. Returns how many they are."""
+        with self._changing():
+            self._replace(upload)
+        self.poll()
+        return self._rows.count
+
+    def withdraw(self) -> None:
         self._require_evidence()
-        if self._withdrawn.exists():
-            raise BaygoError(f"{self._agent} has withdrawn, and takes no more rows")
-        if not self._caught_up:
-            raise BaygoError(self.problem or f"{self._agent} has yet to read its own file")
-        # Shielded: a caller that gives up must not leave rows stored and yet unused.
-        return await asyncio.shield(self._store(batch, rows, left_out))
+        with self._lock:
+            try:
+                write_atomically(self._withdrawal, b"")
+            except OSError as error:
+                raise BaygoError(f"cannot write {self._withdrawal}: {error.strerror}") from None
+            self._instruct(Withdrawal())
 
-    async def withdraw(self) -> None:
-        self._require_evidence()
+    def poll(self) -> None:
+        """Takes what has been written to the followed file or the state folder."""
         try:
-            write_atomically(self._withdrawn, b"")
-        except OSError as error:
-            raise BaygoError(f"cannot write {self._withdrawn}: {error.strerror}") from None
-        self._instruct(Withdrawal())
+            while self._step():
+                pass
+            self._stall = None
+        except BaygoError as error:
+            if self._stall != str(error):
+                log.warning("%s takes no more rows: %s", self._agent, error)
+            self._stall = str(error)
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            try:
-                await self._poll()
-                self.problem = None
-            except BaygoError as error:
-                if self.problem != (problem := f"{self._agent} takes no more rows: {error}"):
-                    log.warning(problem)
-                self.problem = problem
+            await asyncio.to_thread(self.poll)
 
-    async def _poll(self) -> None:
-        if self._withdrawn.exists():
-            return
-        if not self._caught_up:
-            self._catch_up()
-        if self._file:
-            # On a copy, so that rows which are refused are not passed over in silence.
-            file = copy(self._file)
-            if new := await asyncio.to_thread(file.poll):
-                self._take(*new)
-            self._file = file
-        if self.network.feed and not self._pause.exists():
-            await self._feed()
+    def _step(self) -> bool:
+        with self._lock:
+            if self._closed or self._withdrawn:
+                return False
+            self._rows.refresh()
+            if (request := self._folder / _REQUEST).exists():
+                self._obey(request)
+            if self.network.feed and not (self._folder / "pause-feed").exists():
+                self._feed()
+            return self._rows.follow()
 
-    async def _feed(self) -> None:
+    def _obey(self, request: Path) -> None:
+        try:
+            source, reading = json.loads(request.read_bytes())
+            with self.upload() as upload:
+                if source:
+                    columns = columns_of(self.network).for_another_table(**reading)
+                    upload.add(*read_own_rows(source, columns, self._agent))
+                self._replace(upload if source else None)
+            request.unlink()
+        except (OSError, ValueError, TypeError, BaygoError) as error:
+            raise BaygoError(f"its rows cannot be replaced as {request} asks: {error}") from None
+
+    def _replace(self, upload: Upload | None) -> None:
+        if upload is None:
+            self._rows.keep_present()
+        elif upload.parts:
+            self._rows.replace_by(upload)
+        else:
+            raise BaygoError(f"the table has no usable rows of {self._agent}: nothing is replaced")
+
+    def _feed(self) -> None:
         """Demo rows in bursts, at rates that differ from site to site."""
         site = list(self.network.members).index(self._agent)
-        rows = sensor_rows(self.network.seed, site, self._batches + 1)
+        rows = sensor_rows(self.network.seed, site, self._rows.batches + 1)
         rate = self.network.feed * (0.25, 1.5, 0.5, 1.75)[site % 4]
         if random.random() < rate * _POLL_SECONDS / len(rows):
-            await self.add("", rows, {})
+            with self.upload() as upload:
+                upload.add(rows, {})
+                self._rows.add("", upload)
 
-    async def _store(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> bool:
-        async with self._storing:
-            self._checked(rows)
-            if is_new := await asyncio.to_thread(self._spool.add, batch, rows, left_out):
-                self._batches += 1
-                self._take(rows, left_out)
-        return is_new
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            self._require_member()
+            if self._closed:
+                raise BaygoError(f"{self._agent} has stopped")
+            yield
 
-    def _take(self, rows: Rows, left_out: Mapping[str, int]) -> None:
-        if len(rows):
-            self._examples = self._checked(rows)
-            self._instruct(rows)
-        self.left_out.update(left_out)
-
-    def _checked(self, rows: Rows) -> Rows:
-        """Examples of the levels so far and of these rows', which count together towards limits."""
-        check_rows(self.network, rows)
-        examples = _one_of_each_level(concatenate([self._examples, _one_of_each_level(rows)]))
-        check_rows(self.network, examples)
-        return examples
+    def _require_member(self) -> None:
+        self._require_evidence()
+        if self._withdrawn:
+            raise BaygoError(f"{self._agent} has withdrawn, and takes no more rows")
 
     def _require_evidence(self) -> None:
         if not self.network.keeps_evidence or self.network.rounds is not None:
@@ -153,19 +207,16 @@ class Intake:
             )
 
 
-def _one_of_each_level(rows: Rows) -> Rows:
-    labels = (each for each in (*rows.features.values(), rows.target) if isinstance(each, Labels))
-    firsts = {int(at) for each in labels for at in np.unique(each.codes, return_index=True)[1]}
-    return rows[np.array(sorted(firsts), dtype=np.intp)]
+def request_replacement(folder: Path, source: str | None, reading: Mapping[str, Any]) -> None:
+    """For an agent that cannot be called: it finds this in its state folder when it runs."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # The agent may run as another user.
+    write_atomically(folder / _REQUEST, json.dumps([source, reading]).encode(), mode=0o644)
 
 
-def _followed(network: Network, agent: str) -> GrowingFile | None:
+def _followed(network: Network, agent: str) -> tuple[str, Columns] | None:
     check_feed(network)
     own = network.members[agent].data
     if network.follow and network.data and not own:
         raise BaygoError(f"to follow a file, give {agent} its own `data` in the network file")
-    return (
-        GrowingFile(own[0], columns_of(network.changed(site=None)))
-        if network.follow and own
-        else None
-    )
+    return (own[0], columns_of(network)) if network.follow and own else None

@@ -33,7 +33,11 @@ def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
     try:
         network = read_network(path)
         plan, state = plan_agent(network, id), state_folder(network, Path(path), id)
-        serve(lambda: Agent(plan, id, state), lambda agent: _report(agent, pipe), (signal.SIGTERM,))
+        serve(
+            lambda: Agent(plan, id, state, rows_are_fixed=True),
+            lambda agent: _report(agent, pipe),
+            (signal.SIGTERM,),
+        )
     except Exception as error:
         limit = exhausted(error)
         if not limit and not isinstance(error, BaygoError):

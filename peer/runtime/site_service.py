@@ -7,6 +7,7 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
+from typing import TypeVar
 
 import grpc
 import numpy as np
@@ -22,10 +23,13 @@ from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
 from peer.runtime.credentials import Identity, Role
 from peer.runtime.intake import Intake
+from peer.runtime.row_store import Upload
 from peer.runtime.transport import Context, abort, caller
 from peer.wire import baygo_pb2 as messages
 from peer.wire.parcels import decode_parcel
 from peer.wire.rows import unpack_rows
+
+T = TypeVar("T")
 
 # After decompression. gRPC itself refuses a request of over 4 MiB.
 _MOST_TABLE_BYTES = 16 << 20
@@ -71,16 +75,28 @@ class SiteService:
         self, request: messages.AddRowsRequest, context: Context
     ) -> messages.AddRowsReply:
         async with self._call(context):
-            rows, left_out = await asyncio.to_thread(self._rows_to_add, request.table)
-            is_new = await self.intake.add(request.batch, rows, left_out)
-            lacking = sum(left_out.values())
-            return messages.AddRowsReply(accepted=len(rows), left_out=lacking, repeated=not is_new)
+            with self.intake.upload() as upload:
+                await asyncio.to_thread(self._add_part, upload, request.table)
+                return await self._store(request.batch, upload)
+
+    async def AddBatch(
+        self, parts: AsyncIterator[messages.BatchPart], context: Context
+    ) -> messages.AddRowsReply:
+        async with self._call(context), self._received(parts) as (batch, upload, _):
+            return await self._store(batch, upload)
+
+    async def ReplaceRows(
+        self, parts: AsyncIterator[messages.BatchPart], context: Context
+    ) -> messages.ReplaceRowsReply:
+        async with self._call(context), self._received(parts) as (_, upload, has_table):
+            rows = await _to_its_end(self.intake.replace, upload if has_table else None)
+            return messages.ReplaceRowsReply(rows=rows)
 
     async def Withdraw(
         self, request: messages.WithdrawRequest, context: Context
     ) -> messages.WithdrawReply:
         async with self._call(context):
-            await self.intake.withdraw()
+            await asyncio.to_thread(self.intake.withdraw)
             return messages.WithdrawReply()
 
     @asynccontextmanager
@@ -93,6 +109,40 @@ class SiteService:
             yield
         except (BaygoError, InvalidParcel) as error:
             await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    @asynccontextmanager
+    async def _received(
+        self, parts: AsyncIterator[messages.BatchPart]
+    ) -> AsyncIterator[tuple[str, Upload, bool]]:
+        """The batch's name, its rows, and whether any part had a table."""
+        batch, has_table, ended = "", False, False
+        try:
+            with self.intake.upload() as upload:
+                async for part in parts:
+                    batch, ended = batch or part.batch, part.last
+                    if part.HasField("table"):
+                        has_table = True
+                        await asyncio.to_thread(self._add_part, upload, part.table)
+                if not ended:
+                    raise BaygoError("the batch ended before its last part, so none is stored")
+                yield batch, upload, has_table
+        except (BaygoError, InvalidParcel):
+            # A caller that is cut off while it writes may not get the reason.
+            async for _ in parts:
+                pass
+            raise
+
+    async def _store(self, batch: str, upload: Upload) -> messages.AddRowsReply:
+        stored = await _to_its_end(self.intake.add_upload, batch, upload)
+        return messages.AddRowsReply(
+            accepted=upload.fingerprint.rows,
+            left_out=upload.left_out.total(),
+            repeated=stored is None,
+            stored=stored,
+        )
+
+    def _add_part(self, upload: Upload, table: messages.Table) -> None:
+        upload.add(*self._rows_to_add(table))
 
     def _rows_to_add(self, table: messages.Table) -> tuple[Rows, dict[str, int]]:
         if table.HasField("parcel"):
@@ -123,6 +173,15 @@ class SiteService:
         return messages.PredictReply(
             classes=prediction.classes, probabilities=probabilities, notes=found.notes
         )
+
+
+async def _to_its_end(work: Callable[..., T], *arguments: object) -> T:
+    """In a thread, which keeps its upload open even if the caller gives up."""
+    running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+    try:
+        return await asyncio.shield(running)
+    finally:
+        await asyncio.gather(running, return_exceptions=True)
 
 
 def _unpack(table: messages.Table, like: Rows) -> Rows:

@@ -176,15 +176,33 @@ class AddRowsRequest(_message.Message):
     batch: str
     def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., batch: _Optional[str] = ...) -> None: ...
 
+class BatchPart(_message.Message):
+    __slots__ = ("table", "batch", "last")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    table: Table
+    batch: str
+    last: bool
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., batch: _Optional[str] = ..., last: _Optional[bool] = ...) -> None: ...
+
 class AddRowsReply(_message.Message):
-    __slots__ = ("accepted", "left_out", "repeated")
+    __slots__ = ("accepted", "left_out", "repeated", "stored")
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     REPEATED_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
     accepted: int
     left_out: int
     repeated: bool
-    def __init__(self, accepted: _Optional[int] = ..., left_out: _Optional[int] = ..., repeated: _Optional[bool] = ...) -> None: ...
+    stored: int
+    def __init__(self, accepted: _Optional[int] = ..., left_out: _Optional[int] = ..., repeated: _Optional[bool] = ..., stored: _Optional[int] = ...) -> None: ...
+
+class ReplaceRowsReply(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    def __init__(self, rows: _Optional[int] = ...) -> None: ...
 
 class WithdrawRequest(_message.Message):
     __slots__ = ()

@@ -132,6 +132,16 @@ class SiteStub:
                 request_serializer=peer_dot_wire_dot_baygo__pb2.AddRowsRequest.SerializeToString,
                 response_deserializer=peer_dot_wire_dot_baygo__pb2.AddRowsReply.FromString,
                 _registered_method=True)
+        self.AddBatch = channel.stream_unary(
+                '/baygo.v1.Site/AddBatch',
+                request_serializer=peer_dot_wire_dot_baygo__pb2.BatchPart.SerializeToString,
+                response_deserializer=peer_dot_wire_dot_baygo__pb2.AddRowsReply.FromString,
+                _registered_method=True)
+        self.ReplaceRows = channel.stream_unary(
+                '/baygo.v1.Site/ReplaceRows',
+                request_serializer=peer_dot_wire_dot_baygo__pb2.BatchPart.SerializeToString,
+                response_deserializer=peer_dot_wire_dot_baygo__pb2.ReplaceRowsReply.FromString,
+                _registered_method=True)
         self.Withdraw = channel.unary_unary(
                 '/baygo.v1.Site/Withdraw',
                 request_serializer=peer_dot_wire_dot_baygo__pb2.WithdrawRequest.SerializeToString,
@@ -171,6 +181,21 @@ class SiteServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddBatch(self, request_iterator, context):
+        """As AddRows, for a batch of any size. Nothing is stored unless every part is good and has come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplaceRows(self, request_iterator, context):
+        """Operators only. Makes the parts' rows this site's record, in place of all others and even if
+        they are fewer. If no part has a table, the rows that the agent now has become the record.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Withdraw(self, request, context):
         """Operators only. Takes this site's rows out of every posterior, for good.
         """
@@ -200,6 +225,16 @@ def add_SiteServicer_to_server(servicer, server):
                     servicer.AddRows,
                     request_deserializer=peer_dot_wire_dot_baygo__pb2.AddRowsRequest.FromString,
                     response_serializer=peer_dot_wire_dot_baygo__pb2.AddRowsReply.SerializeToString,
+            ),
+            'AddBatch': grpc.stream_unary_rpc_method_handler(
+                    servicer.AddBatch,
+                    request_deserializer=peer_dot_wire_dot_baygo__pb2.BatchPart.FromString,
+                    response_serializer=peer_dot_wire_dot_baygo__pb2.AddRowsReply.SerializeToString,
+            ),
+            'ReplaceRows': grpc.stream_unary_rpc_method_handler(
+                    servicer.ReplaceRows,
+                    request_deserializer=peer_dot_wire_dot_baygo__pb2.BatchPart.FromString,
+                    response_serializer=peer_dot_wire_dot_baygo__pb2.ReplaceRowsReply.SerializeToString,
             ),
             'Withdraw': grpc.unary_unary_rpc_method_handler(
                     servicer.Withdraw,
@@ -316,6 +351,60 @@ class Site:
             '/baygo.v1.Site/AddRows',
             peer_dot_wire_dot_baygo__pb2.AddRowsRequest.SerializeToString,
             peer_dot_wire_dot_baygo__pb2.AddRowsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddBatch(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/baygo.v1.Site/AddBatch',
+            peer_dot_wire_dot_baygo__pb2.BatchPart.SerializeToString,
+            peer_dot_wire_dot_baygo__pb2.AddRowsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplaceRows(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/baygo.v1.Site/ReplaceRows',
+            peer_dot_wire_dot_baygo__pb2.BatchPart.SerializeToString,
+            peer_dot_wire_dot_baygo__pb2.ReplaceRowsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,9 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from peer.algorithms.rule import Round
 from peer.assembly.plan import plan_network
-from peer.beliefs.parcel import Parcel
 from peer.config.files import from_options
 from peer.data.rows import Rows
 from peer.protocol.messages import Heartbeat, Subscribe
@@ -268,30 +266,3 @@ def test_no_algorithm_learns_or_names_a_rare_level(options):
     plan = plan_for(sites, min_rows=3, **options)
     assert plan.network.levels == {"kind": ("a", "b")}
     assert (len(plan.sites["s1"].rows), plan.sites["s1"].left_out) == (9, {"min_rows": 1})
-
-
-def test_a_wiped_site_keeps_its_record_until_it_has_more_rows_and_says_both():
-    sites = regression_sites([10, 10])
-    simulation = Simulation(plan_for(sites), Faults())
-    simulation.instruct("s1", rows_of(sites["s0"]))
-    simulation.run()
-    simulation.crash("s1", wipe=True)
-    simulation.start("s1")
-    for added, rows, note in ((4, 20, "keeps its earlier record"), (8, 22, "record of 20 rows")):
-        simulation.run_until(simulation.now + 2)
-        simulation.instruct("s1", rows_of(sites["s0"][:added]))
-        report = simulation.run().agents["s1"].report
-        assert report.rows == rows and note in report.notes[0]
-
-
-def test_a_site_that_lost_only_its_checkpoint_tells_of_no_lost_rows():
-    sites = regression_sites([10, 10])
-    lost, fresh = (Simulation(plan_for(sites), Faults()) for _ in range(2))
-    lost.run()
-    rule, round = fresh.agents["s1"].learner.rule, Round(2, ("s0",))
-    held = lost.agents["s1"].learner.rule.state()
-    newer = held | Parcel(arrays={"table": held.arrays["table"] + [1, 0, 0]})
-    rule.combine(round, {"s0": rule.read("s0", newer)})
-    rule.instruct(rows_of(sites["s0"]))
-    rule.adapt(round)
-    assert (rule.standing().rows, rule.standing().notes) == (20, ())

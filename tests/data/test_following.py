@@ -1,84 +1,210 @@
 import gzip
-from pathlib import Path
+import os
+import shutil
+from dataclasses import asdict
+from json import dumps, loads
 
+import numpy as np
 import pytest
 
+from peer.data import following
 from peer.data.columns import Columns
-from peer.data.following import GrowingFile
+from peer.data.following import Cursor, Follower, Rewritten
+from peer.data.rotation import is_rotation_of
 from peer.errors import BaygoError
 
 Y = Columns(target="y")
 
 
-def append(path, content):
-    with open(path, "ab") as file:
-        file.write(content)
+class Reader:
+    """A follower and what an agent would have stored for it."""
+
+    def __init__(self, path, plain, columns=Y):
+        self.path, self.plain, self.columns = path, plain, columns
+        self.cursor, self.rows, self.left_out = Cursor(), [], []
+        self.restart()
+
+    def restart(self):
+        self.follower = Follower(self.path, self.columns, "a", lambda rows: None)
+        self.cursor = Cursor.from_json(loads(dumps(asdict(self.cursor))))
+
+    def append(self, content, suffix=""):
+        with open(f"{self.path}{suffix}", "ab") as file:
+            file.write(content)
+
+    def read(self):
+        """The targets of all the rows so far."""
+        while progress := self.follower.poll(self.cursor):
+            self.cursor = progress.cursor
+            if progress.rows is not None:
+                self.rows += zip(*self.plain(progress.rows).values(), strict=True)
+                self.left_out += progress.left_out.items()
+        return [row[-1] for row in self.rows]
+
+
+@pytest.fixture
+def log(tmp_path, plain):
+    reader = Reader(tmp_path / "log.csv", plain)
+    reader.append(b"y\n")
+    return reader
+
+
+def lines(start, end, form="{}\n"):
+    return "".join(map(form.format, range(start, end))).encode()
 
 
 @pytest.mark.parametrize("step", [1, 7, 30])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
-def test_each_row_comes_once_wherever_the_writer_pauses(step, encoding, table, plain):
+def test_each_row_comes_once_wherever_the_writer_pauses(step, encoding, tmp_path, plain):
     text = '\ufeffLog\r\nx;k;y\r\n1;\xe9;2\r\n;b;3,5\r\n2,5;"b\nc";4\r\n\r\n1.250;7;5\r\n6;a;7'
     content = text.encode(encoding)
-    path = table("")
-    file = GrowingFile(path, Columns("y", ("x", "k"), ("k",), settled=True))
-    rows, left_out = [], []
+    log = Reader(tmp_path / "log.csv", plain, Columns("y", ("x", "k"), ("k",), settled=True))
     for start in range(0, len(content), step):
-        append(path, content[start : start + step])
-        if batch := file.poll():
-            rows += zip(*plain(batch[0]).values(), strict=True)
-            left_out += batch[1].items()
-    assert rows == [(1, "\xe9", 2), (2.5, "b c", 4), (1250, "7", 5)]
-    assert left_out == [("missing x", 1)]
-    assert file.poll() is None
+        log.append(content[start : start + step])
+        log.read()
+        log.restart()
+    assert log.rows == [(1, "\xe9", 2), (2.5, "b c", 4), (1250, "7", 5)]
+    assert log.left_out == [("missing x", 1)]
 
 
-def test_the_first_rows_settle_the_columns_and_a_fault_loses_nothing(table, plain):
-    path = table("x,y\n")
-    file = GrowingFile(path, Y)
-    assert file.poll() is None
-    append(path, b"1,Y\n2,N\n")
-    assert plain(file.poll()[0]) == {"x": [1, 2], "target": ["yes", "no"]}
-    append(path, b"3,N\nz,N\n")
+def test_the_first_rows_settle_the_columns_and_a_fault_loses_nothing(log):
+    log.path.write_text("x,y\n")
+    assert log.read() == []
+    log.append(b"1,Y\n2,N\n")
+    assert log.read() == ["yes", "no"]
+    log.append(b"3,N\nz,N\n")
     with pytest.raises(BaygoError, match="row 4, column 'x': 'z'"):
-        file.poll()
-    Path(path).write_text("x,y\n1,Y\n2,N\n3,N\n4,N\n")
-    assert plain(file.poll()[0]) == {"x": [3, 4], "target": ["no", "no"]}
+        log.read()
+    log.path.write_text("x,y\n1,Y\n2,N\n3,N\n44,N\n")
+    log.read()
+    assert log.rows[2:] == [(3, "no"), (44, "no")]
 
 
-@pytest.mark.parametrize(
-    "change", ["has shrunk", "was rewritten", "was replaced", "cannot be read"]
-)
-def test_a_file_may_only_grow(change, table):
-    path = Path(table("y\n1\n2\n"))
-    file = GrowingFile(path, Y)
-    file.poll()
-    {
-        "has shrunk": lambda: path.write_text("y\n1\n"),
-        "was rewritten": lambda: path.write_text("y\n5\n6\n7\n"),
-        "was replaced": lambda: Path(table("y\n1\n7\n3\n", "new.csv")).replace(path),
-        "cannot be read": path.unlink,
-    }[change]()
-    with pytest.raises(BaygoError, match=change):
-        file.poll()
+def rotate(path, how, number):
+    old = path.with_name(f"log-2024-01-0{number}.csv" if how == "date" else f"log.csv.{number}")
+    if how == "copy":
+        shutil.copy(path, old)
+        os.truncate(path, 0)
+    elif how == "compress":
+        old.with_name(f"{old.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+    else:
+        path.rename(old)
 
 
-def test_a_compressed_file_cannot_be_followed(table):
+@pytest.mark.parametrize("how", ["rename", "date", "copy", "compress"])
+@pytest.mark.parametrize(("header", "stopped"), [(b"y\n", True), (b"", True), (b"", False)])
+def test_rotations_between_two_looks_lose_no_row(log, how, header, stopped):
+    log.append(b"y\n-5\n-6\n", ".9")  # from before the file was first followed
+    log.append(lines(0, 100))
+    log.read()
+    for number in (1, 2, 3):
+        log.append(lines(100 * number, 100 * number + 50))
+        rotate(log.path, how, number)
+        log.append(header + lines(100 * number + 50, 100 * number + 100))
+    if stopped:
+        log.restart()
+    assert sorted(log.read()) == list(range(400))
+    assert (log.cursor.note, log.cursor.problem) == (None, None)
+
+
+def test_a_writer_may_go_on_with_a_renamed_or_deleted_file(log):
+    log.append(lines(0, 5))
+    log.read()
+    with log.path.open("ab", buffering=0) as writer:
+        rotate(log.path, "rename", 1)
+        log.append(b"y\n")
+        log.read()
+        writer.write(lines(5, 8))
+        log.read()
+        writer.write(lines(8, 10))
+        os.unlink(f"{log.path}.1")
+    log.append(lines(10, 12))
+    assert log.read() == list(range(12)) and log.cursor.note is None
+
+
+def test_a_writer_that_keeps_its_offset_after_truncation(log):
+    log.append(lines(0, 5))
+    log.read()
+    log.path.write_bytes(bytes(log.path.stat().st_size) + lines(5, 9))
+    assert log.read() == list(range(9))
+
+
+def test_a_copy_that_lacks_the_last_rows_read_is_not_read_again(log):
+    log.append(lines(0, 100))
+    log.read()
+    log.append(lines(100, 103))
+    log.read()
+    log.append(b"y\n" + lines(0, 100), ".1")
+    log.path.write_bytes(lines(103, 110))
+    assert log.read() == list(range(110))
+
+
+@pytest.mark.parametrize("unread", [b"", b"oops\n7\n"])
+def test_a_file_that_is_gone_is_told(log, unread):
+    log.append(lines(0, 5))
+    log.read()
+    if unread:
+        log.append(unread)
+        with pytest.raises(BaygoError, match="oops"):
+            log.read()
+    log.restart()
+    log.path.write_bytes(b"y\n" + lines(5, 9))
+    assert log.read() == list(range(9))
+    assert "after its row 5" in (log.cursor.problem if unread else log.cursor.note)
+
+
+@pytest.mark.parametrize("form", ["{}\n", "{}.0\r\n"])
+def test_an_editor_that_mends_a_row_brings_no_row_twice(log, form, monkeypatch):
+    monkeypatch.setattr(following, "BLOCK_BYTES", 300)
+    log.append(lines(0, 200))
+    log.read()
+    log.append(b"oops\n" + lines(201, 300))
+    with pytest.raises(BaygoError, match="row 201"):
+        log.read()
+    log.path.rename(f"{log.path}~")
+    log.append(b"y\n" + lines(0, 300, form))
+    assert log.read() == list(range(300))
+
+
+@pytest.mark.parametrize(("count", "changed"), [(3, 0), (3, 2), (300, 0), (300, 150), (300, 299)])
+def test_a_change_to_rows_that_were_read_stops_the_reading_until_it_is_undone(log, count, changed):
+    log.append(lines(0, count))
+    log.read()
+    log.path.write_bytes(b"y\n" + lines(0, changed) + b"-1.5\n" + lines(changed + 1, count + 9))
+    with pytest.raises(Rewritten, match="replace-rows"):
+        log.read()
+    log.path.write_bytes(b"y\n" + lines(0, count + 9))
+    assert log.read() == list(range(count + 9))
+
+
+def test_a_file_whose_oldest_rows_are_cut_off_is_read_on(log):
+    log.append(lines(0, 300))
+    log.read()
+    log.path.write_bytes(b"y\n" + lines(280, 320))
+    assert log.read() == list(range(320))
+
+
+def test_a_new_file_of_coin_tosses_is_not_taken_for_an_edited_one(log):
+    tosses = np.random.default_rng(0).integers(2, size=(5, 2000)) + 0.5
+    for each in tosses:
+        log.path.write_text("y\n" + "".join(f"{toss}\n" for toss in each))
+        log.read()
+    assert log.read() == tosses.ravel().tolist()
+
+
+@pytest.mark.parametrize("name", ["log-2.csv", "log2.csv", "log.csv~", "log.csv.bak", "log.1.txt"])
+def test_other_files_in_the_folder_are_not_rotations(log, name):
+    assert not is_rotation_of(log.path, log.path.with_name(name))
+
+
+def test_a_compressed_file_cannot_be_followed(log):
+    log.path.write_bytes(gzip.compress(b"y\n1\n"))
     with pytest.raises(BaygoError, match="cannot be followed"):
-        GrowingFile(table(gzip.compress(b"y\n1\n")), Y).poll()
+        log.read()
 
 
-def test_a_wrong_column_is_reported_once_there_is_a_table(table):
+def test_a_wrong_column_is_reported_once_there_is_a_table(log):
+    log.path.write_text("a,b\n1,2\n")
     with pytest.raises(BaygoError, match="no column 'y'"):
-        GrowingFile(table("a,b\n1,2\n"), Y).poll()
-
-
-def test_a_new_file_that_starts_as_the_old_one_did_is_an_append(table, plain):
-    path = Path(table("y\n1\n"))
-    file = GrowingFile(path, Y)
-    file.poll()
-    append(path, b"2\n")
-    file.poll()
-    Path(table("y\n1\n2\n3\n", "new.csv")).replace(path)
-    assert plain(file.poll()[0]) == {"target": [3]}
-    assert file.poll() is None
+        log.read()

@@ -118,7 +118,7 @@ class Cluster:
 
     async def add_rows(self, name, count=5):
         more = regression_sites([count], seed=len(self.rows()))["s0"]
-        await self[name].intake.add("", rows_of(more), {})
+        await asyncio.to_thread(self[name].intake.add, "", rows_of(more), {})
         self.sites[name] = pooled({"old": self.sites[name], "new": more})
 
     def rows(self, *names):

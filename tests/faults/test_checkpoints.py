@@ -1,5 +1,6 @@
 """State on a disk that is cut off, damaged, full or wiped."""
 
+import asyncio
 import errno
 import os
 import shutil
@@ -178,10 +179,11 @@ async def test_a_wiped_agent_keeps_the_networks_record_of_rows_that_it_lost(clus
     shutil.rmtree(cluster.folder / "s1")
     await cluster.start("s1")
     await cluster.settled()
-    assert "s1 has 12 of the 17 rows that it once published" in str(cluster["s1"].report().notes)
+    (problem,) = cluster["s1"].report().problems
+    assert "the 12 at hand" in problem and "record of 17 rows stands" in problem
 
 
-async def test_a_wiped_agent_with_corrected_rows_replaces_its_record(cluster_of):
+async def test_a_wiped_agent_with_corrected_rows_replaces_its_record_when_told(cluster_of):
     cluster = cluster_of()
     await cluster.start()
     await cluster.settled()
@@ -190,6 +192,8 @@ async def test_a_wiped_agent_with_corrected_rows_replaces_its_record(cluster_of)
         shutil.rmtree(cluster.folder / "s1")
         cluster.sites["s1"] = cluster.sites["s1"].assign(y=lambda rows, shift=shift: rows.y + shift)
         await cluster.start("s1", sites=cluster.sites)
+        await cluster.until(lambda: cluster["s1"].report().problems)
+        assert await asyncio.to_thread(cluster["s1"].intake.replace, None) == 12
         await cluster.settled()
 
 

@@ -1,4 +1,4 @@
-"""The newest record of every origin. Merging is idempotent and free of order."""
+"""The newest record of every origin, spread by gossip. Merging is idempotent and commutative."""
 
 from __future__ import annotations
 
@@ -10,13 +10,21 @@ from itertools import repeat
 
 import numpy as np
 
-from peer.algorithms.records.table import MOST_MEMBERS, TOMBSTONE, Check, RecordTable, Shelves
+from peer.algorithms.records.table import (
+    MOST_MEMBERS,
+    SEAL,
+    TOMBSTONE,
+    Check,
+    RecordTable,
+    SchemaIndex,
+)
 from peer.algorithms.rule import Roster, Withdrawal
 from peer.beliefs.parcel import InvalidParcel, Parcel
 
 # A longer backlog comes in the next rounds.
 _MOST_PAYLOAD_BYTES = 8 << 20
 _NO_ROWS = np.zeros(1)
+NO_SEAL = 0, 0
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Record:
     digest: int
     header: str
     values: np.ndarray
+    seal: tuple[int, int]
 
     @property
     def rows(self) -> int:
@@ -62,7 +71,7 @@ _index = lru_cache(maxsize=4)(_Index)
 
 
 class Ledger:
-    """A digest lists counters in the order of the members, so it needs no names.
+    """A digest is a version vector in the order of the members, so it needs no names.
 
     It cannot show a conflict at one counter, nor serve agents whose lists of members differ. The
     hash of the whole ledger shows both, and the request then spells out every version.
@@ -87,18 +96,29 @@ class Ledger:
         if instruction.removed:
             self._merge(_alike(sorted(set(instruction.removed)), TOMBSTONE))
 
-    def write(self, counter: int, header: str = "", values: np.ndarray = _NO_ROWS) -> bool:
+    def write(
+        self,
+        counter: int,
+        header: str = "",
+        values: np.ndarray = _NO_ROWS,
+        seal: tuple[int, int] = NO_SEAL,
+        always: bool = False,
+    ) -> bool:
         """Renews the own record, if it would differ. Raises InvalidParcel as a neighbour would."""
-        own, record = self.own, _alike([self.roster.me], counter, header, values.astype(float))
-        if own and own.header == header and np.array_equal(own.values, values):
+        own = self.own
+        same = (
+            own and (own.header, own.seal) == (header, seal) and np.array_equal(own.values, values)
+        )
+        if same and not always:
             return False
-        self.merge(self.read(record.pack(record.shelves)))
+        record = _alike([self.roster.me], counter, header, values.astype(float), seal)
+        self.merge(self.read(record.pack(record.by_schema)))
         return True
 
     def read(self, parcel: Parcel) -> Delivery:
         """Of an answer or of `pack`. Raises InvalidParcel, changing nothing."""
         records = RecordTable.unpack(parcel, self._check)
-        for header in records.shelves.keys() & self._table.shelves.keys():
+        for header in records.by_schema.keys() & self._table.by_schema.keys():
             if records.length(header) != self._table.length(header):
                 raise InvalidParcel("records under one header differ in length")
         all_of = parcel.facts.get("all_of")
@@ -129,9 +149,9 @@ class Ledger:
         slot = self._index.slots[self.roster.me]
         if (digest := int(table.digests[slot])) != (self.own.digest if self.own else 0):
             (header,) = table.among(np.arange(len(table.origins)) == slot)
-            self.own = Record(
-                int(table.counters[slot]), digest, header, np.frombuffer(table.bodies[slot])
-            )
+            count, tag = table.seals[slot : slot + 1].view(np.uint64).tolist()
+            values = np.frombuffer(table.bodies[slot])
+            self.own = Record(int(table.counters[slot]), digest, header, values, (count, tag))
 
     @property
     def versions(self) -> np.ndarray:
@@ -149,13 +169,15 @@ class Ledger:
 
     def groups(self, with_own: bool = True) -> dict[str, np.ndarray]:
         """The values under each header, one site a row."""
-        shelves = self._table.shelves
+        by_schema = self._table.by_schema
         if not with_own:
-            shelves = self._table.among(self._index.names != self.roster.me)
-        return {header: self._table.values(shelves[header]) for header in sorted(shelves) if header}
+            by_schema = self._table.among(self._index.names != self.roster.me)
+        return {
+            header: self._table.values(by_schema[header]) for header in sorted(by_schema) if header
+        }
 
     def pack(self) -> Parcel:
-        return self._table.pack(self._table.shelves)
+        return self._table.pack(self._table.by_schema)
 
     def digest(self) -> Parcel:
         facts = {"roster": self._index.roster, "whole": f"{self.whole:016x}"}
@@ -169,6 +191,11 @@ class Ledger:
             return True
         is_behind = theirs is not None and (theirs < self._counters).any()
         return not is_behind and self._spelt_out.get(neighbour) != whole
+
+    def is_own_as_new(self, digest: Parcel) -> bool:
+        """Whether the digest shows that its sender has no later record of this site."""
+        theirs, mine = _counters_in(digest, self._index), self.own.counter if self.own else 0
+        return theirs is not None and theirs[self.roster.members.index(self.roster.me)] <= mine
 
     def request(self, digest: Parcel) -> Parcel:
         """For a digest that `has_news` has accepted."""
@@ -204,11 +231,11 @@ def _counters_in(digest: Parcel, index: _Index) -> np.ndarray | None:
     return digest.array("counters", index.members.shape, np.int64)
 
 
-def _within_limit(table: RecordTable, shelves: Shelves) -> tuple[Shelves, bool]:
+def _within_limit(table: RecordTable, by_schema: SchemaIndex) -> tuple[SchemaIndex, bool]:
     """At least one record, and whether they are all."""
     sent: dict[str, np.ndarray] = {}
     room = _MOST_PAYLOAD_BYTES
-    for header, slots in shelves.items():
+    for header, slots in by_schema.items():
         if count := max(room // table.length(header), 0 if sent else 1):
             sent[header] = slots[:count]
         if count < len(slots):
@@ -218,8 +245,13 @@ def _within_limit(table: RecordTable, shelves: Shelves) -> tuple[Shelves, bool]:
 
 
 def _alike(
-    origins: Sequence[str], counter: int, header: str = "", values: np.ndarray = _NO_ROWS
+    origins: Sequence[str],
+    counter: int,
+    header: str = "",
+    values: np.ndarray = _NO_ROWS,
+    seal: tuple[int, int] = NO_SEAL,
 ) -> RecordTable:
     count = len(origins)
     counters, bodies = np.full(count, counter), [values.tobytes()] * count
-    return RecordTable.of(origins, counters, bodies, {header: np.arange(count)})
+    seals = np.array(seal * count, np.uint64).view(SEAL)
+    return RecordTable.of(origins, counters, bodies, seals, {header: np.arange(count)})

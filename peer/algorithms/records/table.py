@@ -16,10 +16,12 @@ MOST_MEMBERS = 20_000
 # No record is ever published above a tombstone, so withdrawal and removal last.
 TOMBSTONE = 2**62
 
+SEAL = np.dtype("V16")
+
 # Called with a header and its records' values. Raises InvalidParcel if a model cannot use them.
 Check = Callable[[str, np.ndarray], None]
 # The ascending slots of the records under each header. The empty header is for sites without rows.
-Shelves = Mapping[str, np.ndarray]
+SchemaIndex = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -33,27 +35,36 @@ class RecordTable:
     counters: np.ndarray  # 0 in an empty slot
     digests: np.ndarray
     bodies: np.ndarray  # of bytes, which tables share: float64 values, the count of rows first
-    shelves: Shelves
+    seals: np.ndarray  # of bytes that only the origin can read, all zero for none
+    by_schema: SchemaIndex
 
     @classmethod
     def empty(cls, origins: Sequence[str]) -> RecordTable:
-        columns = (np.zeros(len(origins), kind) for kind in (np.int64, np.uint64, object))
-        counters, digests, bodies = columns
-        return cls(origins, counters, digests, bodies, {})
+        kinds = np.int64, np.uint64, object, SEAL
+        counters, digests, bodies, seals = (np.zeros(len(origins), kind) for kind in kinds)
+        return cls(origins, counters, digests, bodies, seals, {})
 
     @classmethod
     def of(
-        cls, origins: Sequence[str], counters: np.ndarray, bodies: list[bytes], shelves: Shelves
+        cls,
+        origins: Sequence[str],
+        counters: np.ndarray,
+        bodies: list[bytes],
+        seals: np.ndarray,
+        by_schema: SchemaIndex,
     ) -> RecordTable:
         digests, numbers = np.zeros(len(origins), np.uint64), counters.tolist()
-        for header, slots in shelves.items():
+        tails = [seal.rstrip(b"\0") for seal in seals.tolist()]
+        for header, slots in by_schema.items():
             contents = (
-                f"{numbers[at]}\0{origins[at]}\0{header}\0".encode(errors="replace") + bodies[at]
+                f"{numbers[at]}\0{origins[at]}\0{header}\0".encode(errors="replace")
+                + bodies[at]
+                + tails[at]
                 for at in slots.tolist()
             )
             hashes = [blake2b(content, digest_size=8).digest() for content in contents]
             digests[slots] = np.frombuffer(b"".join(hashes), ">u8")
-        return cls(origins, counters, digests, np.array(bodies, object), shelves)
+        return cls(origins, counters, digests, np.array(bodies, object), seals, by_schema)
 
     def values(self, slots: np.ndarray) -> np.ndarray:
         """Of records under one header, one a row."""
@@ -61,7 +72,7 @@ class RecordTable:
 
     def length(self, header: str) -> int:
         """The bytes of each record under that header."""
-        return len(self.bodies[self.shelves[header][0]])
+        return len(self.bodies[self.by_schema[header][0]])
 
     def merged(self, other: RecordTable, slots: np.ndarray) -> RecordTable:
         """With the newer records of `other`, whose origins have `slots` here, or -1 for none."""
@@ -70,33 +81,39 @@ class RecordTable:
         newer = ((other.counters > held) | tied) & (slots >= 0)
         if not newer.any():
             return self
-        taken, shelves = slots[newer], dict(self.shelves)
+        taken, by_schema = slots[newer], dict(self.by_schema)
         counters, digests, bodies = self.counters.copy(), self.digests.copy(), self.bodies.copy()
         counters[taken], digests[taken] = other.counters[newer], other.digests[newer]
-        bodies[taken] = other.bodies[newer]
+        seals = self.seals.copy()
+        bodies[taken], seals[taken] = other.bodies[newer], other.seals[newer]
         if held[newer].any():
             kept = np.ones(len(counters), bool)
             kept[taken] = False
-            shelves = self.among(kept)
+            by_schema = self.among(kept)
         for header, theirs in other.among(newer).items():
-            joined = np.concatenate([shelves.get(header, taken[:0]), slots[theirs]])
-            shelves[header] = np.sort(joined, kind="stable")
-        return RecordTable(self.origins, counters, digests, bodies, shelves)
+            joined = np.concatenate([by_schema.get(header, taken[:0]), slots[theirs]])
+            by_schema[header] = np.sort(joined, kind="stable")
+        return RecordTable(self.origins, counters, digests, bodies, seals, by_schema)
 
     def among(self, wanted: np.ndarray) -> dict[str, np.ndarray]:
-        """The shelves with only the slots that are true in `wanted`."""
-        shelves = ((header, slots[wanted[slots]]) for header, slots in self.shelves.items())
-        return {header: slots for header, slots in shelves if len(slots)}
+        """The index with only the slots that are true in `wanted`."""
+        by_schema = ((header, slots[wanted[slots]]) for header, slots in self.by_schema.items())
+        return {header: slots for header, slots in by_schema if len(slots)}
 
-    def pack(self, shelves: Shelves) -> Parcel:
-        """The records on `shelves`, which are some or all of this table's."""
-        slots = np.concatenate([np.zeros(0, np.intp), *shelves.values()])
+    def pack(self, by_schema: SchemaIndex) -> Parcel:
+        """The records in `by_schema`, which are some or all of this table's."""
+        slots = np.concatenate([np.zeros(0, np.intp), *by_schema.values()])
         bodies, table = self.bodies[slots].tolist(), np.empty((len(slots), 3), np.int64)
         table[:, 0], table[:, 2] = self.counters[slots], list(map(len, bodies))
-        table[:, 1] = np.arange(len(shelves)).repeat([len(each) for each in shelves.values()])
+        table[:, 1] = np.arange(len(by_schema)).repeat([len(each) for each in by_schema.values()])
+        seals = self.seals[slots].view(np.uint64).reshape(-1, 2)
         return Parcel(
-            {"origins": [self.origins[slot] for slot in slots.tolist()], "headers": list(shelves)},
-            {"table": table, "values": np.frombuffer(b"".join(bodies))},
+            {
+                "origins": [self.origins[slot] for slot in slots.tolist()],
+                "headers": list(by_schema),
+            },
+            {"table": table, "values": np.frombuffer(b"".join(bodies))}
+            | ({"seals": seals} if seals.any() else {}),
         )
 
     @classmethod
@@ -117,9 +134,12 @@ class RecordTable:
         if (np.abs(values) > LARGEST).any() or ((rows < 0) | (rows > 1e15) | (rows % 1 > 0)).any():
             raise InvalidParcel("a record holds a number that is out of range")
         bodies = [data[start:end] for start, end in pairwise([0, *ends.tolist()])]
-        shelves = {headers[k]: (kinds == k).nonzero()[0] for k in dict.fromkeys(kinds.tolist())}
-        records = cls.of(origins, counters, bodies, shelves)
-        for header, slots in shelves.items():
+        by_schema = {headers[k]: (kinds == k).nonzero()[0] for k in dict.fromkeys(kinds.tolist())}
+        seals = np.zeros(len(origins), SEAL)
+        if "seals" in parcel.arrays:
+            seals = parcel.array("seals", (len(origins), 2), np.uint64).ravel().view(SEAL)
+        records = cls.of(origins, counters, bodies, seals, by_schema)
+        for header, slots in by_schema.items():
             if (lengths[slots] != (records.length(header) if header else 8)).any():
                 raise InvalidParcel("records under one header differ in length")
             if header:
