@@ -15,7 +15,7 @@ from importlib import import_module
 import click
 
 from peer.errors import BaygoError
-from peer.limits import exhausted
+from peer.limits import exhausted, spare_address_space
 
 STARTED = time.monotonic()
 
@@ -73,6 +73,7 @@ def main() -> None:
     # Unwinds like Ctrl-C, so that child processes and temporary files go too.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
+        spare_address_space()
         sys.exit(baygo(prog_name="baygo", standalone_mode=False))
     except click.Abort:
         _fail("Interrupted.", 130)

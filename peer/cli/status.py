@@ -93,6 +93,8 @@ def _print(health: Health, network: Network, unasked: list[str]) -> None:
             out.print(table([f"coefficient at {best.id}", "mean", "sd"], rows), "")
             lines[:0] = contrast_sentence(network.target, best.contrast)
     healthy = "Complete, with new rows still spreading." if health.streaming else "Complete."
+    if others:
+        healthy = f"Complete, as far as {', '.join(health.reports)} can see."
     lines = [line for line in dict.fromkeys(lines) if line not in health.reasons]
     for line in (*lines, *health.reasons, "Not complete." if health.reasons else healthy):
         out.print(printable(line), soft_wrap=True)

@@ -121,7 +121,12 @@ class _Cluster:
             limit = struct.pack("ll", int(_FROZEN_SECONDS), 0)
             end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         with theirs:
-            process.start()
+            try:
+                process.start()
+            except (EOFError, ConnectionError):
+                raise BaygoError(
+                    f"cannot start {name}: raise the limit on memory or processes (ulimit -v, -u)"
+                ) from None
         self._children[ours] = _Child(name, process)
 
     def listen(self) -> None:

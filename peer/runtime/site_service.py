@@ -19,6 +19,7 @@ from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows, featureless
 from peer.data.sources import read_own_rows, read_rows
 from peer.errors import BaygoError
+from peer.limits import exhausted
 from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
 from peer.runtime.credentials import Identity, Role
@@ -109,6 +110,10 @@ class SiteService:
             yield
         except (BaygoError, InvalidParcel) as error:
             await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except (MemoryError, RuntimeError) as error:
+            if (limit := exhausted(error)) is None:
+                raise
+            await abort(context, grpc.StatusCode.RESOURCE_EXHAUSTED, limit)
 
     @asynccontextmanager
     async def _received(

@@ -37,12 +37,23 @@ def test_an_agent_with_many_neighbours_refuses_and_status_asks_fewer_at_once(bay
     assert len(down) == 40 and all("nothing is listening" in why for why in down.values())
 
 
-@pytest.mark.parametrize("megabytes", [64, 256])
+@pytest.mark.parametrize("megabytes", [64, 200])
 def test_a_cap_on_memory_is_named(baygo, megabytes):
     done = baygo(
         "run", "demo", "--agents", 2, status=1, **limited(resource.RLIMIT_AS, megabytes << 20)
     )
     assert "ulimit -v" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", [["run", "demo", "--agents", 2], ["status", "net"]])
+def test_threads_that_cannot_start_are_named(baygo, command):
+    def limit():  # a thread's stack is as large as the limit on stacks
+        resource.setrlimit(resource.RLIMIT_STACK, (1 << 30, 1 << 30))
+        resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+
+    baygo("init", "net", "--agents", 2)
+    done = baygo(*command, status=1, preexec_fn=limit, timeout=200)
+    assert "no more threads can start" in done.stderr.splitlines()[-1]
 
 
 def test_the_longest_ids_work_in_any_script(baygo, table, tmp_path):
