@@ -7,11 +7,11 @@ seeing each other's rows.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from peer.data.values import YES_NO, parse_number
+from peer.data.values import YES_NO, parse_number, quoted
 
 BINARY = ("no", "yes")
 _GENOTYPE = re.compile(r"(?:([a-z])[/|]?\1[ ;,]?)+")
@@ -61,6 +61,13 @@ def merge_levels(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
         if all(len(own) == len(set(own)) for own in answers):
             return tuple(sorted({YES_NO[key] for key in keys}))
     return sorted_levels(spellings.values())
+
+
+def merge_notes(column: str, groups: Iterable[Collection[str]]) -> list[str]:
+    """Names the spellings that are taken for one level, from those of each level."""
+    named = (" = ".join(map(quoted, sorted(group))) for group in groups if len(group) > 1)
+    merged = "; ".join(named)
+    return [f"Spellings merged in column {quoted(column)}: {merged}."] if merged else []
 
 
 def level_positions(levels: Sequence[str], among: Sequence[str]) -> list[int]:

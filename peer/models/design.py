@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Column, Labels, Rows
-from peer.data.spelling import level_positions, merge_levels
+from peer.data.spelling import level_positions, merge_levels, merge_notes
 from peer.errors import BaygoError
 
 # Rows are turned into matrices this many numbers at a time, so memory does not grow with them.
@@ -35,6 +35,8 @@ class Layout:
     """One term for each numeric feature and one for every level of each categorical feature."""
 
     features: tuple[Feature, ...]
+    # On the levels that the sites spelt differently, if this is the union of theirs.
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, rows: Rows) -> Layout:
@@ -158,12 +160,16 @@ def _widened(layout: Layout, others: tuple[Layout, ...]) -> Layout:
             known[name.casefold()].append(levels or ())
     # The order decides which of two collinear columns is left out, so it must be every site's.
     first = min(others or (layout,), key=lambda each: (list(each.kinds), _lower_first(each)))
-    return Layout(
-        tuple(
-            Feature(name, None if levels is None else merge_levels(known[name.casefold()]))
-            for name, levels in first.features
-        )
-    )
+    features, notes = [], []
+    for name, levels in first.features:
+        merged = merge_levels(lists := known[name.casefold()])
+        features.append(Feature(name, None if levels is None else merged))
+        spellings: list[set[str]] = [set() for _ in merged]
+        written = sorted({level for own in lists for level in own})
+        for level, position in zip(written, level_positions(written, merged), strict=True):
+            spellings[position].add(level)
+        notes += merge_notes(name, spellings)
+    return Layout(tuple(features), tuple(note[0].lower() + note[1:-1] for note in notes))
 
 
 def _lower_first(layout: Layout) -> list[str]:

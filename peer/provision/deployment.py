@@ -14,7 +14,7 @@ from peer.assembly.plan import check_feed, plan_network
 from peer.config.files import FILE_NAME, network_text
 from peer.config.members import Member
 from peer.config.network import Network
-from peer.data.rows import Column, Labels, Rows, Site
+from peer.data.rows import Column, Labels, Site
 from peer.errors import BaygoError
 from peer.models.design import used_levels
 from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, settle
@@ -164,11 +164,7 @@ def _own(site: Site) -> Site:
         levels = used_levels(column)
         return Labels(column.positions(levels), levels)
 
-    features, target = site.rows.features, site.rows.target
-    own = {name: trimmed(column) for name, column in features.items()}
-    return replace(
-        site, rows=Rows(own, None if target is None else trimmed(target)), source=site.id
-    )
+    return replace(site, rows=site.rows.map(trimmed), source=site.id)
 
 
 def _without_reading(network: Network) -> Network:

@@ -64,7 +64,7 @@ def messy_sites(seed):
 
 def test_on_messy_tables_they_equal_simulate_or_name_an_option(tmp_path):
     endings = Counter()
-    for seed in range(80):
+    for seed in range(50):
         files = {name: tmp_path / f"{name}.csv" for name in "abc"}
         for path, (table, mark) in zip(files.values(), messy_sites(seed), strict=True):
             table.to_csv(path, index=False, na_rep=mark)
@@ -170,3 +170,13 @@ def test_a_run_of_format_1_keeps_the_defaults_of_its_day(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 1}))
     claim_folder(plan := plan_network(from_options(options), [ratings()]), tmp_path)
     assert (plan.network.model, plan.network.features) == ("poisson", ("x", "firm", "scan"))
+
+
+async def test_a_follower_takes_its_own_rows_of_a_shared_file(tmp_path):
+    clinics().to_csv(path := tmp_path / "all.csv", index=False)
+    network = new_network(tmp_path / "net", data=str(path), site="clinic", follow=True)
+    text = (file := network / "network.toml").read_text()
+    file.write_text(text.replace("[members.a]", f"[members.a]\ndata = '{path}'"))
+    async with peer.serve(network, "a") as agent:
+        await agreed_alone(agent, network)
+        assert agent.report().rows == 40

@@ -11,7 +11,7 @@ import numpy as np
 from peer.data.formats.cells import Cells
 from peer.data.rows import Labels
 from peer.data.spelling import BINARY, level_key, sorted_levels
-from peer.data.values import NO_NUMBER, YES_NO, YES_NO_WORDS, quoted, tidy
+from peer.data.values import NO_NUMBER, YES_NO, YES_NO_WORDS, tidy
 
 # Three zeros are left alone: 1.000 may be a thousand.
 _WHOLE = re.compile(r"(-?\d+)[.,](?:00?|0{4,}(?:e\+00)?)")
@@ -62,14 +62,13 @@ def to_labels(cells: Cells, count: int, level_of: LevelOf) -> Labels:
     return Labels(np.array(recode, dtype=np.int32)[cells.codes], levels)
 
 
-def merge_notes(name: str, words: Iterable[str], level_of: LevelOf) -> list[str]:
-    """Names the spellings that are taken for one level."""
+def spellings_of(words: Iterable[str], level_of: LevelOf) -> list[list[str]]:
+    """The words that name each level."""
     spellings: dict[str, list[str]] = {}
     for word in sorted(set(map(tidy, words))):
         if (level := level_of(word)) is not None:
-            spellings.setdefault(level_key(level), []).append(quoted(word))
-    merged = "; ".join(" = ".join(group) for group in spellings.values() if len(group) > 1)
-    return [f"Spellings merged in column {quoted(name)}: {merged}."] if merged else []
+            spellings.setdefault(level_key(level), []).append(word)
+    return list(spellings.values())
 
 
 def without_unused(labels: Labels) -> Labels:

@@ -12,6 +12,7 @@ from peer.data.cleaning.marks import marks_of, may_name_a_region, without_marks
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Cells, Table
 from peer.data.rows import Column, Labels
+from peer.data.spelling import merge_notes
 from peer.data.values import NO_NUMBER, key, quoted, readings
 from peer.errors import BaygoError
 
@@ -78,7 +79,7 @@ class Reader:
                 cells = self._without_marks(table, name, cells.as_text())
             typed.values[name] = _labels(table, typed, name, cells, level_of)
             words.update(cells.words if isinstance(cells, Cells) else ())
-        return levels.merge_notes(name, words, level_of)
+        return merge_notes(name, levels.spellings_of(words, level_of))
 
     def convert_numbers(self, name: str) -> None:
         for table, typed, cells in zip(
