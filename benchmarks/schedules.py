@@ -3,28 +3,36 @@
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 from benchmarks.commands import print_header, print_row
 from tests.faults.schedules import TOLERANCES, run_schedule
+from tests.faults.stream_schedules import run_stream_schedule
 
 # With each kind's share of COUNT.
-KINDS = [("linear", False, 1), ("linear", True, 4), ("logistic", False, 8), ("logistic", True, 8)]
+KINDS = [
+    ("linear", "fixed", run_schedule, 1),
+    ("linear", "streaming", partial(run_schedule, streams=True), 4),
+    ("linear", "on disk", run_stream_schedule, 4),
+    ("logistic", "fixed", partial(run_schedule, model="logistic"), 8),
+    ("logistic", "streaming", partial(run_schedule, model="logistic", streams=True), 8),
+]
 
 
 def main(count):
     print_header("Model", "Rows", "Schedules", "Ended right", "Largest error", "Faults", "CPU s")
     wrong = []
-    for model, streams, share in KINDS:
+    for model, rows, run, share in KINDS:
         started = time.process_time()
-        verdicts = [run_schedule(seed, model, streams) for seed in range(max(count // share, 1))]
+        verdicts = [run(seed) for seed in range(max(count // share, 1))]
         failed = [
-            (model, streams, seed, each)
+            (model, rows, seed, each)
             for seed, each in enumerate(verdicts)
             if not (each.complete and each.counted_once and each.error <= TOLERANCES[model])
         ]
         happened = sum((each.happened for each in verdicts), Counter())
         print_row(
-            *(model, "streaming" if streams else "fixed"),
+            *(model, rows),
             *(f"{len(verdicts):,}", f"{len(verdicts) - len(failed):,}"),
             f"{max(each.error for each in verdicts):.1e}",
             ", ".join(f"{n:,} {kind}" for kind, n in sorted(happened.items())),

@@ -26,7 +26,7 @@ class Verdict:
     happened: Counter
 
 
-def _draw(random, model, count, centre):
+def draw_rows(random, model, count, centre):
     features = random.normal(centre, 1, (count, 2))
     signal = 0.3 + features @ [0.8, -0.5]
     if model == "linear":
@@ -49,7 +49,9 @@ class _Schedule:
         self.model, self.happened = model, Counter()
         chance, least = self.chance, 4 if model == "linear" else 25
         self.blocks = {
-            f"s{number}": [_draw(self.random, model, chance.randint(least, 40), chance.gauss(0, 1))]
+            f"s{number}": [
+                draw_rows(self.random, model, chance.randint(least, 40), chance.gauss(0, 1))
+            ]
             for number in range(chance.randint(3, 7))
         }
         tables = {
@@ -104,7 +106,7 @@ class _Schedule:
     def _new_rows(self):
         self.happened["batches"] += 1
         name = self.chance.choice(list(self.blocks))
-        self.blocks[name].append(_draw(self.random, self.model, self.chance.randint(1, 12), 0))
+        self.blocks[name].append(draw_rows(self.random, self.model, self.chance.randint(1, 12), 0))
         self._send(name)
 
     def _send(self, name):
@@ -121,7 +123,7 @@ class _Schedule:
         return self.simulation.run()
 
 
-def _error(model, agent, expected):
+def error_of(model, agent, expected):
     mean, covariance = moments_of(agent)
     spread = np.linalg.norm(covariance - expected.cov_params())
     spread /= np.linalg.norm(expected.cov_params())
@@ -140,7 +142,7 @@ def run_schedule(seed, model="linear", streams=False):
     agents = outcome.agents.values()
     return Verdict(
         outcome.complete,
-        max(_error(model, agent, expected) for agent in agents),
+        max(error_of(model, agent, expected) for agent in agents),
         sum(agent.report.rows for agent in agents) == len(rows),
         schedule.happened,
     )

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 from random import Random
 
@@ -5,6 +6,7 @@ import pytest
 
 from peer.sim.simulator import Faults, Simulation
 from tests.faults.schedules import TOLERANCES, run_schedule
+from tests.faults.stream_schedules import LOSSES, run_stream_schedule
 from tests.problems import plan_for, regression_sites
 
 # Seeds that the benchmark does not use.
@@ -20,6 +22,16 @@ def test_every_schedule_of_faults_ends_at_the_pooled_fit(model, streams, count):
         verdict = run_schedule(seed, model, streams)
         assert verdict.complete and verdict.counted_once, seed
         assert verdict.error <= TOLERANCES[model], seed
+
+
+def test_each_row_counts_once_or_is_reported_lost_whatever_befalls_files_and_state():
+    happened = Counter()
+    for seed in range(FIRST, FIRST + 12):
+        verdict = run_stream_schedule(seed)
+        assert verdict.complete and verdict.counted_once, seed
+        assert verdict.error <= TOLERANCES["linear"], seed
+        happened += verdict.happened
+    assert {*LOSSES, "refused batches", "renames", "truncations", "replacements"} <= set(happened)
 
 
 @pytest.mark.parametrize("algorithm", ["baygo-paper", "uniform"])
