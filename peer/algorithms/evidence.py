@@ -199,7 +199,7 @@ class EvidenceRule:
             classes=getattr(fit.posterior, "classes", ()) if fit else (),
             quality=fit.quality if fit else {},
             notes=notes,
-            problems=(self._loss(),) * lost + (getattr(fit, "problems", ()) if fit else ()),
+            problems=(self._loss(),) * lost + (fit.problems if fit else ()),
             withdrawn=self._withdrawn,
         )
 

@@ -17,12 +17,12 @@ from peer.data.rows import Labels, Rows, Site
 from peer.errors import BaygoError
 from peer.models.design import Feature, Layout
 from peer.models.discrete import Discrete, Hypotheses
-from peer.models.evidence import EvidenceModel
+from peer.models.evidence import EvidenceModel, OpenTotals
 from peer.models.generalised.model import Generalised
+from peer.models.likelihoods.lookup import likelihood_named
 from peer.models.linear import Linear, LinearUpdates
+from peer.models.size import Shape, too_large
 
-# A record grows with the square of this: 4 MB at the limit.
-MOST_COEFFICIENTS = 1000
 _LARGEST_VALUE = 1e40
 # The paper's settings for body fat. It states no noise.
 _PAPER_NOISE, _PAPER_PRIOR_VARIANCE, _PAPER_ROUNDS = 1.0, 0.5, 100
@@ -39,9 +39,12 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
         network.noise is None or network.model != "linear"
     ):
         raise BaygoError("--prior-variance needs --model linear with its --noise")
-    if network.noise is not None and network.model in ("logistic", "poisson"):
+    if network.noise is not None and network.model not in ("linear", "discrete"):
         raise BaygoError(f"a {network.model} model has no --noise")
     check_sites(network, sites, check_rows)
+    shapes = [Shape.of(site.rows) for site in sites.values()]
+    if network.model != "discrete" and shapes and (reason := too_large(shapes)):
+        raise BaygoError(f"over all sites {reason}. Merge levels, or choose --features")
     return network
 
 
@@ -56,23 +59,13 @@ def check_rows(network: Network, rows: Rows) -> None:
             and max(column.max(initial=0), -column.min(initial=0.0)) > _LARGEST_VALUE
         ):
             raise BaygoError(f"{name} holds a number beyond {_LARGEST_VALUE:g}")
-    if isinstance(rows.target, Labels) and network.model in ("linear", "poisson"):
-        raise BaygoError(
-            f"{target} is categorical, so the model must be logistic, not {network.model}"
-        )
-    if network.model == "poisson":
-        counts = np.asarray(rows.target)
-        if len(odd := counts[(counts < 0) | (counts % 1 != 0)]):
-            raise BaygoError(f"a poisson model needs counts, but {target} holds {odd[0]:g}")
     if network.model == "discrete":
         _hypotheses(network, rows).log_likelihood(rows)
         return
-    classes = len(rows.target.levels) if isinstance(rows.target, Labels) else 2
-    if (size := (len(Layout.of(rows).terms) + 1) * (classes - 1)) > MOST_COEFFICIENTS:
-        many = f" ({target} has {classes} classes)" if classes > 2 else ""
-        raise BaygoError(
-            f"the model would have {size:,} coefficients{many}; the limit is {MOST_COEFFICIENTS:,}"
-        )
+    assert network.model and target and rows.target is not None
+    likelihood_named(network.model).check_target(rows.target, target)
+    if reason := too_large([Shape.of(rows)]):
+        raise BaygoError(reason)
 
 
 def specification(network: Network, site: Site, factory: object = None) -> dict[str, Any]:
@@ -103,12 +96,12 @@ def fixed_layout(network: Network, rows: Rows) -> Layout:
 
 def _evidence_model(network: Network, rows: Rows) -> EvidenceModel:
     if network.model == "discrete":
-        return Discrete(_hypotheses(network, rows), network.half_life)
+        return OpenTotals(Discrete(_hypotheses(network, rows), network.half_life))
     # Levels come from the records alone, so that all agents have the same.
     layout = Layout.of(rows[:0])
     if network.model == "linear":
-        return Linear(layout, network.noise, network.prior_variance, network.half_life)
-    return Generalised(layout, network.model == "poisson", network.half_life)
+        return OpenTotals(Linear(layout, network.noise, network.prior_variance, network.half_life))
+    return OpenTotals(Generalised(layout, likelihood_named(str(network.model)), network.half_life))
 
 
 def _conjugate_model(network: Network, rows: Rows) -> ConjugateModel[Any]:

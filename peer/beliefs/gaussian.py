@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -16,22 +16,40 @@ LARGEST = 1e100
 
 @dataclass(frozen=True)
 class Gaussian:
+    """`root` is the upper triangular U with U U' = covariance, and a positive diagonal.
+
+    A covariance in float64 loses nearly collinear directions, which its root keeps.
+    """
+
     mean: np.ndarray
-    covariance: np.ndarray
+    root: np.ndarray
+
+    @classmethod
+    def from_root(cls, mean: np.ndarray, root: np.ndarray) -> Gaussian:
+        """From any matrix whose product with its transpose is the covariance, by RQ."""
+        return cls(mean, qr_factor(root[::-1].T).T[::-1, ::-1])
 
     @classmethod
     def from_natural(cls, precision: np.ndarray, shift: np.ndarray) -> Gaussian:
         """`shift` is precision @ mean. Equilibrated, so that the units of a term do not matter."""
-        # Rounding among huge terms can leave a matrix that is not quite positive.
         scale = 1 / np.sqrt(np.maximum(np.abs(np.diag(precision)), LARGEST**-2))
-        values, vectors = np.linalg.eigh((precision * scale * scale[:, None]).clip(-1, 1))
-        root = scale[:, None] * vectors / np.sqrt(np.maximum(values, 1e-15))
-        return cls(root @ (shift @ root), root @ root.T)
+        unit = (precision * scale * scale[:, None]).clip(-1, 1)
+        try:
+            root = scale[:, None] * np.linalg.inv(np.linalg.cholesky(unit).T)
+        except np.linalg.LinAlgError:
+            # Rounding among huge terms can leave a matrix that is not quite positive.
+            values, vectors = np.linalg.eigh(unit)
+            root = scale[:, None] * vectors / np.sqrt(np.maximum(values, 1e-15))
+            return cls.from_root(root @ (shift @ root), root)
+        return cls(root @ (shift @ root), root)
 
     @cached_property
-    def root(self) -> np.ndarray:
-        """The lower triangular L with L L' = covariance. Raises LinAlgError."""
-        return np.linalg.cholesky(self.covariance)
+    def covariance(self) -> np.ndarray:
+        return np.asarray(self.root @ self.root.T)
+
+    @cached_property
+    def variances(self) -> np.ndarray:
+        return np.asarray(np.einsum("ij,ij->i", self.root, self.root))
 
     @cached_property
     def precision(self) -> np.ndarray:
@@ -52,16 +70,24 @@ class Gaussian:
         return cls.from_natural(np.tensordot(weights, precisions, 1), np.array(weights) @ shifts)
 
     def pack(self) -> Parcel:
-        return Parcel(arrays={"mean": self.mean, "covariance": fold(self.covariance)})
+        return Parcel(arrays={"mean": self.mean, "root": fold(self.root)})
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> Gaussian:
         mean = parcel.array("mean", (None,))
-        covariance = unfold(parcel.array("covariance", (folded_size(len(mean)),)), len(mean))
-        variances = covariance.diagonal()
-        if not ((variances > LARGEST**-2) & (variances < LARGEST**2) & (abs(mean) < LARGEST)).all():
+        folded = parcel.array("root", (folded_size(len(mean)),))
+        root = np.zeros((len(mean), len(mean)))
+        root[_triangle(len(mean))[0]] = folded
+        largest = max(np.abs(mean).max(initial=0), np.abs(folded).max(initial=0))
+        if largest >= LARGEST or (root.diagonal() <= 1 / LARGEST).any():
             raise InvalidParcel("a variance is not positive, or a number is out of range")
-        return cls(mean, covariance)
+        return cls(mean, root)
+
+
+def qr_factor(matrix: np.ndarray) -> np.ndarray:
+    """The upper triangular R with R'R = matrix' matrix, and no negative diagonal entry."""
+    triangle = np.asarray(np.linalg.qr(matrix, mode="r"))
+    return np.asarray(triangle * np.copysign(1, triangle.diagonal())[:, None])
 
 
 def folded_size(width: int) -> int:
@@ -70,7 +96,8 @@ def folded_size(width: int) -> int:
 
 def fold(matrix: np.ndarray) -> np.ndarray:
     """The upper triangle of the last two axes, row by row."""
-    folded: np.ndarray = matrix[(..., *_triangle(matrix.shape[-1])[0])]
+    rows, columns = _triangle(matrix.shape[-1])[0]
+    folded: np.ndarray = matrix[..., rows, columns]
     return folded
 
 
@@ -80,7 +107,7 @@ def unfold(folded: np.ndarray, width: int) -> np.ndarray:
     return matrix
 
 
-@cache
+@lru_cache(maxsize=32)
 def _triangle(width: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     upper = np.triu_indices(width)
     positions = np.empty((width, width), dtype=np.intp)

@@ -12,9 +12,12 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.models.design import Design, blocks
 from peer.models.posterior import Estimate
+from peer.models.size import MOST_COEFFICIENTS
+from peer.seeds import generator
 
 # A summary whose covariance would be longer than this carries the variances alone.
 _MOST_SUMMARY_NUMBERS = 2000
+_DRAW_PAIRS = 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Coefficients:
     design: Design
     belief: Gaussian
     equations: tuple[str, ...] = ("",)
+    correlated: bool = True  # whether a short summary has the correlations
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -38,13 +42,10 @@ class Coefficients:
         """With intercepts at zero, as any regression program reports them."""
         return _moved(self.belief, -self.design.centre)
 
-    def estimates(self, freedom: float = np.inf) -> dict[str, Estimate]:
+    def estimates(self, degrees_of_freedom: float = np.inf) -> dict[str, Estimate]:
         belief = self.in_own_units()
-        scales = np.sqrt(np.abs(belief.covariance.diagonal())).tolist()
-        return {
-            name: Estimate(mean, scale, freedom)
-            for name, mean, scale in zip(self.names, belief.mean.tolist(), scales, strict=True)
-        }
+        found = zip(self.names, belief.mean.tolist(), belief.variances.tolist(), strict=True)
+        return {name: Estimate(mean, v**0.5, degrees_of_freedom) for name, mean, v in found}
 
     def predictor(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of each row's linear predictor, for a single equation."""
@@ -52,15 +53,24 @@ class Coefficients:
         for block in blocks(len(rows), len(self.names)):
             matrix = self.design.matrix(rows[block])
             mean[block] = matrix @ self.belief.mean
-            variance[block] = np.einsum("ij,ij->i", matrix @ self.belief.covariance, matrix)
-        return mean, np.maximum(variance, 0)
+            variance[block] = np.square(matrix @ self.belief.root).sum(axis=1)
+        return mean, variance
+
+    @cached_property
+    def draws(self) -> np.ndarray:
+        """Fixed antithetic draws, one a row, through the symmetric root of the correlations."""
+        root = self.belief.root
+        left, _, right = np.linalg.svd(root / np.sqrt(self.belief.variances + 1e-300)[:, None])
+        offsets = (
+            generator(0, "draws").normal(size=(_DRAW_PAIRS, len(root))) @ left @ right @ root.T
+        )
+        return np.asarray(self.belief.mean + np.vstack([offsets, -offsets]))
 
     def summary(self) -> Parcel:
-        frame = Parcel({"names": list(self.names)}, {"centre": self.design.centre})
-        if folded_size(len(self.names)) <= _MOST_SUMMARY_NUMBERS:
-            return frame | self.belief.pack()
-        variances = self.belief.covariance.diagonal()
-        return frame | Parcel(arrays={"mean": self.belief.mean, "variances": variances})
+        terms = Parcel({"names": list(self.names)}, {"centre": self.design.centre})
+        if self.correlated and folded_size(len(self.names)) <= _MOST_SUMMARY_NUMBERS:
+            return terms | self.belief.pack()
+        return terms | Parcel(arrays={"mean": self.belief.mean, "variances": self.belief.variances})
 
     def kl(self, summary: Parcel) -> float | None:
         """KL(own || theirs) over the coefficients that both have; None if it cannot be computed."""
@@ -78,14 +88,10 @@ class Coefficients:
             shared = [name for name in self.names if name in names]
             own = _marginal(own, [self.names.index(name) for name in shared])
             theirs = _marginal(_moved(theirs, goal - centre), [names.index(n) for n in shared])
-        if "variances" in summary.arrays:
-            own, theirs = (
-                Gaussian(b.mean, np.diag(b.covariance.diagonal())) for b in (own, theirs)
-            )
-        try:
+        if "variances" not in summary.arrays:
             return own.kl(theirs)
-        except np.linalg.LinAlgError:
-            return None
+        ratios, gaps = own.variances / theirs.variances, own.mean - theirs.mean
+        return float((ratios - 1 - np.log(ratios) + gaps**2 / theirs.variances).sum() / 2)
 
     def pack(self) -> Parcel:
         return self.design.pack() | self.belief.pack() | Parcel({"equations": list(self.equations)})
@@ -108,23 +114,17 @@ def recentred(mean: np.ndarray, shift: np.ndarray) -> np.ndarray:
 
 
 def _moved(belief: Gaussian, shift: np.ndarray) -> Gaussian:
-    mean, covariance = belief.mean.copy(), belief.covariance.copy()
-    for intercept in range(0, len(mean), len(shift) + 1):
-        slopes = slice(intercept + 1, intercept + 1 + len(shift))
-        mean[intercept] += shift @ mean[slopes]
-        covariance[intercept] += shift @ covariance[slopes]
-        covariance[:, intercept] += covariance[:, slopes] @ shift
-    return Gaussian(mean, covariance)
+    return Gaussian(recentred(belief.mean, shift), recentred(belief.root, shift))
 
 
 def _marginal(belief: Gaussian, positions: list[int]) -> Gaussian:
-    return Gaussian(belief.mean[positions], belief.covariance[np.ix_(positions, positions)])
+    return Gaussian.from_root(belief.mean[positions], belief.root[positions])
 
 
 def _read_belief(summary: Parcel) -> Gaussian:
     if "variances" not in summary.arrays:
         return Gaussian.unpack(summary)
     variances = summary.array("variances", (len(summary.names("names")),), positive=True)
-    if len(variances) > 10_000:
+    if len(variances) > MOST_COEFFICIENTS:
         raise InvalidParcel("it has more coefficients than a model may have")
-    return Gaussian(summary.array("mean", variances.shape), np.diag(variances))
+    return Gaussian(summary.array("mean", variances.shape), np.diag(np.sqrt(variances)))

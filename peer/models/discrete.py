@@ -13,9 +13,10 @@ from peer.data.cleaning.levels import plain_level
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.design import Design, Feature, Layout, blocks
-from peer.models.evidence import Evidence, Fit, Groups
+from peer.models.evidence import Addend, Fit, Totals
 from peer.models.moments import fading, row_weights
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
+from peer.totals.double_double import DoubleDouble
 
 # The log-likelihood of an outcome that a hypothesis rules out. It keeps beliefs finite, and no
 # number of possible outcomes adds up to it.
@@ -184,18 +185,19 @@ class Discrete:
         self._log_likelihood = self._log_likelihood * fading(len(rows), self._half_life) + later
         self._rows += len(rows)
 
-    def evidence(self, others: Groups) -> Evidence:
-        return Evidence("log-likelihoods", np.append(self._rows, self._log_likelihood))
+    def addend(self, others: Totals) -> Addend:
+        values = np.append(self._rows, self._log_likelihood)
+        return Addend("log-likelihoods", DoubleDouble.of(values))
 
     def is_stale(self, fit: Fit) -> bool:
         return False
 
-    def check(self, header: str, values: np.ndarray) -> None:
-        if header != "log-likelihoods" or values.shape[1] != 1 + len(self._hypotheses.names):
+    def check(self, header: str, addends: np.ndarray) -> None:
+        if header != "log-likelihoods" or addends.shape[1] != 1 + len(self._hypotheses.names):
             raise InvalidParcel("a record is about other hypotheses")
 
-    def fit(self, groups: Groups) -> Fit:
-        total = groups["log-likelihoods"][:, 1:].sum(axis=0)
+    def fit(self, totals: Totals) -> Fit:
+        total = totals["log-likelihoods"].high[1:]
         posterior = self.posterior(Categorical.normalised(total))
         best = float(posterior.belief.probabilities.max())
         refuted = self._hypotheses.noise is None and total.max() <= _IMPOSSIBLE / 2

@@ -11,6 +11,8 @@ import numpy as np
 from peer.beliefs.parcel import Parcel
 from peer.data.rows import Rows
 from peer.models.posterior import Posterior
+from peer.totals.double_double import DoubleDouble
+from peer.totals.records import addends_of, check_records, to_record, total_of
 
 
 class Evidence(NamedTuple):
@@ -38,6 +40,7 @@ class Fit:
     belief: Comparable
     quality: Mapping[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # why it leaves out some sites' rows, and how to mend that
 
 
 class EvidenceModel(Protocol):
@@ -57,3 +60,57 @@ class EvidenceModel(Protocol):
 
     def fit(self, groups: Groups) -> Fit | None:
         """The prior, applied once, and the evidence of at least one site."""
+
+
+class Addend(NamedTuple):
+    """A vector that adds to other sites' under the same header. It starts with the row count."""
+
+    header: str
+    values: DoubleDouble
+
+
+# The sum of the sites' addends under each header.
+Totals = Mapping[str, DoubleDouble]
+
+
+class TotalModel(Protocol):
+    """An `EvidenceModel` that sees only sums over sites, so that masks could hide the addends."""
+
+    def add(self, rows: Rows) -> None: ...
+
+    def addend(self, others: Totals) -> Addend: ...
+
+    def is_stale(self, fit: Fit) -> bool: ...
+
+    def check(self, header: str, addends: np.ndarray) -> None:
+        """Of open addends, rounded to float64, one site a row."""
+
+    def fit(self, totals: Totals) -> Fit: ...
+
+
+class OpenTotals:
+    """The `EvidenceModel` in which each site publishes its addend as its record."""
+
+    def __init__(self, model: TotalModel) -> None:
+        self._model = model
+
+    def add(self, rows: Rows) -> None:
+        self._model.add(rows)
+
+    def is_stale(self, fit: Fit) -> bool:
+        return self._model.is_stale(fit)
+
+    def evidence(self, others: Groups) -> Evidence:
+        header, addend = self._model.addend(_totals(others))
+        return Evidence(header, to_record(addend))
+
+    def check(self, header: str, values: np.ndarray) -> None:
+        self._model.check(header, addends_of(values).high)
+        check_records(values)
+
+    def fit(self, groups: Groups) -> Fit:
+        return self._model.fit(_totals(groups))
+
+
+def _totals(groups: Groups) -> Totals:
+    return {header: total_of(records) for header, records in groups.items()}

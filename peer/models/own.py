@@ -41,7 +41,10 @@ class OwnPosterior:
         return posterior
 
     def pack(self) -> Parcel:
-        rows = {name: [e.mean, e.scale, e.freedom] for name, e in self.saved_estimates.items()}
+        rows = {
+            name: [e.mean, e.scale, e.degrees_of_freedom]
+            for name, e in self.saved_estimates.items()
+        }
         estimates = {name: [float(number) for number in row] for name, row in rows.items()}
         return self.packed.under("own") | Parcel({"kind": "own", "estimates": estimates})
 

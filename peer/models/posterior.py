@@ -14,8 +14,9 @@ from peer.data.rows import Rows
 
 # Each module has `unpack_posterior`, and is imported only when a posterior of its kind is met.
 _KINDS = {
-    "linear": "peer.models.linear",
-    "generalised": "peer.models.generalised.posterior",
+    "regression": "peer.models.regression",
+    "linear": "peer.models.format_1",
+    "generalised": "peer.models.format_1",
     "discrete": "peer.models.discrete",
     "neural": "peer.models.neural.posterior",
     "point": "peer.models.point.posterior",
@@ -25,23 +26,25 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Estimate:
-    """One coefficient in the data's own units: Student's t, or normal when `freedom` is infinite.
+    """One coefficient in the data's own units: Student's t, of which the normal is the limit.
 
     `scale` is NaN for an algorithm that gives no uncertainty.
     """
 
     mean: float
     scale: float
-    freedom: float = np.inf
+    degrees_of_freedom: float = np.inf
 
     @property
     def sd(self) -> float:
-        return self.scale / (1 - 2 / self.freedom) ** 0.5 if self.freedom > 2 else np.inf
+        degrees = self.degrees_of_freedom
+        return self.scale / (1 - 2 / degrees) ** 0.5 if degrees > 2 else np.inf
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         from scipy.special import stdtrit
 
-        width = stdtrit(self.freedom, (1 + level) / 2) if self.freedom > 0 else np.inf
+        degrees = self.degrees_of_freedom
+        width = stdtrit(degrees, (1 + level) / 2) if degrees > 0 else np.inf
         return self.mean - float(width) * self.scale, self.mean + float(width) * self.scale
 
 
@@ -53,6 +56,12 @@ class Numbers:
     sd: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
+
+    @classmethod
+    def bare(cls, mean: np.ndarray) -> Numbers:
+        """Of a model that gives no uncertainty."""
+        unknown = np.full(len(mean), np.nan)
+        return cls(mean, unknown, unknown, unknown)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def reaches(posterior: Posterior, test: Rows, accuracy: float) -> dict[str, floa
         prediction, known = predict_known(posterior, test[order[start:end]])
         assert isinstance(prediction, Classes) and isinstance(known.target, Labels)
         parts.append((prediction, known.target))
-        right, seen, start = right + calibration(prediction, known)[2].sum(), seen + len(known), end
+        right, seen, start = right + _is_right(prediction, known).sum(), seen + len(known), end
         error = np.sqrt(seen * accuracy * (1 - accuracy) * (1 - end / len(test)))
         if right < accuracy * seen - _STANDARD_ERRORS * error - 1e-9:
             return None
@@ -60,23 +60,34 @@ def reaches(posterior: Posterior, test: Rows, accuracy: float) -> dict[str, floa
 
 
 def calibration(prediction: Classes, test: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """In equal bins of confidence: the rows, their summed confidence, and how many were right."""
+    """In equal bins of probability: the rows, and the events expected and observed.
+
+    Of two classes the event is the modelled one. Of more, it is that the likeliest is right.
+    """
     assert isinstance(test.target, Labels)
-    confidence = prediction.probabilities.max(axis=1)
-    right = prediction.probabilities.argmax(axis=1) == test.target.positions(prediction.classes)
-    bins = np.minimum(confidence * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    return np.bincount(bins), np.bincount(bins, confidence), np.bincount(bins, right)
+    if len(prediction.classes) == 2:
+        risk, event = prediction.probabilities[:, 1], test.target.positions(prediction.classes) == 1
+    else:
+        risk, event = prediction.probabilities.max(axis=1), _is_right(prediction, test)
+    bins = np.minimum(risk * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    return np.bincount(bins), np.bincount(bins, risk), np.bincount(bins, event)
+
+
+def _is_right(prediction: Classes, test: Rows) -> np.ndarray:
+    assert isinstance(test.target, Labels)
+    likeliest = prediction.probabilities.argmax(axis=1)
+    return np.asarray(likeliest == test.target.positions(prediction.classes))
 
 
 def _score_classes(prediction: Classes, test: Rows) -> dict[str, float]:
     assert isinstance(test.target, Labels)
     truth = test.target.positions(prediction.classes)
     given = np.where(truth >= 0, prediction.probabilities[np.arange(len(test)), truth], 0)
-    _, confidence, right = calibration(prediction, test)
+    _, expected, observed = calibration(prediction, test)
     return {
-        "accuracy": float(right.sum() / len(test)),
+        "accuracy": float(_is_right(prediction, test).mean()),
         "nll": float(-np.log(np.maximum(given, 1e-12)).mean()),
-        "ece": float(np.abs(confidence - right).sum() / len(test)),
+        "ece": float(np.abs(expected - observed).sum() / len(test)),
     }
 
 

@@ -8,6 +8,7 @@ from peer.assembly.outcome import AgentOutcome, Outcome
 from peer.data.rows import Rows, concatenate
 from peer.errors import BaygoError
 from peer.models.posterior import Classes
+from peer.models.regression import RegressionPosterior
 from peer.models.scoring import calibration, predict_known
 from peer.report.charts import line_chart
 from peer.report.markup import Markup, tag
@@ -34,11 +35,15 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
     if not len(rows):
         return [tag("p", "There are no rows to judge it on.")]
     about = f"The predictions of {agent.report.id} for {len(rows):,} {which}"
+    reading = "On the diagonal they are as sure as they should be; below it, too sure."
     if isinstance(prediction, Classes):
-        counts, confidence, right = calibration(prediction, rows)
+        counts, expected, observed = calibration(prediction, rows)
         filled = counts >= min(_FEWEST_IN_A_BIN, counts.max())
-        points = np.column_stack([confidence, right])[filled] / counts[filled, None]
+        points = np.column_stack([expected, observed])[filled] / counts[filled, None]
         title, label = "How often the likeliest class was right", "the probability given to it"
+        if len(prediction.classes) == 2:
+            title, label = f"How often the class was {prediction.classes[1]}", "its predicted risk"
+            reading = "On the diagonal the risks are right; above it they are too low."
     elif np.isnan(prediction.sd).all():
         return [tag("p", f"{network.algorithm} gives no intervals, so there are none to check.")]
     else:
@@ -49,10 +54,9 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
             covered.append(np.mean((ends.lower <= truth) & (truth <= ends.upper)))
         points = np.column_stack([_LEVELS, covered])
         title, label = "How often the interval held the value", "the level of the interval"
-        if network.model == "poisson":
-            about += " Intervals of small counts hold more than their level, since they end on one."
+        if isinstance(posterior, RegressionPosterior):
+            about = f"{about} {posterior.likelihood.coverage_note}".strip()
     chart = line_chart(title, label, {"": points.tolist()}, "{:.0%}".format, square=True)
-    reading = "On the diagonal they are as sure as they should be; below it, too sure."
     return [tag("p", f"{about} {reading}"), tag("div", chart, class_="charts")]
 
 

@@ -4,10 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from peer.beliefs.parcel import Parcel
+from peer.models.format_1 import upgraded_record, with_root
+
+
+def _summable_records(checkpoint: Parcel) -> Parcel:
+    """Every site's record keeps its origin, header and counter, and its values become addends."""
+    if "rule.covariance" in checkpoint.arrays:
+        return checkpoint | with_root(checkpoint.part("rule")).under("rule")
+    if "rule.headers" not in checkpoint.facts:
+        return checkpoint
+    model, headers = checkpoint.fact("owner", dict)["model"], checkpoint.names("rule.headers")
+    table = checkpoint.array("rule.table", (None, 3), np.int64).copy()
+    bodies = np.split(checkpoint.array("rule.values", (None,)), table[:, 2].cumsum() // 8)
+    records = [upgraded_record(model, headers[k], bodies[at]) for at, k in enumerate(table[:, 1])]
+    table[:, 2] = [record.nbytes for record in records]
+    values = np.concatenate([np.zeros(0), *records])
+    return checkpoint | Parcel(arrays={"rule.table": table, "rule.values": values})
+
 
 # Each takes a whole checkpoint of format 1: "owner", "rounds", and the rule's state under "rule.".
-_FROM_FORMAT_1: tuple[Callable[[Parcel], Parcel], ...] = ()
+_FROM_FORMAT_1: tuple[Callable[[Parcel], Parcel], ...] = (_summable_records,)
 
 
 def upgraded(version: int, checkpoint: Parcel) -> Parcel:

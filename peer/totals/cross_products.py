@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from peer.beliefs.gaussian import fold, unfold
+from peer.beliefs.gaussian import fold, qr_factor, unfold
 from peer.totals.double_double import DoubleDouble, gram
 
 # Differences under this share of a number's size are rounding: programs write 15 digits.
@@ -40,7 +40,7 @@ class CrossProducts:
             stacked[: len(factor)] = factor
             np.subtract(rows, centre, out=stacked[len(factor) :, 1:])
             stacked[len(factor) :] *= np.sqrt(weights)[:, None]
-            factor, weight = np.linalg.qr(stacked, mode="r"), weight + weights.sum()
+            factor, weight = qr_factor(stacked), weight + weights.sum()
         assert factor is not None
         return cls.from_factor(weight, centre, factor)
 
@@ -111,7 +111,7 @@ def collinear(factor: np.ndarray, rounding: np.ndarray) -> np.ndarray:
 
     The rounding is added as a ridge. It makes up most of the residual of just those columns.
     """
-    triangle = np.linalg.qr(np.vstack([factor, np.diag(rounding)]), mode="r")
+    triangle = qr_factor(np.vstack([factor, np.diag(rounding)]))
     return np.asarray(((rounding[:, None] * np.linalg.inv(triangle)) ** 2).sum(axis=0) > 0.5)
 
 

@@ -51,7 +51,7 @@ def test_every_agent_ends_at_least_squares_and_stays(graph, sizes, seed, lockste
         mean, scale = moments_of(agent)
         assert_relatively_close(mean, expected.params)
         assert_relatively_close(scale, expected.cov_params())
-        assert agent.posterior.freedom == expected.df_resid
+        assert agent.posterior.dispersion.degrees_of_freedom == expected.df_resid
 
     simulation.run_until(simulation.now + 5)
     for name, agent in simulation.agents.items():

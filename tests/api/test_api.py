@@ -43,7 +43,7 @@ def test_the_examples_in_the_docs_run(command, monkeypatch):
         peer.load("own", factory=object)
     examples.neural.save("neural")
     assert "How often the interval held" in Path("own/report.html").read_text()
-    assert "How often the likeliest" in Path("neural/report.html").read_text()
+    assert "How often the class was yes" in Path("neural/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from peer.data.rows import Rows
 from peer.models.design import Layout
 from peer.models.linear import Linear
 
-ONE = Gaussian(np.array([0.0, 1.0]), np.array([[1.0, 0.9], [0.9, 1.0]]))
-OTHER = Gaussian(np.array([0.5, 0.0]), np.array([[2.0, -0.3], [-0.3, 0.7]]))
+ONE = Gaussian.from_root(np.array([0.0, 1.0]), np.linalg.cholesky([[1.0, 0.9], [0.9, 1.0]]))
+OTHER = Gaussian.from_root(np.array([0.5, 0.0]), np.linalg.cholesky([[2.0, -0.3], [-0.3, 0.7]]))
 
 
 def density(belief):
@@ -34,8 +34,8 @@ def fitted(seed, width, shift):
     rows = Rows(features, random.normal(size=300))
     model = Linear(Layout.of(rows))
     model.add(rows)
-    header, values = model.evidence({})
-    return model.fit({header: values[None]}).belief
+    header, values = model.addend({})
+    return model.fit({header: values}).belief
 
 
 @pytest.mark.parametrize("width", [3, 80])

@@ -82,15 +82,15 @@ async def test_bad_frames_are_dropped_counted_and_named(pair):
 
 async def test_bad_summaries_are_never_followed(pair):
     good = publication_of(pair, "s2").summary
-    covariance, mean = "belief.covariance", "belief.mean"
+    root, mean = "belief.root", "belief.mean"
     bodies = [
         (b"not zstd", "cannot be decoded"),
         (zstandard.compress(bytes(65 << 20)), "over the limit"),
         (zstandard.ZstdCompressor(write_content_size=False).compress(b"x"), "not declared"),
         (unchecked(changed(good, mean, 0, np.nan)), "not finite"),
-        (unchecked(changed(good, covariance, 0, np.inf)), "not finite"),
-        (unchecked(changed(good, covariance, 0, 0)), "not positive"),
-        (unchecked(changed(good, covariance, 0, -1)), "not positive"),
+        (unchecked(changed(good, root, 0, np.inf)), "not finite"),
+        (unchecked(changed(good, root, 0, 0)), "not positive"),
+        (unchecked(changed(good, root, 0, -1)), "not positive"),
         (unchecked(changed(good, mean, 1, 1e200)), "out of range"),
         (unchecked(good | Parcel(arrays={mean: np.zeros(4)})), "shape"),
         (unchecked(good | Parcel({"extra": np.nan})), "not finite"),
@@ -115,6 +115,7 @@ async def test_bad_payloads_change_nothing_and_a_good_one_is_then_taken(pair):
         (lambda good: changed(good, "values", 1, 0), "variance or weight"),
         (lambda good: changed(good, "values", 5, -1), "negative variance"),
         (lambda good: changed(good, "values", 6, 1e9), "correlation above one"),
+        (lambda good: changed(good, "values", 13, 1), "remainders"),
         (lambda good: changed(good, "table", 2, 8), "malformed"),
         (other_columns, "other features"),
     ]

@@ -79,12 +79,12 @@ async def capture(folder, **options):
 def read_summary(body):
     """Its mean and covariance, with the intercept at zero, and the versions that it holds."""
     arrays = decode_parcel(body, 1 << 20).arrays
-    mean, folded = (arrays.get(key, arrays.get(f"belief.{key}")) for key in ("mean", "covariance"))
+    mean, folded = (arrays.get(key, arrays.get(f"belief.{key}")) for key in ("mean", "root"))
     upper = np.zeros((3, 3))
     upper[np.triu_indices(3)] = folded
     to_zero = np.eye(3)
     to_zero[0, 1:] = -arrays.get("belief.centre", np.zeros(2))
-    covariance = to_zero @ (upper + np.triu(upper, 1).T) @ to_zero.T
+    covariance = to_zero @ upper @ upper.T @ to_zero.T
     return to_zero @ mean, covariance, arrays.get("counters")
 
 

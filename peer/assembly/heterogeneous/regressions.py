@@ -55,7 +55,7 @@ def prepare(network: Network, sites: Mapping[str, Site]) -> Network:
         site_moments = [form.moments(site.rows) for site in sites.values()]
         Preconditioner.of(form, np.array(site_moments)).check(network.step)
     # The slowest mode needs rounds in proportion to this.
-    slowness = (network.eta or 0) * _degree(network) / form.curvature_bound
+    slowness = (network.eta or 0) * _degree(network) / form.likelihood.curvature_bound
     if network.algorithm == "subspace":
         if isinstance(network.subspace, Path):
             network = network.changed(subspace=read_basis(network, network.subspace))
@@ -90,7 +90,11 @@ def build_rule(network: Network, site: Site, roster: Roster, factory: Any = None
     schedule = schedule_of(network, {})
     if network.algorithm == "multitask":
         degree = _degree(network)
-        etas = candidates(degree, form.curvature_bound) if network.eta is None else [network.eta]
+        etas = (
+            candidates(degree, form.likelihood.curvature_bound)
+            if network.eta is None
+            else [network.eta]
+        )
         bank = Regression(
             form, rows, network.step, network.seed, site.id, replicas_for(etas, degree)
         )

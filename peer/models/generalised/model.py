@@ -1,8 +1,8 @@
-"""Logistic and Poisson regression on evidence records, by Laplace propagation.
+"""Generalised linear models on totals, by Laplace propagation (Smola et al., 2003).
 
-A site's record holds its moments and the second-order expansion of its log-likelihood, at the mode
-of that likelihood times the cavity: the prior and the other sites' expansions. Once every site
-expands at the same point, that point is the pooled mode and the sum is the Laplace approximation.
+A site adds its moments and the second-order expansion of its log-likelihood, at the mode of that
+likelihood times the cavity: the prior and the other sites' expansions. Once every site expands at
+the same point, that point is the pooled mode and the total is the Laplace approximation.
 """
 
 from __future__ import annotations
@@ -14,189 +14,184 @@ import numpy as np
 
 from peer.beliefs.gaussian import Gaussian
 from peer.beliefs.parcel import InvalidParcel
-from peer.data.rows import Labels, Rows, concatenate, merge_levels
+from peer.data.rows import Labels, Rows, concatenate
+from peer.data.spelling import merge_levels
 from peer.models.coefficients import Coefficients, recentred
-from peer.models.design import Design, Layout, used_levels
-from peer.models.evidence import Evidence, Fit, Groups
-from peer.models.generalised.frame import Frame
-from peer.models.generalised.header import (
-    Header,
-    Records,
-    log_sizes,
-    parse_groups,
-    parse_header,
-)
+from peer.models.design import Layout, used_levels
+from peer.models.evidence import Addend, Fit, Totals
+from peer.models.generalised.coordinates import Coordinates
 from peer.models.generalised.newton import (
     TOLERANCE,
-    OwnRows,
-    extent_of,
+    SiteLikelihood,
+    extrapolate,
     find_mode,
     is_rounding,
-    leap,
 )
-from peer.models.generalised.posterior import GeneralisedPosterior
-from peer.models.moments import Moments
+from peer.models.generalised.records import (
+    Header,
+    ParsedTotals,
+    describe,
+    parse_header,
+    parse_totals,
+    power_sums,
+)
+from peer.models.generalised.separation import is_complete, separation_notes, unbounded_directions
+from peer.models.generalised.site import SiteRows
+from peer.models.likelihoods.base import Likelihood
+from peer.models.moments import Moments, row_weights
+from peer.models.regression import RegressionPosterior
+from peer.models.size import Shape, too_large, within_limit
+from peer.totals.double_double import DoubleDouble
 
 # Rows that weigh less than 2^-this are let go, so that an endless stream takes bounded memory.
 _HALF_LIVES = 40
 # With more coefficients, a summary has their variances alone: one goes out after every round.
 _MOST_CORRELATED = 10
-# A leap is a guess. After this many a site expands at its mode, so the result is not changed.
-_MOST_LEAPS = 3
+# An extrapolation is a guess. After this many a site expands at its mode, so the result is exact.
+_MOST_EXTRAPOLATIONS = 3
 # A posterior within this many sds of a site's point is worth a pass over the rows to check.
 _NEAR_SDS = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Laplace(Fit):
-    frame: Frame = field(kw_only=True)
-    mode: Gaussian = field(kw_only=True)
-    precision: np.ndarray = field(kw_only=True)
-    separated: bool = field(kw_only=True)
+    """`mode` and `precision` are in `coordinates`, at a dispersion of 1."""
+
+    posterior: RegressionPosterior = field(kw_only=False)
+    coordinates: Coordinates
+    mode: Gaussian
+    precision: np.ndarray
 
 
 class Generalised:
-    def __init__(self, layout: Layout, poisson: bool, half_life: float | None = None) -> None:
+    def __init__(
+        self, layout: Layout, likelihood: Likelihood, half_life: float | None = None
+    ) -> None:
         self._layout = layout
-        self._poisson = poisson
+        self._likelihood = likelihood
         self._half_life = half_life
-        self._held: tuple[Rows, Moments, np.ndarray] | None = None
-        self._described = np.zeros(0)
+        self._site: SiteRows | None = None
+        self._described = DoubleDouble.of(np.zeros(0))
         self._classes: tuple[str, ...] = ()
-        self._expanded_at: tuple[Frame, np.ndarray] | None = None
-        self._curvature = np.zeros((0, 0))  # at the last expansion, in the site's own terms
-        self._leaps = 0
-        self._framed: tuple[list[tuple[Header, bytes]], Frame] | None = None
+        self._expanded_at: tuple[Coordinates, np.ndarray] | None = None
+        self._information = np.zeros((0, 0))  # of the last expansion
+        self._extrapolations = 0
+        self._cached: tuple[list[tuple[Header, bytes]], Coordinates] | None = None
 
     def add(self, rows: Rows) -> None:
         moments = Moments.of(rows, self._half_life)
         if isinstance(rows.target, Labels):
             self._classes = merge_levels([self._classes, used_levels(rows.target)])
-        if self._held is not None:
-            rows = concatenate([self._held[0], rows])
-            moments = self._held[1].followed_by(moments, self._half_life)
+        if self._site is not None:
+            rows = concatenate([self._site.rows, rows])
+            moments = self._site.moments.followed_by(moments, self._half_life)
         if self._half_life:
             rows = rows[-min(ceil(_HALF_LIVES * self._half_life), len(rows)) :]
-        self._held = rows, moments, extent_of(rows, moments)
-        sizes = log_sizes(rows, moments.layout, self._half_life)
-        self._described = np.concatenate([moments.values(), sizes])
+        self._site = SiteRows(rows, row_weights(len(rows), self._half_life), moments)
+        self._described = describe(moments, power_sums(rows, moments.layout, self._half_life))
 
-    def evidence(self, others: Groups) -> Evidence:
-        assert self._held is not None
-        moments, records = self._held[1], parse_groups(others)
-        unexpanded = Header(moments.layout, self._classes, ()), self._described[None]
-        frame = Frame.of(self._layout, [*records, unexpanded])
-        own = self._own(frame)
-        point, found = find_mode(own, *frame.natural(records), self._start(frame, bool(others)))
-        if self._leaps < _MOST_LEAPS and (ahead := leap(own, point, found)):
-            (point, found), self._leaps = ahead, self._leaps + 1
-        self._expanded_at, self._curvature = (frame, point), found.curvature
-        header = Header(moments.layout, self._classes, frame.classes)
-        return header.record(self._described, found, own.to_own @ point)
+    def addend(self, others: Totals) -> Addend:
+        assert self._site is not None
+        layout = self._site.moments.layout
+        if too_large([Shape(layout, self._classes), *map(_shape, others)]):
+            others = {}
+        totals, unexpanded = parse_totals(others), Header(layout, self._classes, ())
+        coordinates = Coordinates.of(self._layout, [*totals, (unexpanded, self._described)])
+        own, start = self._own(coordinates), self._start(coordinates, bool(others))
+        point, found = find_mode(own, *coordinates.natural(totals), start)
+        if self._extrapolations < _MOST_EXTRAPOLATIONS and (
+            ahead := extrapolate(own, point, found)
+        ):
+            (point, found), self._extrapolations = ahead, self._extrapolations + 1
+        self._expanded_at, self._information = (coordinates, point), found.information
+        header = Header(layout, self._classes, coordinates.classes)
+        return header.addend(self._described, found.chi_square, self._site.about_origin(found))
 
     def is_stale(self, fit: Fit) -> bool:
         assert isinstance(fit, _Laplace)
-        if (last := self._last_point(fit.frame)) is None:
+        if fit.problems:
+            return False
+        if (last := self._last_point(fit.coordinates)) is None:
             return True
         moved = fit.mode.mean - last
         if is_rounding(moved, fit.mode.covariance, fit.precision, last):
             return False
-        own = self._own(fit.frame)
-        if own.is_small(moved, fit.precision, TOLERANCE):
+        own = self._own(fit.coordinates)
+        if own.is_small(moved, fit.precision / min(fit.posterior.dispersion.value, 1), TOLERANCE):
             return False
         # Under separation that bound is set by rows far from the boundary, which weigh nothing.
-        near = fit.separated and moved @ fit.precision @ moved < _NEAR_SDS**2
-        return not (near and own.curves_as(self._curvature, fit.mode.mean, fit.precision))
+        near = fit.posterior.unbounded is not None and moved @ fit.precision @ moved < _NEAR_SDS**2
+        return not (near and own.has_information(self._information, fit.mode.mean, fit.precision))
 
-    def check(self, header: str, values: np.ndarray) -> None:
-        parsed = parse_header(header)
-        if parsed.layout.kinds != self._layout.kinds or bool(parsed.classes) == self._poisson:
+    def check(self, header: str, addends: np.ndarray) -> None:
+        parsed, categorical = parse_header(header), self._likelihood.categorical
+        if parsed.layout.kinds != self._layout.kinds or bool(parsed.classes) != categorical:
             raise InvalidParcel("a record is about other features or another target")
-        if bool(parsed.basis) == self._poisson:
+        if bool(parsed.basis) != categorical:
             raise InvalidParcel("a record is for another model")
-        parsed.check(values)
+        parsed.check(addends)
 
-    def fit(self, groups: Groups) -> Fit:
-        records = parse_groups(groups)
-        frame = self._frame_of(records)
-        precision, shift = frame.natural(records)
+    def fit(self, totals: Totals) -> Fit:
+        totals, problems = within_limit(totals, _shape)
+        coordinates = self._coordinates_of(parsed := parse_totals(totals))
+        likelihood = replace(self._likelihood, classes=coordinates.classes)
+        moments = coordinates.moments
+        precision, shift = coordinates.natural(parsed)
         mode = Gaussian.from_natural(precision, shift)
-        coefficients = Coefficients(frame.design, mode, frame.classes[1:] or ("",))
-        quality, notes = _dispersion(frame, records) if self._poisson else ({}, ())
-        separated, blamed = _separation(coefficients, frame)
-        notes = frame.notes + notes + blamed
-        if outdated := frame.outdated(records):
-            notes += (f"the classes have changed, and {outdated} of the sites have yet to refresh",)
-        posterior = GeneralisedPosterior(
-            coefficients, frame.classes, frame.metric if separated else None
-        )
-        told = coefficients
-        if len(shift) > _MOST_CORRELATED:
-            told = replace(told, belief=Gaussian(mode.mean, np.diag(mode.covariance.diagonal())))
+        chi_square = sum(header.chi_square(total) for header, total in parsed)
+        dispersion = likelihood.dispersion(chi_square, degrees := moments.weight - len(shift))
+        mean, root = map(coordinates.to_coefficients, (mode.mean, mode.root))
+        belief = Gaussian(mean, root * dispersion.value**0.5)
+        coefficients = Coefficients(coordinates.design, belief, coordinates.classes[1:] or ("",))
+        notes, unbounded = coordinates.notes + likelihood.notes(dispersion), None
+        if moments.rows < len(coordinates.design.terms):
+            notes += (f"{moments.rows} rows are too few to estimate {len(shift)} coefficients",)
+        elif (unbounded := unbounded_directions(mode.root, coordinates.prior)) is not None:
+            complete = is_complete(mode.mean, precision, coordinates.prior, len(coordinates.scale))
+            notes += separation_notes(coefficients, unbounded, complete, coordinates.scale)
+        if coordinates.are_outdated(parsed):
+            notes += ("the classes have changed, and some sites have yet to refresh",)
         return _Laplace(
-            posterior,
-            told,
-            quality,
+            RegressionPosterior(coefficients, likelihood, dispersion, unbounded),
+            replace(coefficients, correlated=len(shift) <= _MOST_CORRELATED),
+            likelihood.quality(chi_square, degrees),
             notes,
-            frame=frame,
+            problems,
+            coordinates=coordinates,
             mode=mode,
             precision=precision,
-            separated=separated,
         )
 
-    def _own(self, frame: Frame) -> OwnRows:
-        assert self._held is not None
-        rows, moments, extent = self._held
-        centre = moments.mean[:-1] * moments.layout.numeric
-        to_own = frame.to_site(Header(moments.layout, self._classes, frame.classes), centre)
-        assert to_own is not None
-        design = Design.whole(moments.layout, centre)
-        return OwnRows(rows, moments, extent, frame, self._half_life, design, to_own)
+    def _own(self, coordinates: Coordinates) -> SiteLikelihood:
+        assert self._site is not None
+        likelihood = replace(self._likelihood, classes=coordinates.classes)
+        return SiteLikelihood(self._site, coordinates, likelihood)
 
-    def _frame_of(self, records: Records) -> Frame:
-        """A refresh leaves a site's moments as they were, so most fits have the last frame."""
-        described = [(header, header.described(values).tobytes()) for header, values in records]
-        if self._framed is None or self._framed[0] != described:
-            self._framed = described, Frame.of(self._layout, records)
-        return self._framed[1]
+    def _coordinates_of(self, totals: ParsedTotals) -> Coordinates:
+        """A refresh leaves a site's moments as they were, so most fits can reuse the last ones."""
+        parts = ((header, header.described(total)) for header, total in totals)
+        key = [(header, part.high.tobytes() + part.low.tobytes()) for header, part in parts]
+        if self._cached is None or self._cached[0] != key:
+            self._cached = key, Coordinates.of(self._layout, totals)
+        return self._cached[1]
 
-    def _start(self, frame: Frame, resume: bool) -> np.ndarray:
-        if resume and (last := self._last_point(frame)) is not None:
+    def _start(self, coordinates: Coordinates, resume: bool) -> np.ndarray:
+        if resume and (last := self._last_point(coordinates)) is not None:
             return last
-        flat = np.zeros(len(frame.prior))
-        flat[0] = np.log(frame.moments.mean[-1] + 1 / frame.moments.weight) if self._poisson else 0
+        flat = np.zeros(len(coordinates.prior))
+        flat[0] = self._likelihood.start(coordinates.moments.mean[-1])
         return flat
 
-    def _last_point(self, now: Frame) -> np.ndarray | None:
-        """The point of the last expansion in the given frame, if that has the same terms."""
+    def _last_point(self, now: Coordinates) -> np.ndarray | None:
+        """The point of the last expansion in these coordinates, if they have the same terms."""
         if self._expanded_at is None:
             return None
         then, point = self._expanded_at
         if (then.design.terms, then.classes) != (now.design.terms, now.classes):
             return None
-        return recentred(point, now.design.centre - then.design.centre)
+        coefficients = then.to_coefficients(point)
+        return now.to_point(recentred(coefficients, now.design.centre - then.design.centre))
 
 
-def _dispersion(frame: Frame, records: Records) -> tuple[dict[str, float], tuple[str, ...]]:
-    if (freedom := frame.moments.weight - len(frame.prior)) <= 0:
-        return {}, ()
-    dispersion = float(sum(header.misfits(values).sum() for header, values in records) / freedom)
-    note = (
-        f"the counts vary {dispersion:.1f} times more than a Poisson model allows, so its "
-        f"intervals are {abs(dispersion) ** 0.5:.1f} times too narrow"
-    )
-    return {"dispersion": dispersion}, (note,) * bool(dispersion > 1.2 + 4 * np.sqrt(2 / freedom))
-
-
-def _separation(coefficients: Coefficients, frame: Frame) -> tuple[bool, tuple[str, ...]]:
-    """Whether an estimate would go on growing without the prior, and a note on the largest such."""
-    belief = coefficients.belief
-    sizes = np.abs(belief.mean) * np.sqrt(frame.metric.diagonal())
-    held = np.abs(belief.covariance @ (frame.prior @ belief.mean)) > 0.01 * np.abs(belief.mean)
-    held &= sizes > 4
-    slopes = held & (np.arange(len(held)) % len(frame.design.terms) > 0)
-    return bool(held.any()), tuple(
-        f"{coefficients.names[position]} separates the target: its estimate is bounded only by the "
-        "prior, and should not be read as an effect"
-        for position in np.flatnonzero(slopes & (sizes > sizes[slopes].max(initial=0) / 4))
-    )
+def _shape(header: str) -> Shape:
+    return Shape(parse_header(header).layout, parse_header(header).classes)

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from peer.beliefs.gaussian import Gaussian
-from peer.data.rows import Labels, Rows
-from peer.models.design import Design, feature_of
-from peer.models.generalised.frame import Frame
-from peer.models.generalised.header import (
-    equations,
-)
-from peer.models.likelihoods import Expansion, expand
-from peer.models.moments import Moments
+from peer.models.generalised.coordinates import Coordinates, for_classes
+from peer.models.generalised.site import Expansion, SiteRows
+from peer.models.likelihoods.base import Likelihood
 
 # If no row's predictor is further than d from where it was expanded, and the posterior has moved
 # m sds, the sds are off by at most d / 2 of themselves and the means by d m / 2 sds. A site is
@@ -22,106 +18,98 @@ from peer.models.moments import Moments
 TOLERANCE = 0.01
 _MOST_NEWTON_STEPS = 100
 _MOST_HALVINGS = 80
-# Log-odds that vary by this much over the rows hint at separation, and a site may then `leap`.
+# Log-odds that vary by this much over the rows hint at separation, and a site may `extrapolate`.
 _STEEP = 10.0
 _STRETCH = 1.25
 
 
 @dataclass(frozen=True)
-class OwnRows:
-    """This site's rows in a frame: their likelihood, and how far a step moves their predictors."""
+class SiteLikelihood:
+    """The likelihood of a site's rows, as a function of a point in the pooled coordinates."""
 
-    rows: Rows
-    moments: Moments
-    extent: np.ndarray  # the furthest that a row is from the mean, in each term
-    frame: Frame
-    half_life: float | None
-    design: Design
-    to_own: np.ndarray
+    site: SiteRows
+    coordinates: Coordinates
+    likelihood: Likelihood
 
-    def expansion(self, point: np.ndarray) -> Expansion:
-        return expand(self.rows, self.design, self.frame.classes, self._at(point), self.half_life)
+    @cached_property
+    def to_site(self) -> np.ndarray:
+        matrix = self.coordinates.to_site(self.site.moments.layout, self.site.design.centre)
+        return for_classes(np.eye(self.coordinates.equations), self.site.on_axes(matrix))
+
+    @property
+    def share(self) -> float:
+        return self.site.moments.weight / self.coordinates.moments.weight
+
+    def expand(self, point: np.ndarray) -> Expansion:
+        return self.site.expand(self.likelihood, self.to_site @ point)
+
+    def largest_move(self, step: np.ndarray) -> float:
+        return self.site.largest_move(self.to_site @ step)
 
     def is_small(self, step: np.ndarray, precision: np.ndarray, tolerance: float) -> bool:
         sds = np.sqrt(abs(step @ precision @ step))
-        return bool(self.reach(step) * max(sds, 1) <= tolerance)
+        # The expected information is not the Hessian, which leaves an error of the first order.
+        if not self.likelihood.canonical and sds > tolerance:
+            return False
+        return bool(self.largest_move(step) * max(sds, 1) <= tolerance)
 
-    def curves_as(self, recorded: np.ndarray, point: np.ndarray, precision: np.ndarray) -> bool:
-        """If all sites pass, the pooled precision is off by at most twice the tolerance."""
-        exact = self.expansion(point).curvature
+    def has_information(self, recorded: np.ndarray, point: np.ndarray, pooled: np.ndarray) -> bool:
+        """If all sites pass, the `pooled` precision is off by at most twice the tolerance."""
+        exact = self.expand(point).information
         if exact.shape != recorded.shape:
             return False
-        exact, error = (self.to_own.T @ each @ self.to_own for each in (exact, exact - recorded))
-        allowed = TOLERANCE * (exact + precision * self.moments.weight / self.frame.moments.weight)
+        exact, error = (self.to_site.T @ each @ self.to_site for each in (exact, exact - recorded))
+        allowed = TOLERANCE * (exact + pooled * self.share)
         try:
             np.linalg.cholesky([allowed + error, allowed - error])
         except np.linalg.LinAlgError:
             return False
         return True
 
-    def reach(self, step: np.ndarray) -> float:
-        """No row's predictor moves further. The second bound serves for correlated features."""
-        moved = self._at(step)
-        slopes, scatter = moved[:, 1:], self.moments.scatter[:-1, :-1]
-        at_mean = moved[:, 0] + slopes @ (self.moments.mean[:-1] - self.design.centre)
-        in_all = np.sqrt(np.abs(np.einsum("ei,ei->e", slopes @ scatter, slopes)))
-        return float((np.abs(at_mean) + np.minimum(np.abs(slopes) @ self.extent, in_all)).max())
-
-    def _at(self, point: np.ndarray) -> np.ndarray:
-        return np.reshape(self.to_own @ point, (equations(self.frame.classes), -1))
-
-
-def extent_of(rows: Rows, moments: Moments) -> np.ndarray:
-    ends: list[tuple[float, float]] = []
-    for name, levels in moments.layout.features:
-        column = feature_of(rows, name)
-        ends += [(0, 1)] * len(levels or ()) if isinstance(column, Labels) else [_ends(column)]
-    return np.asarray(np.abs(np.reshape(ends, (-1, 2)) - moments.mean[:-1, None]).max(axis=1))
-
-
-def _ends(column: np.ndarray) -> tuple[float, float]:
-    return column.min(), column.max()
-
 
 def find_mode(
-    own: OwnRows, precision: np.ndarray, shift: np.ndarray, point: np.ndarray
+    own: SiteLikelihood, precision: np.ndarray, shift: np.ndarray, point: np.ndarray
 ) -> tuple[np.ndarray, Expansion]:
-    """Newton's method on the likelihood times the cavity, halving any step that does not gain."""
-    found = own.expansion(point)
+    """Fisher scoring on the likelihood times the cavity, halving any step that does not gain."""
+    found = own.expand(point)
     for _ in range(_MOST_NEWTON_STEPS):
         pull = shift - precision @ point
-        curvature = precision + own.to_own.T @ found.curvature @ own.to_own
-        newton = Gaussian.from_natural(curvature, own.to_own.T @ found.gradient + pull)
+        information = precision + own.to_site.T @ found.information @ own.to_site
+        newton = Gaussian.from_natural(information, own.to_site.T @ found.score + pull)
         step = newton.mean
-        done = own.is_small(step, curvature, TOLERANCE / 10)
-        if done or is_rounding(4 * step, newton.covariance, curvature, point):
+        # A dispersion below 1 narrows the sds that the step is measured in.
+        dispersion = own.likelihood.dispersion(found.chi_square, own.site.moments.weight)
+        done = own.is_small(step, information / min(dispersion.value, 1), TOLERANCE / 10)
+        if done or is_rounding(4 * step, newton.covariance, information, point):
             break
         for _ in range(_MOST_HALVINGS):
-            tried = own.expansion(point + step)
-            gain = tried.value - found.value + step @ (pull - precision @ step / 2)
+            tried = own.expand(point + step)
+            gain = tried.log_likelihood - found.log_likelihood
             # A step this short is sure to gain, even where rounding hides it.
-            if gain >= 0 or own.reach(step) < 0.5:
+            if gain + step @ (pull - precision @ step / 2) >= 0 or own.largest_move(step) < 0.5:
                 break
             step = step / 2
         point, found = point + step, tried
     return point, found
 
 
-def leap(own: OwnRows, point: np.ndarray, found: Expansion) -> tuple[np.ndarray, Expansion] | None:
-    """The multiple of `point` that would be best if all sites' rows were like these, if larger.
+def extrapolate(
+    own: SiteLikelihood, point: np.ndarray, found: Expansion
+) -> tuple[np.ndarray, Expansion] | None:
+    """A line search outwards: the best multiple of `point` if all sites' rows were like these.
 
     Under separation the other sites' quadratics hold the mode back, and a sweep of the whole
     network gains under one unit of log-odds at the rows nearest the boundary.
     """
-    frame, ahead = own.frame, None
-    if not frame.classes or point @ frame.metric @ point < _STEEP**2:
+    coordinates, ahead = own.coordinates, None
+    if not own.likelihood.categorical or point @ coordinates.metric @ point < _STEEP**2:
         return None
-    copies = frame.moments.weight / own.moments.weight
     while True:
-        tried = own.expansion(further := _STRETCH * point)
-        cost = (further @ frame.prior @ further - point @ frame.prior @ point) / 2
+        tried = own.expand(further := _STRETCH * point)
+        cost = (further @ coordinates.prior @ further - point @ coordinates.prior @ point) / 2
+        gain = tried.log_likelihood - found.log_likelihood
         # Unless the classes are separated, the log-likelihood levels off below 0.
-        if tried.value < 0.9 * found.value or copies * (tried.value - found.value) <= cost:
+        if gain < -0.1 * found.log_likelihood or not gain / own.share > cost:
             return ahead
         point, found = ahead = further, tried
 

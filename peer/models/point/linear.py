@@ -11,13 +11,14 @@ from peer.beliefs.parcel import Parcel
 from peer.data.rows import Labels, Rows
 from peer.models.coefficients import recentred
 from peer.models.design import Design, UnknownLevel, blocks, feature_of
-from peer.models.likelihoods import class_probabilities
-from peer.models.posterior import Classes, Estimate, Numbers, Prediction
+from peer.models.likelihoods.logistic import Logistic
+from peer.models.likelihoods.normal import Normal
+from peer.models.posterior import Estimate, Prediction
 
 
-def bare_numbers(mean: np.ndarray) -> Numbers:
-    unknown = np.full(len(mean), nan)
-    return Numbers(mean, unknown, unknown, unknown)
+def point_likelihood(classes: tuple[str, ...]) -> Logistic | Normal:
+    """The families whose curvature is bounded, so that a fixed step is stable."""
+    return Logistic(classes) if classes else Normal()
 
 
 def coefficient_names(design: Design, classes: tuple[str, ...], intercept: bool) -> list[str]:
@@ -59,9 +60,7 @@ class LinearPoint:
         predictors = np.empty((len(rows), len(self.centred)))
         for block in blocks(len(rows), self.centred.shape[1]):
             predictors[block] = self.design.matrix(rows[block]) @ self.centred.T
-        if self.classes:
-            return Classes(self.classes, class_probabilities(predictors))
-        return bare_numbers(predictors[:, 0])
+        return point_likelihood(self.classes).plug_in(predictors.T)
 
     def pack(self) -> Parcel:
         facts = {"classes": list(self.classes), "intercept": self.intercept}

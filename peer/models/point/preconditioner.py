@@ -10,6 +10,9 @@ from peer.beliefs.gaussian import fold, folded_size, unfold
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.models.design import Design, blocks
+from peer.models.likelihoods.logistic import Logistic
+from peer.models.likelihoods.normal import Normal
+from peer.models.point.linear import point_likelihood
 
 # A direction with less than this share of the variance is collinear, and is not stretched.
 _FLAT = 1e-10
@@ -26,17 +29,16 @@ class RegressionForm:
     batch: int
 
     @property
+    def likelihood(self) -> Logistic | Normal:
+        return point_likelihood(self.classes)
+
+    @property
     def equations(self) -> int:
-        return max(len(self.classes) - 1, 1)
+        return self.likelihood.equations
 
     @property
     def width(self) -> int:
         return len(self.design.kept) + self.intercept
-
-    @property
-    def curvature_bound(self) -> float:
-        """A bound on the loss's Hessian in the predictors (Böhning, 1992, for a softmax)."""
-        return {0: 1.0, 2: 0.25}.get(len(self.classes), 0.5)
 
     def moments(self, rows: Rows) -> np.ndarray:
         """The count, the target's mean and variance, and the terms' means and covariance.
@@ -93,7 +95,7 @@ class Preconditioner:
         values = np.linalg.eigvalsh(transform.T @ moments @ transform)
         # The mean-square stability bound of LMS on Gaussian rows. A full batch adds no noise.
         scatter = (values.sum(axis=1) + values[:, -1]) * (counts > form.batch) / form.batch
-        curvature = form.curvature_bound * float(
+        curvature = form.likelihood.curvature_bound * float(
             ((values[:, -1] + scatter) * counts / mean_rows).max()
         )
         target_mean = float(shares @ site_moments[:, 1])

@@ -8,9 +8,8 @@ from math import inf
 
 import numpy as np
 
-from peer.data.rows import Labels, Rows
+from peer.data.rows import Rows
 from peer.models.coefficients import recentred
-from peer.models.likelihoods import class_probabilities
 from peer.models.point.linear import LinearPoint
 from peer.models.point.preconditioner import Preconditioner, RegressionForm
 from peer.seeds import generator
@@ -47,18 +46,15 @@ class Regression:
         self._replicas = replicas
         self._held_out = np.array([replica.held_out for replica in replicas])[:, None, None]
         self._folds = generator(seed, agent, "folds").permutation(len(rows)) % FOLDS
-        self._targets = np.zeros((len(rows), form.equations))
-        if isinstance(rows.target, Labels):
-            classes = np.arange(1, 1 + form.equations)
-            self._targets[:] = rows.target.positions(form.classes)[:, None] == classes
-        else:
-            self._targets[:, 0] = rows.target
+        assert rows.target is not None
+        self._likelihood = form.likelihood
+        self._response = self._likelihood.response(rows.target)
         self._moments = form.moments(rows)
         self.precondition(self._moments[None], whole=False)
 
     @property
     def rows(self) -> int:
-        return len(self._targets)
+        return len(self._folds)
 
     @property
     def rows_a_round(self) -> int:
@@ -91,29 +87,26 @@ class Regression:
             random = generator(self._seed, self._agent, round_number, "batch")
             batch = random.integers(self.rows, size=self.form.batch)
         matrix = self._matrix[batch]
-        errors = matrix @ weights.mT
-        if self.form.classes:
-            errors = class_probabilities(errors)[..., 1:]
-        errors -= self._targets[batch]
+        mean = self._likelihood.mean(weights @ matrix.T)
+        scores = self._likelihood.score(self._response[:, batch], mean)
         if len(self._replicas) > 1:
-            errors *= self._folds[batch, None] != self._held_out
+            scores *= self._folds[batch] != self._held_out
         share = self.rows / self.preconditioner.mean_rows / max(len(matrix), 1)
-        return np.asarray(weights - (rate_factor * share) * self.steps * (errors.mT @ matrix))
+        return np.asarray(weights + (rate_factor * share) * self.steps * (scores @ matrix))
 
     def held_out_losses(self, weights: np.ndarray) -> np.ndarray:
         """Each replica's summed loss on the fold that it has not seen."""
         losses = np.zeros(len(weights))
         for index, replica in enumerate(self._replicas):
             unseen = self._folds == replica.held_out
-            predictors, targets = self._matrix[unseen] @ weights[index].T, self._targets[unseen]
-            if self.form.classes:
-                normaliser = np.logaddexp.reduce(predictors, axis=1, initial=0)
-                losses[index] = normaliser.sum() - (predictors * targets).sum()
-            else:
-                losses[index] = (
-                    ((predictors - targets) / self.preconditioner.target_sd) ** 2
-                ).sum() / 2
-        return losses
+            predictors, response = (
+                weights[index] @ self._matrix[unseen].T,
+                self._response[:, unseen],
+            )
+            mean = self._likelihood.mean(predictors)
+            losses[index] = -self._likelihood.log_likelihood(response, predictors, mean).sum()
+        # The sd of a categorical target is taken as 1.
+        return losses / self.preconditioner.target_sd**2
 
     def posterior(self, weights: np.ndarray) -> LinearPoint:
         preconditioner, form = self.preconditioner, self.form

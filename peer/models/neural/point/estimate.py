@@ -17,8 +17,7 @@ from peer.models.neural.encoding import Batch
 from peer.models.neural.fitted import Fitted, check_finite
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.point.maml import Adaptation
-from peer.models.point.linear import bare_numbers
-from peer.models.posterior import Classes, Prediction
+from peer.models.posterior import Classes, Numbers, Prediction
 
 _BATCH = 512
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -59,7 +58,7 @@ class NeuralPoint(Fitted):
         check_finite(found.numpy())
         if self.classes:
             return Classes(self.classes, found.softmax(1).numpy())
-        return bare_numbers(found[:, 0].numpy() * self.scaler.scale[-1] + self.scaler.centre[-1])
+        return Numbers.bare(found[:, 0].numpy() * self.scaler.scale[-1] + self.scaler.centre[-1])
 
     def adapted(self, examples: Rows, steps: int | None = None) -> NeuralPoint:
         """The model for the task of these examples. Raises BaygoError."""

@@ -1,0 +1,73 @@
+"""The posterior of a regression of any family."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from peer.beliefs.gaussian import Gaussian
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.rows import Rows
+from peer.models.coefficients import Coefficients
+from peer.models.likelihoods.base import Dispersion, Likelihood
+from peer.models.likelihoods.lookup import likelihood_named
+from peer.models.posterior import Estimate, Prediction
+
+
+@dataclass(frozen=True)
+class RegressionPosterior:
+    """The coefficients' covariance includes the dispersion. Under Student's t it is the scale.
+
+    `unbounded` has the directions of separation, if there are any: see `separation.py`.
+    """
+
+    coefficients: Coefficients
+    likelihood: Likelihood
+    dispersion: Dispersion
+    unbounded: np.ndarray | None = None
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.likelihood.classes
+
+    def estimates(self) -> dict[str, Estimate]:
+        return self.coefficients.estimates(self.dispersion.degrees_of_freedom)
+
+    def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
+        return self.likelihood.predict(self._averaged, rows, self.dispersion, level)
+
+    @cached_property
+    def _averaged(self) -> Coefficients:
+        """What predictions average over: all but the directions of separation.
+
+        Along those the true posterior lies wholly on one side, while its Gaussian straddles both
+        and would give even odds to a level that has only ever had one class.
+        """
+        if self.unbounded is None:
+            return self.coefficients
+        mean, root = self.coefficients.belief.mean, self.coefficients.belief.root
+        bounded = root - root @ self.unbounded @ self.unbounded.T
+        return replace(self.coefficients, belief=Gaussian.from_root(mean, bounded))
+
+    def pack(self) -> Parcel:
+        facts = {"kind": "regression", "family": self.likelihood.name}
+        numbers = {"dispersion": float(self.dispersion.value)}
+        if np.isfinite(self.dispersion.degrees_of_freedom):
+            numbers["degrees_of_freedom"] = float(self.dispersion.degrees_of_freedom)
+        arrays = {} if self.unbounded is None else {"unbounded": self.unbounded}
+        own = Parcel({**facts, **numbers, "classes": list(self.classes)}, arrays)
+        return self.coefficients.pack() | own
+
+
+def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
+    coefficients = Coefficients.unpack(parcel)
+    likelihood = likelihood_named(parcel.fact("family", str), parcel.names("classes"))
+    if len(coefficients.equations) != likelihood.equations:
+        raise InvalidParcel("the equations do not match the classes")
+    numbers = {key: parcel.fact(key, float) for key in {"degrees_of_freedom"} & parcel.facts.keys()}
+    dispersion, unbounded = Dispersion(parcel.fact("dispersion", float), **numbers), None
+    if "unbounded" in parcel.arrays:
+        unbounded = parcel.array("unbounded", (len(coefficients.names), None))
+    return RegressionPosterior(coefficients, likelihood, dispersion, unbounded)
