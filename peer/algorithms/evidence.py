@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from peer.algorithms.own_rows import OwnRows
-from peer.algorithms.records.ledger import NO_SEAL, Delivery, Ledger
-from peer.algorithms.records.seals import AT_LEAST, Seal
 from peer.algorithms.rule import (
     Appended,
     Offer,
@@ -17,11 +15,13 @@ from peer.algorithms.rule import (
     Standing,
     StreamInstruction,
 )
+from peer.algorithms.seals import AT_LEAST, Seal
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.models.evidence import EvidenceModel, Fit
 from peer.models.posterior import Posterior
+from peer.totals.ledger import NO_SEAL, Delivery, Ledger
 
 # An agent that starts from older state, or none, must not publish over a later record of its own
 # before it has seen it. So its counter goes to the next multiple of a step that grows once it has
@@ -84,8 +84,10 @@ class EvidenceRule:
             self._rows.reload(instruction)
         elif isinstance(instruction, Rows | Appended):
             self._rows.add(instruction)
+        elif isinstance(instruction, Roster):
+            self._ledger.set_roster(instruction)
         else:
-            self._ledger.instruct(instruction)
+            self._ledger.withdraw()
 
     def adapt(self, round: Round) -> int:
         own = self._ledger.own

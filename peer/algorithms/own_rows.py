@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from threading import Event
 
-from peer.algorithms.records.seals import AT_LEAST, EXACTLY, RowLog, Seal
 from peer.algorithms.rule import Appended, Reload
+from peer.algorithms.seals import AT_LEAST, EXACTLY, RowLog, Seal
 from peer.algorithms.small_cells import SmallCellGuard
 from peer.data.rows import Rows, concatenate
 from peer.models.evidence import EvidenceModel

@@ -8,7 +8,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from peer.algorithms.reach import Reach
 from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Rule, Standing
 from peer.beliefs.family import Belief
 from peer.beliefs.parcel import InvalidParcel, Parcel
@@ -17,6 +16,7 @@ from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.models.posterior import Posterior
 from peer.seeds import generator
+from peer.totals.flood import Flood, Heard
 
 B = TypeVar("B", bound=Belief)
 
@@ -86,7 +86,7 @@ class UniformPooling(Generic[B]):
 
     def __init__(self, model: UpdatingModel[B], roster: Roster) -> None:
         self._model = model
-        self._reach = Reach(roster)
+        self._sites = Flood(roster)
         self._pooled = self._updated = model.prior()
         self._round = 0
         self._notes: tuple[str, ...] = _CAVEAT
@@ -94,7 +94,7 @@ class UniformPooling(Generic[B]):
     def instruct(self, instruction: Instruction) -> None:
         if not isinstance(instruction, Roster):
             raise BaygoError("only the algorithm baygo takes more rows or a withdrawal")
-        self._reach.roster = instruction
+        self._sites.ledger.set_roster(instruction)
 
     def adapt(self, round: Round) -> int:
         updated = self._model.update(self._pooled, round.number)
@@ -108,16 +108,15 @@ class UniformPooling(Generic[B]):
     def publish(self) -> Publication:
         return Publication(self._whole(self._updated))
 
-    def read(self, neighbour: str, parcel: Parcel) -> tuple[B, frozenset[str]]:
-        return _unpack_like(self._pooled, parcel), self._reach.read(parcel)
+    def read(self, neighbour: str, parcel: Parcel) -> tuple[B, Heard]:
+        return _unpack_like(self._pooled, parcel), self._sites.read(parcel.part("sites"))
 
-    def combine(self, round: Round, heard: Mapping[str, tuple[B, frozenset[str]]]) -> None:
+    def combine(self, round: Round, heard: Mapping[str, tuple[B, Heard]]) -> None:
         beliefs = [self._updated, *(belief for belief, _ in heard.values())]
         self._pooled = (
             self._updated.pool(beliefs, self._weights(len(heard))) if heard else beliefs[0]
         )
-        for _, reached in heard.values():
-            self._reach.add(reached)
+        self._sites.merge(sites for _, sites in heard.values())
 
     def has_work(self, round: Round) -> bool:
         return not round.reachable
@@ -125,7 +124,7 @@ class UniformPooling(Generic[B]):
     def standing(self) -> Standing:
         estimates = self.posterior().estimates()
         return Standing(
-            self._model.rows, self._reach.missing, estimates=estimates, notes=self._notes
+            self._model.rows, self._sites.missing, estimates=estimates, notes=self._notes
         )
 
     def posterior(self) -> Posterior:
@@ -135,11 +134,11 @@ class UniformPooling(Generic[B]):
         return self._whole(self._pooled)
 
     def restore(self, state: Parcel) -> None:
-        self._pooled, reached = self.read("", state)
-        self._reach.add(reached)
+        self._pooled, sites = self.read("", state)
+        self._sites.merge([sites])
 
     def _whole(self, belief: B) -> Parcel:
-        return belief.pack() | self._reach.pack()
+        return belief.pack() | self._sites.pack().under("sites")
 
     def _weights(self, heard: int) -> list[float]:
         return [1 / (heard + 1)] * (heard + 1)

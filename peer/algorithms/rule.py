@@ -16,17 +16,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from peer.beliefs.parcel import Parcel
 from peer.data.rows import Rows
+from peer.membership.members import Roster as Roster
 from peer.models.posterior import Estimate, Posterior
-
-
-@dataclass(frozen=True)
-class Roster:
-    """One agent's place in the network. All the tuples are sorted."""
-
-    me: str
-    neighbours: tuple[str, ...]
-    members: tuple[str, ...]
-    removed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

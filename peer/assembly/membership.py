@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from peer.algorithms.records.table import MOST_MEMBERS
 from peer.algorithms.rule import Roster
 from peer.config.members import Member, check_id
 from peer.config.network import Network
 from peer.data.side_tables import read_text_table
 from peer.errors import BaygoError
 from peer.graph.topologies import NAMES, Graph, from_edges, is_named, named_graph
+from peer.membership.members import MOST_MEMBERS
 
 
 def with_members(network: Network, ids: Sequence[str]) -> Network:

@@ -8,6 +8,7 @@ import numpy as np
 
 from peer.beliefs.parcel import Parcel
 from peer.models.format_1 import upgraded_record, with_root
+from peer.totals.format_1 import flooded_records
 
 
 def _summable_records(checkpoint: Parcel) -> Parcel:
@@ -26,7 +27,7 @@ def _summable_records(checkpoint: Parcel) -> Parcel:
 
 
 # Each takes a whole checkpoint of format 1: "owner", "rounds", and the rule's state under "rule.".
-_FROM_FORMAT_1: tuple[Callable[[Parcel], Parcel], ...] = (_summable_records,)
+_FROM_FORMAT_1: tuple[Callable[[Parcel], Parcel], ...] = (_summable_records, flooded_records)
 
 
 def upgraded(version: int, checkpoint: Parcel) -> Parcel:

@@ -52,7 +52,9 @@ class CrossProducts:
         return cls(translated(centred, centre))
 
     @classmethod
-    def from_moments(cls, weight: float, mean: np.ndarray, scatter: np.ndarray) -> CrossProducts:
+    def from_moments(
+        cls, weight: float | np.ndarray, mean: np.ndarray, scatter: np.ndarray
+    ) -> CrossProducts:
         """`scatter` is the sum of products about the mean, with shape (..., columns, columns)."""
         centred = np.zeros((*mean.shape[:-1], mean.shape[-1] + 1, mean.shape[-1] + 1))
         centred[..., 0, 0], centred[..., 1:, 1:] = weight, scatter

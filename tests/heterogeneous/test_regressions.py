@@ -274,7 +274,7 @@ def test_a_neighbours_bad_message_is_refused():
         Parcel({"degree": -1}),
         Parcel(arrays={"weights": good.arrays["weights"][1:]}),
         Parcel(arrays={"weights": good.arrays["weights"] * np.nan}),
-        Parcel(arrays={"sites.table": -good.arrays["sites.table"]}),
+        Parcel(arrays={"sites.values": -good.arrays["sites.values"]}),
         Parcel({"losses.digest": 3}),
     ):
         with pytest.raises(InvalidParcel):

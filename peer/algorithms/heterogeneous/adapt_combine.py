@@ -8,14 +8,15 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from peer.algorithms.heterogeneous.flood import Entries, Flood
 from peer.algorithms.heterogeneous.mixing import degree_in, roster_in
 from peer.algorithms.heterogeneous.schedule import ConvergenceCheck, LearningRateSchedule
 from peer.algorithms.rule import Instruction, Publication, Roster, Round, Standing
-from peer.beliefs.parcel import Parcel
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.errors import BaygoError
 from peer.models.point.descent import Descent
 from peer.models.point.regression import Regression
 from peer.models.posterior import Posterior
+from peer.totals.flood import Flood, Heard
 
 D = TypeVar("D", bound=Descent)
 
@@ -24,7 +25,7 @@ D = TypeVar("D", bound=Descent)
 class NeighbourState:
     weights: np.ndarray | None  # None from an agent that has not begun
     degree: int
-    site_moments: Entries
+    site_moments: Heard
     parcel: Parcel
 
 
@@ -33,8 +34,8 @@ class AdaptThenCombine(Generic[D]):
 
     def __init__(self, descent: D, roster: Roster, schedule: LearningRateSchedule) -> None:
         self._descent, self._roster, self._schedule = descent, roster, schedule
-        self._site_moments = Flood(roster.members, len(descent.moments()))
-        self._site_moments.enter({roster.me: descent.moments()})
+        self._site_moments = Flood(roster, len(descent.moments()))
+        self._write_moments()
         self._weights = self._adapted = descent.start()
         self._begun = self._stepped = self._diverged = self._too_late = False
         self._degree = 0
@@ -57,7 +58,7 @@ class AdaptThenCombine(Generic[D]):
 
     def instruct(self, instruction: Instruction) -> None:
         self._roster = roster_in(instruction)
-        self._site_moments.keep(self._roster.members)
+        self._site_moments.ledger.set_roster(self._roster)
         if self._begun:
             self._precondition()
 
@@ -91,6 +92,8 @@ class AdaptThenCombine(Generic[D]):
             if self._convergence:
                 self._convergence.watch(round.number, self._weights, self._row_counts().max())
         news = self._site_moments.merge([each.site_moments for each in heard.values()])
+        if news:
+            self._write_moments()
         if self._begun and news:
             self._precondition()
             self._too_late |= self._schedule.rate_factor(round.number) < 1
@@ -131,7 +134,8 @@ class AdaptThenCombine(Generic[D]):
 
     def restore(self, state: Parcel) -> None:
         saved = self.read(self._roster.me, state)
-        self._site_moments.enter(saved.site_moments.entries)
+        self._site_moments.merge([saved.site_moments])
+        self._write_moments()
         if saved.weights is not None:
             self._precondition()
             self._weights = self._adapted = saved.weights
@@ -143,11 +147,19 @@ class AdaptThenCombine(Generic[D]):
         own = Parcel({"degree": self._degree}, {"weights": weights} if self._begun else {})
         return own | self._site_moments.pack(whole).under("sites")
 
+    def _write_moments(self) -> None:
+        """Also over a record of this site's earlier rows, which the network may still hold."""
+        try:
+            self._site_moments.write(self._descent.moments())
+        except InvalidParcel as error:
+            problem = f"the rows of {self._roster.me} cannot be summarised: {error}"
+            raise BaygoError(problem) from error
+
     def _row_counts(self) -> np.ndarray:
-        return self._site_moments.table()[:, 0]
+        return self._site_moments.records()[:, 0]
 
     def _precondition(self) -> None:
-        self._descent.precondition(self._site_moments.table(), not self._site_moments.missing)
+        self._descent.precondition(self._site_moments.records(), not self._site_moments.missing)
         if not self._begun:
             self._weights = self._adapted = self._descent.start()
         self._begun = True

@@ -12,12 +12,12 @@ from dataclasses import replace
 import numpy as np
 
 from peer.algorithms.heterogeneous.adapt_combine import AdaptThenCombine, NeighbourState, weights_of
-from peer.algorithms.heterogeneous.flood import Flood
 from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
 from peer.algorithms.rule import Instruction, Roster, Round, Standing
 from peer.beliefs.parcel import Parcel
 from peer.models.point.regression import FOLDS, Regression, Replica
 from peer.models.posterior import Posterior
+from peer.totals.flood import Flood
 
 # Candidates for eta x the largest weighted degree, in units of a cost's curvature.
 _PULLS = (0, 0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -55,7 +55,7 @@ class Multitask(AdaptThenCombine[Regression]):
         self._etas, self._edges = etas, edges
         self._each = len(descent.steps) // len(etas)
         self._pulls = np.repeat(etas, self._each)[:, None, None]
-        self._losses = Flood(roster.members, len(etas))
+        self._losses = Flood(roster, 1 + len(etas))
         self._scored_at = schedule.rounds - min(len(roster.members), schedule.rounds // 4)
         self._choice = len(etas) // 2
 
@@ -70,7 +70,7 @@ class Multitask(AdaptThenCombine[Regression]):
 
     def instruct(self, instruction: Instruction) -> None:
         super().instruct(instruction)
-        self._losses.keep(self._roster.members)
+        self._losses.ledger.set_roster(self._roster)
 
     def read(self, neighbour: str, parcel: Parcel) -> NeighbourState:
         if (losses := parcel.part("losses")).facts:
@@ -81,9 +81,9 @@ class Multitask(AdaptThenCombine[Regression]):
         super().combine(round, heard)
         if len(self._etas) == 1 or round.number < self._scored_at:
             return
-        if self._roster.me not in self._losses:
+        if self._losses.ledger.own is None:
             losses = self._descent.held_out_losses(self._weights).reshape(len(self._etas), -1)
-            self._losses.enter({self._roster.me: losses.sum(axis=1).clip(0, 1e99)})
+            self._losses.write(np.append(self._descent.rows, np.fmin(losses.sum(axis=1), 1e99)))
         self._take_losses([each.parcel for each in heard.values()])
 
     def standing(self) -> Standing:
@@ -107,11 +107,11 @@ class Multitask(AdaptThenCombine[Regression]):
     def _take_losses(self, parcels: Sequence[Parcel]) -> None:
         parts = [part for parcel in parcels if (part := parcel.part("losses")).facts]
         self._losses.merge([self._losses.read(part) for part in parts])
-        if len(table := self._losses.table()):
-            self._choice = int(table.sum(axis=0).argmin())
+        if len(self._losses.missing) < len(self._roster.members):
+            self._choice = int(self._losses.total()[1:].argmin())
 
     def _pack(self, weights: np.ndarray, whole: bool) -> Parcel:
         parcel = super()._pack(weights, whole)
-        if self._roster.me not in self._losses:
+        if self._losses.ledger.own is None:
             return parcel
         return parcel | self._losses.pack(whole).under("losses")

@@ -13,12 +13,12 @@ import numpy as np
 
 from peer.algorithms.heterogeneous.mixing import degree_in, mixed, roster_in
 from peer.algorithms.heterogeneous.pretraining import Observations, Pretraining
-from peer.algorithms.reach import Reach
 from peer.algorithms.rule import Instruction, Publication, Roster, Round, Standing
 from peer.beliefs.parcel import Parcel
 from peer.graph.weights import Weighting
 from peer.models.point.decisions import Decisions
 from peer.models.posterior import Posterior
+from peer.totals.flood import Flood, Heard
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class SocialOptions:
 class _NeighbourBelief:
     belief: np.ndarray
     degree: int
-    reached: frozenset[str]
+    sites: Heard
 
 
 class Social:
@@ -51,7 +51,7 @@ class Social:
     ) -> None:
         self._pretraining, self._stream, self._classes = pretraining, stream, classes
         self._options = options
-        self._reach = Reach(roster)
+        self._sites = Flood(roster)
         self._classifier: Posterior | None = None
         self._trained = Standing(len(pretraining.rows), ())
         self._evidence: np.ndarray | None = None
@@ -61,7 +61,7 @@ class Social:
         self._degree = self._decided = self._judged = self._right = 0
 
     def instruct(self, instruction: Instruction) -> None:
-        self._reach.roster = roster_in(instruction)
+        self._sites.ledger.set_roster(roster_in(instruction))
 
     def adapt(self, round: Round) -> int:
         if self._evidence is None:
@@ -80,7 +80,7 @@ class Social:
 
     def read(self, neighbour: str, parcel: Parcel) -> _NeighbourBelief:
         belief = parcel.array("belief", self._belief.shape)
-        return _NeighbourBelief(belief, degree_in(parcel), self._reach.read(parcel))
+        return _NeighbourBelief(belief, degree_in(parcel), self._sites.read(parcel.part("sites")))
 
     def combine(self, round: Round, heard: Mapping[str, _NeighbourBelief]) -> None:
         degrees = {name: each.degree for name, each in heard.items()}
@@ -88,8 +88,7 @@ class Social:
         self._belief = mixed(
             self._adapted, {name: each.belief for name, each in heard.items()}, row
         )
-        for each in heard.values():
-            self._reach.add(each.reached)
+        self._sites.merge(each.sites for each in heard.values())
         if (now := round.number - 1) < len(self._chosen):
             self._chosen[now] = self._belief.argmax() if np.ptp(self._belief) else -1
             # Observations that passed while the agent was away count against it.
@@ -101,13 +100,13 @@ class Social:
         return not round.reachable
 
     def standing(self) -> Standing:
-        notes, quality = self._trained.notes, {}
+        notes, quality, me = self._trained.notes, {}, self._sites.ledger.roster.me
         # An agent that resumes after its last round does not adapt again.
         pretrained = self._evidence is not None or self._decided > 0
         if self._decided == len(self._chosen) and (last := self._chosen[-1]) >= 0:
             notes += (f"After the last observation the decision is {self._classes[last]}",)
         if pretrained and self._classifier is None:
-            notes += (f"{self._reach.roster.me} has no rows of two classes, so it only relays",)
+            notes += (f"{me} has no rows of two classes, so it only relays",)
         if self._decided == self._options.rounds and self._decided < len(self._chosen):
             notes += (
                 f"The rounds ended at observation {self._decided:,} of {len(self._chosen):,}",
@@ -115,14 +114,12 @@ class Social:
         if unscored := self._judged and self._decided - self._judged:
             notes += (f"{unscored:,} observations have no known class, and are not scored",)
         if self._skipped:
-            notes += (
-                f"{self._reach.roster.me} skips {self._skipped:,} observations that lack a value",
-            )
+            notes += (f"{me} skips {self._skipped:,} observations that lack a value",)
         if self._judged:
             quality["stream_accuracy"] = self._right / self._judged
         return Standing(
             self._trained.rows,
-            self._reach.missing,
+            self._sites.missing,
             pending=not pretrained,
             left_out=self._trained.left_out,
             quality=quality,
@@ -144,7 +141,9 @@ class Social:
         self._chosen[: len(chosen)] = chosen
         self._judged = int((truth >= 0).sum())
         self._right = int((truth == chosen)[truth >= 0].sum())
-        self._reach.add(saved.reached)
+        self._sites.merge([saved.sites])
 
     def _pack(self, belief: np.ndarray) -> Parcel:
-        return Parcel({"degree": self._degree}, {"belief": belief}) | self._reach.pack()
+        return Parcel({"degree": self._degree}, {"belief": belief}) | self._sites.pack().under(
+            "sites"
+        )

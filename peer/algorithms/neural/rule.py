@@ -18,8 +18,15 @@ from peer.algorithms.neural.statistics import (
     site_statistics,
     write_statistics,
 )
-from peer.algorithms.records.ledger import Delivery, Ledger
-from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Standing
+from peer.algorithms.rule import (
+    Instruction,
+    Offer,
+    Publication,
+    Roster,
+    Round,
+    Standing,
+    Withdrawal,
+)
 from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
@@ -28,6 +35,7 @@ from peer.errors import BaygoError
 from peer.models.neural.local_trainer import Diverged, LocalTrainer, RoundInput
 from peer.models.posterior import Posterior
 from peer.seeds import generator
+from peer.totals.ledger import Delivery, Ledger
 
 _ROUNDS_A_SKETCH = 16
 # Fixed by stored checkpoints and by the figures of seeded runs.
@@ -96,14 +104,15 @@ class TemperedRule:
                 if len(waiting) >= self._settings.min_rows:
                     self._rows = concatenate([self._rows, waiting])
                     self._own = site_statistics(self._trainer.encoding, self._rows)
-            case _:
-                self._ledger.instruct(instruction)
+            case Roster():
+                self._ledger.set_roster(instruction)
+            case Withdrawal():
+                self._ledger.withdraw()
         self._refresh_statistics()
 
     def _refresh_statistics(self) -> None:
         """Brings the own record and the global statistics up to date."""
-        if not (self._ledger.own and self._ledger.own.is_tombstone):
-            self._write_own_record()
+        self._write_own_record()
         if self._ledger_hash == self._ledger.whole:
             return
         departed, self._ledger_hash = self._global.departed, self._ledger.whole

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from peer.algorithms.records.ledger import Ledger
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Labels, Rows
 from peer.models.neural.encoding import Encoding, Scaler
+from peer.totals.ledger import Ledger
+from peer.totals.moments import pooled_moments
 
 _HEADER = "tally"  # as checkpoints store it
 # A site lacks a class if it has less than this share of the rows that an even split would give it.
@@ -30,8 +31,7 @@ def site_statistics(encoding: Encoding, rows: Rows) -> np.ndarray:
 
 def write_statistics(ledger: Ledger, values: np.ndarray) -> bool:
     """Returns whether the own record has changed. Raises InvalidParcel."""
-    counter = ledger.own.counter + 1 if ledger.own else 1
-    return ledger.write(counter, _HEADER, values) if values[0] else ledger.write(counter)
+    return ledger.renew(_HEADER, values) if values[0] else ledger.renew()
 
 
 def check_statistics(encoding: Encoding, header: str, values: np.ndarray) -> None:
@@ -61,8 +61,6 @@ class GlobalStatistics:
         rows, counts, means, variances = np.split(
             values, np.cumsum([1, classes, encoding.scales]), axis=1
         )
-        weights = rows[:, 0] / max(rows.sum(), 1)
-        mean = means[0] + weights @ (means - means[0])
         # Members not heard from yet are taken to be of average size, with even classes.
         expected = counts.sum(0) + (len(ledger.missing) * rows.mean() + 1) / max(classes, 1)
         shares = expected / expected.sum()
@@ -71,7 +69,7 @@ class GlobalStatistics:
             largest=int(rows.max()),
             shares=shares,
             counts=counts,
-            scaler=encoding.scaled(mean, weights @ (variances + (means - mean) ** 2)),
+            scaler=encoding.scaled(*pooled_moments(rows[:, 0], means, variances)),
             departed=ledger.departed,
         )
 

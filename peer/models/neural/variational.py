@@ -16,6 +16,7 @@ from peer.models.neural.encoding import Batch, Scaler
 from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.posterior import NeuralPosterior
 from peer.seeds import generator
+from peer.totals.moments import central_moments
 
 _PASSES = 5
 # A search that began at the first prior, N(0, I), would drown every gradient in noise.
@@ -107,9 +108,7 @@ class Variational:
     def _scaler(self, belief: MeanField) -> Scaler:
         encoding = self._architecture.encoding
         scales = belief.statistics[-2 * encoding.scales - 1 :]
-        mean, square = np.split(scales[1:] / (scales[0] or 1), 2)
-        variance = square - mean**2
-        return encoding.scaled(mean, np.where(variance > 1e-14 * square, variance, 0))
+        return encoding.scaled(*central_moments(scales[0], *np.split(scales[1:], 2)))
 
     def _noise(self, scaler: Scaler) -> float:
         sd = self._options.noise

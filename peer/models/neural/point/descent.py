@@ -18,6 +18,7 @@ from peer.models.neural.point.estimate import NeuralPoint, set_values, values_of
 from peer.models.neural.point.maml import Adaptation
 from peer.models.point.episodes import Episodes
 from peer.seeds import generator
+from peer.totals.moments import pooled_moments
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,7 @@ class NeuralDescent:
 
     def precondition(self, site_moments: np.ndarray, whole: bool) -> None:
         counts, (means, variances) = site_moments[:, 0], np.hsplit(site_moments[:, 1:], 2)
-        shares, origin = counts / max(counts.sum(), 1), means[counts.argmax()]
-        mean = origin + shares @ (means - origin)
-        variance = shares @ (variances.clip(0) + (means - mean) ** 2)
-        self._scaler = self._architecture.encoding.scaled(mean, variance)
+        self._scaler = self._architecture.encoding.scaled(*pooled_moments(counts, means, variances))
         self._steps = ceil(self._options.steps * self.rows / max(counts.max(), self.rows, 1))
 
     def start(self) -> np.ndarray:

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peer.algorithms.records import ledger as module
-from peer.algorithms.records.ledger import Ledger
-from peer.algorithms.rule import Roster, Withdrawal
+from peer.algorithms.rule import Roster
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.totals import ledger as module
+from peer.totals.ledger import Ledger
 
 
 def ledger_of(me, members="abcd", removed=""):
@@ -56,7 +56,7 @@ def test_the_newest_of_each_origin_is_kept_in_order_of_name(all_records, chance)
 
 def test_withdrawal_and_removal_outlast_every_record():
     gone, ledger = written("b", 1, "h", 5), ledger_of("a", "ab", removed="c")
-    gone.instruct(Withdrawal())
+    gone.withdraw()
     for each in (gone, written("b", 9, "h", 5), written("c", 9, "h", 5)):
         ledger.merge(ledger.read(each.pack()))
     assert gone.own.is_tombstone and ledger.departed == ("b", "c") and not ledger.groups()

@@ -10,16 +10,15 @@ from itertools import repeat
 
 import numpy as np
 
-from peer.algorithms.records.table import (
-    MOST_MEMBERS,
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.membership.members import MOST_MEMBERS, Roster
+from peer.totals.table import (
     SEAL,
     TOMBSTONE,
     Check,
     RecordTable,
     SchemaIndex,
 )
-from peer.algorithms.rule import Roster, Withdrawal
-from peer.beliefs.parcel import InvalidParcel, Parcel
 
 # A longer backlog comes in the next rounds.
 _MOST_PAYLOAD_BYTES = 8 << 20
@@ -84,17 +83,23 @@ class Ledger:
         self._check = check
         self._table = RecordTable.empty(())
         self._spelt_out: dict[str, str] = {}
-        self.instruct(roster)
+        self.set_roster(roster)
 
-    def instruct(self, instruction: Roster | Withdrawal) -> None:
-        if isinstance(instruction, Withdrawal):
-            self._merge(_alike([self.roster.me], TOMBSTONE))
-            return
-        self.roster = instruction
+    def set_roster(self, roster: Roster) -> None:
+        self.roster = roster
         held = (self._table.origins[slot] for slot in self._table.counters.nonzero()[0].tolist())
-        self._reindex(frozenset([*held, *instruction.removed]).difference(instruction.members))
-        if instruction.removed:
-            self._merge(_alike(sorted(set(instruction.removed)), TOMBSTONE))
+        self._reindex(frozenset([roster.me, *held, *roster.removed]).difference(roster.members))
+        if roster.removed:
+            self._merge(alike(sorted(set(roster.removed)), TOMBSTONE))
+
+    def withdraw(self) -> None:
+        self._merge(alike([self.roster.me], TOMBSTONE))
+
+    def renew(self, header: str = "", values: np.ndarray = _NO_ROWS) -> bool:
+        """Writes at the next counter, unless the site has departed."""
+        if self.own and self.own.is_tombstone:
+            return False
+        return self.write(self.own.counter + 1 if self.own else 1, header, values)
 
     def write(
         self,
@@ -111,7 +116,7 @@ class Ledger:
         )
         if same and not always:
             return False
-        record = _alike([self.roster.me], counter, header, values.astype(float), seal)
+        record = alike([self.roster.me], counter, header, values.astype(float), seal)
         self.merge(self.read(record.pack(record.by_schema)))
         return True
 
@@ -244,13 +249,14 @@ def _within_limit(table: RecordTable, by_schema: SchemaIndex) -> tuple[SchemaInd
     return sent, True
 
 
-def _alike(
+def alike(
     origins: Sequence[str],
     counter: int,
     header: str = "",
     values: np.ndarray = _NO_ROWS,
     seal: tuple[int, int] = NO_SEAL,
 ) -> RecordTable:
+    """The same record for each origin."""
     count = len(origins)
     counters, bodies = np.full(count, counter), [values.tobytes()] * count
     seals = np.array(seal * count, np.uint64).view(SEAL)

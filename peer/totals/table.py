@@ -11,8 +11,8 @@ import numpy as np
 
 from peer.beliefs.gaussian import LARGEST
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.membership.members import MOST_MEMBERS
 
-MOST_MEMBERS = 20_000
 # No record is ever published above a tombstone, so withdrawal and removal last.
 TOMBSTONE = 2**62
 

@@ -1,1 +1,0 @@
-"""The records that sites publish, and the ledger in which an agent keeps the newest of each."""
