@@ -13,10 +13,10 @@ import grpc
 import numpy as np
 import pandas as pd
 import pytest
-from peer.algorithms.records import seals
-from peer.algorithms.records.seals import AT_LEAST, EXACTLY, RowLog, Seal
 
 import peer
+from peer.algorithms import seals
+from peer.algorithms.seals import AT_LEAST, EXACTLY, RowLog, Seal
 from peer.config.files import read_network
 from peer.data.fingerprints import Fingerprint
 from peer.data.rows import Labels, Rows
