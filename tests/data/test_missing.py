@@ -59,6 +59,11 @@ def test_later_rows_are_asked_about_well_known_codes():
         read_own_rows({"x": [1, 2, 3, 4, 5, -999], "y": range(6)}, settled, "a1")
 
 
+def test_a_code_is_not_taken_for_a_third_class():
+    with pytest.raises(BaygoError, match="'y' holds -999"):
+        load([{"y": [0, 1, -999] * 5}], Columns("y", categorical=("y",)))
+
+
 def with_gaps(**shares):
     random = np.random.default_rng(0)
     gaps = {name: random.random(400) < share for name, share in shares.items()}

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from peer.data.formats.cells import Cells
+from peer.data.rows import Column, Labels
 from peer.data.spelling import number_level
 from peer.data.values import MISSING, YES_NO, key, parse_number, quoted
 from peer.errors import BaygoError
@@ -59,10 +60,14 @@ def may_name_a_region(words: set[str]) -> bool:
     return "NA" in words and bool(others) and alike
 
 
-def refuse_sentinels(where: str, columns: Mapping[str, Sequence[np.ndarray]], later: bool) -> None:
+def refuse_sentinels(where: str, columns: Mapping[str, Sequence[Column]], later: bool) -> None:
     """Asks about all of them at once, since any list of marks is taken as the whole answer."""
-    flat = {name: parts for name, parts in columns.items() if parts[0].ndim == 1}
-    found = {name: codes for name, parts in flat.items() if (codes := sentinels(parts, later))}
+    found = {}
+    for name, parts in columns.items():
+        if (numbers := [*map(_numbers, parts)])[0].ndim == 1 and (
+            codes := sentinels(numbers, later)
+        ):
+            found[name] = codes
     if not found:
         return
     listed = "; ".join(f"{quoted(name)} holds {', '.join(each)}" for name, each in found.items())
@@ -72,6 +77,13 @@ def refuse_sentinels(where: str, columns: Mapping[str, Sequence[np.ndarray]], la
         f"give --missing={marks}; if it is a real value, a list without it, such as --missing NA. "
         "In a network file the key is `missing`."
     )
+
+
+def _numbers(column: Column) -> np.ndarray:
+    if not isinstance(column, Labels):
+        return column
+    values = [parse_number(level, ".") for level in column.levels]
+    return np.asarray(np.array([*values, None], dtype=float)[column.codes])
 
 
 def sentinels(parts: Sequence[np.ndarray], later: bool = False) -> list[str]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from peer.data.cleaning import levels
 from peer.data.cleaning.costly import costly_features
 from peer.data.cleaning.kinds import Kind, infer, is_unclear, is_yes_no, yes_no_codings
@@ -83,14 +81,13 @@ def clean(
         for name in kinds:
             table.position(name)
     if columns.missing is None:
-        numeric = {
-            name: [np.asarray(each.values[name]) for each in typed]
-            for name in kinds
-            if name not in merges
-        }
-        refuse_sentinels(
-            tables[0].name if len(tables) == 1 else "The data", numeric, columns.settled
-        )
+        # Of columns with levels, only a target may be one merely because its model needs that.
+        checked = [name for name in kinds if name not in merges]
+        if columns.target in merges and not tables[0].is_categorical_target(columns.target):
+            checked.append(columns.target)
+        values = {name: [each.values[name] for each in typed] for name in checked}
+        where = tables[0].name if len(tables) == 1 else "The data"
+        refuse_sentinels(where, values, columns.settled)
     if optional and not optional & kinds.keys():
         notes.append("No column is left as a feature.")
     features = [name for name in columns.features or () if name in kinds]
