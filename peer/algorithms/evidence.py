@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import cast
 
 from peer.algorithms.own_rows import OwnRows
 from peer.algorithms.rule import (
@@ -21,7 +22,9 @@ from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.models.evidence import EvidenceModel, Fit
 from peer.models.posterior import Posterior
+from peer.models.staged import InStages
 from peer.totals.ledger import NO_SEAL, Delivery, Ledger
+from peer.totals.stages import Stages
 
 # An agent that starts from older state, or none, must not publish over a later record of its own
 # before it has seen it. So its counter goes to the next multiple of a step that grows once it has
@@ -32,16 +35,29 @@ _MOST_DEFERRALS = 4
 
 
 class EvidenceRule:
+    """With `staged`, a site's record only announces its levels, and the sums are made in stages."""
+
     fair = True
 
     def __init__(
-        self, make_model: Callable[[], EvidenceModel], rows: Rows, roster: Roster, min_rows: int
+        self,
+        make_model: Callable[[], EvidenceModel],
+        rows: Rows,
+        roster: Roster,
+        min_rows: int,
+        staged: bool = False,
     ) -> None:
-        self._rows = OwnRows(make_model, rows, min_rows)
+        self._rows = OwnRows(
+            (lambda: InStages(make_model())) if staged else make_model, rows, min_rows
+        )
         self._me = roster.me
-        self._ledger = Ledger(roster, self._rows.model.check)
+        check = self._rows.model.check
+        self._stages = (
+            Stages(roster, check, lambda headers: self._staged.plan(headers)) if staged else None
+        )
+        self._ledger = self._stages or Ledger(roster, check)
         self._fit: Fit | None = None
-        self._fitted: int | None = None  # the hash of the ledger that `_fit` is for
+        self._fitted: int | None = None  # the hash of the ledger, or the stage, that `_fit` is for
         self._outdated = True  # the own record does not stand for the rows released
         self._compared: set[str] = set()  # neighbours seen to have no later record of this site
         self._misled_by: int | None = None  # the hash of others' records that could not be used
@@ -49,6 +65,15 @@ class EvidenceRule:
         self._deferrals = 0  # rounds in a row that brought news
         self._published: tuple[int, Roster] | None = None
         self._published_own = 0
+
+    @property
+    def _staged(self) -> InStages:
+        return cast(InStages, self._rows.model)
+
+    @property
+    def _addend_is_due(self) -> bool:
+        current = self._may_write and not self._outdated
+        return self._stages is not None and current and self._stages.is_due
 
     @property
     def _own_digest(self) -> int:
@@ -95,11 +120,12 @@ class EvidenceRule:
         self._refit()
         patience = _MOST_DEFERRALS * len(self._ledger.roster.neighbours)
         refresh = self._stale and not 0 < self._deferrals <= patience
-        if not self._may_write or not (self._outdated or refresh or self._step_is_due):
-            return 0
-        self._renew()
+        if renewing := self._may_write and (self._outdated or refresh or self._step_is_due):
+            self._renew()
+        if (adding := self._addend_is_due) and self._stages:
+            self._stages.contribute()
         self._refit()
-        return self._rows.guard.released
+        return self._rows.guard.released if renewing or adding else 0
 
     def _renew(self) -> None:
         own, rows, step = self._ledger.own, self._rows, self._step
@@ -134,19 +160,25 @@ class EvidenceRule:
         return self._ledger.whole ^ self._own_digest
 
     def _refit(self) -> None:
-        if self._fitted == self._ledger.whole:
+        version = self._stages.stage.key if self._stages else self._ledger.whole
+        if self._fitted == version:
+            return
+        self._fitted = version
+        if self._stages:
+            self._fit = self._staged.fit_so_far(self._stages)
             return
         groups, model = self._ledger.groups(), self._rows.model
-        self._fit, self._fitted = model.fit(groups) if groups else None, self._ledger.whole
+        self._fit = model.fit(groups) if groups else None
         # An outdated record is renewed in any case.
         current = self._rows.guard.released > 0 and self._may_write and not self._outdated
         self._stale = current and self._fit is not None and model.is_stale(self._fit)
 
     def publish(self) -> Publication | None:
-        if self._published == (self._ledger.whole, self._ledger.roster):
+        if self._published == (self._ledger.version, self._ledger.roster):
             return None
-        self._published = self._ledger.whole, self._ledger.roster
-        own_is_new, self._published_own = self._own_digest != self._published_own, self._own_digest
+        self._published = self._ledger.version, self._ledger.roster
+        own = self._ledger.own_version
+        own_is_new, self._published_own = own != self._published_own, own
         belief = self._fit.belief.summary() if self._fit else Parcel()
         answer = self._ledger.server()
         return Publication(
@@ -182,26 +214,34 @@ class EvidenceRule:
         self._refit()
 
     def has_work(self, round: Round) -> bool:
-        return self._step_is_due or (self._stale and self._misled_by != self._others())
+        return (
+            self._step_is_due
+            or self._addend_is_due
+            or (self._stale and self._misled_by != self._others())
+        )
 
     def standing(self) -> Standing:
         own, fit, rows = self._ledger.own, self._fit, self._rows
         notes = (fit.notes if fit else ()) + rows.guard.notes
         if self._withdrawn:
             notes += (f"{self._me} has withdrawn or been removed, and its rows are not used",)
-        lost = bool(rows.owed) and not self._withdrawn
+        problems = fit.problems if fit else ()
+        if rows.owed and not self._withdrawn:
+            problems = (self._loss(), *problems)
+        if self._stages and self._stages.problem:
+            problems += (self._stages.problem,)
         return Standing(
             rows=own.rows if own else 0,
-            missing=self._ledger.missing,
+            missing=self._ledger.awaited,
             versions=self._ledger.versions,
             pending=self._stale or (self._outdated and self._may_write),
-            agreement=f"{self._ledger.whole:016x}",
+            agreement=f"{self._ledger.version:016x}",
             left_out={"min_rows": rows.waiting} if rows.waiting and self._may_write else {},
             estimates=fit.posterior.estimates() if fit else {},
             classes=getattr(fit.posterior, "classes", ()) if fit else (),
             quality=fit.quality if fit else {},
             notes=notes,
-            problems=(self._loss(),) * lost + (fit.problems if fit else ()),
+            problems=problems,
             withdrawn=self._withdrawn,
         )
 
@@ -221,7 +261,6 @@ class EvidenceRule:
         return self._ledger.pack() | Parcel({"seals": [list(seal) for seal in self._rows.seals()]})
 
     def restore(self, state: Parcel) -> None:
-        records = self._ledger.read(state)
         try:
             seals = [
                 Seal(int(rows), int(tag), None if end is None else int(end))
@@ -229,6 +268,6 @@ class EvidenceRule:
             ]
         except (TypeError, ValueError):
             raise InvalidParcel("its seals are malformed") from None
-        self._ledger.merge(records)
+        self._ledger.restore(state)
         own = self._ledger.own
         self._rows.restore(seals or [Seal(own.rows if own else 0, AT_LEAST)])

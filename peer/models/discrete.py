@@ -16,6 +16,8 @@ from peer.models.design import Design, Feature, Layout, blocks
 from peer.models.evidence import Addend, Fit, Totals
 from peer.models.moments import fading, row_weights
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
+from peer.models.size import Shape
+from peer.models.staged import OneStage
 from peer.totals.double_double import DoubleDouble
 
 # The log-likelihood of an outcome that a hypothesis rules out. It keeps beliefs finite, and no
@@ -188,6 +190,13 @@ class Discrete:
     def addend(self, others: Totals) -> Addend:
         values = np.append(self._rows, self._log_likelihood)
         return Addend("log-likelihoods", DoubleDouble.of(values))
+
+    def shape(self) -> Shape:
+        return Shape(Layout(()))
+
+    def in_stages(self, shape: Shape) -> OneStage:
+        header, values = self.addend({})
+        return OneStage(self, header, len(values.high), lambda: values)
 
     def is_stale(self, fit: Fit) -> bool:
         return False

@@ -92,24 +92,24 @@ class OpenTotals:
     """The `EvidenceModel` in which each site publishes its addend as its record."""
 
     def __init__(self, model: TotalModel) -> None:
-        self._model = model
+        self.model = model
 
     def add(self, rows: Rows) -> None:
-        self._model.add(rows)
+        self.model.add(rows)
 
     def is_stale(self, fit: Fit) -> bool:
-        return self._model.is_stale(fit)
+        return self.model.is_stale(fit)
 
     def evidence(self, others: Groups) -> Evidence:
-        header, addend = self._model.addend(_totals(others))
+        header, addend = self.model.addend(_totals(others))
         return Evidence(header, to_record(addend))
 
     def check(self, header: str, values: np.ndarray) -> None:
-        self._model.check(header, addends_of(values).high)
+        self.model.check(header, addends_of(values).high)
         check_records(values)
 
     def fit(self, groups: Groups) -> Fit:
-        return self._model.fit(_totals(groups))
+        return self.model.fit(_totals(groups))
 
 
 def _totals(groups: Groups) -> Totals:

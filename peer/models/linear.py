@@ -15,9 +15,11 @@ from peer.models.design import Design, Layout
 from peer.models.evidence import Addend, Fit, Totals
 from peer.models.likelihoods.base import Dispersion
 from peer.models.likelihoods.normal import Normal
-from peer.models.moments import Moments, check_moments, pooled
+from peer.models.moments import Moments, addend_size, check_moments, pooled
 from peer.models.regression import RegressionPosterior
 from peer.models.size import MOST_COEFFICIENTS, Shape, within_limit
+from peer.models.staged import OneStage
+from peer.totals.double_double import DoubleDouble
 
 # While there are fewer rows than coefficients, a prior worth this many rows on each standardised
 # slope keeps things finite. It then goes, since it would bias features that are nearly collinear.
@@ -55,6 +57,17 @@ class Linear:
     def addend(self, others: Totals) -> Addend:
         assert self._own is not None
         return Addend(json.dumps(self._own.layout.to_json()), self._own.addend())
+
+    def shape(self) -> Shape:
+        return Shape(self._own.layout if self._own else self._layout)
+
+    def in_stages(self, shape: Shape) -> OneStage:
+        def addend() -> DoubleDouble:
+            assert self._own is not None
+            return self._own.widened(shape.layout).addend()
+
+        header = json.dumps(shape.layout.to_json())
+        return OneStage(self, header, addend_size(shape.layout), addend)
 
     def is_stale(self, fit: Fit) -> bool:
         return False

@@ -45,6 +45,11 @@ class Moments:
         """The rows, and the folded cross-products."""
         return DoubleDouble.joined(DoubleDouble.of(np.array([self.rows])), self.products.folded())
 
+    def widened(self, layout: Layout) -> Moments:
+        """With zeros for the levels of `layout` that these rows lack."""
+        zeros = DoubleDouble.of(np.zeros((len(layout.terms) + 2,) * 2))
+        return pooled(layout, [Moments(layout, 0, CrossProducts(zeros)), self])
+
     def followed_by(self, later: Moments, half_life: float | None = None) -> Moments:
         faded = CrossProducts(self.products.matrix * fading(later.rows, half_life))
         return pooled(self.layout, [Moments(self.layout, self.rows, faded), later])

@@ -157,6 +157,20 @@ class Ledger:
             count, tag = table.seals[slot : slot + 1].view(np.uint64).tolist()
             values = np.frombuffer(table.bodies[slot])
             self.own = Record(int(table.counters[slot]), digest, header, values, (count, tag))
+        self._changed()
+
+    def _changed(self) -> None:
+        """Called when the records held may have changed."""
+
+    @property
+    def version(self) -> int:
+        """A hash of all that this agent has to tell."""
+        return self.whole
+
+    @property
+    def own_version(self) -> int:
+        """A hash of what this site has said itself, which must be saved before it is told."""
+        return self.own.digest if self.own else 0
 
     @property
     def versions(self) -> np.ndarray:
@@ -166,6 +180,11 @@ class Ledger:
     @property
     def missing(self) -> tuple[str, ...]:
         return tuple(self._index.names[self._index.members[self._counters == 0]].tolist())
+
+    @property
+    def awaited(self) -> tuple[str, ...]:
+        """The members that the result waits for."""
+        return self.missing
 
     @property
     def departed(self) -> tuple[str, ...]:
@@ -180,6 +199,10 @@ class Ledger:
         return {
             header: self._table.values(by_schema[header]) for header in sorted(by_schema) if header
         }
+
+    def restore(self, state: Parcel) -> None:
+        """From `pack`. Raises InvalidParcel."""
+        self.merge(self.read(state))
 
     def pack(self) -> Parcel:
         return self._table.pack(self._table.by_schema)

@@ -45,13 +45,14 @@ class Coordinates:
         classes = merge_levels([header.classes for header, _ in totals])
         if len(classes) == 1:
             notes += (f"every row has the class {classes[0]}, so there is nothing to tell apart",)
-            classes += (f"{classes[0]} (any other class)",)
         scale = np.minimum(moments.scale, _USUAL_SIZES * _usual_sizes(moments.layout, totals))
         root = np.diag(np.append(1, moments.scale[design.kept]))
         numeric = 1 + np.flatnonzero(moments.layout.numeric[design.kept])
         if moments.rows > len(design.kept) and len(numeric) > 1:
             root[numeric[:, None], numeric] = qr_factor(factor[:, numeric]) / moments.weight**0.5
-        return cls(moments, design, classes, notes, np.append(1, scale[design.kept]), root)
+        return cls(
+            moments, design, basis_of(classes), notes, np.append(1, scale[design.kept]), root
+        )
 
     @property
     def equations(self) -> int:
@@ -141,6 +142,11 @@ class Coordinates:
         """Whether some sites expanded their likelihood for other classes than these."""
         every = [*range(len(self.classes))]
         return any(sorted(level_positions(h.basis, self.classes)) != every for h, _ in totals)
+
+
+def basis_of(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """A single class is modelled against any other."""
+    return (*classes, f"{classes[0]} (any other class)") if len(classes) == 1 else classes
 
 
 def prior_precision(metric: np.ndarray, width: int) -> np.ndarray:

@@ -37,6 +37,7 @@ from peer.models.generalised.records import (
 )
 from peer.models.generalised.separation import is_complete, separation_notes, unbounded_directions
 from peer.models.generalised.site import SiteRows
+from peer.models.generalised.stages import NewtonStages
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import Moments, row_weights
 from peer.models.regression import RegressionPosterior
@@ -106,6 +107,12 @@ class Generalised:
         self._expanded_at, self._information = (coordinates, point), found.information
         header = Header(layout, self._classes, coordinates.classes)
         return header.addend(self._described, found.chi_square, self._site.about_origin(found))
+
+    def shape(self) -> Shape:
+        return Shape(self._site.moments.layout if self._site else self._layout, self._classes)
+
+    def in_stages(self, shape: Shape) -> NewtonStages:
+        return NewtonStages(self, shape, self._likelihood, self._site, self._half_life)
 
     def is_stale(self, fit: Fit) -> bool:
         assert isinstance(fit, _Laplace)

@@ -59,6 +59,10 @@ class Header:
     basis: tuple[str, ...]  # all the classes that the site knew of
 
     @cached_property
+    def text(self) -> str:
+        return json.dumps([self.layout.to_json(), self.classes, self.basis])
+
+    @cached_property
     def size(self) -> int:
         return Shape(self.layout, self.basis).size
 
@@ -69,8 +73,7 @@ class Header:
     def addend(self, described: DoubleDouble, chi_square: float, expansion: Quadratic) -> Addend:
         statistic = DoubleDouble.of(np.array([chi_square]))
         parts = described, statistic, expansion.shift, folded(expansion.precision)
-        text = json.dumps([self.layout.to_json(), self.classes, self.basis])
-        return Addend(text, DoubleDouble.joined(*parts))
+        return Addend(self.text, DoubleDouble.joined(*parts))
 
     def described(self, total: DoubleDouble) -> DoubleDouble:
         return total[: self._chi_square_at]
