@@ -74,7 +74,8 @@ class Moments:
 
         The matrix between them has the cross-products of the design and the centred target.
         """
-        kept, terms, notes = np.flatnonzero(~self.layout.references), self.layout.terms, []
+        kept, terms = np.flatnonzero(~self.layout.references), self.layout.terms
+        notes = list(self.layout.notes)
         if identified_only:
             varies = self.products.varies[kept]
             notes += [

@@ -2,6 +2,7 @@
 
 import pytest
 
+import peer
 from peer.data.columns import Columns
 from peer.data.sources import load
 from peer.data.spelling import level_positions, merge_levels
@@ -34,3 +35,11 @@ def test_every_merge_is_named():
     assert load(sites, Columns("y")).notes == (
         "Spellings merged in column 'k': 'Ltd' = 'Ltd.'; 'Male' = 'male'.",
     )
+
+
+def test_a_fit_names_the_levels_that_sites_spelt_differently():
+    sites = [
+        {"k": [firm, "Plc"] * 5, "y": [n + 0.5 for n in range(10)]} for firm in ("Ltd", "Ltd.")
+    ]
+    notes = peer.fit(sites, "y").notes
+    assert "spellings merged in column 'k': 'Ltd' = 'Ltd.'" in notes
