@@ -88,7 +88,7 @@ def rounds_to_97(plan, choice):
             published[name] = rule.publish() or published[name]
         for name, rule in rules.items():
             summaries = {other: published[other].summary for other in places[name].neighbours}
-            rule.survey(rounds[name], summaries)
+            rule.observe(rounds[name], summaries)
             offers = {other: rule.appraise(other, each) for other, each in summaries.items()}
             worth = {other: each.kl * each.weight for other, each in offers.items() if each}
             chosen = {

@@ -140,8 +140,8 @@ class FollowingRule(Rule, Protocol):
 
 
 @runtime_checkable
-class SurveyingRule(FollowingRule, Protocol):
+class ObservingRule(FollowingRule, Protocol):
     """A rule whose view of one neighbour depends on what the others say."""
 
-    def survey(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
+    def observe(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
         """Called before the appraisals of each selection. A bad summary comes empty."""

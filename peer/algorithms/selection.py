@@ -10,7 +10,7 @@ from math import inf, isfinite
 import numpy as np
 
 from peer.algorithms.rejections import Rejections
-from peer.algorithms.rule import FollowingRule, Offer, Round, SurveyingRule
+from peer.algorithms.rule import FollowingRule, ObservingRule, Offer, Round
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.protocol.jobs import Select, Selected
 from peer.wire.parcels import encode_parcel
@@ -38,7 +38,7 @@ class Selector:
         chance: Callable[[int], np.random.Generator] | None,
     ) -> None:
         self.rule = rule
-        self._surveying = rule if isinstance(rule, SurveyingRule) else None
+        self._observing = rule if isinstance(rule, ObservingRule) else None
         self._decode = decode
         self._rejections = rejections
         self._chance = chance
@@ -49,8 +49,8 @@ class Selector:
         round = Round(job.round, job.reachable)
         self._candidates = {name: self._read(name, body) for name, body in job.summaries.items()}
         summaries = {name: each.summary for name, each in self._candidates.items() if each.summary}
-        if self._surveying:
-            self._surveying.survey(round, {n: summaries.get(n, Parcel()) for n in job.summaries})
+        if self._observing:
+            self._observing.observe(round, {n: summaries.get(n, Parcel()) for n in job.summaries})
             self.reconsider()
         offers = {name: offer for name in summaries if (offer := self._appraise(name))}
         if not offers:

@@ -204,7 +204,7 @@ class TemperedRule:
             self._sketches[key] = self._belief.sketch(self._settings.seed, key)
         return self._sketches[key]
 
-    def survey(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
+    def observe(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
         peers = {}
         for name, summary in summaries.items():
             # An invalid summary is reported by `appraise`.
