@@ -25,6 +25,11 @@ from peer.runtime.ports import free_addresses
 ODD = 'b "\\ {x}'
 
 
+def have_agreed(reports):
+    at_rest = all(each.phase == "idle" and not (each.missing or each.pending) for each in reports)
+    return at_rest and len({each.agreement for each in reports}) == 1
+
+
 @pytest.fixture
 async def pair(tmp_path):
     """Two agents on demo data, 50 ms apart, that have agreed."""
@@ -39,7 +44,7 @@ async def pair(tmp_path):
             for n, name in enumerate(plan.sites)
         ]
         async with asyncio.timeout(60):
-            while any(each.report().missing or each.report().pending for each in agents):
+            while not have_agreed([each.report() for each in agents]):
                 await asyncio.sleep(0.02)
         yield agents
 
