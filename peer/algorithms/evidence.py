@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import cast
 
+from peer.algorithms.catching_up import FULL_DEPTH, STEP_ALONE, CatchUp
 from peer.algorithms.own_rows import OwnRows
 from peer.algorithms.rule import (
     Appended,
@@ -26,10 +27,6 @@ from peer.models.staged import InStages
 from peer.totals.ledger import NO_SEAL, Delivery, Ledger
 from peer.totals.stages import Stages
 
-# An agent that starts from older state, or none, must not publish over a later record of its own
-# before it has seen it. So its counter goes to the next multiple of a step that grows once it has
-# compared version vectors with some neighbours, and again with all. Small steps never catch up.
-_STEP_ALONE, _STEP_SOME, _STEP_ALL = 1, 1 << 16, 1 << 30
 # A refresh gives way to news, which would outdate it, for at most this many rounds a neighbour.
 _MOST_DEFERRALS = 4
 
@@ -59,12 +56,13 @@ class EvidenceRule:
         self._fit: Fit | None = None
         self._fitted: int | None = None  # the hash of the ledger, or the stage, that `_fit` is for
         self._outdated = True  # the own record does not stand for the rows released
-        self._compared: set[str] = set()  # neighbours seen to have no later record of this site
+        self._catch_up = CatchUp()
         self._misled_by: int | None = None  # the hash of others' records that could not be used
         self._stale = False
         self._deferrals = 0  # rounds in a row that brought news
         self._published: tuple[int, Roster] | None = None
         self._published_own = 0
+        self._published_depth: int | None = None
 
     @property
     def _staged(self) -> InStages:
@@ -89,18 +87,16 @@ class EvidenceRule:
 
     @property
     def _step(self) -> int:
-        if self._rows.log is None:
-            return _STEP_ALONE
-        # A neighbour that lacks other members' records may have lost this site's too.
-        everyone = self._compared.issuperset(self._ledger.roster.neighbours)
-        if everyone and set(self._ledger.missing) <= {self._me}:
-            return _STEP_ALL
-        return _STEP_SOME if self._compared else _STEP_ALONE
+        return self._catch_up.step(self._ledger.roster.neighbours) if self._rows.log else STEP_ALONE
+
+    @property
+    def _depth(self) -> int | None:
+        return self._catch_up.depth(self._ledger.roster.neighbours) if self._rows.log else None
 
     @property
     def _step_is_due(self) -> bool:
         own, step = self._ledger.own, self._step
-        replaced = self._rows.replacing is not None and step > _STEP_ALONE
+        replaced = self._rows.replacing is not None and step > STEP_ALONE
         return self._may_write and own is not None and (own.counter % step > 0 or replaced)
 
     def instruct(self, instruction: StreamInstruction) -> None:
@@ -150,10 +146,10 @@ class EvidenceRule:
                 except InvalidParcel as error:
                     problem = f"the rows of {self._me} cannot be summarised: {error}"
                     raise BaygoError(problem) from error
-        if rows.replacing and step > _STEP_ALONE:
+        if rows.replacing and step > STEP_ALONE:
             rows.replacing.set()
             rows.replacing = None
-        rows.may_be_asked &= step == _STEP_ALONE
+        rows.may_be_asked &= step == STEP_ALONE
         self._outdated, self._deferrals, self._fitted = False, 0, None
 
     def _others(self) -> int:
@@ -174,25 +170,30 @@ class EvidenceRule:
         self._stale = current and self._fit is not None and model.is_stale(self._fit)
 
     def publish(self) -> Publication | None:
-        if self._published == (self._ledger.version, self._ledger.roster):
+        same_depth, self._published_depth = self._published_depth == self._depth, self._depth
+        if same_depth and self._published == (self._ledger.version, self._ledger.roster):
             return None
+        depth = Parcel() if self._depth in (None, FULL_DEPTH) else Parcel({"depth": self._depth})
         self._published = self._ledger.version, self._ledger.roster
         own = self._ledger.own_version
         own_is_new, self._published_own = own != self._published_own, own
         belief = self._fit.belief.summary() if self._fit else Parcel()
         answer = self._ledger.server()
         return Publication(
-            self._ledger.digest() | belief.under("belief"),
+            self._ledger.digest() | belief.under("belief") | depth,
             lambda neighbour, request: answer(request),
             save_first=own_is_new,
         )
 
     def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
         has_news = self._ledger.has_news(neighbour, summary)
-        unsure = self._rows.log is not None and neighbour not in self._compared
-        if unsure and (not has_news or self._ledger.is_own_as_new(summary)):
-            self._compared.add(neighbour)
+        if self._depth not in (None, FULL_DEPTH) and (
+            not has_news or self._ledger.is_own_as_new(summary)
+        ):
+            depth = summary.fact("depth", int) if "depth" in summary.facts else FULL_DEPTH
+            self._catch_up.offered(neighbour, depth)
         if not has_news:
+            self._catch_up.merged(neighbour)
             return None
         belief = summary.part("belief")
         return Offer(self._fit.belief.kl(belief) if self._fit and belief.arrays else None)
@@ -207,6 +208,7 @@ class EvidenceRule:
         before = self._own_digest
         for neighbour, delivery in heard.items():
             self._ledger.merge(delivery, neighbour)
+            self._catch_up.merged(neighbour)
         if (own := self._ledger.own) and own.digest != before:
             self._rows.owe(own.seal, own.rows)
             self._outdated = True
@@ -217,6 +219,7 @@ class EvidenceRule:
         return (
             self._step_is_due
             or self._addend_is_due
+            or self._published_depth != self._depth
             or (self._stale and self._misled_by != self._others())
         )
 

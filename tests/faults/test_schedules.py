@@ -6,7 +6,7 @@ import pytest
 
 from peer.sim.simulator import Faults, Simulation
 from tests.faults.schedules import TOLERANCES, run_schedule
-from tests.faults.stream_schedules import LOSSES, run_stream_schedule
+from tests.faults.stream_schedules import LOSSES, Cluster, Site, rows_of, run_stream_schedule
 from tests.problems import plan_for, regression_sites
 
 # Seeds that the benchmark does not use.
@@ -32,6 +32,32 @@ def test_each_row_counts_once_or_is_reported_lost_whatever_befalls_files_and_sta
         assert verdict.error <= TOLERANCES["linear"], seed
         happened += verdict.happened
     assert {*LOSSES, "refused batches", "renames", "truncations", "replacements"} <= set(happened)
+
+
+@pytest.mark.parametrize("restored", [1, 2, 4])
+def test_sites_that_are_restored_and_cut_off_do_not_publish_over_a_later_record(restored, tmp_path):
+    tables = regression_sites([6] * 5)
+    sites = {name: Site(tmp_path / name, False, [each.to_numpy()]) for name, each in tables.items()}
+    cluster, names = (
+        Cluster(plan_for(tables, graph="line"), Faults(), sites),
+        list(sites)[:restored],
+    )
+    cluster.run_until(5)
+    backups = {name: cluster.back_up(name) for name in names}
+    cluster.intakes["s0"].add("", rows_of(tables["s1"].to_numpy()), {})
+    cluster.run_until(10)
+    cluster.partition(names)
+    for name in names:
+        cluster.crash(name)
+        cluster.damage(name, True, True, backups[name])
+        cluster.start(name)
+    for table in tables.values():
+        cluster.intakes["s0"].add("", rows_of(table.to_numpy() + 1), {})
+        cluster.run_until(cluster.now + 1)
+    assert cluster.reports()["s0"].rows == 36
+    cluster.partition(())
+    cluster.run_until(cluster.now + 30)
+    assert cluster.reports()["s0"].rows == 12 and list(cluster.problems()) == ["s0"]
 
 
 @pytest.mark.parametrize("algorithm", ["baygo-paper", "uniform"])
