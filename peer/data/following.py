@@ -102,6 +102,11 @@ class Follower:
         self._last = None if progress else state, None
         return progress
 
+    def recheck(self) -> None:
+        """Makes the next poll compare all that has been read, as the first one does."""
+        if self._at_path:
+            self._held, self._last = None, (None, None)
+
     def skip(self, cursor: Cursor, known: Collection[Fingerprint]) -> tuple[Progress, bool]:
         """Past the rows in `known` if the file begins with them, as the flag says, or else all."""
         end = self._from_now(replace(cursor.rewound(), file=cursor.file + 1))

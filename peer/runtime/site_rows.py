@@ -111,6 +111,8 @@ class SiteRows:
         """Makes the rows at hand the record. A file that has changed counts as it now is."""
         self.refresh()
         changed = self.conflict is not None
+        if self._follower:
+            self._follower.recheck()
         try:
             while self.follow():
                 pass
@@ -122,6 +124,8 @@ class SiteRows:
         with self._store.transaction() as transaction:
             if changed:
                 transaction.drop_file(cursor.file)
+                if self._counted and cursor.file <= 1:
+                    transaction.drop_file(_REPLACEMENT)  # they stood for the file's beginning
                 cursor = cursor.rewound()
                 transaction.note(counted=[])
             transaction.note(cursor=asdict(cursor), replacing=True)

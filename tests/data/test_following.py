@@ -178,6 +178,15 @@ def test_a_change_to_rows_that_were_read_stops_the_reading_until_it_is_undone(lo
     assert log.read() == list(range(count + 9))
 
 
+def test_an_edit_in_the_middle_that_keeps_the_length_is_found_on_request(log):
+    log.append(lines(0, 3000))
+    log.read()
+    log.path.write_bytes(log.path.read_bytes().replace(b"\n1500\n", b"\n9500\n"))
+    log.follower.recheck()
+    with pytest.raises(Rewritten):
+        log.read()
+
+
 def test_a_file_whose_oldest_rows_are_cut_off_is_read_on(log):
     log.append(lines(0, 300))
     log.read()
