@@ -9,7 +9,7 @@ from peer.data.rows import Rows
 from peer.models.design import Layout
 from peer.models.linear import Linear
 from tests.problems import simulate
-from tests.regressions import share
+from tests.regressions import assert_matches, share, table
 
 FAMILIES = {
     "linear": sm.families.Gaussian(),
@@ -100,3 +100,14 @@ def test_kl_does_not_depend_on_the_form_of_the_design():
 
     awkward, plain = (a.kl(b.summary()) for a, b in zip(beliefs(3), beliefs(4), strict=True))
     assert awkward == pytest.approx(plain, rel=1e-5)
+
+
+def test_near_collinearity_where_a_site_is_certain_of_a_class():
+    frame = table("multinomial", 150, seed=975071, strength=10)
+    gap = np.random.default_rng(0).normal(size=150)
+    expected = simulate({"all": frame.assign(w=gap)}).agents["all"].posterior.estimates()
+    outcome = simulate(share(frame.assign(w=frame.u + 1e3 + 1e-6 * gap), "opposed", 3), rounds=100)
+    found = outcome.agents["s0"].posterior.estimates()
+    assert outcome.complete
+    for name in ("c1: v", "c2: v", "c3: v"):
+        assert_matches({name: found[name]}, {name: (expected[name].mean, expected[name].sd)})

@@ -110,7 +110,7 @@ class Coordinates:
             alike = [(header, total) for header, total in totals if header.basis == basis]
             found = self._summed(alike, len(contrasts)).translated(-self.design.centre)
             if self._whitening is not None:
-                found = found.transformed(for_classes(np.eye(len(contrasts)), self._whitening))
+                found = found.transformed(self._whitening)
             if basis == self.classes:
                 precision, shift = precision + found.precision.high, shift + found.shift.high
             else:

@@ -89,6 +89,8 @@ def find_mode(
             if gain + step @ (pull - precision @ step / 2) >= 0 or own.largest_move(step) < 0.5:
                 break
             step = step / 2
+        else:
+            break
         point, found = point + step, tried
     return point, found
 

@@ -39,8 +39,11 @@ class Quadratic:
         )
 
     def transformed(self, matrix: np.ndarray) -> Quadratic:
-        """Over the coefficients that `matrix` takes to these."""
-        sizes = np.sqrt(np.abs(self.precision.high.diagonal())) + 1e-50
+        """Over the coefficients that `matrix` takes to these, in each equation."""
+        # A class that is certain has no information of its own to show its terms' sizes.
+        diagonals = np.abs(self.precision.high.diagonal()).reshape(-1, len(matrix))
+        sizes = np.tile(np.sqrt(diagonals.max(axis=0)) + 1e-50, len(diagonals))
+        matrix = np.kron(np.eye(len(diagonals)), matrix)
         half = self.precision.premultiplied(matrix, sizes).transposed()
         shift = self.shift[:, None].premultiplied(matrix, sizes)[:, 0]
         return Quadratic(half.premultiplied(matrix, sizes), shift)

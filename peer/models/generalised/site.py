@@ -9,7 +9,6 @@ import numpy as np
 
 from peer.data.rows import Labels, Rows
 from peer.models.design import Design, blocks, feature_of
-from peer.models.generalised.coordinates import for_classes
 from peer.models.generalised.records import Quadratic
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import Moments
@@ -87,8 +86,7 @@ class SiteRows:
         shift = found.score + found.information @ found.at
         quadratic = Quadratic(DoubleDouble.of(found.information), DoubleDouble.of(shift))
         if self._axes is not None:
-            equations = np.eye(len(shift) // len(self.design.terms))
-            quadratic = quadratic.transformed(for_classes(equations, self._axes[1]))
+            quadratic = quadratic.transformed(self._axes[1])
         return quadratic.translated(self.design.centre)
 
     def largest_move(self, step: np.ndarray) -> float:
