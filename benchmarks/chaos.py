@@ -21,8 +21,9 @@ import psutil
 
 from benchmarks.commands import chosen_parts, print_header, print_row
 from benchmarks.hosts import Hosts, isolate
-from peer.assembly.plan import plan_network
 from peer.errors import BaygoError
+from peer.study.files import read_settings
+from peer.study.plan import plan_network
 from tests.faults.cluster import assert_least_squares, rows_of
 from tests.faults.fleet import Fleet
 from tests.problems import pooled, regression_sites
@@ -236,7 +237,7 @@ async def mnist_accuracies(disturb):
     with fleet_on_hosts(4, *arguments) as (fleet, hosts):
         await disturb(fleet, hosts)
         await fleet.complete(seconds=1200, pause=1)
-        test, accuracies = plan_network(fleet.network).test, []
+        test, accuracies = plan_network(read_settings(fleet.folder)).test, []
         for name in fleet.network.members:
             classes = (await fleet.client(name).predict(test)).prediction
             right = classes.probabilities.argmax(axis=1) == test.target.positions(classes.classes)

@@ -8,7 +8,7 @@ and `selection` need BAYGO_DATA_DIR.
 import argparse
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, product
 from operator import itemgetter
 from pathlib import Path
@@ -21,15 +21,13 @@ from torch import nn
 
 from benchmarks.commands import print_header, print_row
 from peer.algorithms.rule import Round
-from peer.assembly.membership import rosters, with_members
-from peer.assembly.neural import architecture_of, build_rule
-from peer.assembly.plan import Plan, plan_network
-from peer.config.files import from_options
 from peer.data.rows import concatenate
 from peer.models.neural.objective import Objective
 from peer.models.posterior import Classes
 from peer.models.scoring import reaches, score
 from peer.sim.simulator import Simulation
+from peer.study.plan import plan_network
+from peer.study.settings import parse
 from peer.wire.parcels import encode_parcel
 
 MNIST = {"data": "mnist", "model": "mlp", "agents": 6, "graph": "complete", "timeout": 3600}
@@ -71,15 +69,15 @@ def mnist(asked):
     heading("Split", "Seed")
     for name in asked.splits or MNIST_RUNS:
         for seed in asked.seeds:
-            plan = plan_network(from_options(MNIST | MNIST_RUNS[name] | {"seed": seed}))
+            plan = plan_network(parse(MNIST | MNIST_RUNS[name] | {"seed": seed}))
             print_row(name, seed, *run(plan))
 
 
 def rounds_to_97(plan, choice):
     """Drives the rules in lockstep, so that an agent can also pool with all its neighbours."""
-    network, random = plan.network, np.random.default_rng(plan.network.seed)
-    places = rosters(network)
-    rules = {name: build_rule(network, plan.sites[name], places[name]) for name in places}
+    study, random = plan.study, np.random.default_rng(plan.study.seed)
+    places = plan.network.rosters()
+    rules = {name: study.algorithm.rule(study, plan.sites[name], places[name]) for name in places}
     published, waiting, sent = {}, list(rules), 0
     for number in count(1):
         rounds = {name: Round(number, places[name].neighbours) for name in rules}
@@ -121,7 +119,7 @@ def selection(asked):
     print_header("Split", "Seed", *choices)
     for name in asked.splits or ("paper", "dirichlet:0.3"):
         for seed in asked.seeds:
-            plan = plan_network(from_options(MNIST | MNIST_RUNS[name] | {"seed": seed}))
+            plan = plan_network(parse(MNIST | MNIST_RUNS[name] | {"seed": seed}))
             print_row(name, seed, *(rounds_to_97(plan, choice) for choice in choices))
 
 
@@ -147,7 +145,7 @@ class Fixed:
 def central_adam(plan, steps, rate, decay):
     """torch's Adam on the pooled rows, with a cosine schedule; the test scores at its best."""
     rows = concatenate([site.rows for site in plan.sites.values()])
-    architecture = architecture_of(plan.network, next(iter(plan.sites.values())), None)
+    architecture = plan.study.model.architecture(plan.study.schema, plan.study.seed)
     network, encoding = architecture.build(), architecture.encoding
     scaler, random = encoding.scaled(*encoding.moments(rows)), np.random.default_rng(0)
     adam = torch.optim.Adam(network.parameters, rate, weight_decay=decay)
@@ -171,8 +169,8 @@ def against_baselines(plan, steps, rates_and_decays):
     heading("Learner")
     print_row(f"{len(plan.sites)} sites, the worst agent", *run(plan))
     largest = max(plan.sites.values(), key=lambda site: len(site.rows))
-    network = with_members(plan.network.changed(members={}), [largest.id])
-    alone = Plan(network, {largest.id: largest}, plan.test)
+    network = plan.network.with_members({}).linked(0, [largest.id])
+    alone = replace(plan, network=network, sites={largest.id: largest})
     print_row("The largest site alone", *run(alone))
     for rate, decay in rates_and_decays:
         scores = central_adam(plan, steps, rate, decay)
@@ -190,7 +188,7 @@ def omniglot(asked):
         )
         options = {"model": "benchmarks.neural_quality:small_cnn", "target": "label", "seed": seed}
         options = {**MNIST, **options, "data": (), "categorical": "label", "split": "dirichlet:0.3"}
-        plan = plan_network(from_options(options), [train], test)
+        plan = plan_network(parse(options), [train], test)
         against_baselines(plan, 600, [(0.01, 0), (0.01, 0.01), (0.01, 0.03), (0.003, 0.03)])
 
 
@@ -202,7 +200,7 @@ def weather(asked):
     train, test = table[table.Date < "2017"], table[table.Date >= "2017"].iloc[::2]
     options = {"model": "mlp", "site": "Location", "target": "RainTomorrow", "timeout": 3600}
     for seed in asked.seeds:
-        network = from_options(options | {"features": WEATHER_FEATURES, "seed": seed})
+        network = parse(options | {"features": WEATHER_FEATURES, "seed": seed})
         against_baselines(
             plan_network(network, [train], test), 2000, product((0.001, 0.003), (0, 1e-4))
         )

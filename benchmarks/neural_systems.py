@@ -14,12 +14,12 @@ import numpy as np
 
 from benchmarks.competitors.environments import python_of
 from benchmarks.neural_meter import watch
-from peer.assembly.plan import plan_network
-from peer.assembly.results import load_posterior
-from peer.config.files import from_options
 from peer.data.mnist import mnist_folder
 from peer.models.scoring import reaches
 from peer.runtime.ports import free_addresses
+from peer.study.plan import plan_network
+from peer.study.results import load_posterior
+from peer.study.settings import parse
 
 SITES, ACCURACY = 6, 0.97
 NODES = Path(__file__).resolve().parent / "competitors"
@@ -44,7 +44,7 @@ class Work:
 
     @cache  # noqa: B019
     def plan(self):
-        return plan_network(from_options({"data": str(mnist_folder()), **self.options()}))
+        return plan_network(parse({"data": str(mnist_folder()), **self.options()}))
 
 
 @contextmanager

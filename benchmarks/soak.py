@@ -12,10 +12,11 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.commands import print_header, print_row
-from peer.assembly.plan import plan_agent
 from peer.protocol.messages import Heartbeat
 from peer.runtime.agent import Agent
 from peer.runtime.ports import free_addresses
+from peer.study.files import read_settings
+from peer.study.plan import plan_agent
 from tests.faults.cluster import dial, rows_of, scrape
 from tests.faults.fleet import Fleet
 from tests.faults.transfer import noise, pad_payloads
@@ -43,7 +44,7 @@ async def star(leaves):
 def _plan(fleet, name):
     members = fleet.network.members.items()
     anywhere = {other: each.model_copy(update={"metrics": None}) for other, each in members}
-    return plan_agent(fleet.network.changed(members=anywhere), name)
+    return plan_agent(read_settings(fleet.folder) | {"members": anywhere}, name)
 
 
 def leaf(fleet, name, padding=0):

@@ -7,14 +7,14 @@ if TYPE_CHECKING:
     from peer.api.embedding import LiveAgent, serve
     from peer.api.fitting import fit
     from peer.api.result import Result, load
-    from peer.assembly.predictions import Answer
     from peer.errors import BaygoError
     from peer.models.posterior import Estimate
+    from peer.models.predictions import Answer
 
 __all__ = ["Answer", "BaygoError", "Estimate", "LiveAgent", "Result", "fit", "load", "serve"]
 
 _HOMES = {
-    "Answer": "assembly.predictions",
+    "Answer": "models.predictions",
     "BaygoError": "errors",
     "Estimate": "models.posterior",
     "LiveAgent": "api.embedding",

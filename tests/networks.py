@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from peer.assembly.plan import plan_network
-from peer.config.files import from_options
+from peer.study.plan import plan_network
+from peer.study.settings import parse
 
 CLASSES = 4
 _CENTRES = 3 * np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])
@@ -27,9 +27,9 @@ def disjoint_sites(sizes):
     return {f"s{at}": blobs(size, shares.get(at, [0]), at) for at, size in enumerate(sizes)}
 
 
-def neural_plan(sites, test=None, **options):
+def neural_plan(sites, test=None, factory=None, **options):
     small = {"target": "y", "model": "mlp", "hidden": 16, "local_steps": 5, "learning_rate": 0.02}
-    return plan_network(from_options(small | options), sites, test)
+    return plan_network(parse(small | options), sites, test, factory)
 
 
 def linear(shape, outputs):

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from peer.assembly.plan import plan_network
-from peer.config.files import from_options
 from peer.sim.simulator import Simulation
+from peer.study.plan import plan_network
+from peer.study.settings import parse, with_member
 
 GRAPHS = ["ring", "line", "star", "grid", "complete", "regular:4", "geometric"]
 
@@ -30,7 +30,12 @@ def design(frame):
 
 
 def plan_for(sites, **options):
-    return plan_network(from_options({"target": "y", "min_rows": 1, **options}), sites)
+    return plan_network(parse({"target": "y", "min_rows": 1, **options}), sites)
+
+
+def with_data(settings, name, path):
+    """As `baygo agent --data` gives a member its file."""
+    return settings.with_network(with_member(settings.network, name, {"data": str(path)}))
 
 
 def simulate(sites, faults=None, **options):

@@ -1,16 +1,16 @@
 """Agents that each see their own file alone, as after `init` without DATA, in one process."""
 
 from peer.api.result import Result
-from peer.assembly.membership import rosters
-from peer.assembly.participant import Participant
-from peer.assembly.plan import plan_agent
-from peer.assembly.results import SavedPosterior
-from peer.config.files import from_options, with_member
 from peer.errors import BaygoError
 from peer.protocol.handshake import PROTOCOL, Hello, objection
 from peer.protocol.settings import NodeSettings
 from peer.provision.folder import settle
 from peer.sim.simulator import Simulation
+from peer.study.participant import Participant
+from peer.study.plan import plan_agent
+from peer.study.results import SavedPosterior
+from peer.study.settings import parse
+from tests.problems import with_data
 
 
 class Separate(Simulation):
@@ -24,17 +24,14 @@ class Separate(Simulation):
 
 
 def plans_of(files, **options):
-    network, _ = settle(from_options({"target": "y", "agents": list(files), **options}))
-    return {
-        name: plan_agent(with_member(network, name, {"data": str(path)}), name)
-        for name, path in files.items()
-    }
+    settings, _ = settle(parse({"target": "y", "agents": list(files), **options}))
+    return {name: plan_agent(with_data(settings, name, path), name) for name, path in files.items()}
 
 
 def separately(files, **options):
     """Each agent's result. Raises BaygoError where an agent would stop."""
     plans, hellos = plans_of(files, **options), {}
-    roster = rosters(next(iter(plans.values())).network)
+    roster = next(iter(plans.values())).network.rosters()
     for name, plan in plans.items():
         hellos[name] = Participant(plan, roster[name], NodeSettings()).specification()
     for name in plans:

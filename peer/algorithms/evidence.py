@@ -12,7 +12,6 @@ from peer.algorithms.rule import (
     Offer,
     Publication,
     Reload,
-    Roster,
     Round,
     Standing,
     StreamInstruction,
@@ -21,6 +20,7 @@ from peer.algorithms.seals import AT_LEAST, Seal
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
+from peer.membership.members import Roster
 from peer.models.evidence import EvidenceModel, Fit
 from peer.models.posterior import Posterior
 from peer.models.staged import InStages

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from peer.algorithms.rule import Instruction, Offer, Publication, Roster, Round, Rule, Standing
+from peer.algorithms.rule import Instruction, Offer, Publication, Round, Standing
 from peer.beliefs.family import Belief
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.config.network import Network
 from peer.data.rows import Rows
+from peer.data.schema import Schema
 from peer.errors import BaygoError
+from peer.membership.members import Roster
 from peer.models.posterior import Posterior
 from peer.seeds import generator
 from peer.totals.flood import Flood, Heard
@@ -48,6 +49,13 @@ class ConjugateModel(Protocol[B]):
     def update(self, belief: B, batch: Rows) -> B: ...
 
     def posterior(self, belief: B) -> Posterior: ...
+
+
+@runtime_checkable
+class Conjugate(Protocol):
+    """A model that offers the paper's update."""
+
+    def conjugate_model(self, schema: Schema) -> ConjugateModel[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -182,16 +190,6 @@ class PaperPooling(UniformPooling[B]):
 
     def _weights(self, heard: int) -> list[float]:
         return [self._delta, 1 - self._delta]
-
-
-def pooling_rule(model: UpdatingModel[B], network: Network, roster: Roster) -> Rule:
-    if network.algorithm == "baygo-paper":
-        return PaperPooling(model, roster, network.delta)
-    return (
-        LocalBaseline(model, roster)
-        if network.algorithm == "alone"
-        else UniformPooling(model, roster)
-    )
 
 
 def _is_sound(belief: Belief) -> bool:

@@ -10,19 +10,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from peer.api.factories import check_factory
 from peer.api.result import Result
 from peer.api.tables import as_table
-from peer.assembly.loading import columns_of
-from peer.assembly.plan import plan_agent
-from peer.assembly.reports import AgentReport
-from peer.assembly.results import SavedPosterior
-from peer.config.files import network_file, read_network
 from peer.data.rows import Rows
 from peer.data.sources import read_own_rows
 from peer.errors import BaygoError
 from peer.runtime.agent import Agent
 from peer.runtime.process import state_folder, watch_file
+from peer.study.files import network_file, read_settings
+from peer.study.plan import plan_agent
+from peer.study.reports import AgentReport
+from peer.study.results import SavedPosterior
 
 _GLANCE_SECONDS = 0.05
 
@@ -42,7 +40,7 @@ class LiveAgent:
         report, posterior = self.report(), await self.agent.posterior()
         if posterior is None:
             raise BaygoError(f"{self.agent.id} has learned from no rows yet")
-        saved = SavedPosterior.of(posterior, self.agent.network, report.missing)
+        saved = SavedPosterior.of(posterior, self.agent.study.schema, report.missing)
         return Result(replace(saved, notes=report.notes, problems=report.problems))
 
     async def settled(self) -> Result:
@@ -85,7 +83,7 @@ class LiveAgent:
         await asyncio.shield(self._serving)
 
     def _read(self, data: Any) -> tuple[Rows, dict[str, int]]:
-        columns = columns_of(self.agent.network)
+        columns = self.agent.study.schema.columns
         return read_own_rows(as_table(data, columns.features), columns, self.agent.id)
 
     def _check(self) -> None:
@@ -104,12 +102,11 @@ async def serve(
 ) -> AsyncIterator[LiveAgent]:
     """What `baygo agent` does, until the block is left. `data` stands in for the member's file."""
     path = network_file(Path(network))
-    settings = read_network(path)
-    check_factory(settings, factory)
-    table = None if data is None else as_table(data, settings.features)
+    settings = read_settings(path)
+    table = None if data is None else as_table(data, settings.schema.features)
     folder = state_folder(settings, path, id) if state is None else Path(state)
-    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory is not None, folder)
-    async with await asyncio.to_thread(Agent, plan, id, folder, factory=factory) as agent:
+    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory, folder)
+    async with await asyncio.to_thread(Agent, plan, id, folder) as agent:
         agent.spawn(watch_file(agent, path))
         serving = asyncio.create_task(agent.serve_forever())
         try:

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from peer.api.factories import check_factory, model_name
 from peer.api.result import Result
 from peer.api.tables import SITE, TARGET, as_sources, as_table, is_table, with_column
-from peer.assembly.plan import plan_network
-from peer.assembly.reports import Ending
-from peer.assembly.results import claim_folders
-from peer.config.files import from_options
 from peer.errors import BaygoError
 from peer.report.history import History
 from peer.sim.simulator import Simulation
+from peer.study.plan import plan_network
+from peer.study.reports import Ending
+from peer.study.results import claim_folders
+from peer.study.settings import parse
 
 
 def fit(
@@ -42,21 +41,21 @@ def fit(
     given = list(sources.values()) if isinstance(sources, dict) else sources
     if target is None and isinstance(given[0], dict) and TARGET in given[0]:
         target = TARGET
-    model = model or model_name(factory)
+    if model is None and callable(factory) and not hasattr(factory, "evidence"):
+        model = f"{factory.__module__}:{getattr(factory, '__name__', 'factory')}"
     named = features if features is None or isinstance(features, str) else tuple(features)
     options = {"target": target, "features": named, "site": site, "model": model, **settings}
-    network = from_options({key: value for key, value in options.items() if value is not None})
-    check_factory(network, factory)
+    given_settings = parse({key: value for key, value in options.items() if value is not None})
     if test is not None and not is_table(test):
         test = as_table(test, _array_names(given[0], target, site))
-    plan, history = plan_network(network, sources, test, factory is not None), History()
+    plan, history = plan_network(given_settings, sources, test, factory), History()
     claim_folders(plan)
-    outcome = Simulation(plan, factory=factory).run(history.record)
+    outcome = Simulation(plan).run(history.record)
     if outcome.ending in (Ending.TIMEOUT, Ending.STUCK):
         raise BaygoError(outcome.shortfall())
-    result = Result.of(outcome, history, factory)
-    if network.out:
-        result.save(network.out)
+    result = Result.of(outcome, history)
+    if plan.run.out:
+        result.save(plan.run.out)
     return result
 
 

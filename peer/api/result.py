@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from peer.api.tables import as_table
-from peer.assembly.outcome import Outcome
-from peer.assembly.predictions import Answer, input_columns
-from peer.assembly.reports import contrast_in
-from peer.assembly.results import (
+from peer.errors import BaygoError
+from peer.models.posterior import Estimate
+from peer.models.predictions import Answer, input_columns
+from peer.report.folder import save_run
+from peer.report.history import History
+from peer.report.terminal import console, contrast_sentence, estimates_table
+from peer.study.outcome import Outcome
+from peer.study.reports import contrast_in
+from peer.study.results import (
     SavedPosterior,
     claim_folder,
     load_posterior,
     posterior_of,
     save_posterior,
 )
-from peer.errors import BaygoError
-from peer.models.posterior import Estimate
-from peer.report.folder import save_run
-from peer.report.history import History
-from peer.report.terminal import console, contrast_sentence, estimates_table
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,11 +33,10 @@ class Result:
     saved: SavedPosterior
     outcome: Outcome | None = None
     _history: History | None = None
-    _factory: Callable[..., Any] | None = None
 
     @classmethod
-    def of(cls, outcome: Outcome, history: History, factory: Callable[..., Any] | None) -> Result:
-        return cls(posterior_of(outcome), outcome, history, factory)
+    def of(cls, outcome: Outcome, history: History) -> Result:
+        return cls(posterior_of(outcome), outcome, history)
 
     @property
     def estimates(self) -> dict[str, Estimate]:
@@ -80,7 +79,7 @@ class Result:
                 raise BaygoError("one agent's posterior is saved to a file named *.safetensors")
             else:
                 claim_folder(self.outcome.plan, path)
-                save_run(self.outcome, self._history, path, self._factory)
+                save_run(self.outcome, self._history, path)
         except OSError as error:
             raise BaygoError(f"cannot write {path}: {error.strerror}") from None
 

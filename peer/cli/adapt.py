@@ -44,8 +44,8 @@ def command(
 
     EXAMPLES has the features and the target. Give the file that this writes to `baygo predict`.
     """
-    from peer.assembly.results import SavedPosterior, load_posterior, save_posterior
     from peer.data.sources import read_rows
+    from peer.study.results import SavedPosterior, load_posterior, save_posterior
 
     if out.exists() and not (force and out.is_file()):
         raise BaygoError(f"{out} exists already: give --out another name, or add --force")

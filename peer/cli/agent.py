@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from peer.cli.options import insecure_option
-from peer.config.files import network_file, read_network, with_member
+from peer.study.files import network_file, read_settings
+from peer.study.settings import with_member
 
 
 @click.command("agent")
@@ -27,19 +28,20 @@ def command(
     **own: str | None,
 ) -> None:
     """Run one agent until Ctrl-C or SIGTERM. Changes to the members in NETWORK apply at once."""
-    from peer.assembly.plan import plan_agent
     from peer.runtime.agent import Agent
     from peer.runtime.process import save_result, serve, state_folder, watch_file
+    from peer.study.plan import plan_agent
 
     log = logging.getLogger("peer")
     log.setLevel(logging.INFO)
     path = network_file(network_path)
     options = {"credentials": credentials, "follow": follow, "insecure": insecure}
-    network = read_network(path, {key: value for key, value in options.items() if value})
-    if name in network.members:
+    settings = read_settings(path, {key: value for key, value in options.items() if value})
+    if name in (network := settings.network).members:
         network = with_member(network, name, {key: value for key, value in own.items() if value})
-    state = state_folder(network, path, name)
-    plan = plan_agent(network, name, state=state)
+        settings = settings.with_network(network)
+    state = state_folder(settings, path, name)
+    plan = plan_agent(settings, name, state=state)
 
     async def announce_and_watch(agent: Agent) -> None:
         for note in plan.notes:
@@ -48,7 +50,7 @@ def command(
         how = f"listens on {place}" if place else "only dials"
         security = "in plaintext" if network.insecure else "with mutual TLS"
         log.info("%s %s %s; metrics at %s", name, how, security, agent.report().metrics)
-        if plan.network.rounds:
+        if plan.study.rounds:
             agent.spawn(save_result(agent, state))
         await watch_file(agent, path)
 

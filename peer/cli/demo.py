@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from peer.cli.learning import conclude, in_processes, learn
-from peer.cli.options import json_option, network_from, network_options
+from peer.cli.options import json_option, network_options, settings_from
 
 
 @click.command("demo")
@@ -14,12 +14,12 @@ def command(as_json: bool, **options: Any) -> None:
 
     The data is generated, so the truth is known. It works offline.
     """
-    network = network_from(["demo"], {**options, "model": "linear"})
-    outcome = learn(network, in_processes(network), resumes=True)
+    settings = settings_from(["demo"], {**options, "model": "linear"})
+    outcome = learn(settings, in_processes(settings), resumes=True)
     if not as_json:
-        from peer.assembly.alone import estimates_alone
         from peer.data.sensors import TRUTH
         from peer.report.terminal import console, plus_minus, table
+        from peer.study.baseline import estimates_alone
 
         alone, sites = estimates_alone(outcome.plan), outcome.plan.sites
         known = [(f"{name} alone", len(sites[name].rows), each) for name, each in alone.items()]
@@ -33,4 +33,4 @@ def command(as_json: bool, **options: Any) -> None:
         console().print(
             table(["95% intervals", "rows", *TRUTH], [*rows, ["truth", "", *TRUTH.values()]]), ""
         )
-    conclude(outcome, network, as_json, with_agents=False)
+    conclude(outcome, as_json, with_agents=False)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from peer.config.files import network_file, read_network
 from peer.errors import BaygoError
 from peer.provision.compose import compose_project
 from peer.provision.deployment import Deployment, prepare, safe_name
@@ -17,6 +16,7 @@ from peer.provision.kubernetes import kubernetes_manifests
 from peer.provision.output import Output, write_output
 from peer.provision.source import is_checkout
 from peer.provision.systemd import systemd_bundles
+from peer.study.files import network_file, read_settings
 
 _network = click.argument("path", metavar="NETWORK", type=click.Path(path_type=Path))
 _out = click.option(
@@ -90,13 +90,13 @@ def kubernetes(path: Path, out: Path | None, image: str | None, monitoring: str)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 def keys(path: Path, folder: Path) -> None:
     """What a Compose project runs before its agents."""
-    issued = issue_missing(read_network(path).members, folder)
+    issued = issue_missing(read_settings(path).network.members, folder)
     names = ", ".join(map(str, issued))
     click.echo(f"Issued credentials to {names}." if issued else "All credentials are in order.")
 
 
 def _prepared(path: Path, out: Path | None, kind: str) -> tuple[Deployment, Path]:
-    deployment = prepare(read_network(path))
+    deployment = prepare(read_settings(path))
     issued = deployment.credentials is not None and deployment.credentials.exists()
     if kind != "compose" and not issued and not deployment.network.insecure:
         click.echo(

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from peer.cli.options import SectionedCommand, json_option, network_from, network_options
-from peer.config.files import FILE_NAME
+from peer.cli.options import SectionedCommand, json_option, network_options, settings_from
 from peer.errors import BaygoError
+from peer.study.files import FILE_NAME
 
 
 @click.command("init", cls=SectionedCommand)
@@ -38,14 +38,14 @@ def command(
     if len(given) < len(addresses):
         raise BaygoError("--address names a member twice")
     with reading_bar():
-        network, notes = create(network_from(data, options), folder, given)
+        settings, notes = create(settings_from(data, options), folder, given)
     for note in notes:
         click.echo(note, err=True)
-    path, members = folder / FILE_NAME, list(network.members)
+    path, members = folder / FILE_NAME, list(settings.network.members)
     if as_json:
         click.echo(json.dumps({"network": str(path), "members": members}))
     else:
         click.echo(f"Wrote {path} and credentials for {len(members)} members. Start each with")
-        has_data = network.data or network.members[members[0]].data
+        has_data = settings.sites.data or settings.network.members[members[0]].data
         start = shlex.join(["baygo", "agent", str(path), "--id", members[0]])
         click.echo(f"  {start}{'' if has_data else ' --data FILE'}")

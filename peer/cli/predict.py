@@ -8,11 +8,11 @@ from typing import IO, TYPE_CHECKING
 import click
 
 from peer.cli.options import insecure_option, json_option, live_network, table_options
-from peer.config.files import is_network_file
 from peer.errors import BaygoError
+from peer.study.files import is_network_file
 
 if TYPE_CHECKING:
-    from peer.assembly.predictions import Answer
+    from peer.models.predictions import Answer
 
 
 @click.command("predict")
@@ -48,11 +48,11 @@ def command(
     RESULT is the folder that --out named, its result.json, or one of its posteriors. With a
     network file in its place, the running agent that --id names is asked.
     """
-    from peer.assembly.results import RESULT, load_posterior
     from peer.report.predictions import write_csv, write_json
     from peer.report.progress import reading_bar
     from peer.report.terminal import printable
     from peer.storage import write_atomically
+    from peer.study.results import RESULT, load_posterior
 
     if out and out.exists() and not (force and out.is_file()):
         raise BaygoError(f"{out} exists already: give --out another name, or add --force")
@@ -95,8 +95,8 @@ def _ask(
 ) -> Answer:
     import asyncio
 
-    from peer.assembly.predictions import input_columns
     from peer.data.sources import read_rows
+    from peer.models.predictions import input_columns
     from peer.runtime.client import Client
 
     network = live_network(str(path), insecure)

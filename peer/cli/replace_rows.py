@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from peer.cli.options import insecure_option, live_network, table_options
-from peer.config.files import network_file
+from peer.study.files import network_file, read_settings
 
 
 @click.command("replace-rows")
@@ -42,7 +42,7 @@ def command(
     network = live_network(network_path, insecure)
     client = Client(network, name)
     if state is None and network.members[name].bind is None:
-        state = state_folder(network, network_file(Path(network_path)), name)
+        state = state_folder(read_settings(network_path), network_file(network_path), name)
         if not state.is_dir():
             raise BaygoError(f"{name} does not listen: run this on its machine, with its --state")
     if not yes:

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from peer.cli.learning import conclude, in_processes, learn
-from peer.cli.options import SectionedCommand, json_option, network_from, network_options
+from peer.cli.options import SectionedCommand, json_option, network_options, settings_from
 
 
 @click.command("run", cls=SectionedCommand)
@@ -16,5 +16,5 @@ def command(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     DATA is a table, several tables (one site each), an .npz, a folder of idx files, the name
     `mnist`, or a network file.
     """
-    network = network_from(data, options)
-    conclude(learn(network, in_processes(network), resumes=True), network, as_json)
+    settings = settings_from(data, options)
+    conclude(learn(settings, in_processes(settings), resumes=True), as_json)

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from peer.cli.learning import conclude, learn
-from peer.cli.options import SectionedCommand, json_option, network_from, network_options
+from peer.cli.options import SectionedCommand, json_option, network_options, settings_from
 
 
 @click.command("simulate", cls=SectionedCommand)
@@ -14,5 +14,5 @@ def command(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Like `run`, but in one process and on a virtual clock, so it repeats bit for bit."""
     from peer.sim.simulator import Simulation
 
-    network = network_from(data, options)
-    conclude(learn(network, lambda plan, watcher: Simulation(plan).run(watcher)), network, as_json)
+    settings = settings_from(data, options)
+    conclude(learn(settings, lambda plan, watcher: Simulation(plan).run(watcher)), as_json)

@@ -9,9 +9,10 @@ import click
 
 from peer.cli.options import insecure_option, json_option, live_network
 from peer.errors import BaygoError
+from peer.study.files import read_settings
 
 if TYPE_CHECKING:
-    from peer.config.network import Network
+    from peer.membership.network import Network
     from peer.runtime.health import Health
 
 _MOST_CALLS_AT_ONCE = 64
@@ -49,7 +50,7 @@ def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
         }
         click.echo(json.dumps(whole))
     else:
-        _print(health, network, unasked)
+        _print(health, network, unasked, read_settings(network_path).schema.target)
     sys.exit(bool(health.reasons))
 
 
@@ -70,7 +71,7 @@ def _callable(network: Network) -> list[str]:
     raise BaygoError(f"{allowed[0]} has no address, so it cannot be asked: its log says how it is")
 
 
-def _print(health: Health, network: Network, unasked: list[str]) -> None:
+def _print(health: Health, network: Network, unasked: list[str], target: str | None) -> None:
     from peer.report.terminal import console, contrast_sentence, printable, reports_table, table
 
     out, lines = console(), []
@@ -91,7 +92,7 @@ def _print(health: Health, network: Network, unasked: list[str]) -> None:
             for name, each in best.coefficients.items()
         ]:
             out.print(table([f"coefficient at {best.id}", "mean", "sd"], rows), "")
-            lines[:0] = contrast_sentence(network.target, best.contrast)
+            lines[:0] = contrast_sentence(target, best.contrast)
     healthy = "Complete, with new rows still spreading." if health.streaming else "Complete."
     if others:
         healthy = f"Complete, as far as {', '.join(health.reports)} can see."

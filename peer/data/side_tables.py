@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from peer.data.formats.opening import open_table
 from peer.data.values import parse_number, quoted, readings, tidy
 from peer.errors import BaygoError
 
+_ID_COLUMNS = ("site", "agent", "id", "name", "station", "location")
 _REMARKS = ("comment", "comments", "description", "note", "notes", "remark", "remarks")
 
 
@@ -62,3 +65,48 @@ def _with_point(text: str, mark: str | None) -> str:
         return text
     value = parse_number(text, mark)
     return text if value is None else repr(value)
+
+
+@dataclass(frozen=True)
+class SiteTables:
+    """Reads tables that say something about each of the sites `ids`."""
+
+    ids: Sequence[str]
+    site_column: str | None = None
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {name.casefold(): name for name in self.ids} | {name: name for name in self.ids}
+
+    def member(self, text: str) -> str | None:
+        return self._spellings.get(text) or self._spellings.get(text.casefold())
+
+    def rows_by_site(self, path: Path) -> dict[str, list[dict[str, str]]]:
+        """Each site's rows, with headers in lower case. Other sites' rows are passed over."""
+        rows = [{n.casefold(): text for n, text in row.items()} for row in read_text_table(path)]
+        columns = [n for n in ((self.site_column or "").casefold(), *_ID_COLUMNS) if n in rows[0]]
+        if not columns:
+            raise BaygoError(f"{path} needs rows, and a column `site` with the agents' ids")
+        column = max(
+            columns, key=lambda name: len({self.member(row[name]) for row in rows} - {None})
+        )
+        found: dict[str, list[dict[str, str]]] = {name: [] for name in self.ids}
+        for row in rows:
+            if member := self.member(row.pop(column)):
+                found[member].append(row)
+        if lacking := [name for name, own in found.items() if not own]:
+            raise BaygoError(
+                f"{path} has no row for {', '.join(lacking)[:300]}. The agents' ids come from "
+                "--site, --agents or the names of the data files"
+            )
+        return found
+
+    def row_by_site(self, path: Path) -> dict[str, dict[str, str]]:
+        return only_rows(self.rows_by_site(path), path)
+
+
+def only_rows(found: dict[str, list[dict[str, str]]], path: Path) -> dict[str, dict[str, str]]:
+    for name, rows in found.items():
+        if any(row != rows[0] for row in rows):
+            raise BaygoError(f"{path} has {len(rows)} different rows for {name}")
+    return {name: rows[0] for name, rows in found.items()}

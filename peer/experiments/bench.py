@@ -10,14 +10,14 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeVar
 
 from peer.algorithms.learner import Snapshot
-from peer.assembly.history import read_history
-from peer.assembly.outcome import Outcome
-from peer.assembly.plan import Plan, plan_network
-from peer.assembly.reports import Ending
-from peer.config.files import from_options
 from peer.errors import BaygoError
 from peer.models.posterior import Posterior
 from peer.sim.simulator import Simulation
+from peer.study.history import read_history
+from peer.study.outcome import Outcome
+from peer.study.plan import Plan, plan_network
+from peer.study.reports import Ending
+from peer.study.settings import parse
 
 T = TypeVar("T")
 
@@ -31,10 +31,11 @@ class Recording:
 
     def posteriors(self, agent: str) -> list[Posterior]:
         """After each round that was to be kept. One that changed nothing repeats the last."""
-        network, history = self.outcome.plan.network, self.histories[agent]
-        assert network.rounds is not None
+        plan, history = self.outcome.plan, self.histories[agent]
+        assert plan.study.rounds is not None
+        every = plan.run.history_every
         found: list[Posterior] = []
-        for number in range(network.history_every, network.rounds + 1, network.history_every):
+        for number in range(every, plan.study.rounds + 1, every):
             found.append(history[number].posterior if number in history else found[-1])
         return found
 
@@ -53,8 +54,8 @@ class Bench:
 
     def plan(self, tables: Any = None, test: Any = None, **options: Any) -> Plan:
         """`options` are the keys of a network file; `tables` and `test` stand in for files."""
-        network = from_options({"seed": self.seed, "timeout": _TIMEOUT_SECONDS, **options})
-        return plan_network(network, tables, test)
+        settings = parse({"seed": self.seed, "timeout": _TIMEOUT_SECONDS, **options})
+        return plan_network(settings, tables, test)
 
     def run(self, plan: Plan) -> Outcome:
         if self.network:
@@ -72,8 +73,8 @@ class Bench:
         agents = tuple(plan.network.members)[:first]
         with TemporaryDirectory(prefix="baygo-history-") as name:
             folder = Path(name)
-            network = plan.network.changed(history=folder, history_of=agents, history_every=every)
-            outcome = self.run(replace(plan, network=network))
+            kept = {"history": folder, "history_of": agents, "history_every": every}
+            outcome = self.run(replace(plan, settings=plan.settings | kept))
             return Recording(outcome, {agent: read_history(folder, agent) for agent in agents})
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from peer.assembly.reports import finite
+from peer.study.reports import finite
 
 
 @dataclass(frozen=True)

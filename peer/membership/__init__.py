@@ -1,1 +1,1 @@
-"""Who belongs to a network."""
+"""Who is in a network, and who is linked to whom."""

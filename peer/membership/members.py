@@ -1,8 +1,15 @@
-"""The members of a network, as one agent sees them."""
+"""The members of a network, their addresses, and the conditions on the edges between them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from peer.options import Location, Names, Options, Sources
 
 MOST_MEMBERS = 20_000
 
@@ -15,3 +22,72 @@ class Roster:
     neighbours: tuple[str, ...]
     members: tuple[str, ...]
     removed: tuple[str, ...] = ()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ValueError(f"{address!r} is not HOST:PORT (put an IPv6 host in brackets)")
+
+
+def is_loopback(address: str) -> bool:
+    host = split_address(address)[0]
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _bindable(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _diallable(address: str) -> str:
+    if split_address(address)[0] in ("0.0.0.0", "::"):
+        raise ValueError(
+            f"{address} cannot be dialled: give the host by which neighbours reach this agent, "
+            "and put the wildcard under `listen`"
+        )
+    return address
+
+
+def check_id(name: str) -> str:
+    if not 0 < len(name) <= 64 or not name.isprintable() or name != name.strip():
+        raise ValueError(f"{name[:80]!r} is no id: use 1 to 64 printable characters, unpadded")
+    return name
+
+
+AgentId = Annotated[str, AfterValidator(check_id)]
+Bindable = Annotated[str, AfterValidator(_bindable)]
+
+
+class Member(Options):
+    # Where neighbours dial it. Without one it does not listen, and dials them.
+    address: Annotated[str, AfterValidator(_diallable)] | None = None
+    listen: Bindable | None = None
+    metrics: Bindable | None = None
+    neighbours: Names | None = None
+    data: Sources = ()
+    state: Location | None = None
+
+    @property
+    def bind(self) -> str | None:
+        if self.listen or self.address is None or is_loopback(self.address):
+            return self.listen or self.address
+        # A name may resolve to an address, such as a router's, that is not this machine's own.
+        return f"[::]:{split_address(self.address)[1]}"
+
+
+class Edge(Options):
+    """Conditions that the two agents impose on their own link, to rehearse a real one."""
+
+    between: tuple[str, str]
+    delay_ms: float = Field(0, ge=0, le=4000)  # each way
+    kbit_per_s: float | None = Field(None, ge=1)
+    outage_every_s: float | None = Field(None, gt=0)
+    outage_for_s: float = Field(0, ge=0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Column, Labels, Rows
+from peer.data.schema import Schema
 from peer.data.spelling import level_positions, merge_levels, merge_notes
 from peer.errors import BaygoError
 
@@ -47,6 +48,15 @@ class Layout:
                 for name, column in rows.features.items()
             )
         )
+
+    @classmethod
+    def fixed(cls, schema: Schema) -> Layout:
+        """With the schema's levels, and features in an order that all sites share."""
+        names = sorted(schema.features or (), key=str.casefold)
+        for name in names:
+            if schema.is_categorical(name) and name not in schema.levels:
+                raise BaygoError(f"this algorithm needs the levels of {name} in the network file")
+        return cls(tuple(Feature(name, schema.levels.get(name)) for name in names))
 
     def to_json(self) -> list[Any]:
         return [[name, None if levels is None else list(levels)] for name, levels in self.features]

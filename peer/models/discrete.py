@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
+from pydantic import Field
 
 from peer.beliefs.categorical import Categorical
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.cleaning.levels import plain_level
 from peer.data.rows import Labels, Rows
+from peer.data.schema import Schema
+from peer.data.side_tables import number, read_text_table
 from peer.errors import BaygoError
 from peer.models.design import Design, Feature, Layout, blocks
-from peer.models.evidence import Addend, Fit, Totals
+from peer.models.evidence import Addend, EvidenceModel, Fit, OpenTotals, Totals
+from peer.models.model import ExactModel, Forgetting, KnownNoise
 from peer.models.moments import fading, row_weights
 from peer.models.posterior import Classes, Estimate, Numbers, Prediction
 from peer.models.size import Shape
 from peer.models.staged import OneStage
+from peer.options import Location
 from peer.totals.double_double import DoubleDouble
 
 # The log-likelihood of an outcome that a hypothesis rules out. It keeps beliefs finite, and no
@@ -223,3 +230,44 @@ class Discrete:
 
     def posterior(self, belief: Categorical) -> DiscretePosterior:
         return DiscretePosterior(self._hypotheses, belief)
+
+
+class DiscreteModel(ExactModel, KnownNoise, Forgetting):
+    title = "The discrete model"
+
+    hypotheses: Location | dict[str, dict[str, float]] | None = Field(
+        None, description="A table of the hypotheses, one a row."
+    )
+
+    @property
+    def needs_classes(self) -> bool:
+        """Hypotheses without an intercept give the probabilities of classes."""
+        terms = {term.casefold() for each in self._table.values() for term in each}
+        return "intercept" not in terms and self.noise is None
+
+    def loaded(self) -> Self:
+        if not isinstance(path := self.hypotheses, Path):
+            if not self.hypotheses:
+                raise BaygoError("--model discrete needs --hypotheses, a table with one a row")
+            return self
+        table: dict[str, dict[str, float]] = {}
+        for row in read_text_table(path, expected=("name",)):
+            if (name := row.pop("name")) in table:
+                raise BaygoError(f"{path} has two hypotheses named {name!r}")
+            table[name] = {key: number(text, f"{path}, {name}, {key}") for key, text in row.items()}
+        return self.model_copy(update={"hypotheses": table})
+
+    def check(self, schema: Schema, rows: Rows) -> None:
+        super().check(schema, rows)
+        Hypotheses.about(rows, self._table, self.noise).log_likelihood(rows)
+
+    def evidence_model(self, schema: Schema) -> EvidenceModel:
+        return OpenTotals(self.conjugate_model(schema))
+
+    def conjugate_model(self, schema: Schema) -> Discrete:
+        return Discrete(Hypotheses.about(schema.no_rows(), self._table, self.noise), self.half_life)
+
+    @property
+    def _table(self) -> dict[str, dict[str, float]]:
+        assert isinstance(self.hypotheses, dict)
+        return self.hypotheses

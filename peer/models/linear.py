@@ -10,11 +10,14 @@ import numpy as np
 from peer.beliefs.gaussian import Gaussian, qr_factor
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows
+from peer.data.schema import Schema
 from peer.models.coefficients import Coefficients
 from peer.models.design import Design, Layout
-from peer.models.evidence import Addend, Fit, Totals
+from peer.models.evidence import Addend, EvidenceModel, Fit, OpenTotals, Totals
+from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion
 from peer.models.likelihoods.normal import Normal
+from peer.models.model import KnownNoise, NormalPrior
 from peer.models.moments import Moments, addend_size, check_moments, pooled
 from peer.models.regression import RegressionPosterior
 from peer.models.size import MOST_COEFFICIENTS, Shape, within_limit
@@ -24,6 +27,8 @@ from peer.totals.double_double import DoubleDouble
 # While there are fewer rows than coefficients, a prior worth this many rows on each standardised
 # slope keeps things finite. It then goes, since it would bias features that are nearly collinear.
 PRIOR_ROWS = 1e-9
+# The paper's settings for body fat. It states no noise.
+_PAPER_NOISE, _PAPER_PRIOR_VARIANCE = 1.0, 0.5
 
 
 @lru_cache(maxsize=1024)
@@ -139,3 +144,15 @@ class LinearUpdates:
     def posterior(self, belief: Gaussian) -> RegressionPosterior:
         coefficients = Coefficients(self._design, belief)
         return RegressionPosterior(coefficients, Normal(), Dispersion(self._noise_variance))
+
+
+class LinearRegression(GeneralisedLinearModel, KnownNoise, NormalPrior):
+    family, is_smooth = Normal, True
+
+    def evidence_model(self, schema: Schema) -> EvidenceModel:
+        layout = Layout.of(schema.no_rows())
+        return OpenTotals(Linear(layout, self.noise, self.prior_variance, self.half_life))
+
+    def conjugate_model(self, schema: Schema) -> LinearUpdates:
+        prior_variance = self.prior_variance or _PAPER_PRIOR_VARIANCE
+        return LinearUpdates(Layout.fixed(schema), self.noise or _PAPER_NOISE, prior_variance)

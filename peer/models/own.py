@@ -1,14 +1,39 @@
-"""The saved posterior of a user's own `EvidenceModel`. A file is never trusted to name code."""
+"""A user's own `EvidenceModel`, and its saved posterior. A file is never trusted to name code."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
+from peer.data.schema import Schema
 from peer.errors import BaygoError
+from peer.models.evidence import EvidenceModel
+from peer.models.model import ExactModel
+from peer.models.neural.architecture import cause_of, import_factory
 from peer.models.posterior import Estimate, Posterior, Prediction
+
+OWN = "own"
+_METHODS = ("add", "evidence", "is_stale", "check", "fit")
+
+
+class Own(ExactModel):
+    """It has no options: its prior and any forgetting are its own."""
+
+    def loaded(self) -> Self:
+        advice = "a torch module needs a `model` of the form MODULE:FACTORY"
+        try:
+            model = self.factory()
+        except Exception as error:
+            raise BaygoError(f"`factory` failed with {cause_of(error)}; {advice}") from error
+        if lacking := [name for name in _METHODS if not hasattr(model, name)]:
+            raise BaygoError(f"an EvidenceModel needs the method `{lacking[0]}`; {advice}")
+        return self
+
+    def evidence_model(self, schema: Schema) -> EvidenceModel:
+        model: EvidenceModel = self.factory()
+        return model
 
 
 @dataclass(frozen=True)
@@ -28,8 +53,6 @@ class OwnPosterior:
         )
 
     def with_factory(self, factory: Any) -> Posterior:
-        from peer.models.neural.architecture import cause_of, import_factory
-
         make: Any = import_factory(factory) if isinstance(factory, str) else factory
         try:
             posterior: Posterior = make().unpack(self.packed)

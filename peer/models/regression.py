@@ -9,10 +9,10 @@ import numpy as np
 
 from peer.beliefs.gaussian import Gaussian
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.catalogue import MODELS, model_class
 from peer.data.rows import Rows
 from peer.models.coefficients import Coefficients
 from peer.models.likelihoods.base import Dispersion, Likelihood
-from peer.models.likelihoods.lookup import likelihood_named
 from peer.models.posterior import Estimate, Prediction
 
 
@@ -63,7 +63,10 @@ class RegressionPosterior:
 
 def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
     coefficients = Coefficients.unpack(parcel)
-    likelihood = likelihood_named(parcel.fact("family", str), parcel.names("classes"))
+    name = parcel.fact("family", str)
+    if name not in MODELS or not hasattr(model_class(name), "family"):
+        raise InvalidParcel(f"{name!r} is not a family of regression")
+    likelihood = model_class(name).family(parcel.names("classes"))
     if len(coefficients.equations) != likelihood.equations:
         raise InvalidParcel("the equations do not match the classes")
     numbers = {key: parcel.fact(key, float) for key in {"degrees_of_freedom"} & parcel.facts.keys()}

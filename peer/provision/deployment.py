@@ -5,21 +5,23 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
-from peer.assembly.plan import check_feed, plan_network
-from peer.config.files import FILE_NAME, network_text
-from peer.config.members import Member
-from peer.config.network import Network
+from peer.catalogue import model_class
 from peer.data.rows import Column, Labels, Site
 from peer.errors import BaygoError
+from peer.membership.members import Member
+from peer.membership.network import Network
 from peer.models.design import used_levels
 from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, settle
 from peer.provision.output import HEADER, File
 from peer.runtime.credentials import Credentials, Identity, Role, authority_files, issue_network
+from peer.study.files import FILE_NAME, settings_text
+from peer.study.plan import algorithm_of, check_streams, plan_network
+from peer.study.settings import Settings
 
 ROWS_FILE = "rows.safetensors"
 # In a container each agent has the ports to itself.
@@ -42,9 +44,9 @@ def safe_name(text: str) -> str:
 
 @dataclass(frozen=True)
 class Deployment:
-    """`network` names no file of this machine. A member that has no rows here relays."""
+    """`settings` name no file of this machine. A member that has no rows here relays."""
 
-    network: Network
+    settings: Settings
     rows: Mapping[str, Site]  # to be handed to that member alone
     in_place: Mapping[str, Path]  # files that members read where they are
     attachments: Mapping[str, bytes]  # what every agent needs beside the network file
@@ -52,12 +54,16 @@ class Deployment:
     notes: tuple[str, ...]
 
     @property
+    def network(self) -> Network:
+        return self.settings.network
+
+    @property
     def name(self) -> str:
         return safe_name(self.network.name)
 
     @property
     def extras(self) -> str:
-        return "neural" if _models(self.network) else ""
+        return "neural" if _modules(self.settings) else ""
 
     def neighbours(self, agent: str) -> tuple[str, ...]:
         return self.network.members[agent].neighbours or ()
@@ -68,9 +74,9 @@ class Deployment:
         """What lies in every agent's folder of settings."""
         # Any folder would do: paths inside it are written as relative ones.
         home = Path("/settings")
-        tables = {key: home / path for key, path in _tables(self.network).items()}
-        network = self.network.changed(members=members, credentials=credentials, **tables)
-        text = network_text(network, home)
+        tables = {key: home / path for key, path in _tables(self.settings).items()}
+        shared = self.settings | {"members": members, "credentials": credentials, **tables}
+        text = settings_text(shared, home)
         attached = {name: File(content) for name, content in self.attachments.items()}
         return {FILE_NAME: File(HEADER + text), **attached}
 
@@ -99,16 +105,17 @@ class Deployment:
         return {path.name: content for path, content in zip(paths, contents, strict=True)}
 
 
-def prepare(network: Network) -> Deployment:
+def prepare(settings: Settings) -> Deployment:
+    network, data, follow = settings.network, settings.sites.data, settings.streams.follow
     notes: tuple[str, ...] = ()
-    if network.test or network.until_accuracy:
+    if settings.run.test or settings.run.until_accuracy:
         notes = ("Deployed agents get no test rows: `baygo predict` asks one about any rows.",)
     if network.insecure:
         notes += ("These agents talk in plaintext: anyone who reaches one can join or change it.",)
-    network = network.changed(test=None, until_accuracy=None, history=None, out=None)
+    settings |= dict.fromkeys(("test", "until_accuracy", "history", "out"))
     own = {name: each.data[0] for name, each in network.members.items() if each.data}
     absent = [name for name, path in own.items() if not os.path.exists(path) and path != "demo"]
-    if absent and network.data:
+    if absent and data:
         raise BaygoError(f"{own[absent[0]]}, the data of {absent[0]}, does not exist")
     if 0 < len(absent) < len(own):
         notes += (
@@ -116,39 +123,31 @@ def prepare(network: Network) -> Deployment:
             "handed out: every member reads its file on its own machine.",
         )
     sites: Mapping[str, Site] = {}
-    if absent or not (own or network.data):
-        network = _without_reading(network)
+    private = algorithm_of(settings).private
+    if absent or not (own or data):
+        settings = _without_reading(settings)
     else:
-        plan = plan_network(network)
-        network, sites, notes = plan.network, plan.sites, (*notes, *plan.notes)
-        if network.stream:
-            from peer.assembly.heterogeneous.social import with_own_stream
-
-            sites = {name: with_own_stream(network, site) for name, site in sites.items()}
-            network = network.changed(stream=None)
-    if network.stream:
-        notes += (
-            f"{_table_name('stream', network.stream)} is left empty, as one site must not get "
-            "another's observations: fill it on each machine with that site's own.",
-        )
-    if network.follow and network.data:
+        plan = plan_network(settings)
+        settings = plan.spelt_out() | dict.fromkeys(private)  # the sites now hold their parts
+        sites, notes = plan.sites, (*notes, *plan.notes)
+    if follow and data:
         raise BaygoError("to follow files, give each member its own `data` in the network file")
-    check_feed(network)
-    in_place = {name: Path(os.path.abspath(own[name])) for name in own if absent or network.follow}
-    generated = tuple(name for name in sites if network.data == ("demo",) and name not in own)
-    attachments, remarks = _attachments(network)
-    portable = network.changed(
-        members={
+    check_streams(settings)
+    in_place = {name: Path(os.path.abspath(own[name])) for name in own if absent or follow}
+    generated = tuple(name for name in sites if data == ("demo",) and name not in own)
+    attachments, remarks = _attachments(settings, private)
+    portable = settings | {
+        "members": {
             name: member.model_copy(update={"data": (), "state": None})
-            for name, member in network.members.items()
+            for name, member in settings.network.members.items()
         },
-        data=network.data if generated else (),
-        agents=(network.agents or generated) if generated else None,
-        credentials=None,
-        **{key: Path(_table_name(key, path)) for key, path in _tables(network).items()},
-    )
+        "data": data if generated else (),
+        "agents": (settings.sites.agents or generated) if generated else None,
+        "credentials": None,
+        **{key: Path(_table_name(key, path)) for key, path in _tables(settings).items()},
+    }
     # A following member without a file has nothing to follow, and no rows either.
-    skipped = {*generated, *(sites if network.follow else ())}
+    skipped = {*generated, *(sites if follow else ())}
     rows = {name: _own(site) for name, site in sites.items() if name not in skipped}
     return Deployment(
         portable, rows, in_place, attachments, network.credentials, (*notes, *remarks)
@@ -167,12 +166,13 @@ def _own(site: Site) -> Site:
     return replace(site, rows=site.rows.map(trimmed), source=site.id)
 
 
-def _without_reading(network: Network) -> Network:
+def _without_reading(settings: Settings) -> Settings:
     """For sites whose files are on their own machines."""
-    bare = {name: each.model_copy(update={"data": ()}) for name, each in network.members.items()}
-    spelt_out, _ = settle(network.changed(members=bare))
-    for name in spelt_out.members:
-        if not network.settled and not network.members.get(name, Member()).data:
+    members = settings.network.members
+    bare = {name: each.model_copy(update={"data": ()}) for name, each in members.items()}
+    spelt_out, _ = settle(settings | {"members": bare})
+    for name in spelt_out.network.members:
+        if not settings.schema.settled and not members.get(name, Member()).data:
             raise BaygoError(
                 f"{name} has no data: give the member `data`, the path of its file on its own "
                 "machine, or give the network `data` to share out"
@@ -180,30 +180,34 @@ def _without_reading(network: Network) -> Network:
     return spelt_out
 
 
-def _models(network: Network) -> set[str]:
-    """The models that need torch."""
-    views = network.views.values() if isinstance(network.views, dict) else ()
-    named = {network.model, *(view.model for view in views)}
-    needing = {model for model in named if model and network.changed(model=model).is_neural}
-    return needing | ({"mlp"} if network.algorithm == "dif-maml" else set())
+def _modules(settings: Settings) -> set[str]:
+    """The names of the models that need torch."""
+    name = settings.learning.model or "linear"
+    return algorithm_of(settings).modules(model_class(name).of(settings.keys, name=name))
 
 
-def _tables(network: Network) -> dict[str, Path]:
+def _tables(settings: Settings) -> dict[str, Path]:
     """Side tables, such as a stream or hypotheses, that the settings name and do not hold."""
-    return {key: path for key, path in network if isinstance(path, Path) and key != "credentials"}
+    paths = {key: path for key, path in settings.keys.items() if isinstance(path, Path)}
+    return {key: path for key, path in paths.items() if key != "credentials"}
 
 
 def _table_name(key: str, path: Path) -> str:
     return key + "".join(re.findall(r"\.\w+", path.name, re.ASCII)[-2:])
 
 
-def _attachments(network: Network) -> tuple[dict[str, bytes], list[str]]:
-    attached = {
-        _table_name(key, path): b"" if key == "stream" else path.read_bytes()
-        for key, path in _tables(network).items()
-    }
-    notes = []
-    for model in sorted(each for each in _models(network) if ":" in each):
+def _attachments(
+    settings: Settings, private: Collection[str]
+) -> tuple[dict[str, bytes], list[str]]:
+    attached, notes = {}, []
+    for key, path in _tables(settings).items():
+        attached[name := _table_name(key, path)] = b"" if key in private else path.read_bytes()
+        if key in private:
+            notes.append(
+                f"{name} is left empty, as one site must not get another's observations: fill it "
+                "on each machine with that site's own."
+            )
+    for model in sorted(each for each in _modules(settings) if ":" in each):
         module = model.partition(":")[0]
         if module.isidentifier() and (path := Path(f"{module}.py")).is_file():
             attached[path.name] = path.read_bytes()

@@ -7,26 +7,28 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from peer.assembly.membership import with_members
-from peer.assembly.plan import plan_network
-from peer.config.files import FILE_NAME, read_network, read_with_members, with_member, write_network
-from peer.config.members import Member
-from peer.config.network import Network
 from peer.errors import BaygoError
 from peer.graph.topologies import reach
+from peer.membership.members import Member
+from peer.membership.network import Network
 from peer.runtime.credentials import Authority, Identity, Role, issue_network
+from peer.study.files import FILE_NAME, read_network, read_settings, write_settings
+from peer.study.plan import plan_network
+from peer.study.settings import Settings, with_member
 
 FIRST_PORT, FIRST_METRICS_PORT = 7701, 9701
 
 
 def create(
-    network: Network, folder: Path, addresses: Mapping[str, str]
-) -> tuple[Network, tuple[str, ...]]:
+    settings: Settings, folder: Path, addresses: Mapping[str, str]
+) -> tuple[Settings, tuple[str, ...]]:
     """Writes the file and the credentials. Returns the settings, and notes on the data."""
     for path in (folder / FILE_NAME, folder / "credentials"):
         if path.exists():
             raise BaygoError(f"{path} exists already; `baygo member add` changes a network")
-    network, notes = settle(network, list(addresses))
+    named = settings.keys.get("name") or f"baygo-{secrets.token_hex(4)}"
+    settings, notes = settle(settings, list(addresses))
+    network = settings.network
     if strangers := sorted(addresses.keys() - network.members.keys()):
         raise BaygoError(f"--address names {strangers[0]}, which is not a member")
     for index, (name, member) in enumerate(list(network.members.items())):
@@ -38,38 +40,38 @@ def create(
         network = with_member(
             network, name, {**local, **member.model_dump(exclude_defaults=True), **given}
         )
-    named = network.name if "name" in network.model_fields_set else f"baygo-{secrets.token_hex(4)}"
-    network = network.changed(name=named, credentials=None)
+    settings = settings.with_network(network) | {"name": named, "credentials": None}
     _check_addresses(network)
     try:
         issue_network(folder / "credentials", network.members)
-        write_network(network, folder / FILE_NAME)
+        write_settings(settings, folder / FILE_NAME)
     except OSError as error:
         raise BaygoError(f"cannot write to {folder}: {error.strerror}") from None
-    return network, notes
+    return settings, notes
 
 
-def settle(network: Network, named: Sequence[str] = ()) -> tuple[Network, tuple[str, ...]]:
+def settle(settings: Settings, named: Sequence[str] = ()) -> tuple[Settings, tuple[str, ...]]:
     """Spells out what sites must agree on, from as much of the data as is at hand."""
-    if not network.data and not any(member.data for member in network.members.values()):
-        return with_members(network, _ids(network, named)).changed(agents=None), ()
-    plan = plan_network(network)
-    settled, ids = plan.network, tuple(plan.sites)
-    if len(network.data) > 1 and network.site is None:
+    sites, network, has_column = settings.sites, settings.network, settings.schema.site is not None
+    if not sites.data and not any(member.data for member in network.members.values()):
+        linked = network.linked(settings.learning.seed, _ids(settings, named))
+        return settings.with_network(linked) | {"agents": None}, ()
+    plan = plan_network(settings)
+    members, pinned = dict(plan.network.members), dict[str, Any]()
+    if len(sites.data) > 1 and not has_column:
         # One table a site: each member names its own, so no device needs the others'.
-        members = dict(settled.members)
-        for name, source in zip(ids, network.data, strict=False):
+        for name, source in zip(plan.sites, sites.data, strict=False):
             members[name] = members[name].model_copy(update={"data": (source,)})
-        settled = settled.changed(members=members, data=(), agents=None)
-    elif network.data and network.site is None and network.agents is None:
-        # Pinned, so that a later member does not change who holds which rows.
-        settled = settled.changed(agents=tuple(n for n in ids if not settled.members[n].data))
-    return settled, plan.notes
+        pinned = {"members": members, "data": (), "agents": None}
+    elif sites.data and not has_column and sites.agents is None:
+        # So that a later member does not change who holds which rows.
+        pinned = {"agents": tuple(name for name in plan.sites if not members[name].data)}
+    return plan.spelt_out() | pinned, plan.notes
 
 
 def add_member(path: Path, name: str, changes: Mapping[str, Any], days: float) -> bool:
     """Adds a member, or renews its certificate and applies `changes`. Returns whether it is new."""
-    network = _spelt_out(path)
+    network = (settings := _spelt_out(path)).network
     if name in network.removed:
         raise BaygoError(f"{name} was removed for good, and can only return under a new id")
     authority, old = Authority(_credentials(network)), network.members.get(name)
@@ -78,27 +80,27 @@ def add_member(path: Path, name: str, changes: Mapping[str, Any], days: float) -
     members = dict(network.members)
     if "neighbours" in changes:
         members = {other: _without(member, name) for other, member in members.items()}
-    changed = with_member(network.changed(members=members), name, changes)
-    changed = with_members(changed, list(changed.members))
+    changed = with_member(network.with_members(members), name, changes)
+    changed = changed.linked(settings.learning.seed)
     if changes:
         _check_addresses(changed)
     authority.issue(Identity(Role.AGENT, name), days)
     if changed != network:
-        _rewrite(changed, path)
+        _rewrite(settings.with_network(changed), path)
     return old is None
 
 
 def renew_client(path: Path, role: Role, days: float) -> None:
-    Authority(_credentials(read_network(path))).issue(Identity(role), days)
+    Authority(_credentials(read_settings(path).network)).issue(Identity(role), days)
 
 
 def renew_authority(path: Path) -> None:
-    Authority(_credentials(read_network(path))).renew()
+    Authority(_credentials(read_settings(path).network)).renew()
 
 
 def remove_member(path: Path, name: str) -> list[tuple[str, str]]:
     """Returns the edges that were added, between its neighbours, to keep the graph in one piece."""
-    network = _spelt_out(path)
+    network = (settings := _spelt_out(path)).network
     if name not in network.members:
         raise BaygoError(f"{name} is not among the members in {path}")
     graph = {
@@ -119,8 +121,8 @@ def remove_member(path: Path, name: str) -> list[tuple[str, str]]:
         n: network.members[n].model_copy(update={"neighbours": tuple(graph[n])}) for n in graph
     }
     edges = tuple(edge for edge in network.edges if name not in edge.between)
-    changed = network.changed(members=members, edges=edges, removed=(*network.removed, name))
-    _rewrite(with_members(changed, list(members)), path)
+    settings |= {"members": members, "edges": edges, "removed": (*network.removed, name)}
+    _rewrite(settings.with_network(settings.network.linked(settings.learning.seed)), path)
     return added
 
 
@@ -143,18 +145,16 @@ def _check_addresses(network: Network) -> None:
         )
 
 
-def _spelt_out(path: Path) -> Network:
-    network = read_with_members(path)
-    if network.data and network.site is None and network.agents is None:
-        network = network.changed(
-            agents=tuple(n for n, each in network.members.items() if not each.data)
-        )
-    return with_members(network, list(network.members))
+def _spelt_out(path: Path) -> Settings:
+    settings, network = read_settings(path), read_network(path)
+    if settings.sites.data and settings.schema.site is None and settings.sites.agents is None:
+        settings |= {"agents": tuple(n for n, each in network.members.items() if not each.data)}
+    return settings.with_network(network.linked(settings.learning.seed))
 
 
-def _rewrite(network: Network, path: Path) -> None:
-    beside = network.credentials == path.parent / "credentials"
-    write_network(network.changed(credentials=None) if beside else network, path)
+def _rewrite(settings: Settings, path: Path) -> None:
+    beside = settings.network.credentials == path.parent / "credentials"
+    write_settings(settings | {"credentials": None} if beside else settings, path)
 
 
 def _credentials(network: Network) -> Path:
@@ -162,10 +162,10 @@ def _credentials(network: Network) -> Path:
     return network.credentials
 
 
-def _ids(network: Network, named: Sequence[str]) -> Sequence[str]:
-    if isinstance(network.agents, int):
-        return [f"a{number + 1}" for number in range(min(network.agents, 100_000))]
-    if ids := network.agents or list(network.members) or named:
+def _ids(settings: Settings, named: Sequence[str]) -> Sequence[str]:
+    if isinstance(agents := settings.sites.agents, int):
+        return [f"a{number + 1}" for number in range(min(agents, 100_000))]
+    if ids := agents or list(settings.network.members) or named:
         return ids
     raise BaygoError("name the data, or the members with --agents or --address")
 

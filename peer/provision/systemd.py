@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from peer.config.members import Member, is_loopback, split_address
+from peer.membership.members import Member, is_loopback, split_address
 from peer.provision.deployment import AGENT_PORT, ROWS_FILE, Deployment, safe_name
 from peer.provision.monitoring import dashboard_file, prometheus_files
 from peer.provision.output import HEADER, File, Output, template, under, without_expansion
@@ -55,7 +55,7 @@ def systemd_bundles(deployment: Deployment) -> Output:
             **under("settings", settings),
             _SOURCE: source,
         }
-        if deployment.extras and not deployment.network.device.startswith("cuda"):
+        if deployment.extras and not deployment.settings.keys.get("device", "").startswith("cuda"):
             bundle["install-torch.sh"] = File(template("install-torch.sh"))
         files |= under(safe_name(agent), bundle)
     notes += [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from peer.assembly.outcome import AgentOutcome, Outcome
 from peer.data.rows import Rows, concatenate
 from peer.errors import BaygoError
 from peer.models.posterior import Classes
@@ -13,6 +12,7 @@ from peer.models.scoring import calibration, predict_known
 from peer.report.charts import line_chart
 from peer.report.markup import Markup, tag
 from peer.seeds import generator
+from peer.study.outcome import AgentOutcome, Outcome
 
 _MOST_ROWS, _MOST_NEURAL_ROWS = 20_000, 2_000
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -21,14 +21,14 @@ _FEWEST_IN_A_BIN = 5
 
 
 def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
-    network, posterior = outcome.plan.network, agent.posterior
+    study, posterior = outcome.plan.study, agent.posterior
     assert posterior is not None
-    if network.algorithm == "dif-maml":
+    if getattr(posterior, "adaptation", None):
         return [tag("p", "A launch model is judged after it has adapted to a task, not as it is.")]
     rows, which = _rows(outcome, agent)
     try:
         if getattr(posterior, "needs_factory", False):
-            posterior = posterior.with_factory(network.model)  # type: ignore[attr-defined]
+            posterior = posterior.with_factory(study.model.name)  # type: ignore[attr-defined]
         prediction, rows = predict_known(posterior, rows)
     except BaygoError as error:
         return [tag("p", f"It cannot be shown: {error}")]
@@ -45,7 +45,7 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
             title, label = f"How often the class was {prediction.classes[1]}", "its predicted risk"
             reading = "On the diagonal the risks are right; above it they are too low."
     elif np.isnan(prediction.sd).all():
-        return [tag("p", f"{network.algorithm} gives no intervals, so there are none to check.")]
+        return [tag("p", f"{study.algorithm.name} gives no intervals, so there are none to check.")]
     else:
         truth, covered = np.asarray(rows.target), []
         for level in _LEVELS:
@@ -66,11 +66,11 @@ def _rows(outcome: Outcome, agent: AgentOutcome) -> tuple[Rows, str]:
         batches, which = [plan.test], "test rows."
     else:
         # Agents that may end with different models are each judged on their own site.
-        pooled = plan.network.algorithm == "baygo"
+        pooled = plan.study.algorithm.asynchronous
         sites = plan.sites.values() if pooled else [plan.sites[agent.report.id]]
         batches = [site.rows for site in sites]
         which = "rows that it learned from, which flatter it: --test gives a fair check."
-    most = _MOST_NEURAL_ROWS if plan.network.is_neural else _MOST_ROWS
+    most = _MOST_NEURAL_ROWS if plan.study.model.needs_torch else _MOST_ROWS
     share = most / max(sum(map(len, batches)), most)
     random = generator(0, "calibration")
     drawn = (random.choice(len(each), round(share * len(each)), replace=False) for each in batches)

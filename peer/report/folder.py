@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
-from peer.assembly.outcome import Outcome
-from peer.assembly.results import REPORT, save_outcome
 from peer.report.history import History
 from peer.report.page import report_page
 from peer.storage import write_atomically
+from peer.study.outcome import Outcome
+from peer.study.results import REPORT, save_outcome
 
 
-def save_run(outcome: Outcome, history: History, folder: Path, factory: Any = None) -> None:
+def save_run(outcome: Outcome, history: History, folder: Path) -> None:
     """Into a folder that has been claimed. Raises OSError."""
     save_outcome(outcome, folder)
     reports = {name: agent.report for name, agent in outcome.agents.items()}
     history.record(outcome.seconds, reports, last=True)
-    write_atomically(folder / REPORT, report_page(outcome, history, factory).encode(), 0o644)
+    write_atomically(folder / REPORT, report_page(outcome, history).encode(), 0o644)

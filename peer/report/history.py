@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median
 
-from peer.assembly.reports import AgentReport
+from peer.study.reports import AgentReport
 
 _MOST_MOMENTS = 200
 MOST_TRACED_AGENTS = 24

@@ -12,9 +12,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from peer.assembly.outcome import Watcher
-from peer.assembly.reports import AgentReport, is_complete
 from peer.report.terminal import printable, reports_table, size
+from peer.study.outcome import Watcher
+from peer.study.reports import AgentReport, is_complete
 
 _FRAME_SECONDS = 0.1
 _LINE_SECONDS = 1.0

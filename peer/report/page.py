@@ -6,11 +6,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 from math import isfinite
 from statistics import median
-from typing import Any
 
-from peer.assembly.alone import estimates_alone
-from peer.assembly.outcome import AgentOutcome, Outcome
-from peer.assembly.reports import contrast_in
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 from peer.report.calibration import calibration_section
@@ -19,6 +15,9 @@ from peer.report.graph import MOST_WITH_ALL_ARROWS, graph_figure
 from peer.report.history import MOST_TRACED_AGENTS, History, Moment
 from peer.report.markup import Markup, table, tag
 from peer.report.terminal import ESTIMATE_HEADER, contrast_sentence, estimate_row, figure, size
+from peer.study.baseline import estimates_alone
+from peer.study.outcome import AgentOutcome, Outcome
+from peer.study.reports import contrast_in
 
 _MOST_SITES_DRAWN = 60
 _MOST_COEFFICIENTS_DRAWN = 24
@@ -27,19 +26,19 @@ _MOST_NOTES = 100
 _FLOOR = 1e-4
 
 
-def report_page(outcome: Outcome, history: History, factory: Any = None) -> str:
-    network = outcome.plan.network
+def report_page(outcome: Outcome, history: History) -> str:
+    study = outcome.plan.study
     best = outcome.best_informed
     nothing = [tag("p", "No agent has a posterior.")]
     sections = {
-        "Estimates": _estimates(outcome, best, factory) if best else nothing,
+        "Estimates": _estimates(outcome, best) if best else nothing,
         "Calibration": calibration_section(outcome, best) if best else nothing,
         "Who followed whom": _graph(outcome),
         "Convergence": _convergence(outcome, history.moments),
         "Bytes": _bytes(history.moments),
         "Agents": [_agents(outcome)],
     }
-    title = f"{network.target}: {network.model} model, by {network.algorithm}"
+    title = f"{study.schema.target}: {study.model.name} model, by {study.algorithm.name}"
     body = tag(
         "body",
         tag("h1", title),
@@ -75,7 +74,7 @@ def _summary(outcome: Outcome) -> list[Markup]:
     return [tag("div", *tiles, class_="tiles"), closing, *warning, tag("ul", *notes)]
 
 
-def _estimates(outcome: Outcome, best: AgentOutcome, factory: Any) -> list[Markup]:
+def _estimates(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
     assert best.posterior is not None
     if not (estimates := best.posterior.estimates()):
         return [tag("p", "This model has too many weights to read one by one.")]
@@ -85,15 +84,15 @@ def _estimates(outcome: Outcome, best: AgentOutcome, factory: Any) -> list[Marku
         likeliest = sorted(best.posterior.probabilities.items(), key=lambda each: -each[1])
         parts.append(table(["hypothesis", "probability"], [(n, figure(p)) for n, p in likeliest]))
     parts.append(table(ESTIMATE_HEADER, map(estimate_row, estimates, estimates.values())))
-    sentences = contrast_sentence(plan.network.target, contrast_in(best.posterior))
+    sentences = contrast_sentence(plan.study.schema.target, contrast_in(best.posterior))
     parts += [tag("p", each) for each in sentences]
     if len(plan.sites) == 1:
         return parts
     by_size = sorted(outcome.agents, key=lambda name: -outcome.agents[name].report.rows)
     names = by_size[:: (len(by_size) - 1) // _MOST_SITES_DRAWN + 1]
     sites: Mapping[str, Mapping[str, Estimate]]
-    if plan.network.keeps_evidence:
-        sites = estimates_alone(plan, names, best.posterior, factory)
+    if plan.study.is_exact:
+        sites = estimates_alone(plan, names, best.posterior)
         about = "Grey: the 95% interval that each site would have had alone. Blue: the network's."
     else:
         sites = {n: each.estimates() for n in names if (each := outcome.agents[n].posterior)}
@@ -108,7 +107,7 @@ def _estimates(outcome: Outcome, best: AgentOutcome, factory: Any) -> list[Marku
         interval_chart(
             name,
             {site: found[name] for site, found in sites.items() if name in found},
-            estimates[name] if plan.network.keeps_evidence else None,
+            estimates[name] if plan.study.is_exact else None,
         )
         for name in drawn
     )

@@ -12,8 +12,8 @@ from typing import IO
 
 import numpy as np
 
-from peer.assembly.predictions import Answer
 from peer.models.posterior import Classes
+from peer.models.predictions import Answer
 
 _BLOCK_ROWS = 10_000
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r\uff0b\uff0d\uff1d\uff20]")

@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from peer.assembly.reports import AgentReport, contrast_in
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
+from peer.study.reports import AgentReport, contrast_in
 
 if TYPE_CHECKING:
-    from peer.assembly.outcome import Outcome
+    from peer.study.outcome import Outcome
 
 ESTIMATE_HEADER = ("coefficient", "mean", "sd", "95% interval")
 _MOST_AGENTS = 60
@@ -111,7 +111,7 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
                 table(["hypothesis", "probability"], [(n, f"{p:.4g}") for n, p in likeliest]), ""
             )
         out.print(estimates_table(estimates), "")
-        for line in contrast_sentence(outcome.plan.network.target, contrast_in(posterior)):
+        for line in contrast_sentence(outcome.plan.study.schema.target, contrast_in(posterior)):
             out.print(printable(line), soft_wrap=True)
     for note in outcome.notes[len(outcome.plan.notes) :]:
         out.print(printable(f"Note: {note}."), soft_wrap=True)

@@ -19,11 +19,6 @@ from grpc_reflection.v1alpha import reflection
 
 from peer.algorithms.evidence import EvidenceRule
 from peer.algorithms.rule import StreamInstruction
-from peer.assembly.membership import rosters, with_members
-from peer.assembly.participant import Participant
-from peer.assembly.plan import Plan
-from peer.assembly.reports import AgentReport
-from peer.config.network import Network
 from peer.errors import BaygoError
 from peer.models.posterior import Posterior
 from peer.protocol import effects, events
@@ -36,6 +31,10 @@ from peer.runtime.metrics import Metrics, Readings
 from peer.runtime.peer_connections import SERVICE, PeerConnections
 from peer.runtime.site_service import SiteService
 from peer.runtime.transport import open_server
+from peer.study.participant import Participant
+from peer.study.plan import Plan
+from peer.study.reports import AgentReport
+from peer.study.settings import Settings
 from peer.wire.baygo_pb2_grpc import add_SiteServicer_to_server
 
 T = TypeVar("T")
@@ -56,17 +55,15 @@ class Agent:
         id: str,
         state: Path,
         *,
-        factory: Any = None,
         timing: NodeSettings | None = None,
         rows_are_fixed: bool = False,
     ) -> None:
-        self.id, self.network, self._state = id, plan.network, state
+        self.id, self.network, self.study, self._state = id, plan.network, plan.study, state
+        self._settings, self._limit = plan.settings, plan.max_message_bytes
         self._site, self._rows_are_fixed = plan.sites[id], rows_are_fixed
         identity, folder = Identity(Role.AGENT, id), plan.network.credentials
         self._credentials = None if plan.network.insecure else Credentials.load(folder, identity)
-        self.participant = Participant(
-            plan, rosters(plan.network)[id], timing or NodeSettings(), factory
-        )
+        self.participant = Participant(plan, plan.network.rosters()[id], timing or NodeSettings())
         self.changed = asyncio.Event()  # set whenever the report may have changed
         self._metrics = Metrics(id, self._readings)
         self._metrics_url: str | None = None
@@ -92,7 +89,7 @@ class Agent:
         done.pop().result()
 
     def report(self) -> AgentReport:
-        if self.network.keeps_evidence:
+        if self.study.is_exact:
             self.participant.left_out = dict(self.intake.left_out)
         report = self.participant.report()
         for name, neighbour in report.neighbours.items():
@@ -119,22 +116,22 @@ class Agent:
         learner = self.participant.learner
         return learner.passed or await self._loop.run_in_executor(self._computer, learner.result)
 
-    def update(self, network: Network) -> None:
-        """Takes over the members, edges and feed of `network`; the rest needs a restart."""
+    def update(self, settings: Settings) -> None:
+        """Takes over the members, edges and feed of `settings`; the rest needs a restart."""
+        network = settings.network
         if network.name != self.network.name:
             raise BaygoError(f"the file is of the network {network.name}, not {self.network.name}")
         if self.id in network.removed:
             raise BaygoError(f"{self.id} has been removed from the network")
         if self.id not in network.members:
             raise BaygoError(f"{self.id} is no longer among the members")
-        network = with_members(network, list(network.members))
-        live = {key: getattr(network, key) for key in LIVE_KEYS}
-        before = rosters(self.network)[self.id]
-        self.network = self.intake.network = self.network.changed(**live)
-        if (roster := rosters(self.network)[self.id]) != before:
+        before, linked = self.network.rosters()[self.id], network.linked(self.study.seed)
+        live = {key: getattr(linked, key) for key in ("members", "removed", "edges")}
+        self.network, self.intake.feed = self.network.model_copy(update=live), settings.streams.feed
+        if (roster := self.network.rosters()[self.id]) != before:
             self._handle(events.NeighboursChanged(roster.neighbours))
             self._handle(events.Instructed(roster))
-        self._connections.connect(self.network)
+        self._connections.connect(self.network, self._limit)
 
     async def _start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -147,7 +144,8 @@ class Agent:
         # The seal's key comes from the one secret that outlasts the state folder.
         key = self._credentials.key if self._credentials else b""
         self.intake = Intake(
-            self.network,
+            self._settings,
+            self.study,
             self._site,
             self._state,
             self._instruct,
@@ -164,16 +162,16 @@ class Agent:
         # Two threads, so that neighbours are served and heartbeats go out during a long step.
         self._computer = ThreadPoolExecutor(1, f"{self.id} compute")
         self._server = ThreadPoolExecutor(1, f"{self.id} serve")
-        if self.network.keeps_evidence:
+        if self.study.is_exact:
             self.intake.start()
         self._running = True
         exits.push_async_callback(self._stop)
         exits.push_async_callback(asyncio.to_thread, self.intake.close)
         self._handle(events.Started())
-        self._connections.connect(self.network)
+        self._connections.connect(self.network, self._limit)
         if server:
             await server.start()
-        if self.network.keeps_evidence and not self._rows_are_fixed:
+        if self.study.is_exact and not self._rows_are_fixed:
             self.spawn(self.intake.run())
 
     def _instruct(self, instruction: StreamInstruction) -> None:

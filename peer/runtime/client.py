@@ -11,15 +11,15 @@ from typing import Any
 import grpc
 import numpy as np
 
-from peer.assembly.predictions import Answer
-from peer.assembly.reports import AgentReport
-from peer.config.network import Network
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
+from peer.membership.network import Network
 from peer.models.posterior import Classes, Numbers
+from peer.models.predictions import Answer
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.transport import Unresolved, explain, open_channel
+from peer.study.reports import AgentReport
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
 from peer.wire.parcels import encode_parcel

@@ -4,9 +4,9 @@ import multiprocessing
 import signal
 from multiprocessing import forkserver
 
-from peer.assembly.catalogue import family_name
-from peer.config.network import Network
+from peer.catalogue import algorithm_class, model_class
 from peer.limits import raise_descriptor_limit, require_address_space
+from peer.study.settings import Settings
 
 MOST_PROCESSES = 500
 # In the launcher: the agent's pipe, and two that `multiprocessing` keeps for each process.
@@ -15,7 +15,7 @@ _LEAST_MEGABYTES = 256
 _NEURAL = ("training", "predictive", "variational", "device", "point.descent")
 
 
-def warm_up(network: Network) -> None:
+def warm_up(settings: Settings) -> None:
     """Starts the fork server, which makes the slow imports once while the data is being read.
 
     It is a fresh interpreter that never starts gRPC: a child forked after that would hang.
@@ -24,8 +24,11 @@ def warm_up(network: Network) -> None:
     require_address_space(_LEAST_MEGABYTES, "each process of a run")
     # The server keeps the limit that it starts with, and the number of agents is not known yet.
     raise_descriptor_limit(DESCRIPTORS_AN_AGENT * MOST_PROCESSES)
-    modules = ["peer.runtime.launched", family_name(network)]
-    if network.is_neural:
+    learning = settings.learning
+    model = model_class(learning.model or "linear")
+    modules = [each.__module__ for each in (model, algorithm_class(learning.algorithm))]
+    modules.append("peer.runtime.launched")
+    if model.needs_torch:
         modules += [f"peer.models.neural.{name}" for name in _NEURAL]
     multiprocessing.set_forkserver_preload(modules)
     # Ctrl-C reaches the whole process group. Its members inherit this, and leave it to us.

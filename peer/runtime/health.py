@@ -11,8 +11,8 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from peer.assembly.reports import AgentReport, is_complete
 from peer.graph.topologies import reach
+from peer.study.reports import AgentReport, is_complete
 
 CATCH_UP_SECONDS = 10.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 1.0

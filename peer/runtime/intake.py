@@ -14,11 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from peer.algorithms.rule import StreamInstruction, Withdrawal
-from peer.assembly.loading import columns_of
-from peer.assembly.plan import check_feed
-from peer.assembly.reports import AgentReport
-from peer.assembly.small import check_rows
-from peer.config.network import Network
 from peer.data.columns import Columns
 from peer.data.rows import Rows, Site
 from peer.data.sensors import sensor_rows
@@ -27,6 +22,10 @@ from peer.errors import BaygoError
 from peer.runtime.row_store import Upload
 from peer.runtime.site_rows import SiteRows
 from peer.storage import write_atomically
+from peer.study.plan import check_streams
+from peer.study.reports import AgentReport
+from peer.study.settings import Settings
+from peer.study.study import Study
 
 log = logging.getLogger(__name__)
 
@@ -42,18 +41,23 @@ class Intake:
 
     def __init__(
         self,
-        network: Network,
+        settings: Settings,
+        study: Study,
         site: Site,
         folder: Path,
         instruct: Callable[[StreamInstruction], None],
         has_tombstone: Callable[[], bool],
         key: bytes | None,
     ) -> None:
-        self.network = network
+        self.study, self.feed = study, settings.streams.feed
+        self._number = list(settings.network.members or [site.id]).index(site.id)
         self.like = site.rows[:0]
         self._agent, self._folder = site.id, folder
         self._instruct, self._has_tombstone = instruct, has_tombstone
-        followed, check = _followed(network, site.id), partial(check_rows, network)
+        followed, check = (
+            _followed(settings, study, site.id),
+            partial(study.model.check, study.schema),
+        )
         self._rows = SiteRows(site, folder, followed, check, instruct, key)
         self._withdrawal = folder / "withdrawn"
         self._stall: str | None = None
@@ -152,7 +156,7 @@ class Intake:
             self._rows.refresh()
             if (request := self._folder / _REQUEST).exists():
                 self._obey(request)
-            if self.network.feed and not (self._folder / "pause-feed").exists():
+            if self.feed and not (self._folder / "pause-feed").exists():
                 self._feed()
             return self._rows.follow()
 
@@ -161,7 +165,7 @@ class Intake:
             source, reading = json.loads(request.read_bytes())
             with self.upload() as upload:
                 if source:
-                    columns = columns_of(self.network).for_another_table(**reading)
+                    columns = self.study.schema.columns.for_another_table(**reading)
                     upload.add(*read_own_rows(source, columns, self._agent))
                 self._replace(upload if source else None)
             request.unlink()
@@ -178,9 +182,8 @@ class Intake:
 
     def _feed(self) -> None:
         """Demo rows in bursts, at rates that differ from site to site."""
-        site = list(self.network.members).index(self._agent)
-        rows = sensor_rows(self.network.seed, site, self._rows.batches + 1)
-        rate = self.network.feed * (0.25, 1.5, 0.5, 1.75)[site % 4]
+        rows = sensor_rows(self.study.seed, self._number, self._rows.batches + 1)
+        rate = self.feed * (0.25, 1.5, 0.5, 1.75)[self._number % 4]
         if random.random() < rate * _POLL_SECONDS / len(rows):
             with self.upload() as upload:
                 upload.add(rows, {})
@@ -200,7 +203,7 @@ class Intake:
             raise BaygoError(f"{self._agent} has withdrawn, and takes no more rows")
 
     def _require_evidence(self) -> None:
-        if not self.network.keeps_evidence or self.network.rounds is not None:
+        if not self.study.is_exact or self.study.rounds is not None:
             raise BaygoError(
                 "only a small model under the algorithm baygo, with no limit on rounds, takes "
                 "more rows or a withdrawal"
@@ -214,9 +217,10 @@ def request_replacement(folder: Path, source: str | None, reading: Mapping[str, 
     write_atomically(folder / _REQUEST, json.dumps([source, reading]).encode(), mode=0o644)
 
 
-def _followed(network: Network, agent: str) -> tuple[str, Columns] | None:
-    check_feed(network)
-    own = network.members[agent].data
-    if network.follow and network.data and not own:
+def _followed(settings: Settings, study: Study, agent: str) -> tuple[str, Columns] | None:
+    check_streams(settings)
+    if not settings.streams.follow:
+        return None
+    if not (own := settings.network.members[agent].data) and settings.sites.data:
         raise BaygoError(f"to follow a file, give {agent} its own `data` in the network file")
-    return (own[0], columns_of(network)) if network.follow and own else None
+    return (own[0], study.schema.columns) if own else None

@@ -12,15 +12,15 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from peer.assembly.plan import plan_agent
-from peer.assembly.reports import finite
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.config.files import read_network
 from peer.errors import BaygoError
 from peer.limits import exhausted
 from peer.runtime.agent import Agent
 from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.runtime.process import serve, state_folder
+from peer.study.files import read_settings
+from peer.study.plan import plan_agent
+from peer.study.reports import finite
 from peer.wire.parcels import encode_parcel
 
 _REPORT_SECONDS = 0.05
@@ -31,8 +31,8 @@ def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
     gc.freeze()  # collecting what the fork server imported would only copy its pages
     logging.basicConfig(format="%(message)s")
     try:
-        network = read_network(path)
-        plan, state = plan_agent(network, id), state_folder(network, Path(path), id)
+        settings = read_settings(path)
+        plan, state = plan_agent(settings, id), state_folder(settings, Path(path), id)
         serve(
             lambda: Agent(plan, id, state, rows_are_fixed=True),
             lambda agent: _report(agent, pipe),

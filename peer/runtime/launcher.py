@@ -19,15 +19,14 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from peer.assembly.outcome import AgentOutcome, Outcome, Watcher
-from peer.assembly.plan import Plan
-from peer.assembly.reports import AgentReport, Ending, judge
-from peer.config.network import Network
 from peer.errors import BaygoError
 from peer.limits import reserve_descriptors
 from peer.models.posterior import unpack_posterior
 from peer.runtime.forks import DESCRIPTORS_AN_AGENT, MOST_PROCESSES, warm_up
 from peer.runtime.staging import stage
+from peer.study.outcome import AgentOutcome, Outcome, Watcher
+from peer.study.plan import Plan
+from peer.study.reports import AgentReport, Ending, judge
 from peer.wire.parcels import decode_parcel
 
 log = logging.getLogger(__name__)
@@ -53,36 +52,34 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
     reserve_descriptors(
         DESCRIPTORS_AN_AGENT * len(plan.sites), f"a run of {len(plan.sites)} agents"
     )
-    warm_up(plan.network)
+    warm_up(plan.spelt_out())
     with tempfile.TemporaryDirectory(prefix="baygo-") as folder:
         cluster = _Cluster(stage(plan, Path(folder)))
         try:
             for name in plan.network.members:
                 cluster.start(name)
             while True:
-                ending = _await_ending(plan.network, cluster, watcher, started)
+                ending = _await_ending(plan, cluster, watcher, started)
                 seconds, late = time.monotonic() - started, ending is Ending.TIMEOUT
                 results, whole = cluster.results(_STOP_SECONDS if late else _RESULT_SECONDS)
                 if whole or late:
                     break
         finally:
-            cluster.stop(saving=plan.network.out is not None)
+            cluster.stop(saving=plan.run.out is not None)
     agents = {name: results[name] for name in plan.network.members if name in results}
     sent = cluster.earlier_bytes + sum(report.bytes for report in cluster.reports.values())
     return Outcome(plan, ending, round(seconds, 3), sent, agents)
 
 
-def _await_ending(
-    network: Network, cluster: _Cluster, watcher: Watcher | None, started: float
-) -> Ending:
+def _await_ending(plan: Plan, cluster: _Cluster, watcher: Watcher | None, started: float) -> Ending:
     moving_at = time.monotonic()
     while True:
-        ending, now = judge(network, cluster.reports, cluster.gone), time.monotonic()
+        ending, now = judge(plan, cluster.reports, cluster.gone), time.monotonic()
         if ending is None:
             moving_at = now
         elif ending is not Ending.STUCK or now > moving_at + _STUCK_SECONDS:
             return ending
-        if now - started > network.timeout:
+        if now - started > plan.run.timeout:
             return Ending.TIMEOUT
         cluster.listen()
         if watcher:

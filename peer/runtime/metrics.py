@@ -13,11 +13,11 @@ from zlib import crc32
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from peer.assembly.reports import AgentReport
-from peer.config.members import split_address
 from peer.errors import BaygoError
+from peer.membership.members import split_address
 from peer.protocol.neighbour import Liveness
 from peer.runtime.connection import Traffic
+from peer.study.reports import AgentReport
 
 # More would swamp a dashboard; `baygo status` has them all.
 _MOST_COEFFICIENTS = 50

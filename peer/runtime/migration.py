@@ -7,7 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from peer.beliefs.parcel import Parcel
+from peer.catalogue import algorithm_class
 from peer.models.format_1 import upgraded_record, with_root
+from peer.models.own import OWN
 from peer.totals.format_1 import flooded_records
 
 
@@ -26,8 +28,25 @@ def _summable_records(checkpoint: Parcel) -> Parcel:
     return checkpoint | Parcel(arrays={"rule.table": table, "rule.values": values})
 
 
+def _own_options(checkpoint: Parcel) -> Parcel:
+    """The owner listed other algorithms' defaults too, and called a user's own model linear."""
+    owner = dict(checkpoint.fact("owner", dict))
+    algorithm = algorithm_class(owner["algorithm"])
+    for key in {"intercept", "inner_steps", "forgetting"} - algorithm.model_fields.keys():
+        owner.pop(key, None)
+    headers = [header for header in checkpoint.facts.get("rule.headers", ()) if header]
+    is_regression = owner.get("model") in ("linear", "logistic") and algorithm.asynchronous
+    if is_regression and not all(header.startswith("[") for header in headers):
+        owner["model"] = OWN
+    return checkpoint | Parcel({"owner": owner})
+
+
 # Each takes a whole checkpoint of format 1: "owner", "rounds", and the rule's state under "rule.".
-_FROM_FORMAT_1: tuple[Callable[[Parcel], Parcel], ...] = (_summable_records, flooded_records)
+_FROM_FORMAT_1: tuple[Callable[[Parcel], Parcel], ...] = (
+    _summable_records,
+    flooded_records,
+    _own_options,
+)
 
 
 def upgraded(version: int, checkpoint: Parcel) -> Parcel:

@@ -17,10 +17,10 @@ from typing import Any
 import grpc
 
 from peer.algorithms.rejections import Rejections
-from peer.config.members import Edge
-from peer.config.network import Network
 from peer.errors import BaygoError
 from peer.limits import reserve_descriptors
+from peer.membership.members import Edge
+from peer.membership.network import Network
 from peer.protocol import events
 from peer.protocol.handshake import PROTOCOL, Hello, objection, replaces
 from peer.protocol.messages import Message
@@ -86,14 +86,14 @@ class PeerConnections:
         self._mismatch: str | None = None
         self._closed = False
 
-    def connect(self, network: Network) -> None:
+    def connect(self, network: Network, limit: int) -> None:
         """Dials this agent's neighbours in `network`, and hangs up on all others."""
         names = network.members[self._me].neighbours or ()
         # Both ends of an edge may dial at once, and clients call too.
         task = f"{self._me}, with {len(names):,} neighbours,"
         reserve_descriptors(len(names), task, wanted=2 * len(names) + _CLIENTS)
         before, self._addresses = self._addresses, {n: network.members[n].address for n in names}
-        self._limit = network.max_message_bytes
+        self._limit = limit
         mine = [edge for edge in network.edges if self._me in edge.between]
         edges, self._edges = self._edges, {name: edge for edge in mine for name in edge.between}
         for name, link in self._links.items():

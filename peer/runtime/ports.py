@@ -4,7 +4,7 @@ import random
 import socket
 from collections.abc import Iterator
 
-from peer.config.members import split_address
+from peer.membership.members import split_address
 
 # Below the range from which the system gives ports to outgoing connections.
 _PORTS = range(20_000, 32_000)

@@ -10,13 +10,14 @@ from typing import Any
 
 import uvloop
 
-from peer.assembly.results import SavedPosterior, save_posterior
-from peer.config.files import read_network
-from peer.config.network import Network
 from peer.errors import BaygoError
+from peer.membership.members import Member
 from peer.protocol.node import Phase
 from peer.runtime.agent import LIVE_KEYS, Agent
 from peer.storage import file_name
+from peer.study.files import read_settings
+from peer.study.results import SavedPosterior, save_posterior
+from peer.study.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,9 @@ _RELOAD_SECONDS = 0.5
 Chore = Callable[[Agent], Coroutine[Any, Any, None]]
 
 
-def state_folder(network: Network, path: Path, agent: str) -> Path:
-    member = network.members.get(agent)
-    return (member and member.state) or (network.out or path.parent) / "state" / file_name(agent)
+def state_folder(settings: Settings, path: Path, agent: str) -> Path:
+    own = settings.network.members.get(agent, Member()).state
+    return own or (settings.run.out or path.parent) / "state" / file_name(agent)
 
 
 async def watch_file(agent: Agent, path: Path) -> None:
@@ -37,12 +38,13 @@ async def watch_file(agent: Agent, path: Path) -> None:
         try:
             status = path.stat()
             if seen != (seen := (status.st_mtime_ns, status.st_size, status.st_ino)):
-                network = await asyncio.to_thread(read_network, path)
+                settings = await asyncio.to_thread(read_settings, path)
+                network = settings.network
                 if agent.id in network.removed and network.name == agent.network.name:
                     break
-                agent.update(network)
-                first, told = first or network, None
-                if later := _needing_restart(first, network, agent.id):
+                agent.update(settings)
+                first, told = first or settings, None
+                if later := _needing_restart(first, settings, agent.id):
                     log.warning("%s takes its new %s only when restarted", agent.id, later)
         except FileNotFoundError:
             pass  # some editors remove a file for a moment while they save it
@@ -54,11 +56,12 @@ async def watch_file(agent: Agent, path: Path) -> None:
     raise BaygoError(f"{agent.id} has been removed from the network")
 
 
-def _needing_restart(old: Network, new: Network, agent: str) -> str:
+def _needing_restart(old: Settings, new: Settings, agent: str) -> str:
     # `member add` spells out the graph and who shares the rows, and changes neither by that.
-    keys = Network.model_fields.keys() - {*LIVE_KEYS, "graph", "agents"}
-    changed = [key for key in sorted(keys) if getattr(old, key) != getattr(new, key)]
-    was, now = old.members[agent], new.members[agent]
+    before, after = old.given(), new.given()
+    keys = (before.keys() | after.keys()) - {*LIVE_KEYS, "graph", "agents"}
+    changed = [key for key in sorted(keys) if before.get(key) != after.get(key)]
+    was, now = old.network.members[agent], new.network.members[agent]
     changed += [
         key for key in ("data", "metrics", "state") if getattr(was, key) != getattr(now, key)
     ]
@@ -71,7 +74,7 @@ async def save_result(agent: Agent, folder: Path) -> None:
         await asyncio.sleep(_RELOAD_SECONDS)
     if (posterior := await agent.posterior()) is None:
         return
-    saved = SavedPosterior.of(posterior, agent.network, agent.report().missing)
+    saved = SavedPosterior.of(posterior, agent.study.schema, agent.report().missing)
     path = folder / "result.safetensors"
     try:
         await asyncio.to_thread(save_posterior, saved, path)

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from peer.config.members import Edge
+from peer.membership.members import Edge
 from peer.runtime.connection import Stream
 
 _MOST_FRAMES_IN_FLIGHT = 256

@@ -12,9 +12,6 @@ from typing import TypeVar
 import grpc
 import numpy as np
 
-from peer.assembly.loading import columns_of
-from peer.assembly.predictions import answer, input_columns
-from peer.assembly.reports import AgentReport
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows, featureless
 from peer.data.sources import read_own_rows, read_rows
@@ -22,10 +19,12 @@ from peer.errors import BaygoError
 from peer.limits import exhausted
 from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
+from peer.models.predictions import answer, input_columns
 from peer.runtime.credentials import Identity, Role
 from peer.runtime.intake import Intake
 from peer.runtime.row_store import Upload
 from peer.runtime.transport import Context, abort, caller
+from peer.study.reports import AgentReport
 from peer.wire import baygo_pb2 as messages
 from peer.wire.parcels import decode_parcel
 from peer.wire.rows import unpack_rows
@@ -55,7 +54,7 @@ class SiteService:
     ) -> messages.DescribeReply:
         async with self._call(context, Role.PREDICTOR):
             posterior = await self.posterior()
-            columns = columns_of(self.intake.network)
+            columns = self.intake.study.schema.columns
             columns = replace(columns, features=input_columns(columns, posterior).features)
             return messages.DescribeReply(columns=json.dumps(asdict(columns)))
 
@@ -152,13 +151,13 @@ class SiteService:
     def _rows_to_add(self, table: messages.Table) -> tuple[Rows, dict[str, int]]:
         if table.HasField("parcel"):
             return _unpack(table, self.intake.like), {}
-        columns = replace(columns_of(self.intake.network), decimal=".")
+        columns = replace(self.intake.study.schema.columns, decimal=".")
         return read_own_rows(table.csv.encode(), columns, self.agent)
 
     def _rows_to_predict(
         self, table: messages.Table, posterior: Posterior
     ) -> tuple[Rows, np.ndarray]:
-        columns = input_columns(columns_of(self.intake.network), posterior)
+        columns = input_columns(self.intake.study.schema.columns, posterior)
         if not table.HasField("parcel"):
             return read_rows(table.csv.encode(), replace(columns, decimal="."))
         features = {name: feature_of(self.intake.like, name) for name in columns.features or ()}

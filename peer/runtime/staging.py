@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from peer.assembly.plan import Plan
-from peer.config.files import FILE_NAME, write_network
-from peer.config.members import is_loopback
 from peer.data.rows import Site
 from peer.data.shards import write_site
+from peer.membership.members import is_loopback
 from peer.runtime.credentials import authority_files, issue_network
 from peer.runtime.ports import free_addresses
 from peer.storage import file_name
+from peer.study.files import FILE_NAME, write_settings
+from peer.study.plan import Plan
 
 
 def stage(plan: Plan, folder: Path) -> Path:
@@ -34,13 +34,8 @@ def stage(plan: Plan, folder: Path) -> Path:
     credentials = network.credentials
     if not network.insecure and not (credentials and authority_files(credentials)[0].exists()):
         issue_network(credentials := folder / "credentials", members)
-    staged = network.changed(
-        members=members,
-        credentials=credentials,
-        test=test and str(test),
-        data=(),
-        follow=False,
-        feed=0,
-    )
-    write_network(staged, folder / FILE_NAME)
+    # Each agent's file holds all that is its own.
+    staged = dict.fromkeys(plan.study.algorithm.private) | {"data": (), "follow": False, "feed": 0}
+    staged |= {"members": members, "credentials": credentials, "test": test and str(test)}
+    write_settings(plan.spelt_out() | staged, folder / FILE_NAME)
     return folder / FILE_NAME

@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 
 import grpc
 
-from peer.config.members import split_address
 from peer.errors import BaygoError
 from peer.limits import require_threads
+from peer.membership.members import split_address
 from peer.runtime.credentials import Credentials, Identity, host_name
 from peer.runtime.ports import bind_problem
 

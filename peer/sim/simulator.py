@@ -11,19 +11,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from math import inf
-from typing import Any
 
 from peer.algorithms.rule import Instruction
-from peer.assembly.membership import rosters
-from peer.assembly.outcome import AgentOutcome, Outcome, Watcher
-from peer.assembly.participant import Participant
-from peer.assembly.plan import Plan
-from peer.assembly.reports import AgentReport, Ending, judge
 from peer.protocol import effects, events
 from peer.protocol.handshake import Hello
 from peer.protocol.jobs import Stepped
 from peer.protocol.messages import Message
 from peer.protocol.settings import NodeSettings
+from peer.study.outcome import AgentOutcome, Outcome, Watcher
+from peer.study.participant import Participant
+from peer.study.plan import Plan
+from peer.study.reports import AgentReport, Ending, judge
 from peer.wire.frames import GRPC_PREFIX_BYTES, FrameReader, encode_frame
 from peer.wire.parcels import decode_parcel, encode_parcel
 
@@ -48,7 +46,7 @@ class Simulation:
     With `faults`, checkpoints are kept too, so that agents can crash and return.
     """
 
-    def __init__(self, plan: Plan, faults: Faults | None = None, factory: Any = None) -> None:
+    def __init__(self, plan: Plan, faults: Faults | None = None) -> None:
         self.plan = plan
         self.now = 0.0
         self.agents: dict[str, Participant] = {}
@@ -58,16 +56,15 @@ class Simulation:
         # Called after each step of an agent's learner.
         self.on_step: Callable[[Participant], None] | None = None
         self._faults = faults
-        self._factory = factory
-        self._rosters = rosters(plan.network)
-        self._random = random.Random(plan.network.seed)
+        self._rosters = plan.network.rosters()
+        self._random = random.Random(plan.study.seed)
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         self._links: dict[tuple[str, str], int] = {}
         self._cut: Collection[str] = ()
         self._timers: dict[Participant, float] = {}
         self._checkpoints: dict[str, bytes] = {}
-        self._reader = FrameReader(plan.network.max_message_bytes)
+        self._reader = FrameReader(plan.max_message_bytes)
         for name in self._rosters:
             self.start(name)
 
@@ -83,13 +80,13 @@ class Simulation:
     def run(self, watcher: Watcher | None = None) -> Outcome:
         """Until the run ends, or its timeout has passed on the real clock."""
         network = self.plan.network
-        deadline, ending = time.monotonic() + network.timeout, None
+        deadline, ending = time.monotonic() + self.plan.run.timeout, None
         while ending is None:
             self.run_until(
                 max(self.now + 5 * _LATENCY_SECONDS, self._queue[0][0] if self._queue else 0)
             )
             reports = self.reports()
-            ending = judge(network, reports, network.members.keys() - reports.keys())
+            ending = judge(self.plan, reports, network.members.keys() - reports.keys())
             if watcher:
                 watcher(self.now, reports)
             if ending is None and time.monotonic() > deadline:
@@ -111,7 +108,7 @@ class Simulation:
 
     def start(self, name: str) -> None:
         timing = NodeSettings(resend_seconds=None if self._faults is None else 0.5)
-        agent = Participant(self.plan, self._rosters[name], timing, self._factory)
+        agent = Participant(self.plan, self._rosters[name], timing)
         if name in self._checkpoints:
             agent.restore(decode_parcel(self._checkpoints[name], 1 << 31))
         self.agents[name] = agent

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from peer.assembly.plan import plan_network
-from peer.config.files import from_options
 from peer.data.rows import Rows
 from peer.protocol.messages import Heartbeat, Subscribe
 from peer.sim.simulator import Faults, Simulation
+from peer.study.plan import plan_network
+from peer.study.settings import parse
 from tests.problems import (
     GRAPHS,
     assert_relatively_close,
@@ -239,7 +239,7 @@ def test_what_is_not_used_is_told():
     sites = regression_sites([10, 10], width=1)
     for site in sites.values():
         site["kind"] = ["a"] * 5 + ["b"] * 4 + ["rare"]
-    network = from_options({"target": "y", "delta": 0.9})
+    network = parse({"target": "y", "delta": 0.9})
     notes = " ".join(Simulation(plan_network(network, sites, test=sites["s0"])).run().notes)
     for told in ("--delta has no effect", "a level of kind has fewer than 3", "1 test rows have"):
         assert told in notes
@@ -255,8 +255,8 @@ def test_what_is_not_used_is_told():
     ],
 )
 def test_the_target_decides_the_model(target, given, model, classifies):
-    network = plan_for({"a": {"x": [1.5, 2, 3, 4], "y": target}}, model=given).network
-    assert (network.model, "y" in network.categorical) == (model, classifies)
+    study = plan_for({"a": {"x": [1.5, 2, 3, 4], "y": target}}, model=given).study
+    assert (study.model.name, "y" in study.schema.categorical) == (model, classifies)
 
 
 @pytest.mark.parametrize("options", [{"algorithm": "uniform"}, {"model": "mlp"}])
@@ -264,5 +264,5 @@ def test_no_algorithm_learns_or_names_a_rare_level(options):
     sites = regression_sites([10, 10], width=1)
     sites["s0"]["kind"], sites["s1"]["kind"] = "a", ["a"] * 5 + ["b"] * 4 + ["secret"]
     plan = plan_for(sites, min_rows=3, **options)
-    assert plan.network.levels == {"kind": ("a", "b")}
+    assert plan.study.schema.levels == {"kind": ("a", "b")}
     assert (len(plan.sites["s1"].rows), plan.sites["s1"].left_out) == (9, {"min_rows": 1})

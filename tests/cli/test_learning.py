@@ -11,10 +11,10 @@ import psutil
 import pytest
 import statsmodels.api as sm
 
-from peer.assembly.plan import plan_agent
-from peer.config.files import read_network
 from peer.data.sensors import TRUTH
 from peer.errors import BaygoError
+from peer.study.files import read_settings
+from peer.study.plan import plan_agent
 from tests.problems import design
 
 TABLE = ("table.csv", "--target", "y")
@@ -190,4 +190,4 @@ def test_init_says_whether_an_agent_must_be_given_its_file(command, table):
     printed = command("init", "without", "--target", "y", "--agents", "St Olaf,b").stdout
     assert printed.endswith("--id 'St Olaf' --data FILE\n")
     with pytest.raises(BaygoError, match="name the file of b with --data"):
-        plan_agent(read_network("without"), "b")
+        plan_agent(read_settings("without"), "b")

@@ -11,12 +11,12 @@ import pytest
 import statsmodels.formula.api as smf
 
 import peer
-from peer.assembly.plan import plan_agent, plan_network
-from peer.assembly.results import claim_folder
-from peer.config.files import from_options, with_member
 from peer.errors import BaygoError
 from peer.provision.folder import create, settle
 from peer.runtime.ports import free_addresses
+from peer.study.plan import plan_agent, plan_network
+from peer.study.results import claim_folder
+from peer.study.settings import parse, with_member
 from tests.separate import plans_of, separately
 from tests.stored.samples import agreed
 
@@ -100,7 +100,7 @@ def clinics(rows=120):
 
 def new_network(folder, **options):
     free = free_addresses()
-    create(from_options({"target": "y", **options}), folder, {name: next(free) for name in "abc"})
+    create(parse({"target": "y", **options}), folder, {name: next(free) for name in "abc"})
     return folder
 
 
@@ -124,7 +124,7 @@ async def test_on_real_sockets_with_0_and_1_at_one_site_and_no_and_yes_at_anothe
 @pytest.mark.parametrize("sharing", [{"site": "clinic"}, {"agents": "a,b,c"}])
 def test_each_agent_takes_its_own_rows_of_the_file_that_init_read(sharing, tmp_path):
     clinics().to_csv(path := tmp_path / "all.csv", index=False)
-    network, _ = settle(from_options({"target": "y", "data": str(path), **sharing}))
+    network, _ = settle(parse({"target": "y", "data": str(path), **sharing}))
     plans = [plan_agent(with_member(network, name, {"data": str(path)}), name) for name in "abc"]
     taken = [site.rows.features["x"] for plan in plans for site in plan.sites.values()]
     np.testing.assert_allclose(np.sort(np.concatenate(taken)), np.sort(clinics().x))
@@ -151,7 +151,7 @@ async def test_an_agent_keeps_the_model_and_features_of_its_checkpoint(tmp_path)
     path.write_text(text)
     async with peer.serve(network, "a", ratings()) as agent:
         assert (await agreed_alone(agent, network)).estimates.keys() == before.estimates.keys()
-        assert agent.agent.network.model == "poisson"
+        assert agent.agent.study.model.name == "poisson"
 
 
 async def agreed_alone(agent, network):
@@ -163,13 +163,13 @@ async def agreed_alone(agent, network):
 
 def test_a_run_of_format_1_keeps_the_defaults_of_its_day(tmp_path):
     options = {"target": "y", "out": tmp_path}
-    then = from_options({**options, "model": "poisson", "features": "x,firm,scan"})
+    then = parse({**options, "model": "poisson", "features": "x,firm,scan"})
     claim_folder(plan_network(then, [ratings()]), tmp_path)
-    assert plan_network(from_options(options), [ratings()]).network.model == "linear"
+    assert plan_network(parse(options), [ratings()]).study.model.name == "linear"
     path = tmp_path / "run.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 1}))
-    claim_folder(plan := plan_network(from_options(options), [ratings()]), tmp_path)
-    assert (plan.network.model, plan.network.features) == ("poisson", ("x", "firm", "scan"))
+    claim_folder(plan := plan_network(parse(options), [ratings()]), tmp_path)
+    assert (plan.study.model.name, plan.study.schema.features) == ("poisson", ("x", "firm", "scan"))
 
 
 async def test_a_follower_takes_its_own_rows_of_a_shared_file(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 from peer.cli.deploy import command
-from peer.config.files import from_options
 from peer.provision.folder import create
+from peer.study.settings import parse
 from tests.problems import pooled, regression_sites
 
 
@@ -34,7 +34,7 @@ def table(tmp_path):
 @pytest.fixture
 def init(tmp_path):
     def make(addresses=None, **options):
-        create(from_options(options), tmp_path / "network", addresses or {})
+        create(parse(options), tmp_path / "network", addresses or {})
         return tmp_path / "network/network.toml"
 
     return make

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from peer.config.files import read_network
 from peer.errors import BaygoError
 from peer.provision.compose import compose_project
 from peer.provision.deployment import prepare, safe_name
+from peer.study.files import read_network, read_settings
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,7 +21,7 @@ def project(folder):
 
 def test_the_committed_project_is_what_the_generator_writes():
     files = compose_project(
-        prepare(read_network(ROOT / "deploy/demo.toml")), in_checkout=True
+        prepare(read_settings(ROOT / "deploy/demo.toml")), in_checkout=True
     ).files
     for path, file in files.items():
         assert (ROOT / path).read_text() == file.content, (

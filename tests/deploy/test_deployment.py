@@ -9,8 +9,6 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peer.assembly.plan import plan_agent, plan_network
-from peer.config.files import read_network, with_member
 from peer.errors import BaygoError
 from peer.provision.deployment import prepare, safe_name
 from peer.provision.folder import add_member, remove_member
@@ -18,7 +16,10 @@ from peer.provision.keys import holders, issue_missing
 from peer.provision.yaml_text import yaml_file
 from peer.runtime.credentials import Authority, Credentials, Identity, Role
 from peer.sim.simulator import Simulation
+from peer.study.files import read_settings
+from peer.study.plan import plan_agent, plan_network
 from tests.heterogeneous import cases
+from tests.problems import with_data
 
 KINDS = ["compose", "systemd", "kubernetes"]
 
@@ -52,13 +53,13 @@ def test_words_that_other_yaml_readers_convert_are_quoted():
 )
 def test_an_agent_plans_the_same_without_the_table(tmp_path, table, init, deploy, options):
     path = init(data=[str(tmp_path / "table.csv")], target="y", **options)
-    whole = plan_network(read_network(path))
+    whole = plan_network(read_settings(path))
     folder = deploy("compose", path) / "deploy"
     (tmp_path / "table.csv").unlink()
     assert str(tmp_path) not in (folder / "network/network.toml").read_text()
     for agent, site in whole.sites.items():
         own = {"data": str(folder / "rows" / agent / "rows.safetensors")}
-        plan = plan_agent(with_member(read_network(folder / "network"), agent, own), agent)
+        plan = plan_agent(with_data(read_settings(folder / "network"), agent, own["data"]), agent)
         np.testing.assert_array_equal(plan.sites[agent].rows.target, site.rows.target)
         assert plan.network.members[agent].neighbours == whole.network.members[agent].neighbours
     assert (folder / "rows").stat().st_mode & 0o077 == 0
@@ -74,7 +75,10 @@ def test_a_followed_file_is_mounted_for_its_own_agent_alone(tmp_path, table, dep
     [mount] = [each for each in service["volumes"] if isinstance(each, dict)]
     assert mount["source"] == str(tmp_path / "b $$1.csv")
     assert f"--data={mount['target']}" in service["command"]
-    assert read_network(folder / "deploy/network").follow and not (folder / "deploy/rows").exists()
+    assert (
+        read_settings(folder / "deploy/network").streams.follow
+        and not (folder / "deploy/rows").exists()
+    )
 
 
 def test_a_social_agent_gets_its_own_observations_and_no_others(tmp_path, init, deploy):
@@ -92,7 +96,9 @@ def test_a_social_agent_gets_its_own_observations_and_no_others(tmp_path, init, 
     plans = {}
     for name in tables:
         own = {"data": str(folder / f"rows/{name}/rows.safetensors")}
-        plans[name] = plan_agent(with_member(read_network(folder / "network"), name, own), name)
+        plans[name] = plan_agent(
+            with_data(read_settings(folder / "network"), name, own["data"]), name
+        )
     assert live.hum[9].tobytes() in (held := plans["sound"].sites["sound"].stream)
     assert live.warmth[9].tobytes() not in held
     together = replace(plans["sound"], sites={name: plans[name].sites[name] for name in tables})
@@ -105,7 +111,7 @@ def test_a_side_table_travels_though_no_data_is_at_hand(tmp_path, deploy):
     (tmp_path / "guesses.csv").write_text("name,mean\nlow,0\nhigh,1\n")
     (tmp_path / "n.toml").write_text('hypotheses = "guesses.csv"\nmembers.a.data = "/d/a.csv"')
     settings = deploy("systemd", tmp_path / "n.toml") / "a/settings"
-    assert read_network(settings).hypotheses == settings / "hypotheses.csv"
+    assert read_settings(settings).keys["hypotheses"] == settings / "hypotheses.csv"
     assert (settings / "hypotheses.csv").read_text() == (tmp_path / "guesses.csv").read_text()
 
 
@@ -114,7 +120,7 @@ def test_no_observations_travel_when_the_sites_own_columns_are_unknown(tmp_path)
     (tmp_path / "n.toml").write_text(
         'algorithm = "social"\ntarget = "y"\nstream = "live.csv"\nmembers.a.data = "/d/a.csv"'
     )
-    deployment = prepare(read_network(tmp_path / "n.toml"))
+    deployment = prepare(read_settings(tmp_path / "n.toml"))
     assert deployment.attachments == {"stream.csv": b""}
     assert "stream.csv is left empty" in " ".join(deployment.notes)
 
@@ -123,7 +129,7 @@ def test_a_module_of_the_users_own_travels_with_the_network(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("def make(): ...\n")
     (tmp_path / "n.toml").write_text('model = "mine:make"\nmembers.a.data = "/on/the/device.csv"')
-    deployment = prepare(read_network("n.toml"))
+    deployment = prepare(read_settings("n.toml"))
     assert deployment.attachments == {"mine.py": b"def make(): ...\n"}
     assert deployment.extras == "neural"
 

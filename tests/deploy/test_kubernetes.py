@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 import yaml
 
-from peer.config.files import read_network
 from peer.data.shards import read_site
 from peer.provision.deployment import safe_name
 from peer.runtime.credentials import Credentials, Identity, Role
+from peer.study.files import read_network
 
 
 def manifests(folder):

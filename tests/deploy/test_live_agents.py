@@ -12,15 +12,15 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from peer.assembly.plan import plan_network
-from peer.config.files import from_options, with_member
-from peer.config.members import Edge
+from peer.membership.members import Edge
 from peer.provision.alerts import rule_groups
 from peer.provision.dashboard import dashboard
 from peer.runtime import shaping
 from peer.runtime.agent import Agent
 from peer.runtime.credentials import issue_network
 from peer.runtime.ports import free_addresses
+from peer.study.plan import plan_network
+from peer.study.settings import parse, with_member
 
 ODD = 'b "\\ {x}'
 
@@ -34,10 +34,13 @@ def have_agreed(reports):
 async def pair(tmp_path):
     """Two agents on demo data, 50 ms apart, that have agreed."""
     issue_network(tmp_path / "credentials", ["a", ODD])
-    network = from_options({"data": "demo", "credentials": tmp_path / "credentials"})
+    settings = parse({"data": "demo", "credentials": tmp_path / "credentials"})
+    network = settings.network
     for name, address in zip(["a", ODD], free_addresses(), strict=False):
         network = with_member(network, name, {"address": address})
-    plan = plan_network(network.changed(edges=(Edge(between=("a", ODD), delay_ms=50),)))
+    plan = plan_network(
+        settings.with_network(network) | {"edges": (Edge(between=("a", ODD), delay_ms=50),)}
+    )
     async with AsyncExitStack() as stack:
         agents = [
             await stack.enter_async_context(Agent(plan, name, tmp_path / str(n)))

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from peer.assembly.history import read_history
-from peer.assembly.results import load_posterior
 from peer.errors import BaygoError
+from peer.study.history import read_history
+from peer.study.results import load_posterior
 from tests.heterogeneous import cases
 
 TABLES = cases.plants()

@@ -9,10 +9,8 @@ import numpy as np
 import statsmodels.api as sm
 from prometheus_client.parser import text_string_to_metric_families
 
-from peer.assembly.membership import with_members
-from peer.assembly.reports import is_complete
-from peer.config.members import split_address
 from peer.data.rows import Rows
+from peer.membership.members import split_address
 from peer.protocol.handshake import PROTOCOL, Hello
 from peer.protocol.messages import Heartbeat, Summary
 from peer.protocol.settings import NodeSettings
@@ -21,6 +19,7 @@ from peer.runtime.credentials import Credentials, Identity, Role, issue_network
 from peer.runtime.peer_connections import SERVICE
 from peer.runtime.ports import free_addresses
 from peer.runtime.transport import open_channel
+from peer.study.reports import is_complete
 from peer.wire.frames import FrameReader, cut
 from tests.problems import assert_relatively_close, design, plan_for, pooled, regression_sites
 
@@ -112,9 +111,9 @@ class Cluster:
             name: member.model_copy(update={"neighbours": tuple(neighbours.get(name, ()))})
             for name, member in self.network.members.items()
         }
-        self.network = with_members(self.network.changed(members=members), list(members))
+        self.network = self.network.with_members(members).linked(seed=0)
         for agent in self.agents.values():
-            agent.update(self.network)
+            agent.update(self.plan.settings.with_network(self.network))
 
     async def add_rows(self, name, count=5):
         more = regression_sites([count], seed=len(self.rows()))["s0"]

@@ -5,11 +5,11 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from peer.assembly.reports import is_complete
-from peer.config.files import read_network
 from peer.errors import BaygoError
 from peer.runtime.client import Client
 from peer.runtime.ports import free_addresses
+from peer.study.files import read_network
+from peer.study.reports import is_complete
 
 COMMAND = [sys.executable, "-m", "peer"]
 

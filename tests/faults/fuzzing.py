@@ -148,7 +148,7 @@ def fuzz_rule(rule, seed, folder):
     kinds = chance.choice([(Summary,), (Payload,), (Subscribe,), (Summary, Payload, Subscribe)])
     kinds = kinds if victim.learner.follows else (Summary,)
     handle, rows = victim.node.handle, simulation.plan.sites["s1"].rows
-    streams = simulation.plan.network.keeps_evidence
+    streams = simulation.plan.study.is_exact
 
     def damage(message):
         """What is to be combined is damaged anew until it passes the rule's checks."""

@@ -17,14 +17,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import statsmodels.api as sm
 
-from peer.config.files import with_member
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.protocol import events
 from peer.runtime.intake import Intake
 from peer.sim.simulator import Faults, Simulation
 from tests.faults.schedules import Verdict, draw_rows, error_of
-from tests.problems import plan_for
+from tests.problems import plan_for, with_data
 
 HEADER = "x0,x1,y\n"
 # Whether each strikes the row store and the checkpoints, and whether a backup takes their place.
@@ -87,15 +86,17 @@ class Cluster(Simulation):
             agent.learner.rule.instruct(instruction)
             self.at(self.now, partial(self._handle, agent, events.Instructed(own.rows[:0])))
 
-        network = self.plan.network
+        settings, study = self.plan.spelt_out(), self.plan.study
         own = replace(self.plan.sites[agent.id], rows=rows_of(np.concatenate(site.in_file)))
         if site.follows:
-            network = with_member(network, agent.id, {"data": str(site.log)}).changed(follow=True)
+            settings = with_data(settings, agent.id, site.log) | {"follow": True}
         if site.store_is_new and site.rotated:
             site.batches[f"rotated {len(site.batches)}"] = np.concatenate(site.rotated)
             site.rotated = []
         site.store_is_new = False
-        intake = Intake(network, own, site.state, instruct, lambda: False, agent.id.encode())
+        intake = Intake(
+            settings, study, own, site.state, instruct, lambda: False, agent.id.encode()
+        )
         self.intakes[agent.id] = intake
         intake.start()
 

@@ -9,8 +9,6 @@ import pytest
 import zstandard
 
 from peer.algorithms.rule import Round
-from peer.assembly.catalogue import family_of
-from peer.assembly.membership import rosters
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.protocol.handshake import Hello
 from peer.protocol.messages import Heartbeat, Payload, Subscribe, Summary, Unsubscribe
@@ -24,8 +22,8 @@ from tests.faults.fuzzing import unchecked
 
 def publication_of(cluster, name):
     """What that member would publish at its start."""
-    network = cluster.network
-    rule = family_of(network).build_rule(network, cluster.plan.sites[name], rosters(network)[name])
+    study, roster = cluster.plan.study, cluster.network.rosters()[name]
+    rule = study.algorithm.rule(study, cluster.plan.sites[name], roster)
     rule.adapt(Round(1, ()))
     return rule.publish()
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from peer.config.members import split_address
 from peer.errors import BaygoError
+from peer.membership.members import split_address
 from peer.protocol.jobs import Step
 from peer.runtime import transport
 from tests.faults.cluster import BRISK, Relay, scrape
@@ -98,7 +98,7 @@ async def test_a_neighbour_is_found_at_its_new_address(cluster_of):
     await cluster.stop("s1")
     await cluster.add_rows("s0")
     await cluster.start("s1", members=cluster.member("s1", address=next(cluster.addresses)))
-    cluster["s0"].update(cluster["s1"].network)
+    cluster["s0"].update(cluster.plan.settings.with_network(cluster["s1"].network))
     await cluster.settled()
 
 
@@ -106,7 +106,7 @@ async def test_the_file_of_another_network_changes_nothing(cluster_of):
     cluster = cluster_of([9, 9])
     await cluster.start("s0")
     with pytest.raises(BaygoError, match="of the network other"):
-        cluster["s0"].update(cluster.network.changed(name="other", removed=("s1",)))
+        cluster["s0"].update(cluster.plan.settings | {"name": "other", "removed": ("s1",)})
 
 
 def has_ipv6():

@@ -8,13 +8,14 @@ from multiprocessing import active_children
 
 import pytest
 
-from peer.assembly.reports import Ending
-from peer.config.files import from_options, read_network
 from peer.errors import BaygoError
 from peer.provision.folder import add_member, create, remove_member
 from peer.runtime import launcher
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.ports import free_addresses
+from peer.study.files import read_network
+from peer.study.reports import Ending
+from peer.study.settings import parse
 from tests.faults.cluster import assert_least_squares, until
 from tests.faults.fleet import Fleet, baygo
 from tests.problems import plan_for, pooled, regression_sites
@@ -147,7 +148,7 @@ def test_the_same_out_resumes_and_other_work_there_is_refused(tmp_path, tables):
 @pytest.fixture
 def network(tmp_path):
     addresses = dict(zip("abc", islice(free_addresses(), 3), strict=True))
-    create(from_options({"agents": "a,b,c", "graph": "line"}), tmp_path, {**addresses, "a": ""})
+    create(parse({"agents": "a,b,c", "graph": "line"}), tmp_path, {**addresses, "a": ""})
     return tmp_path / "network.toml"
 
 

@@ -161,7 +161,7 @@ async def test_a_client_in_plaintext_is_told_why(cluster_of):
     cluster = cluster_of([9])
     await cluster.start()
     with pytest.raises(BaygoError, match="probably needs TLS"):
-        await Client(cluster.network.changed(insecure=True), "s0").status()
+        await Client(cluster.network.model_copy(update={"insecure": True}), "s0").status()
     assert cluster["s0"].report().metrics.startswith("http://127.0.0.1:")
 
 

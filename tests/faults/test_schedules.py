@@ -65,7 +65,7 @@ def test_lockstep_never_locks_whoever_crashes_or_is_cut_off(algorithm):
     plan = plan_for(regression_sites([6] * 4), algorithm=algorithm, rounds=12, graph="ring")
     for seed in range(15):
         chance = Random(seed)
-        seeded = replace(plan, network=plan.network.changed(seed=seed))
+        seeded = replace(plan, study=replace(plan.study, seed=seed))
         simulation = Simulation(seeded, Faults(0.1, 0.1, 0.05))
         for _ in range(3):
             simulation.run_until(simulation.now + chance.uniform(0, 1))

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
-from peer.assembly.plan import plan_network
-from peer.config.files import from_options
 from peer.sim.simulator import Simulation
+from peer.study.plan import plan_network
+from peer.study.settings import parse
 
 PLANTS = ("north", "east", "south", "west")
 AGES = dict(zip(PLANTS, (0, 1, 2, 4), strict=True))
@@ -47,12 +47,12 @@ def lines(random, labs=3, samples=20, points=12):
     return pd.DataFrame({"lab": [f"l{n % labs}" for n in sample], "sample": sample, "x": x, "y": y})
 
 
-def plan(tables, **options):
-    return plan_network(from_options(options), tables)
+def plan(tables, factory=None, **options):
+    return plan_network(parse(options), tables, factory=factory)
 
 
 def simulation(tables, faults=None, factory=None, **options):
-    return Simulation(plan(tables, **options), faults, factory)
+    return Simulation(plan(tables, factory, **options), faults)
 
 
 def run_to(simulated, name, rounds):

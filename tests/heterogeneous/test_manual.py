@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from peer.assembly.results import load_posterior
 from peer.cli.main import baygo
 from peer.errors import BaygoError
+from peer.study.results import load_posterior
 from tests.heterogeneous import cases
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "heterogeneous.md").read_text()

@@ -4,18 +4,17 @@ import pytest
 import statsmodels.api as sm
 
 from peer.algorithms.rule import Round
-from peer.assembly.membership import rosters
-from peer.assembly.participant import Participant
-from peer.assembly.plan import plan_agent
-from peer.assembly.reports import Ending
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.config.files import from_options
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.design import UnknownLevel
 from peer.models.posterior import unpack_posterior
 from peer.protocol.settings import NodeSettings
 from peer.sim.simulator import Faults
+from peer.study.participant import Participant
+from peer.study.plan import plan_agent
+from peer.study.reports import Ending
+from peer.study.settings import parse
 from tests.heterogeneous import cases
 from tests.heterogeneous.cases import AGES, PLANTS, assert_same_fits, coefficients, plants
 
@@ -255,9 +254,9 @@ def test_what_cannot_work_is_refused_before_it_starts(algorithm, options, messag
 
 def lone_agent(name):
     members = {each: {} for each in PLANTS}
-    network = from_options({"target": "output", "algorithm": "multitask", "members": members})
+    network = parse({"target": "output", "algorithm": "multitask", "members": members})
     plan = plan_agent(network, name, plants()[name])
-    return Participant(plan, rosters(plan.network)[name], NodeSettings())
+    return Participant(plan, plan.network.rosters()[name], NodeSettings())
 
 
 def test_agents_that_see_only_their_own_rows_agree_on_what_they_learn():

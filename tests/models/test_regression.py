@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import peer
 from peer.algorithms.rule import Withdrawal
-from peer.assembly.loading import columns_of
 from peer.data.sources import read_rows
 from peer.sim.simulator import Simulation
 from tests.problems import GRAPHS, plan_for, simulate
@@ -116,7 +115,7 @@ def test_overdispersion_is_told():
 
 
 def stream(simulation, name, frame):
-    simulation.instruct(name, read_rows(frame, columns_of(simulation.plan.network))[0])
+    simulation.instruct(name, read_rows(frame, simulation.plan.study.schema.columns)[0])
 
 
 def test_a_stream_that_brings_a_new_class_and_a_new_level():

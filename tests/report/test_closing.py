@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import peer
-from peer.assembly.reports import Ending, judge
+from peer.study.reports import Ending, judge
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_a_run_with_a_problem_ends_incomplete_and_says_why(command, rows):
     outcome, agents = result.outcome, dict(result.outcome.agents)
     agents["a"] = replace(agents["a"], report=replace(agents["a"].report, problems=("a lost 9",)))
     outcome = replace(outcome, agents=agents)
-    assert judge(outcome.plan.network, {n: a.report for n, a in agents.items()}) is Ending.STUCK
+    assert judge(outcome.plan, {n: a.report for n, a in agents.items()}) is Ending.STUCK
     assert not outcome.complete and outcome.shortfall() == "a lost 9."
     replace(result, outcome=outcome).save("out")
     assert not peer.load("out").complete

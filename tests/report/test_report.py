@@ -8,12 +8,12 @@ import pytest
 from rich.console import Console
 
 import peer
-from peer.assembly.alone import estimates_alone
 from peer.data.formats import delimited
 from peer.report import progress
 from peer.report.graph import graph_figure
 from peer.report.history import History
 from peer.report.live import live_view
+from peer.study.baseline import estimates_alone
 from tests.problems import pooled, regression_sites
 from tests.regressions import assert_matches, reference, share, table
 

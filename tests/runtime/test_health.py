@@ -2,8 +2,8 @@
 
 import pytest
 
-from peer.assembly.reports import AgentReport, NeighbourReport
 from peer.runtime.health import examine
+from peer.study.reports import AgentReport, NeighbourReport
 
 LINE = {"a": "b", "b": "ac", "c": "b"}
 

@@ -11,9 +11,9 @@ import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import peer
-from peer.config.files import read_network
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.transport import open_channel
+from peer.study.files import read_network
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
 from tests.ports import on_free_ports

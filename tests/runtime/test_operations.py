@@ -19,9 +19,9 @@ from click.testing import CliRunner
 
 import peer
 from peer.cli import status as status_command
-from peer.config.files import read_network
 from peer.runtime.credentials import ANY_AGENT, Authority, Credentials, Identity, Role
 from peer.runtime.transport import open_channel
+from peer.study.files import read_network
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
 from tests.faults.cluster import scrape, until

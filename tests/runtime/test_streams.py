@@ -17,13 +17,13 @@ import pytest
 import peer
 from peer.algorithms import seals
 from peer.algorithms.seals import AT_LEAST, EXACTLY, RowLog, Seal
-from peer.config.files import read_network
 from peer.data.fingerprints import Fingerprint
 from peer.data.rows import Labels, Rows
 from peer.runtime import client, row_store
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.row_store import Entry, RowStore
 from peer.runtime.transport import open_channel
+from peer.study.files import read_network
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
 from peer.wire.parcels import encode_parcel

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peer.algorithms.rule import Roster
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.membership.members import Roster
 from peer.totals import ledger as module
 from peer.totals.ledger import Ledger
 

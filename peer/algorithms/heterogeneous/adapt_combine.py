@@ -10,9 +10,10 @@ import numpy as np
 
 from peer.algorithms.heterogeneous.mixing import degree_in, roster_in
 from peer.algorithms.heterogeneous.schedule import ConvergenceCheck, LearningRateSchedule
-from peer.algorithms.rule import Instruction, Publication, Roster, Round, Standing
+from peer.algorithms.rule import Instruction, Publication, Round, Standing
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.errors import BaygoError
+from peer.membership.members import Roster
 from peer.models.point.descent import Descent
 from peer.models.point.regression import Regression
 from peer.models.posterior import Posterior

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from peer.algorithms.heterogeneous.adapt_combine import AdaptThenCombine, NeighbourState, weights_of
+from peer.algorithms.heterogeneous.combination import Weighted
+from peer.algorithms.heterogeneous.gradient import RegressionSteps
 from peer.algorithms.heterogeneous.mixing import mixed
 from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
-from peer.algorithms.rule import Roster, Round
+from peer.algorithms.rule import Round, Rule
+from peer.data.rows import Site
+from peer.errors import BaygoError
 from peer.graph.weights import Weighting
+from peer.membership.members import Roster
+from peer.models.model import Model
+from peer.models.neural.model import Neural
 from peer.models.point.descent import Descent
 
+if TYPE_CHECKING:
+    from peer.study.study import Study
+_NEURAL_RATE, _NEURAL_BATCH, _NEURAL_STEPS, _NEURAL_ROUNDS = 0.003, 64, 20, 100
 
-class Diffusion(AdaptThenCombine[Descent]):
+
+class DiffusionRule(AdaptThenCombine[Descent]):
     def __init__(
         self, descent: Descent, roster: Roster, schedule: LearningRateSchedule, by: Weighting
     ) -> None:
@@ -24,3 +36,38 @@ class Diffusion(AdaptThenCombine[Descent]):
     def _mix(self, round: Round, heard: Mapping[str, NeighbourState]) -> np.ndarray:
         row = self._weighting(self._degree, {name: each.degree for name, each in heard.items()})
         return mixed(self._adapted, weights_of(heard), row)
+
+
+class Diffusion(RegressionSteps, Weighted):
+    models = "a linear or logistic model, or a neural one"
+
+    def takes(self, model: Model) -> bool:
+        return isinstance(model, Neural) or super().takes(model)
+
+    def default_rounds(self, study: Study, sites: Mapping[str, Site]) -> int:
+        if not isinstance(study.model, Neural):
+            return super().default_rounds(study, sites)
+        if not self.intercept:
+            raise BaygoError("--no-intercept is for linear and logistic models")
+        return _NEURAL_ROUNDS
+
+    def specification(self, study: Study) -> dict[str, Any]:
+        own = super().specification(study)
+        if isinstance(study.model, Neural):
+            del own["batch"]  # sites may size their batches to their memory
+            own |= study.model.specification(study.schema, study.seed)
+        return own
+
+    def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
+        descent: Descent
+        if isinstance(model := study.model, Neural):
+            from peer.models.neural.point.descent import DescentOptions, NeuralDescent
+
+            steps = _NEURAL_STEPS if model.local_steps is None else model.local_steps
+            rate = self.step or model.learning_rate or _NEURAL_RATE
+            options = DescentOptions(rate, steps, self.batch or _NEURAL_BATCH)
+            architecture = model.architecture(study.schema, study.seed)
+            descent = NeuralDescent(architecture, site.rows, options, site.id)
+        else:
+            descent = self.descent(study, site)
+        return DiffusionRule(descent, roster, self.schedule(study), self.weighting(site.id))

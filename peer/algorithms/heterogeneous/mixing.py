@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from peer.algorithms.rule import Instruction, Roster
+from peer.algorithms.rule import Instruction
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.errors import BaygoError
+from peer.membership.members import Roster
 
 
 def mixed(

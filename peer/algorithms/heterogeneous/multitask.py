@@ -8,17 +8,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
+from pydantic import Field
 
 from peer.algorithms.heterogeneous.adapt_combine import AdaptThenCombine, NeighbourState, weights_of
+from peer.algorithms.heterogeneous.combination import Weighted, WeightTable
+from peer.algorithms.heterogeneous.gradient import RegressionSteps
 from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
-from peer.algorithms.rule import Instruction, Roster, Round, Standing
+from peer.algorithms.rule import Instruction, Round, Rule, Standing
 from peer.beliefs.parcel import Parcel
+from peer.data.rows import Site
+from peer.errors import BaygoError
+from peer.graph.topologies import Graph
+from peer.membership.members import Roster
 from peer.models.point.regression import FOLDS, Regression, Replica
 from peer.models.posterior import Posterior
 from peer.totals.flood import Flood
 
+if TYPE_CHECKING:
+    from peer.study.study import Study
 # Candidates for eta x the largest weighted degree, in units of a cost's curvature.
 _PULLS = (0, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 
@@ -37,7 +48,7 @@ def replicas_for(etas: Sequence[float], degree: float) -> list[Replica]:
     return [Replica(fold, limit) for limit in limits for fold in folds]
 
 
-class Multitask(AdaptThenCombine[Regression]):
+class MultitaskRule(AdaptThenCombine[Regression]):
     """With several `etas`, all are learned side by side and cross-validation picks one.
 
     Shortly before the end each site floods its held-out losses, so that all make the same choice.
@@ -115,3 +126,47 @@ class Multitask(AdaptThenCombine[Regression]):
         if self._losses.ledger.own is None:
             return parcel
         return parcel | self._losses.pack(whole).under("losses")
+
+
+class Multitask(RegressionSteps, Weighted):
+    title, common = "Multitask", (*RegressionSteps.common, "eta")
+
+    eta: float | None = Field(
+        None,
+        ge=0,
+        lt=1e50,
+        description="How strongly neighbours' models attract. Default: by cross-validation.",
+    )
+
+    def check_weights(self, table: WeightTable, graph: Graph) -> None:
+        for name, neighbours in graph.items():
+            if odd := [other for other in neighbours if table[name][other] != table[other][name]]:
+                raise BaygoError(f"multitask needs the same weight both ways: {name} - {odd[0]}")
+
+    def slowness(self, study: Study, whole: bool) -> float:
+        if isinstance(self.weights, str):
+            raise BaygoError(
+                "multitask gives each edge the weight 1, or that in a table of --weights"
+            )
+        pull = (self.eta or 0) * self._degree
+        if self.step and self.step * pull > 1 + 1e-9:
+            raise BaygoError(
+                f"a step of {self.step:g} is unstable with eta {self.eta:g}: an agent's weight "
+                f"on itself turns negative above {1 / pull:.3g}"
+            )
+        return pull / self.form(study).likelihood.curvature_bound
+
+    def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
+        bound = self.form(study).likelihood.curvature_bound
+        etas = candidates(self._degree, bound) if self.eta is None else [self.eta]
+        descent = self.descent(study, site, replicas_for(etas, self._degree))
+        return MultitaskRule(descent, roster, self.schedule(study), etas, self._edges(site.id))
+
+    def _edges(self, agent: str) -> dict[str, float]:
+        given = self.weights.get(agent, {}) if isinstance(self.weights, dict) else {}
+        return {name: given.get(name, 1.0) for name in self.links[agent]}
+
+    @cached_property
+    def _degree(self) -> float:
+        """The largest weighted degree."""
+        return max(sum(self._edges(agent).values()) for agent in self.links)

@@ -13,9 +13,10 @@ import numpy as np
 
 from peer.algorithms.heterogeneous.mixing import degree_in, mixed, roster_in
 from peer.algorithms.heterogeneous.pretraining import Observations, Pretraining
-from peer.algorithms.rule import Instruction, Publication, Roster, Round, Standing
+from peer.algorithms.rule import Instruction, Publication, Round, Standing
 from peer.beliefs.parcel import Parcel
 from peer.graph.weights import Weighting
+from peer.membership.members import Roster
 from peer.models.point.decisions import Decisions
 from peer.models.posterior import Posterior
 from peer.totals.flood import Flood, Heard
@@ -40,7 +41,7 @@ class _NeighbourBelief:
     sites: Heard
 
 
-class Social:
+class SocialRule:
     def __init__(
         self,
         pretraining: Pretraining,

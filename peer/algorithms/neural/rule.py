@@ -18,20 +18,13 @@ from peer.algorithms.neural.statistics import (
     site_statistics,
     write_statistics,
 )
-from peer.algorithms.rule import (
-    Instruction,
-    Offer,
-    Publication,
-    Roster,
-    Round,
-    Standing,
-    Withdrawal,
-)
+from peer.algorithms.rule import Instruction, Offer, Publication, Round, Standing, Withdrawal
 from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
 from peer.data.rows import Rows, concatenate
 from peer.errors import BaygoError
+from peer.membership.members import Roster
 from peer.models.neural.local_trainer import Diverged, LocalTrainer, RoundInput
 from peer.models.posterior import Posterior
 from peer.seeds import generator

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from peer.assembly.outcome import Outcome
 from peer.data.columns import Columns
 from peer.data.rows import Rows
 from peer.data.sources import read_rows
@@ -30,6 +29,7 @@ from peer.experiments.paper.strategies import (
 )
 from peer.models.scoring import score
 from peer.seeds import generator
+from peer.study.outcome import Outcome
 
 _AGENTS, _PRIOR_VARIANCE, _GIRTHS = 12, 0.5, (70, 120)
 _STRATEGIES = ("Cen", "NoCol", "FulCon", "PosM", "NegM", "BayGO", "random", DEFAULT)

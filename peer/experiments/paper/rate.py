@@ -7,7 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from peer.assembly.outcome import Outcome
 from peer.data.sites import agent_ids
 from peer.experiments.bench import Bench, Recording
 from peer.experiments.findings import Chart, Claim, Findings, Series
@@ -21,6 +20,7 @@ from peer.experiments.paper.strategies import (
 )
 from peer.models.discrete import DiscretePosterior
 from peer.seeds import generator
+from peer.study.outcome import Outcome
 
 # By agent, the size of each of three features. Nobody sees them all, so none can learn alone.
 _SIZES = np.array([[2, 2, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 1], [0, 0, 1]], float)
@@ -130,7 +130,7 @@ def _theorem_1(strategy: str, measured: np.ndarray, predicted: np.ndarray) -> Cl
 
 def _theorem_2(outcomes: Sequence[Outcome], measured: float) -> list[Claim]:
     """Eq. 12 in the last round, from the divergences that the agents chose by."""
-    rate = (1 - outcomes[0].plan.network.delta) * max(
+    rate = (1 - outcomes[0].plan.study.keys["delta"]) * max(
         neighbour.kl or 0.0
         for outcome in outcomes
         for agent in outcome.agents.values()

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from peer.assembly.outcome import Outcome
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows
 from peer.data.sources import read_rows
@@ -17,6 +16,7 @@ from peer.experiments.bench import Bench
 from peer.experiments.findings import Chart, Claim, Findings, Series, level
 from peer.models.point.decisions import Decisions
 from peer.seeds import generator
+from peer.study.outcome import Outcome
 
 _SOURCE = "Bordignon, Vlaski, Matta and Sayed, as shown in the talk"
 _SPANS = tuple(pairwise((0, 9, 19, 28)))

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from peer.assembly.outcome import Outcome
-from peer.assembly.plan import Plan
 from peer.experiments.bench import Bench
 from peer.experiments.findings import Claim, Series
 from peer.models.point.linear import LinearPoint
+from peer.study.outcome import Outcome
+from peer.study.plan import Plan
 
 # So many that drawing from them is as good as a fresh stream, at the steps used here.
 _ROWS = 40_000

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from peer.assembly.outcome import Outcome
 from peer.data.rows import Labels, Rows
 from peer.experiments.bench import Bench, data_file
 from peer.experiments.findings import Chart, Claim, Findings, Series, level
 from peer.models.scoring import score
 from peer.seeds import generator
+from peer.study.outcome import Outcome
 
 _ORIGIN = "from the Australian Bureau of Meteorology, through the R package rattle"
 _FEATURES = ("MinTemp", "MaxTemp", "Rainfall", "Humidity9am", "Humidity3pm", "WindSpeed3pm")

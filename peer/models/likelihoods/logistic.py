@@ -7,6 +7,7 @@ import numpy as np
 from peer.data.rows import Column, Labels, Rows
 from peer.models.coefficients import Coefficients
 from peer.models.design import blocks
+from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion, Likelihood
 from peer.models.posterior import Classes, Prediction
 
@@ -99,3 +100,7 @@ def _two_classes(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     )
     both = np.column_stack([1 - rarer, rarer])
     return np.where(mean[:, None] > 0, both[:, ::-1], both)
+
+
+class LogisticRegression(GeneralisedLinearModel):
+    family, is_smooth = Logistic, True

@@ -9,6 +9,7 @@ import numpy as np
 from peer.data.rows import Column, Rows
 from peer.errors import BaygoError
 from peer.models.coefficients import Coefficients
+from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion, LogLink
 from peer.models.posterior import Numbers, Prediction
 
@@ -82,3 +83,7 @@ class Poisson(LogLink):
         (lower, low_rate), (upper, high_rate) = quantile((1 - level) / 2), quantile((1 + level) / 2)
         lower, upper = np.minimum(lower, np.ceil(low_rate)), np.maximum(upper, np.floor(high_rate))
         return Numbers(mean, np.sqrt(total), lower, upper)
+
+
+class PoissonRegression(GeneralisedLinearModel):
+    family = Poisson

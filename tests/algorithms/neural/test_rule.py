@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from peer.algorithms.rule import Withdrawal
-from peer.assembly.plan import plan_network
-from peer.assembly.reports import Ending
 from peer.beliefs.parcel import Parcel
-from peer.config.files import from_options
 from peer.models.scoring import score
 from peer.protocol.messages import Subscribe
 from peer.runtime.launcher import launch
 from peer.sim.simulator import Faults, Simulation
+from peer.study.plan import plan_network
+from peer.study.reports import Ending
+from peer.study.settings import parse
 from tests.networks import blobs, disjoint_sites, neural_plan
 
 TEST = blobs(500, seed=99)
@@ -184,7 +184,7 @@ def test_many_classes_with_few_rows_at_a_site_are_learned_nearly_as_if_pooled():
     options = {"model": "mlp", "hidden": 256, "target": "y", "categorical": "y"}
 
     def scores(**sites):
-        outcome = Simulation(plan_network(from_options(options | sites), [train], test)).run()
+        outcome = Simulation(plan_network(parse(options | sites), [train], test)).run()
         return worst(outcome), max(agent.test["nll"] for agent in outcome.agents.values())
 
     pooled, apart = scores(agents=1), scores(agents=6, split="dirichlet:0.2", graph="complete")

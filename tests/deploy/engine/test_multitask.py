@@ -2,7 +2,7 @@
 
 import pytest
 
-from peer.assembly.results import load_posterior
+from peer.study.results import load_posterior
 from tests.deploy.engine.stack import by_agent, docker, eventually, running
 from tests.heterogeneous import cases
 

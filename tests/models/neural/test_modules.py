@@ -7,8 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from peer.assembly.membership import rosters
-from peer.assembly.neural import architecture_of, build_rule, specification
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
@@ -38,7 +36,7 @@ def test_each_kind_of_parameter_follows_its_policy(awkward):
     plan, _, agent = awkward
     assert agent.test["accuracy"] > 0.97
     fresh, belief = (
-        architecture_of(plan.network, plan.sites["s0"], None).build(),
+        plan.study.model.architecture(plan.study.schema, plan.study.seed).build(),
         agent.posterior.belief,
     )
     # gain, norm, first, second's bias, head, unused: the tied weight once, the frozen layer never.
@@ -55,7 +53,7 @@ def test_each_kind_of_parameter_follows_its_policy(awkward):
 
 def test_buffers_keep_their_types_through_a_result_and_a_checkpoint(awkward, tmp_path):
     plan, run, agent = awkward
-    restored = build_rule(plan.network, plan.sites["s0"], rosters(plan.network)["s0"])
+    restored = plan.study.algorithm.rule(plan.study, plan.sites["s0"], plan.network.rosters()["s0"])
     write_parcel(tmp_path / "state", run.agents["s0"].learner.rule.state())
     restored.restore(read_parcel(tmp_path / "state"))
     expected = agent.posterior.predict(plan.test).probabilities
@@ -92,8 +90,7 @@ def test_a_saved_mlp_needs_no_code_and_is_checked(tmp_path):
 
 def test_neighbours_can_tell_another_layout_or_start_of_the_same_size():
     def described(factory, **options):
-        plan = neural_plan(SKEWED, model="given:here", **options)
-        return specification(plan.network, plan.sites["s0"], factory)
+        return neural_plan(SKEWED, None, factory, model="given:here", **options).study.specification
 
     def stack(*widths):
         return lambda: nn.Sequential(*map(nn.Linear, (3, *widths), (*widths, CLASSES)))
@@ -118,8 +115,10 @@ def test_a_bfloat16_convolution_takes_grey_images(algorithm):
         return nn.Sequential(nn.Conv2d(1, 3, 3), nn.Flatten(), nn.Linear(48, 2)).bfloat16()
 
     sites = {"s0": images(50, 0), "s1": images(50, 1)}
-    plan = neural_plan(sites, images(50, 2), model="given:here", rounds=4, algorithm=algorithm)
-    agent = Simulation(plan, factory=factory).run().agents["s0"]
+    plan = neural_plan(
+        sites, images(50, 2), factory, model="given:here", rounds=4, algorithm=algorithm
+    )
+    agent = Simulation(plan).run().agents["s0"]
     assert agent.test["accuracy"] == 1
     with pytest.raises(BaygoError, match=r"shape \(6, 6\), not shape \(5, 5\)"):
         agent.posterior.predict(Rows({"image": np.zeros((1, 5, 5))}))
@@ -128,12 +127,14 @@ def test_a_bfloat16_convolution_takes_grey_images(algorithm):
 def test_an_embedding_takes_token_numbers():
     tokens = np.random.default_rng(0).integers(20, size=(200, 3))
     table = {"x": tokens, "y": np.where(tokens[:, 1] < 10, "low", "high")}
-    plan = neural_plan({"s": table}, table, model="given:here", standardise=False, rounds=30)
 
     def factory():
         return nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Flatten(), nn.Linear(12, 2))
 
-    assert Simulation(plan, factory=factory).run().agents["s"].test["accuracy"] > 0.95
+    plan = neural_plan(
+        {"s": table}, table, factory, model="given:here", standardise=False, rounds=30
+    )
+    assert Simulation(plan).run().agents["s"].test["accuracy"] > 0.95
 
 
 def test_a_site_that_diverges_publishes_nothing_bad_and_says_so():
@@ -141,8 +142,8 @@ def test_a_site_that_diverges_publishes_nothing_bad_and_says_so():
         def forward(self, inputs):
             return super().forward(inputs) * (torch.inf if self.training else 1)
 
-    plan = neural_plan(SKEWED, model="given:here", rounds=2)
-    outcome = Simulation(plan, factory=lambda: Explodes(3, CLASSES)).run()
+    plan = neural_plan(SKEWED, None, lambda: Explodes(3, CLASSES), model="given:here", rounds=2)
+    outcome = Simulation(plan).run()
     assert not outcome.complete and "training diverges at s0" in outcome.notes[0]
     assert np.isfinite(outcome.agents["s1"].posterior.belief.mean).all()
 
@@ -160,7 +161,7 @@ def test_a_site_that_diverges_publishes_nothing_bad_and_says_so():
 )
 def test_an_unusable_model_is_refused_with_the_cause(factory, complaint):
     with pytest.raises(BaygoError, match=complaint):
-        Simulation(neural_plan(SKEWED, model="no_such_module:factory"), factory=factory)
+        Simulation(neural_plan(SKEWED, None, factory, model="no_such_module:factory"))
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,8 @@ def probabilities(factory, algorithm, **options):
     options = {"model": "given:here", "rounds": 2, "local_steps": 3, "batch": 32} | options
     if algorithm == "dif-maml":
         options |= {"tasks": 1, "batch": None}
-    plan = neural_plan({"s": sequences(200, 0)}, algorithm=algorithm, **options)
-    posterior = Simulation(plan, factory=factory).run().agents["s"].posterior
+    plan = neural_plan({"s": sequences(200, 0)}, None, factory, algorithm=algorithm, **options)
+    posterior = Simulation(plan).run().agents["s"].posterior
     if algorithm == "dif-maml":
         posterior = posterior.adapted(plan.sites["s"].rows[:20])
     prediction = posterior.predict(Rows({"x": sequences(200, 1)["x"]}))

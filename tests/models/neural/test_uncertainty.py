@@ -7,7 +7,6 @@ import pytest
 import torch
 from scipy import special, stats
 
-from peer.assembly.neural import architecture_of
 from peer.beliefs.meanfield import MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
@@ -60,7 +59,9 @@ def test_one_update_of_the_papers_finds_the_mean_field_posterior():
     table = line(200)
     plan = neural_plan({"s": table}, algorithm="baygo-paper", **LINEAR)
     site, options = plan.sites["s"], VariationalOptions(0.004, 200, 1.0, 1.0, 1500, NOISE)
-    model = Variational(architecture_of(plan.network, site, None), options, site.rows, "s")
+    model = Variational(
+        plan.study.model.architecture(plan.study.schema, plan.study.seed), options, site.rows, "s"
+    )
     once = model.update(model.prior(), 1)
     mean, precision = exact_linear(table, 1.0)
     np.testing.assert_allclose(once.precision**-0.5, precision**-0.5, rtol=0.2)
@@ -74,7 +75,9 @@ def test_weights_that_no_row_touches_keep_the_prior_and_busy_ones_do_not():
     table["y"][::5] = "c0"  # rows that stay surprising keep the Fisher information up
     plan = neural_plan({"s": table})
     belief = Simulation(plan).run().agents["s"].posterior.belief
-    initial = architecture_of(plan.network, plan.sites["s"], None).build().weights.numpy()
+    initial = (
+        plan.study.model.architecture(plan.study.schema, plan.study.seed).build().weights.numpy()
+    )
     dead, busy = slice(0, 48, 3), slice(1, 48, 3)
     np.testing.assert_allclose(belief.precision[dead], 1200 / 0.4, rtol=1e-6)
     assert np.array_equal(belief.mean[dead], initial[dead])

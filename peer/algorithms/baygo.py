@@ -1,0 +1,62 @@
+"""The default algorithm: gossip of each site's record, or of a network's tempered posterior."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from peer.algorithms.algorithm import Algorithm, Following
+from peer.algorithms.evidence import EvidenceRule
+from peer.algorithms.neural.budget import Budget
+from peer.algorithms.neural.rule import TemperedRule, TemperedSettings
+from peer.algorithms.rule import Rule
+from peer.data.rows import Site
+from peer.errors import BaygoError
+from peer.membership.members import Roster
+from peer.models.model import ExactModel, Model
+from peer.models.neural.model import Neural
+
+if TYPE_CHECKING:
+    from peer.study.study import Study
+
+_BATCH = 128
+# By the prior's centre. One on zero must also overcome the random start, so it is narrower.
+_PRIOR_VARIANCE = {"start": 0.4, "zero": 0.07}
+
+
+class Baygo(Algorithm, Following):
+    models, asynchronous = "any model", True
+
+    def require(self, model: Model) -> None:
+        given = model.given()
+        if self.is_exact(model) and "prior_variance" in given and "noise" not in given:
+            raise BaygoError("--prior-variance needs --model linear with its --noise")
+
+    def is_exact(self, model: Model) -> bool:
+        return isinstance(model, ExactModel)
+
+    def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
+        if isinstance(model := study.model, ExactModel):
+            make_model = partial(model.evidence_model, study.schema)
+            return EvidenceRule(make_model, site.rows, roster, study.min_rows)
+        assert isinstance(model, Neural)
+        from peer.models.neural.training import TemperedTrainer, TrainingOptions
+
+        centre = model.prior_centre or ("start" if model.is_mlp else "zero")
+        options = TrainingOptions(
+            rate=model.learning_rate,
+            batch=model.batch or _BATCH,
+            prior_variance=model.prior_variance or _PRIOR_VARIANCE[centre],
+            about_zero=centre == "zero",
+            tempering=model.tempering,
+            noise=model.noise,
+        )
+        settings = TemperedSettings(
+            budget=Budget(options.batch, model.local_steps, study.rounds),
+            tempering=model.tempering,
+            quantisation=model.quantisation,
+            min_rows=study.min_rows,
+            seed=study.seed,
+        )
+        trainer = TemperedTrainer(model.architecture(study.schema, study.seed), options)
+        return TemperedRule(trainer, site.rows, roster, settings)

@@ -1,1 +1,0 @@
-"""From settings to sites, rules and learners, for the simulator and the runtime alike."""

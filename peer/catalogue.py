@@ -1,0 +1,33 @@
+"""The one table of models and algorithms. A module is imported only when its name is used."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+MODELS = {
+    "linear": "peer.models.linear:LinearRegression",
+    "logistic": "peer.models.likelihoods.logistic:LogisticRegression",
+    "poisson": "peer.models.likelihoods.poisson:PoissonRegression",
+    "discrete": "peer.models.discrete:DiscreteModel",
+    "mlp": "peer.models.neural.model:Neural",
+}
+ALGORITHMS = {
+    "baygo": "peer.algorithms.baygo:Baygo",
+    "baygo-paper": "peer.algorithms.paper:BaygoPaper",
+    "uniform": "peer.algorithms.paper:Uniform",
+    "alone": "peer.algorithms.paper:Alone",
+    "centralised": "peer.algorithms.paper:Centralised",
+    "diffusion": "peer.algorithms.heterogeneous.diffusion:Diffusion",
+    "multitask": "peer.algorithms.heterogeneous.multitask:Multitask",
+    "subspace": "peer.algorithms.heterogeneous.subspace:Subspace",
+    "dif-maml": "peer.algorithms.heterogeneous.dif_maml:DifMaml",
+    "social": "peer.algorithms.heterogeneous.social_learning:Social",
+}
+
+
+def model_class(name: str) -> Any:
+    """A name of the form module:factory is a torch module of the user's, trained as `mlp` is."""
+    return resolve_name(MODELS["mlp" if ":" in name else name])
+
+
+def algorithm_class(name: str) -> Any:
+    return resolve_name(ALGORITHMS[name])

@@ -1,0 +1,109 @@
+"""What a study asks of a model, and the options that several models share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field
+
+from peer.data.rows import Rows
+from peer.data.schema import Schema
+from peer.errors import BaygoError
+from peer.options import Options
+
+if TYPE_CHECKING:
+    from peer.models.evidence import EvidenceModel
+
+# Squares and sums of such values cannot overflow.
+_LARGEST_VALUE = 1e40
+
+
+class Model(Options):
+    """A subclass's fields are the model's options. `peer.catalogue` names it."""
+
+    name: str = Field("", exclude=True)
+    # The code of a model of the user's own.
+    factory: Any = Field(None, exclude=True)
+
+    # The default limit on a message between agents.
+    message_mb: ClassVar[int] = 64
+    needs_torch: ClassVar[bool] = False
+    # A regression whose loss has a bounded curvature, so that a fixed gradient step is stable.
+    is_smooth: ClassVar[bool] = False
+
+    @property
+    def needs_classes(self) -> bool:
+        """Whether a target that is written as numbers names classes."""
+        return False
+
+    def loaded(self) -> Self:
+        """With the values of the tables that its options name. Refuses options that conflict."""
+        return self
+
+    def schema_for(self, schema: Schema, batches: Sequence[Rows]) -> Schema:
+        """With whatever more the model must know of the columns before it starts."""
+        return schema
+
+    def check(self, schema: Schema, rows: Rows) -> None:
+        """Refuses rows that the model could not take, before they are stored."""
+
+    def specification(self, schema: Schema, seed: int) -> dict[str, Any]:
+        """What must be equal between neighbours."""
+        return self.given()
+
+
+class ExactModel(Model):
+    """A model whose posterior follows from a total over sites."""
+
+    def evidence_model(self, schema: Schema) -> EvidenceModel:
+        """What one agent adds to the total, and makes of it."""
+        raise NotImplementedError
+
+    def check(self, schema: Schema, rows: Rows) -> None:
+        for name, column in (*rows.features.items(), (schema.target, rows.target)):
+            if not isinstance(column, np.ndarray):
+                continue
+            if column.ndim > 1:
+                raise BaygoError(
+                    f"{name} holds arrays, which need --model mlp or a module of your own"
+                )
+            if max(column.max(initial=0), -column.min(initial=0.0)) > _LARGEST_VALUE:
+                raise BaygoError(f"{name} holds a number beyond {_LARGEST_VALUE:g}")
+
+
+class Forgetting(Options):
+    title = "Streams"
+
+    half_life: float | None = Field(
+        None, ge=1, description="Forget: a row counts half after this many more at its site."
+    )
+
+
+class KnownNoise(Options):
+    title = "Noise and prior"
+
+    noise: float | None = Field(
+        None, gt=1e-50, lt=1e50, description="The sd of a numeric target's noise, if it is known."
+    )
+
+
+class NormalPrior(Options):
+    title = "Noise and prior"
+
+    prior_variance: float | None = Field(
+        None, gt=1e-50, lt=1e50, description="Use the paper's prior, N(0, this), on each weight."
+    )
+
+
+class Minibatches(Options):
+    title, harmless = "Local updates", True
+
+    batch: int | None = Field(None, ge=1, description="Rows in one local update.")
+
+
+class Standardising(Options):
+    title, harmless = "Local updates", True
+
+    standardise: bool = Field(True, description="Scale the inputs. Turn it off for token numbers.")

@@ -1,0 +1,155 @@
+"""`mlp` and torch modules of the user's own: their options and checks. It needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from math import prod
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from peer.data.rows import Labels, Rows
+from peer.data.schema import Schema
+from peer.errors import BaygoError
+from peer.models.design import Layout
+from peer.models.model import KnownNoise, Minibatches, Model, NormalPrior, Standardising
+from peer.models.neural.architecture import Architecture, Perceptron, import_factory
+from peer.models.neural.encoding import Encoding
+from peer.options import split_commas
+
+MOST_MLP_WEIGHTS = 200_000_000
+MOST_CLASSES = 10_000
+_PRIOR_VARIANCES = (1e-8, 1e4)
+
+Widths = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=65_536)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, int) else split_commas(value)),
+]
+
+
+class NeuralOptions(Minibatches, Standardising):
+    title, harmless = "Neural models", True
+
+    hidden: Widths = Field((1024,), max_length=64, description="Widths of mlp's hidden layers.")
+    learning_rate: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="A neural model's first step size. Default: from its layers and algorithm.",
+    )
+    local_steps: int | None = Field(
+        None,
+        ge=0,
+        description="Gradient steps a round at the largest site; 0 turns training off. "
+        "Default: from its rows.",
+    )
+    prior_centre: Literal["start", "zero"] | None = Field(
+        None,
+        description="Where a neural prior is centred: start (the default for mlp, and right for "
+        "pretrained weights) or zero.",
+    )
+    tempering: float = Field(
+        1200.0,
+        ge=1,
+        le=1e6,
+        description="How many times narrower, in variance, a neural posterior is than Laplace's.",
+    )
+    quantisation: float = Field(
+        1.0,
+        ge=1e-3,
+        le=2,
+        description="The step, in posterior sd, to which a neural payload rounds the means.",
+    )
+    device: str = Field(
+        "auto",
+        pattern=r"^(auto|cpu|cuda(:\d+)?)$",
+        description="auto (CUDA if present), cpu, cuda or cuda:N.",
+    )
+    threads: int | None = Field(None, ge=1, description="Compute threads of a neural agent.")
+
+
+class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
+    message_mb, needs_torch = 1024, True
+
+    @property
+    def is_mlp(self) -> bool:
+        return ":" not in self.name
+
+    def loaded(self) -> Self:
+        if find_spec("torch") is None:
+            raise BaygoError("neural models need torch: install baygo with its extra, [neural]")
+        least, most = _PRIOR_VARIANCES
+        if not least <= (self.prior_variance or 1) <= most:
+            raise BaygoError(f"a neural model's --prior-variance is from {least:g} to {most:g}")
+        return self
+
+    def schema_for(self, schema: Schema, batches: Sequence[Rows]) -> Schema:
+        arrays = {
+            name: column
+            for rows in batches
+            for name, column in rows.features.items()
+            if isinstance(column, np.ndarray) and column.ndim > 1
+        }
+        integers = [each.dtype.kind in "iu" and each.dtype != np.uint8 for each in arrays.values()]
+        return schema.knowing(
+            shapes={name: column.shape[1:] for name, column in arrays.items()} | schema.shapes,
+            tokens=schema.tokens or (integers == [True] and not (self.standardise or self.is_mlp)),
+        )
+
+    def check(self, schema: Schema, rows: Rows) -> None:
+        encoding, target = self.encoding(schema), rows.target
+        if self.noise is not None and schema.classes:
+            raise BaygoError(f"{schema.target} is categorical, so it has no --noise")
+        if not prod(encoding.shape):
+            raise BaygoError("a neural model needs at least one feature")
+        if isinstance(target, Labels):
+            if not 2 <= len(encoding.classes) <= MOST_CLASSES:
+                raise BaygoError(
+                    f"a neural model needs from 2 to {MOST_CLASSES:,} classes of {schema.target}, "
+                    f"not {len(encoding.classes):,}. A lone agent takes them from `classes` in its "
+                    "file"
+                )
+        elif target is not None and target.ndim > 1:
+            raise BaygoError(f"{schema.target} holds arrays; a target is one number or class a row")
+        schema.check_levels(rows)
+        if len(rows):
+            encoding.raw(rows[:1])
+        if self.is_mlp and (size := Perceptron(self.hidden).size(encoding)) > MOST_MLP_WEIGHTS:
+            raise BaygoError(f"mlp would have {size:,} weights; the limit is {MOST_MLP_WEIGHTS:,}")
+
+    def specification(self, schema: Schema, seed: int) -> dict[str, Any]:
+        built = self._architecture(schema, seed, "cpu").build()
+        keys = ("noise", "prior_variance", "prior_centre", "tempering", "standardise")
+        return {key: getattr(self, key) for key in keys} | {
+            "seed": seed,
+            "shapes": schema.shapes,
+            "parameter layout": built.signature,
+            "initial weights": built.checksum(),
+        }
+
+    def encoding(self, schema: Schema) -> Encoding:
+        plain = [name for name in schema.features or () if name not in schema.shapes]
+        return Encoding(
+            layout=Layout.fixed(schema.of_features(plain)),
+            arrays=dict(sorted(schema.shapes.items())),
+            classes=schema.classes or (),
+            standardise=self.standardise,
+            tokens=schema.tokens and not plain,
+        )
+
+    def architecture(self, schema: Schema, seed: int) -> Architecture:
+        """For training, on the device and the threads that the options give."""
+        from peer.models.neural.device import limit_threads
+
+        limit_threads(self.threads or 1)
+        return self._architecture(schema, seed, self.device)
+
+    def _architecture(self, schema: Schema, seed: int, device: str) -> Architecture:
+        from peer.models.neural.device import choose_device
+
+        factory = self.factory or (
+            Perceptron(self.hidden) if self.is_mlp else import_factory(self.name)
+        )
+        return Architecture(self.name, factory, self.encoding(schema), seed, choose_device(device))

@@ -1,0 +1,50 @@
+"""What a site would have learned by itself, to set beside what the network gave it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from peer.algorithms.rule import Round
+from peer.membership.members import Roster
+from peer.models.coefficients import Coefficients
+from peer.models.posterior import Estimate, Posterior
+from peer.study.plan import Plan
+
+
+def estimates_alone(
+    plan: Plan,
+    sites: Iterable[str] | None = None,
+    beside: Posterior | None = None,
+) -> dict[str, dict[str, Estimate]]:
+    """By site, for the models that keep evidence records; otherwise empty.
+
+    A coefficient is left out where it means something else than it does in `beside`.
+    """
+    found = {}
+    for name in (plan.sites if sites is None else sites) if plan.study.is_exact else ():
+        rule = plan.study.algorithm.rule(plan.study, plan.sites[name], Roster(name, (), (name,)))
+        with np.errstate(all="ignore"):
+            rule.adapt(Round(1, ()))
+        found[name] = _comparable(own, beside) if (own := rule.posterior()) else {}
+    return found
+
+
+def _comparable(own: Posterior, beside: Posterior | None) -> dict[str, Estimate]:
+    """A site that lacks a reference level measures against another, and so does its intercept."""
+    ours, theirs = getattr(own, "coefficients", None), getattr(beside, "coefficients", None)
+    if not isinstance(ours, Coefficients) or not isinstance(theirs, Coefficients):
+        return dict(own.estimates())
+    if getattr(own, "classes", ()) != getattr(beside, "classes", ()):
+        return {}
+    firsts = {name: levels[:1] for name, levels in theirs.design.layout.features if levels}
+    layout, terms = ours.design.layout, ours.design.terms
+    odd = [name for name, levels in layout.features if levels and levels[:1] != firsts.get(name)]
+    unlike = {term for term in terms if term.startswith(tuple(f"{name}=" for name in odd))}
+    # A number that does not vary at this site is part of its intercept too.
+    numbers = [each.design.layout.numeric[each.design.kept].sum() for each in (ours, theirs)]
+    if odd or numbers[0] < numbers[1]:
+        unlike.add(terms[0])
+    estimates = enumerate(own.estimates().items())
+    return {name: each for at, (name, each) in estimates if terms[at % len(terms)] not in unlike}

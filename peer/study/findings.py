@@ -1,0 +1,104 @@
+"""What the data decides: the kinds of the columns, and the model where the user names none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from peer.algorithms.algorithm import Algorithm
+from peer.catalogue import model_class
+from peer.data.codings import refuse_recoded, with_codings
+from peer.data.rows import Rows
+from peer.data.schema import Schema
+from peer.data.sources import Dataset, with_classes
+from peer.data.values import key
+from peer.errors import BaygoError
+from peer.models.choice import choose_model, two_classes
+from peer.models.model import Model
+from peer.models.own import OWN, Own
+from peer.study.settings import Settings
+from peer.study.sources import Reader
+
+
+@dataclass(frozen=True)
+class Findings:
+    dataset: Dataset
+    schema: Schema
+    model: Model
+
+
+def examine(
+    reader: Reader, algorithm: Algorithm, factory: Any = None, stays_numeric: bool = False
+) -> Findings:
+    """Reads the rows. `stays_numeric`: stored work took a target of two values for a number."""
+    if factory is not None and not callable(factory):
+        raise BaygoError(
+            f"`factory` takes a class or function that makes the model, not {factory!r:.80}"
+        )
+    settings, asked = reader.settings, reader.settings.schema
+    # A file that is followed may end in half a line.
+    growing = settings.streams.follow and reader.only is not None
+    columns = replace(algorithm.columns(asked.columns), growing=growing)
+    name = settings.learning.model or ("discrete" if settings.keys.get("hypotheses") else None)
+    model = model_named(name, settings, factory) if name else None
+    if model and model.needs_classes and asked.target and not asked.is_categorical(asked.target):
+        columns = replace(columns, categorical=(*(columns.categorical or ()), asked.target))
+    dataset, alone = reader.read(columns)
+    target, batches = dataset.columns.target, [site.rows for site in dataset.sites]
+
+    # Two values of the target are taken for one outcome, unless the user has said what it is.
+    said = key(target or "") in map(key, (*(asked.categorical or ()), *asked.yes_no))
+    is_open = name in (None, "logistic") and not (said or settings.keys.get("noise"))
+    if not asked.settled and not dataset.dealt:
+        refuse_recoded(dataset.sites, target if is_open else None)
+    if alone:
+        dataset = replace(
+            dataset, sites=(with_codings(dataset.sites[0], target if is_open else None),)
+        )
+    is_own = _is_own(factory, model, algorithm)
+    if not settings.learning.model and not is_own:
+        chosen, reason = (
+            (name, "has hypotheses") if name else _choose(settings, algorithm, dataset, alone)
+        )
+        note = f"The model is {chosen}: {target} {reason}. --model overrides."
+        dataset = replace(dataset, notes=(*dataset.notes, note))
+        model = model or model_named(chosen, settings, factory)
+    if model and (model.needs_classes or _may_be_classes(model, settings, stays_numeric, batches)):
+        dataset = with_classes(dataset)
+    if model is None or is_own:
+        if (model and model.needs_torch) or not algorithm.is_exact(Own.of({})):
+            raise BaygoError("an EvidenceModel needs the algorithm baygo, and no neural `model`")
+        model = Own.of({}, name=OWN, factory=factory).loaded()
+    return Findings(
+        dataset, asked.settled_as(dataset.columns), algorithm.model_for(model, settings.keys)
+    )
+
+
+def model_named(name: str, settings: Settings, factory: Any = None) -> Model:
+    model: Model = model_class(name).of(settings.keys, name=name, factory=factory)
+    return model.loaded()
+
+
+def _is_own(factory: Any, named: Model | None, algorithm: Algorithm) -> bool:
+    """Whether `factory` makes an `EvidenceModel`. `named` then only gives the kind of target."""
+    makes_module = algorithm.vertical or (named is not None and named.needs_torch)
+    return factory is not None and (hasattr(factory, "evidence") or not makes_module)
+
+
+def _may_be_classes(
+    model: Model, settings: Settings, stays_numeric: bool, batches: Sequence[Rows]
+) -> bool:
+    is_number = settings.schema.settled or settings.keys.get("noise") or stays_numeric
+    return model.needs_torch and not is_number and bool(two_classes(batches))
+
+
+def _choose(
+    settings: Settings, algorithm: Algorithm, dataset: Dataset, alone: bool
+) -> tuple[str, str]:
+    if not dataset.sites:
+        raise BaygoError("an agent without rows needs `model` in the network file")
+    counts = algorithm.is_exact(model_class("poisson").of({}))
+    others = () if settings.keys.get("noise") else ("logistic", *["poisson"] * counts)
+    batches = [site.rows for site in dataset.sites]
+    return choose_model(batches, ("linear", *others), dataset.dealt, alone)

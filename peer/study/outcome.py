@@ -1,0 +1,146 @@
+"""How a run ended, and what each agent had by then."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from peer.models.discrete import DiscretePosterior
+from peer.models.posterior import Posterior
+from peer.study.plan import Plan
+from peer.study.reports import (
+    AgentReport,
+    Ending,
+    coefficients_of,
+    contrast_in,
+    finite,
+    is_complete,
+)
+
+# Called now and then during a run with the seconds so far and the latest reports.
+Watcher = Callable[[float, Mapping[str, AgentReport]], None]
+
+
+@dataclass(frozen=True)
+class AgentOutcome:
+    report: AgentReport
+    posterior: Posterior | None
+    test: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    ending: Ending
+    seconds: float
+    bytes: int
+    agents: Mapping[str, AgentOutcome]
+
+    @property
+    def complete(self) -> bool:
+        reports = {name: agent.report for name, agent in self.agents.items()}
+        in_time = self.ending is not Ending.TIMEOUT
+        return in_time and is_complete(self.plan.network.members, reports)
+
+    @property
+    def missing(self) -> list[str]:
+        """Members that gave no result, or whose data has not reached every agent."""
+        lacking = {name for agent in self.agents.values() for name in agent.report.missing}
+        return [
+            name for name in self.plan.network.members if name in lacking or name not in self.agents
+        ]
+
+    @property
+    def problems(self) -> list[str]:
+        told = (each for agent in self.agents.values() for each in agent.report.problems)
+        return list(dict.fromkeys(told))
+
+    @property
+    def rows_used(self) -> int:
+        return sum(agent.report.rows for agent in self.agents.values())
+
+    @property
+    def rows_read(self) -> int:
+        """An agent may have stored more rows than the plan gave it, or have died with them."""
+        read = {
+            n: len(site.rows) + sum(site.left_out.values()) for n, site in self.plan.sites.items()
+        }
+        for name, agent in self.agents.items():
+            read[name] = max(read[name], agent.report.rows + sum(agent.report.left_out.values()))
+        return sum(read.values())
+
+    def coverage(self) -> str:
+        used, sites = sum(each.report.rows > 0 for each in self.agents.values()), self.plan.sites
+        return f"{self.rows_used:,} of {self.rows_read:,} rows, {used:,} of {len(sites):,} sites"
+
+    @property
+    def best_informed(self) -> AgentOutcome | None:
+        informed = (each for each in self.agents.values() if each.posterior)
+        return min(informed, key=lambda a: (len(a.report.missing), -a.report.rows), default=None)
+
+    @property
+    def notes(self) -> list[str]:
+        told = [note for agent in self.agents.values() for note in agent.report.notes]
+        scored = [agent.test["rows"] for agent in self.agents.values() if agent.test]
+        if self.plan.test and scored and (unscored := len(self.plan.test) - int(min(scored))):
+            told.append(f"{unscored:,} test rows have a level that is unknown, and are not scored")
+        return list(dict.fromkeys([*self.plan.notes, *told]))
+
+    def shortfall(self) -> str | None:
+        """Why the result is not complete, as a sentence."""
+        if self.complete:
+            return None
+        if self.problems:
+            return " ".join(f"{each.removesuffix('.')}." for each in self.problems[:20])
+        cause = {
+            Ending.TIMEOUT: f"The run timed out after {self.plan.run.timeout:g} s",
+            Ending.ROUNDS: "The rounds ran out",
+            Ending.ACCURACY: "The accuracy was reached",
+        }.get(self.ending, "The run came to rest")
+        if missing := self.missing:
+            more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
+            named = ", ".join(missing[:20]) + more
+            why = self.plan.study.algorithm.why_missing
+            return (f"{cause} with {named} missing at some agents. {why}").strip()
+        return f"{cause} before the agents had settled."
+
+    def as_json(self) -> dict[str, Any]:
+        study, best = self.plan.study, self.best_informed
+        whole = {
+            "complete": self.complete,
+            "seconds": self.seconds,
+            "bytes": self.bytes,
+            "ending": self.ending.value,
+            "model": study.model.name,
+            "algorithm": study.algorithm.name,
+            "rows_read": self.rows_read,
+            "rows_used": self.rows_used,
+            "contrast": contrast_in(best.posterior if best else None),
+            "missing": self.missing,
+            "problems": self.problems,
+            "notes": self.notes,
+            "agents": [_agent_json(agent) for agent in self.agents.values()],
+        }
+        return dict(finite(whole))
+
+
+def _agent_json(agent: AgentOutcome) -> dict[str, Any]:
+    report, posterior = agent.report, agent.posterior
+    described: dict[str, Any] = {
+        "id": report.id,
+        "rows": report.rows,
+        "rounds": report.rounds,
+        "bytes": report.bytes,
+        "left_out": report.left_out,
+        "missing": report.missing,
+        "followed": {name: each.selections for name, each in report.neighbours.items()},
+        "coefficients": coefficients_of(posterior.estimates()) if posterior else {},
+        "contrast": contrast_in(posterior),
+        "quality": report.quality,
+    }
+    if isinstance(posterior, DiscretePosterior):
+        described["hypotheses"] = posterior.probabilities
+    if decisions := getattr(posterior, "decisions", None):
+        described["decisions"] = list(decisions)
+    return described | ({"test": agent.test} if agent.test else {})

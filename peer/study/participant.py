@@ -1,0 +1,109 @@
+"""One agent's node and learner, as both the simulator and the runtime drive them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+
+from peer.algorithms.learner import Learner, LearnerSettings
+from peer.beliefs.parcel import Parcel
+from peer.membership.members import Roster
+from peer.protocol.neighbour import Neighbour
+from peer.protocol.node import Node, Phase
+from peer.protocol.settings import NodeSettings
+from peer.study.history import HistoryWriter
+from peer.study.plan import Plan
+from peer.study.reports import AgentReport, NeighbourReport, coefficients_of, contrast_of
+
+
+class Participant:
+    def __init__(self, plan: Plan, roster: Roster, timing: NodeSettings) -> None:
+        self.id, self.study = roster.me, plan.study
+        study, self._network, self._site = plan.study, plan.network.name, plan.sites[self.id]
+        # Rows that could not be used, by reason. Streams add to it.
+        self.left_out = dict(self._site.left_out)
+        self.learner = Learner(
+            study.algorithm.rule(study, self._site, roster),
+            LearnerSettings(
+                agent=self.id,
+                seed=study.seed,
+                random_selection=getattr(study.algorithm, "selection", None) == "random",
+                max_message_bytes=plan.max_message_bytes,
+                test=plan.test,
+                until_accuracy=plan.run.until_accuracy,
+                keep=HistoryWriter.of(plan, self.id),
+                keep_every=plan.run.history_every,
+            ),
+        )
+        self.settings = replace(
+            timing,
+            follows=self.learner.follows,
+            lockstep=study.lockstep,
+            needs_all=study.algorithm.needs_all,
+            rounds=study.rounds,
+        )
+        self.node = Node(roster.neighbours, self.settings)
+
+    def specification(self) -> str:
+        """The study's, with the network's name and how this site codes its two-valued columns."""
+        whole = {"network": self._network, **self.study.specification}
+        if self._site.codings:
+            whole["codings"] = dict(self._site.codings)
+        return json.dumps(whole, sort_keys=True)
+
+    def state(self, rounds: int) -> Parcel:
+        return self.learner.rule.state().under("rule") | Parcel({"rounds": rounds})
+
+    def restore(self, state: Parcel) -> None:
+        """Before the node is started. Raises InvalidParcel."""
+        rounds = state.fact("rounds", int)
+        self.learner.rule.restore(state.part("rule"))
+        self.node.rounds = rounds
+
+    def report(self) -> AgentReport:
+        node, learner = self.node, self.learner
+        standing, problem = learner.standing, learner.diverged or self._pause()
+        left_out = dict(self.left_out)
+        for reason, count in standing.left_out.items():
+            left_out[reason] = left_out.get(reason, 0) + count
+        under_way = not self.study.algorithm.asynchronous and node.phase is not Phase.FINISHED
+        return AgentReport(
+            id=self.id,
+            rows=standing.rows,
+            rounds=node.rounds,
+            phase=node.phase.value,
+            following=node.following,
+            published=node.links.sequence,
+            missing=standing.missing,
+            pending=standing.pending or under_way or node.has_instructions or bool(problem),
+            agreement=standing.agreement,
+            passed=learner.passed is not None,
+            left_out=left_out,
+            coefficients=coefficients_of(standing.estimates),
+            quality=dict(standing.quality),
+            notes=standing.notes + ((problem,) if problem else ()),
+            problems=standing.problems,
+            contrast=contrast_of(standing.classes),
+            neighbours={
+                name: self._about(name, each) for name, each in node.links.neighbours.items()
+            },
+        )
+
+    def _pause(self) -> str | None:
+        if not self.settings.needs_all or self.node.phase is Phase.FINISHED:
+            return None
+        down = sorted(self.node.links.neighbours.keys() - set(self.node.links.reachable()))
+        why = "its block of the subspace's matrix cannot move to another agent"
+        return f"{self.id} has paused until {', '.join(down)} is back: {why}" if down else None
+
+    def _about(self, name: str, neighbour: Neighbour) -> NeighbourReport:
+        rejections = self.learner.rejections
+        return NeighbourReport(
+            state=neighbour.liveness.value,
+            kl=neighbour.divergence,
+            selections=neighbour.selections,
+            stalls=neighbour.stalls,
+            considered=neighbour.link.considered if neighbour.link else 0,
+            rejected=rejections.counts[name],
+            problem=rejections.reasons.get(name),
+        )

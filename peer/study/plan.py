@@ -1,0 +1,200 @@
+"""From what the user said to all that agents need: a network, a study, and each site's rows."""
+
+from __future__ import annotations
+
+import filecmp
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from peer.algorithms.algorithm import Algorithm
+from peer.algorithms.small_cells import SmallCellGuard
+from peer.catalogue import algorithm_class
+from peer.data.rows import Column, Labels, Rows, Site, merge_levels
+from peer.data.schema import Schema
+from peer.data.sources import Dataset
+from peer.errors import BaygoError
+from peer.membership.members import Member
+from peer.membership.network import Network
+from peer.models.design import used_levels
+from peer.study.findings import Findings, examine, model_named
+from peer.study.resuming import with_choices_of_agent, with_choices_of_run
+from peer.study.settings import Run, Settings
+from peer.study.sources import Reader
+from peer.study.study import Study
+from peer.study.unused import unused_options
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`settings` are as they were given. `network` has each member's neighbours spelt out."""
+
+    settings: Settings
+    network: Network
+    study: Study
+    sites: Mapping[str, Site]
+    test: Rows | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def run(self) -> Run:
+        return self.settings.run
+
+    @property
+    def max_message_bytes(self) -> int:
+        return (self.network.max_message_mb or self.study.model.message_mb) << 20
+
+    def spelt_out(self) -> Settings:
+        """Settings from which each agent makes this network and study by its own rows alone."""
+        return self.settings.with_network(self.network) | self.study.keys
+
+
+def algorithm_of(settings: Settings) -> Algorithm:
+    name = settings.learning.algorithm
+    algorithm: Algorithm = algorithm_class(name).of(settings.keys, name=name)
+    return algorithm
+
+
+def plan_network(
+    settings: Settings, tables: Any = None, test: Any = None, factory: Any = None
+) -> Plan:
+    """Reads every site's rows. `tables` and `test`, in memory, stand in for the files."""
+    algorithm, network = algorithm_of(settings), settings.network
+    reader = Reader(with_choices_of_run(settings), tables, None, algorithm.vertical)
+    found = examine(reader, algorithm, factory)
+    sites = {site.id: site for site in found.dataset.sites if site.id not in network.removed}
+    _check_sharing(settings, sites, tables is not None)
+    if network.members and (strangers := sorted(sites.keys() - network.members.keys())):
+        raise BaygoError(f"the data has rows for {strangers[0]}, which is not a member")
+    notes = list(found.dataset.notes)
+    notes += [f"{n} has no data, and only relays." for n in network.members if n not in sites]
+    ids = list(network.members or sites)
+    sites = {name: sites.get(name) or Site(name, found.schema.no_rows()) for name in ids}
+    test = reader.test_rows(found.dataset, test, notes)
+    return _plan(settings, algorithm, found, ids, algorithm.holders(sites), test, notes)
+
+
+def plan_agent(
+    settings: Settings,
+    agent: str,
+    table: Any = None,
+    factory: Any = None,
+    state: Path | None = None,
+) -> Plan:
+    """Reads the rows of `agent` alone. `state` is its folder, whose choices it keeps."""
+    algorithm, network, schema = algorithm_of(settings), settings.network, settings.schema
+    if agent not in network.members:
+        others = f"they are {', '.join(network.members)[:500]}"
+        known = "it was removed" if agent in network.removed else others
+        raise BaygoError(f"{agent} is not among the members in the network file: {known}")
+    if (own := network.members[agent].data) and _is_the_shared_file(settings, own[0]):
+        own, member = (), Member.of(network.members[agent].given() | {"data": ()})
+        settings = settings.with_network(network.with_members(network.members | {agent: member}))
+    tables, model = None if table is None else {agent: table}, settings.learning.model
+    if settings.streams.follow and schema.settled and model and own and not factory:
+        # The follower reads the file, and a bad line in it must not keep the agent from serving.
+        found = Findings(Dataset((), schema.columns), schema, model_named(model, settings))
+        notes, test = [], None
+    else:
+        source = own[0] if table is None and own else table
+        kept, stays_numeric = with_choices_of_agent(settings, source, state)
+        reader = Reader(kept, tables, agent, algorithm.vertical)
+        found = examine(reader, algorithm, factory, stays_numeric)
+        test = reader.test_rows(found.dataset, None, notes := list(found.dataset.notes))
+    site = next((each for each in found.dataset.sites if each.id == agent), None)
+    sites = {agent: site or Site(agent, found.schema.no_rows())}
+    plan = _plan(settings, algorithm, found, list(network.members), sites, test, notes)
+    if agent not in plan.network.members:
+        raise BaygoError(f"{algorithm.name} pools the rows, so separate agents cannot run it")
+    return plan
+
+
+def check_streams(settings: Settings) -> None:
+    if settings.streams.feed and settings.sites.data != ("demo",):
+        raise BaygoError('`feed` generates rows for data = "demo" only')
+
+
+def _plan(
+    settings: Settings,
+    algorithm: Algorithm,
+    found: Findings,
+    ids: Sequence[str],
+    sites: Mapping[str, Site],
+    test: Rows | None,
+    notes: Sequence[str],
+) -> Plan:
+    learning, schema, model = settings.learning, found.schema, found.model
+    algorithm.require(model)
+    notes = (*notes, *unused_options(settings, model, algorithm))
+    algorithm, network = algorithm.on(settings.network, ids, learning.seed, schema.site)
+    test = algorithm.test_rows(test, asked=settings.run.test is not None)
+    if settings.run.until_accuracy is not None and not (test and isinstance(test.target, Labels)):
+        raise BaygoError("--until-accuracy needs a categorical target, and rows under --test")
+    if not algorithm.is_exact(model):
+        if settings.streams.given() or settings.keys.get("half_life"):
+            raise BaygoError("follow, feed and half_life need a small model and --algorithm baygo")
+        sites = {name: _guarded(site, learning.min_rows) for name, site in sites.items()}
+        if len(sites) == len(network.members):
+            schema = _with_levels(schema, [site.rows for site in sites.values()])
+    schema = algorithm.schema_for(model, schema, [site.rows for site in sites.values()])
+    lockstep = not algorithm.asynchronous if learning.lockstep is None else learning.lockstep
+    study = Study(
+        schema, model, algorithm, learning.seed, learning.rounds, learning.min_rows, lockstep
+    )
+    sites = {name: _prepared(study, site) for name, site in sites.items()}
+    rounds = algorithm.default_rounds(study, sites)
+    return Plan(
+        settings, network, replace(study, rounds=study.rounds or rounds), sites, test, notes
+    )
+
+
+def _prepared(study: Study, site: Site) -> Site:
+    try:
+        return study.algorithm.prepared(study, site)
+    except BaygoError as error:
+        raise BaygoError(f"{site.source or 'the data'} (site {site.id}): {error}") from None
+
+
+def _check_sharing(settings: Settings, found: Mapping[str, Site], in_memory: bool) -> None:
+    sites, network = settings.sites, settings.network
+    if not (sites.data or in_memory) and (sites.given() or settings.schema.site):
+        raise BaygoError("each member has its own data, so there is none for agents, site or split")
+    if sites.split != "iid" and len(found) == 1 and sites.agents is None:
+        raise BaygoError(f"--split {sites.split} needs --agents, to say how many share the rows")
+    listed = len(network.members) + len(network.removed)
+    if isinstance(sites.agents, int) and network.members and sites.agents > listed:
+        raise BaygoError(
+            f"the file lists {listed} members, so there cannot be {sites.agents} agents"
+        )
+
+
+def _is_the_shared_file(settings: Settings, source: str) -> bool:
+    """Of a table that a split shares out, an agent takes its share, however it came by the file."""
+    sites = settings.sites
+    if len(sites.data) != 1 or settings.schema.site is not None or sites.agents is None:
+        return False
+    files = Path(source), Path(sites.data[0])
+    return all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False)
+
+
+def _guarded(site: Site, min_rows: int) -> Site:
+    """Without the rows that a model would give away, and so without their levels' names."""
+    rows = SmallCellGuard(site.rows, min_rows).release(0) or site.rows[:0]
+    if not (held := len(site.rows) - len(rows)):
+        return site
+    return replace(site, rows=rows, left_out={**site.left_out, "min_rows": held})
+
+
+def _with_levels(schema: Schema, batches: Sequence[Rows]) -> Schema:
+    """Rules without evidence records need every level and class before they start."""
+
+    def levels(columns: Sequence[Column | None]) -> tuple[str, ...]:
+        return merge_levels([used_levels(each) for each in columns if isinstance(each, Labels)])
+
+    names = dict.fromkeys(name for rows in batches for name in rows.features)
+    found = {name: levels([rows.features.get(name) for rows in batches]) for name in names}
+    return schema.knowing(
+        levels={**{name: each for name, each in found.items() if each}, **schema.levels},
+        classes=schema.classes or levels([rows.target for rows in batches]) or None,
+    )

@@ -1,0 +1,196 @@
+"""Saved results: JSON for people and programs, safetensors for predictions."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.columns import Columns
+from peer.data.formats.opening import Source
+from peer.data.schema import Schema
+from peer.data.shards import digest
+from peer.data.sources import read_rows
+from peer.errors import BaygoError
+from peer.file_kinds import kind_of
+from peer.models.own import storable
+from peer.models.posterior import Posterior, unpack_posterior
+from peer.models.predictions import Answer, answer, input_columns
+from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
+from peer.study.files import plain
+
+if TYPE_CHECKING:
+    from peer.study.outcome import Outcome
+    from peer.study.plan import Plan
+
+RESULT, REPORT, POSTERIORS, _CLAIM = "result.json", "report.html", "posteriors", "run.json"
+_HISTORY_OWNER = ".out"
+
+# What may differ when a run is resumed: it does not change what is being learned.
+_MAY_DIFFER = {
+    *("data", "test", "site", "agents", "split", "graph", "members", "edges", "removed"),
+    *("decimal", "missing", "encoding", "names"),
+    *("out", "timeout", "rounds", "until_accuracy", "threads", "max_message_mb", "selection"),
+    *("insecure", "credentials", "follow", "feed", "device"),
+    *("local_steps", "learning_rate", "quantisation", "history", "history_every", "history_of"),
+}
+
+
+@dataclass(frozen=True)
+class SavedPosterior:
+    posterior: Posterior
+    columns: Columns
+    missing: tuple[str, ...] = ()  # members whose data it lacks
+    notes: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # why rows of some site do not count in it
+
+    @classmethod
+    def of(cls, posterior: Posterior, schema: Schema, missing: tuple[str, ...]) -> SavedPosterior:
+        return cls(posterior, replace(schema.columns, site=None), missing)
+
+    def pack(self) -> Parcel:
+        facts = {"columns": asdict(self.columns), "missing": list(self.missing)}
+        facts |= {"problems": list(self.problems)} if self.problems else {}
+        return storable(self.posterior).under("posterior") | Parcel(facts)
+
+    def with_model(self, factory: Callable[..., Any] | str | None) -> SavedPosterior:
+        """With the code of a user's own model, which a file is not trusted to name."""
+        if factory is None:
+            return self
+        if (give := getattr(self.posterior, "with_factory", None)) is None:
+            raise BaygoError("this result holds all of its model, so it takes no --model")
+        return replace(self, posterior=give(factory))
+
+    def predict(self, source: Source, level: float = 0.95, **reading: Any) -> Answer:
+        columns = input_columns(self.columns, self.posterior)
+        rows, usable = read_rows(source, columns.for_another_table(**reading))
+        found = answer(self.posterior, rows, level, self.missing).over(usable)
+        return replace(found, notes=self.notes + found.notes, problems=self.problems)
+
+
+def claim_folders(plan: Plan, resumes: bool = False) -> None:
+    """Before a run. Only one that `resumes` from the checkpoints in `out` adds to a history."""
+    out, history = plan.run.out, plan.run.history
+    owner = os.fsencode(out.resolve()) if out and resumes else b""
+    goes_on = bool(out and owner and (out / "state").exists())
+    if history and any(history.glob("*/[0-9]*.safetensors")):
+        mark = history / _HISTORY_OWNER
+        if not (goes_on and mark.exists() and mark.read_bytes() == owner):
+            raise BaygoError(f"{history} holds another run's history: give --history a new folder")
+    if out:
+        claim_folder(plan, out)
+    if history:
+        try:
+            history.mkdir(parents=True, exist_ok=True)
+            write_atomically(history / _HISTORY_OWNER, owner, 0o644)
+        except OSError as error:
+            raise BaygoError(f"cannot keep a history in {history}: {error.strerror}") from None
+
+
+def claim_folder(plan: Plan, folder: Path) -> None:
+    """Refuses a folder that holds the work of other data or another model."""
+    settings = plain({k: v for k, v in plan.spelt_out().given().items() if k not in _MAY_DIFFER})
+    rows = {name: digest(site.rows) for name, site in plan.sites.items()}
+    claim: dict[str, Any] = {"format": FORMAT, "data": rows, **settings}
+    path = folder / _CLAIM
+    try:
+        if path.exists():
+            held = dict(json.loads(path.read_bytes()))
+            if held.get("format") in range(1, FORMAT):
+                held["format"] = FORMAT
+            if differing := sorted(
+                k for k in held.keys() | claim.keys() if held.get(k) != claim.get(k)
+            ):
+                raise BaygoError(
+                    f"{folder} holds a run that differs in {', '.join(differing)}: give --out "
+                    "another folder"
+                )
+            return
+        for name in (RESULT, REPORT, POSTERIORS, "state"):
+            if (folder / name).exists():
+                raise BaygoError(f"{folder / name} would be overwritten: give --out another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(claim, indent=1).encode(), 0o644)
+    except OSError as error:
+        raise BaygoError(f"cannot use {folder} for results: {error.strerror}") from None
+    except (ValueError, TypeError):
+        raise BaygoError(f"{path} was not written by BayGO: give --out another folder") from None
+
+
+def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
+    """That of `agent`, or else of the best informed."""
+    study = outcome.plan.study
+    if agent is not None and agent not in outcome.agents:
+        raise BaygoError(f"there is no agent {agent}: they are {', '.join(outcome.agents)[:500]}")
+    chosen = outcome.best_informed if agent is None else outcome.agents[agent]
+    if chosen is None or chosen.posterior is None:
+        raise BaygoError(f"no rows were used: a site needs min_rows = {study.min_rows} of them")
+    saved = SavedPosterior.of(chosen.posterior, study.schema, chosen.report.missing)
+    return replace(saved, problems=tuple(outcome.problems))
+
+
+def save_outcome(outcome: Outcome, folder: Path) -> None:
+    """Into a folder that has been claimed. Raises OSError."""
+    (folder / POSTERIORS).mkdir(exist_ok=True)
+    for name, agent in outcome.agents.items():
+        if agent.posterior is not None:
+            save_posterior(posterior_of(outcome, name), _posterior_path(folder, name))
+    text = json.dumps({"format": FORMAT, **outcome.as_json()}, indent=1)
+    write_atomically(folder / RESULT, text.encode(), 0o644)
+
+
+def save_posterior(saved: SavedPosterior, path: Path) -> None:
+    write_parcel(path, saved.pack())
+
+
+def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
+    """From a posterior's file, or from a result: that of `agent`, or else of the best informed."""
+    notes: tuple[str, ...] = ()
+    try:
+        if path.is_dir() or path.suffix.lower() == ".json":
+            path, notes = _choose(path / RESULT if path.is_dir() else path, agent)
+        elif agent is not None:
+            raise BaygoError(f"{path} holds one posterior, so there is no agent to choose")
+        parcel = read_parcel(path)
+        columns = Columns.from_json(parcel.fact("columns", dict))
+        posterior = unpack_posterior(parcel.part("posterior"))
+        problems = parcel.names("problems") if "problems" in parcel.facts else ()
+        return SavedPosterior(posterior, columns, parcel.names("missing"), notes, problems)
+    except OSError as error:
+        problem = error.strerror or str(error)
+        if not (path.is_dir() and isinstance(error, FileNotFoundError)):
+            raise BaygoError(f"cannot read {error.filename or path}: {problem}") from None
+    except InvalidParcel as error:
+        problem = str(error)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        problem = "it is damaged"
+    problem = f"it is {kind}" if (kind := kind_of(path)) else problem
+    raise BaygoError(
+        f"{path} is not a result, and not a saved posterior: {problem}. Give the folder that --out "
+        f"named, its {RESULT}, or a file in its {POSTERIORS}/"
+    )
+
+
+def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...]]:
+    """The posterior's file, and a note if another agent's would have answered differently."""
+    whole = json.loads(result.read_bytes())
+    ranks = {each["id"]: (len(each["missing"]), -each["rows"]) for each in whole["agents"]}
+    if agent is not None and agent not in ranks:
+        raise BaygoError(f"{result} has no agent {agent}: it has {', '.join(ranks)[:500]}")
+    names = sorted(ranks, key=lambda name: ranks[name]) if agent is None else [agent]
+    chosen = next((name for name in names if _posterior_path(result.parent, name).exists()), None)
+    if chosen is None:
+        whose = f" of {agent}" if agent else ""
+        raise BaygoError(f"{result.parent / POSTERIORS} holds no posterior{whose}")
+    estimates = [each["coefficients"] for each in whole["agents"]]
+    alike = estimates[0] and all(each == estimates[0] for each in estimates)
+    note = f"This is the posterior of {chosen}. The agents' differ: --id chooses another."
+    return _posterior_path(result.parent, chosen), () if alike or len(names) == 1 else (note,)
+
+
+def _posterior_path(folder: Path, agent: str) -> Path:
+    return folder / POSTERIORS / file_name(agent, "{}.safetensors")

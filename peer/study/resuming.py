@@ -1,0 +1,68 @@
+"""The defaults that stored work was started with, so that it resumes whatever they are today.
+
+What cannot be read gives nothing here: it is reported where it is used.
+"""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from peer.beliefs.parcel import InvalidParcel
+from peer.catalogue import MODELS
+from peer.data.formats.opening import Source
+from peer.data.sources import header_of
+from peer.data.values import key
+from peer.storage import read_parcel
+from peer.study.settings import Settings, parse
+
+_CHOICES = ("model", "features", "categorical", "yes_no", "classes", "levels", "settled")
+
+
+def with_choices_of_run(settings: Settings) -> Settings:
+    """Those in a run.json of format 1, whose defaults were other ones."""
+    schema, out, held = settings.schema, settings.run.out, {}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        claim = json.loads((out / "run.json").read_bytes()) if out and not schema.settled else {}
+        if claim["format"] == 1 and schema.target in (None, claim["target"]):
+            held = {name: claim[name] for name in _CHOICES if name in claim}
+    kept = dict(parse(held).keys)
+    lists = {
+        name: tuple(dict.fromkeys((*kept[name], *(settings.keys.get(name) or ()))))
+        for name in kept.keys() & {"categorical", "yes_no"}
+    }
+    return Settings(kept | settings.given() | lists) if kept else settings
+
+
+def with_choices_of_agent(
+    settings: Settings, source: Source, state: Path | None
+) -> tuple[Settings, bool]:
+    """Those of the checkpoints in `state`; and whether these took the target for a number."""
+    schema, target = settings.schema, key(settings.schema.target or "")
+    if schema.settled or source is None or not (owner := state and _owner(state, target)):
+        return settings, False
+    categorical = {target: owner["target"].endswith("(categorical)")} | {
+        name.removeprefix("column "): kind == "categorical"
+        for name, kind in owner.items()
+        if name.startswith("column ")
+    }
+    header = header_of(source, replace(schema.columns, growing=settings.streams.follow))
+    names = [name for name in header if key(name) in categorical]
+    kept = {
+        "model": owner["model"] if owner["model"] in MODELS else None,
+        "features": tuple(name for name in names if key(name) != target),
+    }
+    listed = (*(schema.categorical or ()), *(name for name in names if categorical[key(name)]))
+    return Settings(kept | settings.given() | {"categorical": listed}), not categorical[target]
+
+
+def _owner(state: Path, target: str) -> dict[str, Any] | None:
+    for path in sorted(state.glob("checkpoint-*.safetensors")):
+        with suppress(OSError, InvalidParcel, KeyError, AttributeError):
+            owner = read_parcel(path).fact("owner", dict)
+            if owner["model"] and owner["target"].rpartition(" (")[0] == target:
+                return owner
+    return None
