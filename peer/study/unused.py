@@ -13,7 +13,7 @@ def unused_options(settings: Settings, model: Model, algorithm: Algorithm) -> li
     notes, used = [], type(model).model_fields.keys() | type(algorithm).model_fields.keys()
     for group, keys in grouped(settings.keys):
         for key in () if group in COMMON else sorted(group.of(keys).given().keys() - used):
-            if not group.harmless:
+            if not vars(group).get("harmless"):  # it is not inherited
                 models = [name for name in MODELS if key in model_class(name).model_fields]
                 owners = [n for n in ALGORITHMS if key in algorithm_class(n).model_fields]
                 refuser = model.name if models else algorithm.name

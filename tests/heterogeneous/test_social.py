@@ -92,7 +92,7 @@ def test_views_give_agents_their_own_columns_and_models(watch, tmp_path):
     assert first.features == ("hum", "warmth") and "worn: hum" in first.estimates()
     assert second.classifier.architecture.factory.hidden == (8, 4)
     assert (decisions(outcome)[:, -1] == "worn").all()
-    with pytest.raises(BaygoError, match=r"view of a1.*no feature 'smell'"):
+    with pytest.raises(BaygoError, match=r"site a1.*no feature 'smell'"):
         watch([2], rows, views={"a1": {"features": "smell"}})
 
 
