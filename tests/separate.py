@@ -42,6 +42,6 @@ def separately(files, **options):
     agents = Separate(plans).run().agents
     assert not any(each.report.missing or each.report.pending for each in agents.values())
     return [
-        Result(SavedPosterior.of(agents[name].posterior, plan.network, ()))
+        Result(SavedPosterior.of(agents[name].posterior, plan.study.schema, ()))
         for name, plan in plans.items()
     ]

@@ -78,7 +78,7 @@ def test_it_says_whose_data_is_lacking(command):
 
 def test_an_algorithm_without_uncertainty_leaves_the_intervals_blank(command):
     FRAME.to_csv("table.csv", index=False)
-    options = "--agents", 2, "--algorithm", "diffusion", "--rounds", 5, "--out", "out"
+    options = "--agents=3", "--graph=line", "--algorithm=diffusion", "--rounds", 5, "--out", "out"
     command("simulate", "table.csv", "--target", "y", *options)
     done = command("predict", "out", "table.csv")
     assert read(done.stdout).isna().all().tolist() == [False, False, True, True, True]

@@ -16,7 +16,8 @@ from peer.provision.folder import create, settle
 from peer.runtime.ports import free_addresses
 from peer.study.plan import plan_agent, plan_network
 from peer.study.results import claim_folder
-from peer.study.settings import parse, with_member
+from peer.study.settings import parse
+from tests.problems import with_data
 from tests.separate import plans_of, separately
 from tests.stored.samples import agreed
 
@@ -124,8 +125,8 @@ async def test_on_real_sockets_with_0_and_1_at_one_site_and_no_and_yes_at_anothe
 @pytest.mark.parametrize("sharing", [{"site": "clinic"}, {"agents": "a,b,c"}])
 def test_each_agent_takes_its_own_rows_of_the_file_that_init_read(sharing, tmp_path):
     clinics().to_csv(path := tmp_path / "all.csv", index=False)
-    network, _ = settle(parse({"target": "y", "data": str(path), **sharing}))
-    plans = [plan_agent(with_member(network, name, {"data": str(path)}), name) for name in "abc"]
+    settings, _ = settle(parse({"target": "y", "data": str(path), **sharing}))
+    plans = [plan_agent(with_data(settings, name, path), name) for name in "abc"]
     taken = [site.rows.features["x"] for plan in plans for site in plan.sites.values()]
     np.testing.assert_allclose(np.sort(np.concatenate(taken)), np.sort(clinics().x))
 
