@@ -89,7 +89,9 @@ class Coordinates:
 
     @cached_property
     def prior(self) -> np.ndarray:
-        return prior_precision(self.metric, len(self.design.terms))
+        # An outlier moves a mean by up to an sd, and the intercept with it by a slope times that.
+        intercept_sd = max(INTERCEPT_SD, PRIOR_SD * (self._sds / self.scale).max())
+        return prior_precision(self.metric, len(self.design.terms), intercept_sd)
 
     def to_site(self, layout: Layout, centre: np.ndarray) -> np.ndarray:
         """The matrix from one equation of a point to coefficients of all of a site's terms."""
@@ -149,10 +151,12 @@ def basis_of(classes: tuple[str, ...]) -> tuple[str, ...]:
     return (*classes, f"{classes[0]} (any other class)") if len(classes) == 1 else classes
 
 
-def prior_precision(metric: np.ndarray, width: int) -> np.ndarray:
+def prior_precision(
+    metric: np.ndarray, width: int, intercept_sd: float = INTERCEPT_SD
+) -> np.ndarray:
     precision = metric / PRIOR_SD**2
     intercepts = np.arange(0, len(precision), width)
-    precision[intercepts, intercepts] = INTERCEPT_SD**-2
+    precision[intercepts, intercepts] = intercept_sd**-2
     return precision
 
 
