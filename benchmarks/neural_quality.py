@@ -109,7 +109,7 @@ def rounds_to_97(plan, choice):
             for name in waiting
             if not (posterior := rules[name].posterior()) or not reaches(posterior, plan.test, 0.97)
         ]
-        if not waiting or not any(rule.standing().pending for rule in rules.values()):
+        if not waiting or not any(rule.status().pending for rule in rules.values()):
             return "never" if waiting else f"{number} ({sent / 1e6:.0f} MB)"
     return None
 

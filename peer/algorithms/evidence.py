@@ -13,7 +13,7 @@ from peer.algorithms.rule import (
     Publication,
     Reload,
     Round,
-    Standing,
+    Status,
     StreamInstruction,
 )
 from peer.algorithms.seals import AT_LEAST, Seal
@@ -223,7 +223,7 @@ class EvidenceRule:
             or (self._stale and self._misled_by != self._others())
         )
 
-    def standing(self) -> Standing:
+    def status(self) -> Status:
         own, fit, rows = self._ledger.own, self._fit, self._rows
         notes = (fit.notes if fit else ()) + rows.guard.notes
         if self._withdrawn:
@@ -233,7 +233,7 @@ class EvidenceRule:
             problems = (self._loss(), *problems)
         if self._stages and self._stages.problem:
             problems += (self._stages.problem,)
-        return Standing(
+        return Status(
             rows=own.rows if own else 0,
             missing=self._ledger.awaited,
             versions=self._ledger.versions,

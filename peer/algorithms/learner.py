@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from peer.algorithms.rejections import Rejections
-from peer.algorithms.rule import FollowingRule, Instruction, Publication, Round, Rule, Standing
+from peer.algorithms.rule import FollowingRule, Instruction, Publication, Round, Rule, Status
 from peer.algorithms.selection import Selector
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
@@ -50,7 +50,7 @@ class Learner:
     def __init__(self, rule: Rule, settings: LearnerSettings) -> None:
         self.rule = rule
         self.rejections = Rejections(settings.agent)
-        self.standing = Standing(rows=0, missing=(), pending=True)
+        self.status = Status(rows=0, missing=(), pending=True)
         self.diverged: str | None = None
         self.passed: tuple[Posterior, dict[str, float]] | None = None  # met `until_accuracy`
         self._settings = settings
@@ -100,7 +100,7 @@ class Learner:
         # A last step only combines, but a fair rule may then hold what others still wait for.
         if job.begins is not None or (self._selector and self._selector.rule.fair):
             published = self._encode(self.rule.publish())
-        self.standing = self.rule.standing()
+        self.status = self.rule.status()
         return Stepped(published, has_work, processed)
 
     def _read(self, bodies: Mapping[str, bytes]) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Learner:
         posterior = self.rule.posterior()
         if posterior is not None and posterior is not self._kept:
             self._kept = posterior
-            keep(round_number, Snapshot(posterior, heard, self.rule.standing().missing))
+            keep(round_number, Snapshot(posterior, heard, self.rule.status().missing))
 
     def _check_accuracy(self) -> None:
         test, accuracy = self._settings.test, self._settings.until_accuracy

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from peer.algorithms.rule import Instruction, Offer, Publication, Round, Standing
+from peer.algorithms.rule import Instruction, Offer, Publication, Round, Status
 from peer.beliefs.family import Belief
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
@@ -129,11 +129,9 @@ class UniformPooling(Generic[B]):
     def has_work(self, round: Round) -> bool:
         return not round.reachable
 
-    def standing(self) -> Standing:
+    def status(self) -> Status:
         estimates = self.posterior().estimates()
-        return Standing(
-            self._model.rows, self._sites.missing, estimates=estimates, notes=self._notes
-        )
+        return Status(self._model.rows, self._sites.missing, estimates=estimates, notes=self._notes)
 
     def posterior(self) -> Posterior:
         return self._model.posterior(self._pooled)

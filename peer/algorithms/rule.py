@@ -79,7 +79,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Status:
     """Where a rule stands, for reports and metrics. Read every round, so it must be cheap."""
 
     rows: int  # of this site, in use
@@ -115,7 +115,7 @@ class Rule(Protocol):
     def has_work(self, round: Round) -> bool:
         """Whether an asynchronous agent should go on to another round without any news."""
 
-    def standing(self) -> Standing: ...
+    def status(self) -> Status: ...
 
     def posterior(self) -> Posterior | None:
         """What this agent would answer with now; None while it knows of no rows."""

@@ -103,7 +103,7 @@ class Agent:
 
     def status(self) -> AgentReport:
         """The report with what grows with the network: its members and their version vector."""
-        members, versions = sorted(self.network.members), self.participant.learner.standing.versions
+        members, versions = sorted(self.network.members), self.participant.learner.status.versions
         return replace(self.report(), members=tuple(members), versions=tuple(map(int, versions)))
 
     async def posterior(self) -> Posterior | None:
@@ -149,7 +149,7 @@ class Agent:
             self._site,
             self._state,
             self._instruct,
-            lambda: learner.standing.withdrawn,
+            lambda: learner.status.withdrawn,
             None if self._rows_are_fixed else key,
         )
         server = await self._open_server(member.bind) if member.bind else None

@@ -62,28 +62,28 @@ class Participant:
 
     def report(self) -> AgentReport:
         node, learner = self.node, self.learner
-        standing, problem = learner.standing, learner.diverged or self._pause()
+        status, problem = learner.status, learner.diverged or self._pause()
         left_out = dict(self.left_out)
-        for reason, count in standing.left_out.items():
+        for reason, count in status.left_out.items():
             left_out[reason] = left_out.get(reason, 0) + count
         under_way = not self.study.algorithm.asynchronous and node.phase is not Phase.FINISHED
         return AgentReport(
             id=self.id,
-            rows=standing.rows,
+            rows=status.rows,
             rounds=node.rounds,
             phase=node.phase.value,
             following=node.following,
             published=node.links.sequence,
-            missing=standing.missing,
-            pending=standing.pending or under_way or node.has_instructions or bool(problem),
-            agreement=standing.agreement,
+            missing=status.missing,
+            pending=status.pending or under_way or node.has_instructions or bool(problem),
+            agreement=status.agreement,
             passed=learner.passed is not None,
             left_out=left_out,
-            coefficients=coefficients_of(standing.estimates),
-            quality=dict(standing.quality),
-            notes=standing.notes + ((problem,) if problem else ()),
-            problems=standing.problems,
-            contrast=contrast_of(standing.classes),
+            coefficients=coefficients_of(status.estimates),
+            quality=dict(status.quality),
+            notes=status.notes + ((problem,) if problem else ()),
+            problems=status.problems,
+            contrast=contrast_of(status.classes),
             neighbours={
                 name: self._about(name, each) for name, each in node.links.neighbours.items()
             },

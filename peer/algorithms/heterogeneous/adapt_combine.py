@@ -10,7 +10,7 @@ import numpy as np
 
 from peer.algorithms.heterogeneous.mixing import degree_in, roster_in
 from peer.algorithms.heterogeneous.schedule import ConvergenceCheck, LearningRateSchedule
-from peer.algorithms.rule import Instruction, Publication, Round, Standing
+from peer.algorithms.rule import Instruction, Publication, Round, Status
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.errors import BaygoError
 from peer.membership.members import Roster
@@ -106,7 +106,7 @@ class AdaptThenCombine(Generic[D]):
     def has_work(self, round: Round) -> bool:
         return not round.reachable
 
-    def standing(self) -> Standing:
+    def status(self) -> Status:
         notes: tuple[str, ...] = ()
         if self._diverged:
             notes += (f"{self._roster.me} has diverged: use a smaller step",)
@@ -115,7 +115,7 @@ class AdaptThenCombine(Generic[D]):
         if self._too_late:
             notes += ("A site joined after the step had begun to shrink: run again to take it in",)
         regression = isinstance(self._descent, Regression)
-        return Standing(
+        return Status(
             self._descent.rows,
             self._site_moments.missing,
             pending=self._diverged or self._too_late or not self._stepped,

@@ -18,7 +18,7 @@ from peer.algorithms.heterogeneous.adapt_combine import AdaptThenCombine, Neighb
 from peer.algorithms.heterogeneous.combination import Weighted, WeightTable
 from peer.algorithms.heterogeneous.gradient import RegressionSteps
 from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
-from peer.algorithms.rule import Instruction, Round, Rule, Standing
+from peer.algorithms.rule import Instruction, Round, Rule, Status
 from peer.beliefs.parcel import Parcel
 from peer.data.rows import Site
 from peer.errors import BaygoError
@@ -97,19 +97,17 @@ class MultitaskRule(AdaptThenCombine[Regression]):
             self._losses.write(np.append(self._descent.rows, np.fmin(losses.sum(axis=1), 1e99)))
         self._take_losses([each.parcel for each in heard.values()])
 
-    def standing(self) -> Standing:
-        standing, eta = super().standing(), self._etas[self._choice]
+    def status(self) -> Status:
+        status, eta = super().status(), self._etas[self._choice]
         if len(self._etas) == 1:
-            return replace(standing, quality={"eta": eta})
+            return replace(status, quality={"eta": eta})
         if len(self._losses.missing) == len(self._roster.members):
-            return replace(standing, pending=True)
+            return replace(status, pending=True)
         note = f"Cross-validation chose eta = {eta:g}"
         if 0 < self._choice == len(self._etas) - 1:
             note += ", the largest tried: the sites may be alike enough to share one model"
-        pending = standing.pending or bool(self._losses.missing)
-        return replace(
-            standing, pending=pending, quality={"eta": eta}, notes=(*standing.notes, note)
-        )
+        pending = status.pending or bool(self._losses.missing)
+        return replace(status, pending=pending, quality={"eta": eta}, notes=(*status.notes, note))
 
     def restore(self, state: Parcel) -> None:
         super().restore(state)

@@ -13,7 +13,7 @@ import numpy as np
 
 from peer.algorithms.heterogeneous.mixing import degree_in, mixed, roster_in
 from peer.algorithms.heterogeneous.pretraining import Observations, Pretraining
-from peer.algorithms.rule import Instruction, Publication, Round, Standing
+from peer.algorithms.rule import Instruction, Publication, Round, Status
 from peer.beliefs.parcel import Parcel
 from peer.graph.weights import Weighting
 from peer.membership.members import Roster
@@ -54,7 +54,7 @@ class SocialRule:
         self._options = options
         self._sites = Flood(roster)
         self._classifier: Posterior | None = None
-        self._trained = Standing(len(pretraining.rows), ())
+        self._trained = Status(len(pretraining.rows), ())
         self._evidence: np.ndarray | None = None
         self._belief = self._adapted = np.zeros(len(classes))
         self._chosen = np.full(len(stream.seen), -1, np.int32)
@@ -67,7 +67,7 @@ class SocialRule:
     def adapt(self, round: Round) -> int:
         if self._evidence is None:
             if self._classifier is None and (rule := self._pretraining.train()):
-                self._classifier, self._trained = rule.posterior(), rule.standing()
+                self._classifier, self._trained = rule.posterior(), rule.status()
             self._evidence = self._pretraining.log_ratios(
                 self._classifier, self._stream, self._classes
             )
@@ -100,7 +100,7 @@ class SocialRule:
     def has_work(self, round: Round) -> bool:
         return not round.reachable
 
-    def standing(self) -> Standing:
+    def status(self) -> Status:
         notes, quality, me = self._trained.notes, {}, self._sites.ledger.roster.me
         # An agent that resumes after its last round does not adapt again.
         pretrained = self._evidence is not None or self._decided > 0
@@ -118,7 +118,7 @@ class SocialRule:
             notes += (f"{me} skips {self._skipped:,} observations that lack a value",)
         if self._judged:
             quality["stream_accuracy"] = self._right / self._judged
-        return Standing(
+        return Status(
             self._trained.rows,
             self._sites.missing,
             pending=not pretrained,

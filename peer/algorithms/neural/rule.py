@@ -18,7 +18,7 @@ from peer.algorithms.neural.statistics import (
     site_statistics,
     write_statistics,
 )
-from peer.algorithms.rule import Instruction, Offer, Publication, Round, Standing, Withdrawal
+from peer.algorithms.rule import Instruction, Offer, Publication, Round, Status, Withdrawal
 from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
@@ -259,13 +259,13 @@ class TemperedRule:
         last = self._has_trained and self._has_weights and not self._scheduler.expects_news()
         return (last or self._has_rounds_left()) and self._scheduler.is_due()
 
-    def standing(self) -> Standing:
+    def status(self) -> Status:
         notes = []
         if self._me in self._global.departed:
             notes.append(f"{self._me} has withdrawn or been removed, and its rows are not used")
         if self._diverged:
             notes.append(f"training diverges at {self._me}, so its last round was left out")
-        return Standing(
+        return Status(
             rows=self._rows_in_use,
             missing=self._ledger.missing,
             pending=self._has_rounds_left() or self._diverged,
