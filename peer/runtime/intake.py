@@ -8,7 +8,7 @@ import logging
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from peer.runtime.site_rows import SiteRows
 from peer.storage import write_atomically
 from peer.study.plan import check_streams
 from peer.study.reports import AgentReport
+from peer.study.resuming import keep_choices_of_follower
 from peer.study.settings import Settings
 from peer.study.study import Study
 
@@ -59,6 +60,9 @@ class Intake:
             partial(study.model.check, study.schema),
         )
         self._rows = SiteRows(site, folder, followed, check, instruct, key)
+        self._keep_choices = partial(
+            keep_choices_of_follower, settings, study, site.codings, folder
+        )
         self._withdrawal = folder / "withdrawn"
         self._stall: str | None = None
         self._lock, self._closed = threading.Lock(), False
@@ -82,6 +86,9 @@ class Intake:
             raise BaygoError(self._stall)
         if self._stall:
             self._rows.load(whole=False)
+        if self._rows.cursor.layout:
+            with suppress(OSError):  # on a full disk the next start tries again
+                self._keep_choices()
 
     def close(self) -> None:
         """Waits for what is being stored."""

@@ -13,13 +13,12 @@ from peer.algorithms.small_cells import SmallCellGuard
 from peer.catalogue import algorithm_class
 from peer.data.rows import Column, Labels, Rows, Site, merge_levels
 from peer.data.schema import Schema
-from peer.data.sources import Dataset
 from peer.errors import BaygoError
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels
-from peer.study.findings import Findings, examine, model_named
-from peer.study.resuming import with_choices_of_agent, with_choices_of_run
+from peer.study.findings import Findings, examine
+from peer.study.resuming import with_choices_of_agent, with_choices_of_follower, with_choices_of_run
 from peer.study.settings import Run, Settings
 from peer.study.sources import Reader
 from peer.study.study import Study
@@ -83,7 +82,7 @@ def plan_agent(
     state: Path | None = None,
 ) -> Plan:
     """Reads the rows of `agent` alone. `state` is its folder, whose choices it keeps."""
-    algorithm, network, schema = algorithm_of(settings), settings.network, settings.schema
+    algorithm, network = algorithm_of(settings), settings.network
     if agent not in network.members:
         others = f"they are {', '.join(network.members)[:500]}"
         known = "it was removed" if agent in network.removed else others
@@ -91,10 +90,12 @@ def plan_agent(
     if (own := network.members[agent].data) and _is_the_shared_file(settings, own[0]):
         own, member = (), Member.of(network.members[agent].given() | {"data": ()})
         settings = settings.with_network(network.with_members(network.members | {agent: member}))
-    tables, model = None if table is None else {agent: table}, settings.learning.model
-    if settings.streams.follow and schema.settled and model and own and not factory:
-        # The follower reads the file, and a bad line in it must not keep the agent from serving.
-        found = Findings(Dataset((), schema.columns), schema, model_named(model, settings))
+    tables, follows = None if table is None else {agent: table}, settings.streams.follow and own
+    kept, codings = with_choices_of_follower(settings, state if follows else None)
+    if follows and kept.schema.settled and (kept.learning.model or factory):
+        # The follower reads the file, which may be gone or have a bad line, and the agent serves.
+        unread = kept.with_network(network.with_members({})) | {"data": ()}
+        found = examine(Reader(unread, None, agent, algorithm.vertical), algorithm, factory)
         notes, test = [], None
     else:
         source = own[0] if table is None and own else table
@@ -103,7 +104,7 @@ def plan_agent(
         found = examine(reader, algorithm, factory, stays_numeric)
         test = reader.test_rows(found.dataset, None, notes := list(found.dataset.notes))
     site = next((each for each in found.dataset.sites if each.id == agent), None)
-    sites = {agent: site or Site(agent, found.schema.no_rows())}
+    sites = {agent: site or Site(agent, found.schema.no_rows(), codings=codings)}
     plan = _plan(settings, algorithm, found, list(network.members), sites, test, notes)
     if agent not in plan.network.members:
         raise BaygoError(f"{algorithm.name} pools the rows, so separate agents cannot run it")

@@ -6,6 +6,7 @@ What cannot be read gives nothing here: it is reported where it is used.
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +17,13 @@ from peer.catalogue import MODELS
 from peer.data.formats.opening import Source
 from peer.data.sources import header_of
 from peer.data.values import key
-from peer.storage import read_parcel
+from peer.storage import read_parcel, write_atomically
 from peer.study.settings import Settings, parse
+from peer.study.study import Study
 
 _CHOICES = ("model", "features", "categorical", "yes_no", "classes", "levels", "settled")
+_OF_COLUMNS = ("target", "features", "categorical", "yes_no", "settled")
+_FOLLOWER_FILE = "columns.json"
 
 
 def with_choices_of_run(settings: Settings) -> Settings:
@@ -57,6 +61,33 @@ def with_choices_of_agent(
     }
     listed = (*(schema.categorical or ()), *(name for name in names if categorical[key(name)]))
     return Settings(kept | settings.given() | {"categorical": listed}), not categorical[target]
+
+
+def keep_choices_of_follower(
+    settings: Settings, study: Study, codings: Mapping[str, str], state: Path
+) -> None:
+    """What its file showed, which a later file may not. Raises OSError."""
+    if settings.schema.settled and settings.learning.model:
+        return
+    found = {name: getattr(study.schema, name) for name in _OF_COLUMNS}
+    found |= {"model": study.model.name} if study.model.name in MODELS else {}
+    content = {"asked": _asked(settings), "found": found, "codings": dict(codings)}
+    write_atomically(state / _FOLLOWER_FILE, json.dumps(content).encode())
+
+
+def with_choices_of_follower(
+    settings: Settings, state: Path | None
+) -> tuple[Settings, dict[str, str]]:
+    """Those that it kept, unless the settings have changed; and its site's codings."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        kept = json.loads((state / _FOLLOWER_FILE).read_bytes()) if state else {}
+        if kept["asked"] == _asked(settings):
+            return settings | parse(kept["found"]).keys, dict(kept["codings"])
+    return settings, {}
+
+
+def _asked(settings: Settings) -> str:
+    return json.dumps([settings.given().get(name) for name in ("model", *_OF_COLUMNS)])
 
 
 def _owner(state: Path, target: str) -> dict[str, Any] | None:

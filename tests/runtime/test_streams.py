@@ -171,6 +171,21 @@ async def test_a_follower_outlasts_rotation_deletion_and_a_wipe(initialise):
             await reach([a, b], FRAME[20:90])
 
 
+async def test_a_follower_keeps_the_columns_that_its_first_file_showed(command):
+    command("init", "net", "--agents", "a,b", "--target", "y", "--follow")
+    on_free_ports(NETWORK)
+    text = Path(NETWORK).read_text().replace("[members.a]", '[members.a]\ndata = "../a.csv"')
+    Path(NETWORK).write_text(text)
+    saved(FIRST, "a.csv")
+    async with peer.serve(NETWORK, "b", OTHER) as b:
+        async with peer.serve(NETWORK, "a") as a:
+            await reach([a, b], FIRST)
+        os.unlink("a.csv")
+        async with peer.serve(NETWORK, "a") as a:
+            saved(FRAME[60:70], "a.csv", append=True)
+            await reach([a, b], FRAME[20:70])
+
+
 @pytest.mark.parametrize("given", [(), ("a.csv",)])
 async def test_corrections_to_a_followed_file_need_the_command(initialise, ask, given):
     initialise("--follow")
