@@ -14,9 +14,12 @@ from peer.runtime.migration import upgraded
 
 def upgraded_values(header, records):
     table = np.array([[1, 0, record.nbytes] for record in records])
-    facts = {"owner": {"model": "linear"}, "rule.headers": [header], "rule.origins": ["a", "b"]}
+    owner = {"model": "linear", "algorithm": "baygo"}
+    facts = {"owner": owner, "rule.headers": [header], "rule.origins": ["a", "b"]}
     checkpoint = Parcel(facts, {"rule.table": table, "rule.values": np.concatenate(records)})
-    return upgraded(1, checkpoint).arrays["rule.values"].reshape(len(records), -1)
+    migrated = upgraded(1, checkpoint)
+    assert migrated.facts["owner"]["model"] == ("linear" if header[0] == "[" else "own")
+    return migrated.arrays["rule.values"].reshape(len(records), -1)
 
 
 def test_a_collinear_column_stays_collinear_and_a_timestamp_exact():
