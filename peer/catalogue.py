@@ -7,6 +7,7 @@ MODELS = {
     "linear": "peer.models.linear:LinearRegression",
     "logistic": "peer.models.likelihoods.logistic:LogisticRegression",
     "poisson": "peer.models.likelihoods.poisson:PoissonRegression",
+    "gamma": "peer.models.likelihoods.gamma:GammaRegression",
     "discrete": "peer.models.discrete:DiscreteModel",
     "mlp": "peer.models.neural.model:Neural",
 }
