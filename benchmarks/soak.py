@@ -65,7 +65,7 @@ async def never_read(fleet):
     specification = leaf(fleet, "s3").participant.specification()
     async with dial(fleet.network, "s3", "s0", specification) as mock:
         while True:
-            await mock.send(Heartbeat(0))
+            await mock.send(Heartbeat())
             await asyncio.sleep(1)
 
 

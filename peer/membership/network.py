@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
@@ -56,6 +56,12 @@ class Network(Options):
             name: Roster(name, member.neighbours or (), members, removed)
             for name, member in self.members.items()
         }
+
+    def roster(self, me: str, sites: Collection[str] | None = None) -> Roster:
+        """For a study among `sites`, or among all members: it uses the edges between them."""
+        whole = self.members[me].neighbours or (), sorted(self.members), sorted(self.removed)
+        among = (tuple(name for name in names if sites is None or name in sites) for names in whole)
+        return Roster(me, *among)
 
     def with_members(self, members: Mapping[str, Member]) -> Self:
         return self.model_copy(update={"members": dict(members)})

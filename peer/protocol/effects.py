@@ -1,16 +1,19 @@
-"""What a node asks its driver to do."""
+"""What the protocol core asks its driver to do."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from peer.protocol.jobs import Job
-from peer.protocol.messages import Message
+from peer.protocol.messages import Control, Message
 
 
 @dataclass(frozen=True, slots=True)
 class Send:
+    """The multiplexer fills in `channel`, the neighbour's number for the study."""
+
     neighbour: str
-    message: Message
+    message: Message | Control
+    channel: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,4 +45,11 @@ class Disconnect:
     neighbour: str
 
 
-Effect = Send | Compute | Serve | Save | Disconnect
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """For the multiplexer: answer with `Heard` at this neighbour's next frame, of any study."""
+
+    neighbour: str
+
+
+Effect = Send | Compute | Serve | Save | Disconnect | Watch

@@ -1,9 +1,9 @@
-"""What can happen to a node."""
+"""What can happen to a study's node (`Event`), and to an agent's links (`LinkEvent`)."""
 
 from dataclasses import dataclass
 
 from peer.protocol.jobs import Outcome
-from peer.protocol.messages import Message
+from peer.protocol.messages import Control, Message
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +29,40 @@ class LinkClosed:
 
 
 @dataclass(frozen=True, slots=True)
+class ControlReceived:
+    neighbour: str
+    message: Control
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelOpened:
+    """Nothing sent on an earlier channel to this neighbour may be delivered after this."""
+
+    neighbour: str
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelClosed:
+    """`may_reopen` if its link broke, since a neighbour that is alive dials again at once."""
+
+    neighbour: str
+    may_reopen: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Heard:
+    """The answer to `Watch`."""
+
+    neighbour: str
+
+
+@dataclass(frozen=True, slots=True)
 class Received:
     """`message` is None for a piece of a long one, which shows that the transfer is alive."""
 
     neighbour: str
     message: Message | None
+    channel: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +78,7 @@ class Served:
 
 @dataclass(frozen=True, slots=True)
 class Saved:
-    """The save has ended, well or not: versions heal a lost one, so a full disk stops nobody."""
+    """A failed save does not stop the node: neighbours can supply what a crash then loses."""
 
     failed: bool = False
 
@@ -69,8 +98,9 @@ class NeighboursChanged:
 Event = (
     Started
     | TimerFired
-    | LinkOpened
-    | LinkClosed
+    | ChannelOpened
+    | ChannelClosed
+    | Heard
     | Received
     | Computed
     | Served
@@ -78,3 +108,4 @@ Event = (
     | Instructed
     | NeighboursChanged
 )
+LinkEvent = LinkOpened | LinkClosed | Received | ControlReceived | TimerFired

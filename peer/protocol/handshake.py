@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 PROTOCOL = 2
+UPGRADE = "Upgrade BayGO to one version at every site; state folders and credentials stay valid"
 
 # What settles a difference, by the first word of its key.
 _REMEDIES = {
@@ -30,27 +31,41 @@ class Hello:
 
 def objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str | None:
     """Why a link with the sender of `theirs` must be refused, in words for both ends."""
-    problem = _objection(theirs, ours, neighbours)
-    return problem and "".join(each if each.isprintable() else "?" for each in problem)
+    return _printable(_objection(theirs, ours, neighbours))
+
+
+def mismatch(them: str, theirs: str, us: str, ours: str) -> str | None:
+    """How the specifications of two agents differ, if they do."""
+    if theirs != ours and (differences := _differences(them, theirs, us, ours)):
+        return _printable(f"{them} and {us} are set up differently: {differences}")
+    return None
+
+
+def with_remedy(refusal: str) -> str:
+    """An agent of protocol 1 refuses a later one without saying what to do."""
+    return f"{refusal}. {UPGRADE}" if refusal.endswith(" protocol 1") else refusal
+
+
+def _printable(text: str | None) -> str | None:
+    return text and "".join(each if each.isprintable() else "?" for each in text)
 
 
 def _objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str | None:
     them, us = theirs.sender[:100], ours.sender
     if theirs.protocol != ours.protocol:
-        return f"{them} speaks protocol {theirs.protocol} and {us} protocol {ours.protocol}"
+        versions = f"{them} speaks protocol {theirs.protocol} and {us} protocol {ours.protocol}"
+        return f"{versions}. {UPGRADE}"
     if theirs.receiver != us:
         return f"{them} expected {theirs.receiver[:100]} at this address, and found {us}"
     if them not in neighbours:
         return f"{them} is not a neighbour of {us} in the network file of {us}"
-    if theirs.specification != ours.specification and (differences := _differences(theirs, ours)):
-        return f"{them} and {us} are set up differently: {differences}"
-    return None
+    return mismatch(them, theirs.specification, us, ours.specification)
 
 
-def _differences(theirs: Hello, ours: Hello) -> str:
-    own = json.loads(ours.specification)
+def _differences(them: str, theirs: str, us: str, ours: str) -> str:
+    own = json.loads(ours)
     try:
-        other = dict(json.loads(theirs.specification))
+        other = dict(json.loads(theirs))
         # A site says how it codes a column only where its rows show it.
         own_codings, codings = own.pop("codings", {}), dict(other.pop("codings", {}))
     except (ValueError, TypeError, RecursionError):
@@ -59,8 +74,7 @@ def _differences(theirs: Hello, ours: Hello) -> str:
         own[key], other[key] = own_codings[key], codings[key]
     keys = sorted(key for key in {*own, *map(str, other)} if other.get(key) != own.get(key))
     found = "; ".join(
-        f"{key:.100} is {other.get(key)!r:.200} at {theirs.sender} but {own.get(key)!r:.200} at "
-        f"{ours.sender}"
+        f"{key:.100} is {other.get(key)!r:.200} at {them} but {own.get(key)!r:.200} at {us}"
         for key in keys
     )[:600]
     remedies = dict.fromkeys(_REMEDIES.get(key.partition(" ")[0]) for key in keys)

@@ -14,8 +14,8 @@ class Summary:
 
 
 @dataclass(frozen=True, slots=True)
-class Heartbeat:
-    """A sign of life, which acknowledges summaries up to `heard`."""
+class Ack:
+    """Acknowledges summaries up to `heard`."""
 
     heard: int
 
@@ -42,4 +42,38 @@ class Unsubscribe:
     subscription: int
 
 
-Message = Summary | Heartbeat | Subscribe | Payload | Unsubscribe
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    """A sign of life on a link that has carried nothing else for a while."""
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """The sender holds `study`, and would receive its messages under the number `channel`."""
+
+    study: str
+    channel: int
+
+
+@dataclass(frozen=True, slots=True)
+class Accept:
+    """As `Offer`, in answer to the receiver's number `offered`. Each end sends one."""
+
+    study: str
+    channel: int
+    offered: int
+    specification: str
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    """The sender no longer receives `study` under `channel` or any earlier number."""
+
+    study: str
+    channel: int
+
+
+# Between two nodes of one study. These may be lost, repeated or reordered.
+Message = Summary | Ack | Subscribe | Payload | Unsubscribe
+# About the link itself. Except for heartbeats, these must arrive once and in order.
+Control = Heartbeat | Offer | Accept | Close

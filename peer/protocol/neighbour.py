@@ -15,18 +15,16 @@ class Liveness(StrEnum):
 
 
 @dataclass(slots=True)
-class Link:
-    """The state of one connection. Sequence numbers mean nothing across connections."""
+class Channel:
+    """One study's share of one link. Sequence numbers mean nothing across channels."""
 
-    last_heard_at: float
-    last_sent_at: float
     summaries: list[Summary] = field(default_factory=list)  # the newest few, oldest first
     acknowledged: int = 0  # the newest of theirs that we have confirmed
     considered: int = 0  # the newest of theirs that the learner has seen
     sent: int = 0  # the newest of ours that went out
     unconfirmed: list[int] = field(default_factory=list)  # ours, in flight
     streamed_at: float = 0.0
-    shunned_until: float | None = None  # after a stall; its first word after this time ends it
+    backoff_until: float | None = None  # after a stall; ends with its first frame after this
     stalls_in_a_row: int = 0
     unanswered_since: float | None = None  # of the subscriptions that were dropped as stalled
     refused_at: int | None = None  # their summary when they last had no payload to give
@@ -39,7 +37,7 @@ class Link:
 
     @property
     def worth_asking(self) -> bool:
-        return self.shunned_until is None and self.refused_at != self.heard
+        return self.backoff_until is None and self.refused_at != self.heard
 
     def remember(self, summary: Summary, keep: int) -> bool:
         """Files a summary by sequence, so an old or repeated one never replaces a newer one."""
@@ -55,22 +53,22 @@ class Link:
         """Whether the neighbour is past `round` and has no summary of it, as after a restart."""
         if not self.summaries or self.summaries[-1].round <= round:
             return False
-        # Else its previous edition is still on the way, and may be the one.
+        # Else its previous publication is still on the way, and may be the one.
         return self.heard == 1 or self.summaries[0].sequence == self.heard - 1
 
 
 @dataclass(slots=True)
 class Neighbour:
     awaited_until: float | None
-    patience: float  # seconds that a subscription may go without progress
-    link: Link | None = None
-    serving: tuple[Link, Subscribe] | None = None  # the request whose payload is being built
+    timeout: float  # seconds that a subscription may go without progress
+    channel: Channel | None = None
+    serving: tuple[Channel, Subscribe] | None = None  # the request whose payload is being built
     divergence: float | None = None
     selections: int = 0
     stalls: int = 0
 
     @property
     def liveness(self) -> Liveness:
-        if self.link is not None:
+        if self.channel is not None:
             return Liveness.UP
         return Liveness.DOWN if self.awaited_until is None else Liveness.AWAITED

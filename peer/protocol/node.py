@@ -1,6 +1,6 @@
-"""The protocol core: rounds of adapt, publish, select and combine, with no I/O, clock or chance.
+"""One study's rounds of adapt, publish, select and combine, with no I/O, clock or randomness.
 
-A driver feeds `Node.handle` events, carries out the effects that it returns, in order, and sends
+The multiplexer feeds `Node.handle` events, passes on the effects that it returns, and sends
 `TimerFired` no later than `Node.deadline()`.
 """
 
@@ -11,12 +11,12 @@ from enum import StrEnum
 from math import inf
 
 from peer.protocol import events
-from peer.protocol.effects import Compute, Effect, Save
+from peer.protocol.channels import Channels
+from peer.protocol.effects import Compute, Effect, Save, Watch
 from peer.protocol.jobs import Select, Selected, Step, Stepped
-from peer.protocol.links import Links
 from peer.protocol.messages import Message, Payload, Subscribe, Unsubscribe
 from peer.protocol.settings import NodeSettings
-from peer.protocol.subscription import Subscription, forgive
+from peer.protocol.subscription import Subscription, allow_for_late_answer
 
 
 class Phase(StrEnum):
@@ -34,7 +34,7 @@ class Node:
         self.following: str | None = None
         self._settings = settings
         self._effects: list[Effect] = []
-        self.links = Links(settings, self._effects)
+        self.channels = Channels(settings, self._effects)
         self._first_neighbours = tuple(neighbours)
         self._instructions: list[object] = []
         self._subscription: Subscription | None = None
@@ -67,10 +67,10 @@ class Node:
 
     def deadline(self) -> float:
         stalls_at = self._subscription.stalls_at if self._subscription else inf
-        return min(self.links.deadline(), stalls_at, self._save_at if self.resting else inf)
+        return min(self.channels.deadline(), stalls_at, self._save_at if self.resting else inf)
 
     def _apply(self, event: events.Event, now: float) -> None:
-        known = self.links.neighbours
+        known = self.channels.neighbours
         match event:
             case events.Received(name, message) if name in known:
                 self._receive(name, message, now)
@@ -79,39 +79,42 @@ class Node:
             case events.Computed(Selected() as selected):
                 self._selected(selected, now)
             case events.Served(name) if name in known:
-                self.links.served(event, now)
+                self.channels.served(event)
             case events.Saved(failed):
                 if failed:
                     self._save_at = now + self._settings.save_seconds
                 self._publish(now)
             case events.TimerFired():
-                self._has_news |= self.links.expire(now)
-            case events.LinkOpened(name) if name in known:
-                self.links.opened(name, now)
-            case events.LinkClosed(name) if name in known:
-                self.links.broke(name, now)
+                self._has_news |= self.channels.expire(now)
+            case events.ChannelOpened(name) if name in known:
+                self.channels.opened(name, now)
+            case events.ChannelClosed(name, may_reopen) if name in known:
+                self.channels.closed(name, may_reopen, now)
                 self._has_news = True
+            case events.Heard(name) if name in known:
+                self._has_news |= self.channels.end_backoff(name, now)
             case events.Instructed(instruction) if not self._finished():
                 self._instructions.append(instruction)
             case events.NeighboursChanged(names):
-                self.links.set_neighbours(names, now)
+                self.channels.set_neighbours(names, now)
                 self._has_news = True
             case events.Started():
-                self.links.set_neighbours(self._first_neighbours, now)
+                self.channels.set_neighbours(self._first_neighbours, now)
                 self._step(ended=None, heard={})
 
     def _receive(self, name: str, message: Message | None, now: float) -> None:
-        if (link := self.links.neighbours[name].link) is None:
+        neighbour = self.channels.neighbours[name]
+        if (channel := neighbour.channel) is None:
             return
-        self._has_news |= self.links.receive(name, link, message, now)
+        self._has_news |= self.channels.receive(name, channel, message, now)
         held = self._subscription
-        if held and held.link is link and message is None:
+        if held and held.channel is channel and message is None:
             held.progressed(now)
         elif isinstance(message, Payload):
-            if held and held.link is link and message.subscription == held.number:
+            if held and held.channel is channel and message.subscription == held.number:
                 self._take(held, message.body, now)
             else:
-                self._has_news |= forgive(self.links.neighbours[name], link, now)
+                self._has_news |= allow_for_late_answer(neighbour, channel, now)
 
     def _take(self, held: Subscription, body: bytes, now: float) -> None:
         held.progressed(now)
@@ -120,7 +123,7 @@ class Node:
             self._subscription = None
             self._end_round({held.name: body})
         else:
-            held.link.refused_at = held.link.considered
+            held.channel.refused_at = held.channel.considered
             self._select_again()
 
     def _advance(self) -> None:
@@ -130,43 +133,44 @@ class Node:
             return
         if self._settings.follows:
             self._has_news = False
-            self._compute(Select(self.rounds + 1, self.links.reachable(), summaries))
+            self._compute(Select(self.rounds + 1, self.channels.reachable(), summaries))
         else:
             self._end_round(summaries)
 
     def _latest(self) -> dict[str, bytes] | None:
-        links = {name: link for name, link in self.links.open_links().items() if link.summaries}
+        channels = {n: each for n, each in self.channels.open_channels().items() if each.summaries}
         if self._settings.follows:
             ready = self._has_news
         else:
-            fresh = any(link.heard > link.considered for link in links.values())
-            ready = fresh or self._has_work or not self.links.reachable()
+            fresh = any(channel.heard > channel.considered for channel in channels.values())
+            ready = fresh or self._has_work or not self.channels.reachable()
         if not ready and not self._instructions:
             return None
-        for link in links.values():
-            if link.shunned_until is None:
-                link.considered = link.heard
-        return {name: link.summaries[-1].body for name, link in links.items() if link.worth_asking}
+        for channel in channels.values():
+            if channel.backoff_until is None:
+                channel.considered = channel.heard
+        return {n: each.summaries[-1].body for n, each in channels.items() if each.worth_asking}
 
     def _of_this_round(self) -> dict[str, bytes] | None:
-        links, current = self.links.open_links(), self.rounds + 1
-        rounds = [link.summaries[-1].round for link in links.values() if link.summaries]
+        channels, current = self.channels.open_channels(), self.rounds + 1
+        rounds = [channel.summaries[-1].round for channel in channels.values() if channel.summaries]
         if max(rounds, default=0) > current + 1:
             # The others went on while this agent was away, so it joins the round that they are in.
             self.rounds = max(rounds) - 1
             self._step(ended=None, heard={})
             return None
         summaries = {}
-        for name in self.links.neighbours if self._settings.needs_all else self.links.reachable():
-            summary = links[name].summary_of(current) if name in links else None
+        needs_all = self._settings.needs_all
+        for name in self.channels.neighbours if needs_all else self.channels.reachable():
+            summary = channels[name].summary_of(current) if name in channels else None
             if summary is not None:
                 summaries[name] = summary.body
-            elif not (name in links and links[name].skipped(current)):
+            elif not (name in channels and channels[name].skipped(current)):
                 return None
         return summaries
 
     def _selected(self, selected: Selected, now: float) -> None:
-        for each, state in self.links.neighbours.items():
+        for each, state in self.channels.neighbours.items():
             state.divergence = selected.divergences.get(each, state.divergence)
         name, self.phase = selected.neighbour, Phase.IDLE
         if name is None:
@@ -174,25 +178,26 @@ class Node:
                 self._end_round({})
             else:
                 self.following = None
-        elif (neighbour := self.links.neighbours.get(name)) and neighbour.link:
+        elif (neighbour := self.channels.neighbours.get(name)) and neighbour.channel:
             neighbour.selections += 1
             self._subscriptions += 1
             self._subscription = Subscription(
-                self._subscriptions, name, neighbour, neighbour.link, now
+                self._subscriptions, name, neighbour, neighbour.channel, now
             )
             self.phase, self.following = Phase.SUBSCRIBED, name
             request = Subscribe(self._subscriptions, self.rounds + 1, selected.request)
-            self.links.send(name, request, now)
+            self.channels.send(name, request)
 
     def _drop_failed_subscription(self, now: float) -> None:
         if (held := self._subscription) is None:
             return
-        neighbour = self.links.neighbours.get(held.name)
-        if neighbour and neighbour.link is held.link:
+        neighbour = self.channels.neighbours.get(held.name)
+        if neighbour and neighbour.channel is held.channel:
             if now < held.stalls_at:
                 return
             held.stalled(self._settings.stall_seconds, now)
-            self.links.send(held.name, Unsubscribe(held.number), now)
+            self.channels.send(held.name, Unsubscribe(held.number))
+            self._effects.append(Watch(held.name))
         self._select_again()
 
     def _select_again(self) -> None:
@@ -205,7 +210,8 @@ class Node:
 
     def _step(self, ended: int | None, heard: Mapping[str, bytes]) -> None:
         begins = None if self._finished() else self.rounds + 1
-        self._compute(Step(ended, begins, self.links.reachable(), heard, tuple(self._instructions)))
+        reachable = self.channels.reachable()
+        self._compute(Step(ended, begins, reachable, heard, tuple(self._instructions)))
         self._applying, self._instructions = bool(self._instructions), []
 
     def _stepped(self, stepped: Stepped, now: float) -> None:
@@ -219,7 +225,7 @@ class Node:
 
     def _publish(self, now: float) -> None:
         if self._unpublished is not None:
-            self.links.publish(self._unpublished.published, self.rounds + 1, now)
+            self.channels.publish(self._unpublished.published, self.rounds + 1, now)
             self._unpublished = None
         self.phase = Phase.FINISHED if self._finished() else Phase.IDLE
 

@@ -1,4 +1,4 @@
-"""How a node paces its rounds and judges its neighbours."""
+"""How a node paces its rounds, and how an agent judges its neighbours."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ class NodeSettings:
     needs_all: bool = False  # in lockstep, wait even for a neighbour that is down
     rounds: int | None = None
 
-    # An idle link carries one heartbeat each way in this time.
+    # An idle link carries one heartbeat each way in this time, however many studies it has.
     heartbeat_seconds: float = 2.0
     # Longer survives longer pauses, but is also how long lockstep waits for a frozen neighbour.
     silence_seconds: float = 10.0

@@ -1,43 +1,43 @@
-"""One agent on real sockets: drives the node with gRPC, a compute thread and a disk."""
+"""One agent on real sockets: its server, links and metrics, and the studies that share them."""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
-import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from peer.algorithms.evidence import EvidenceRule
-from peer.algorithms.rule import StreamInstruction
+from peer.algorithms.rejections import Rejections
 from peer.errors import BaygoError
+from peer.membership.network import Network
 from peer.models.posterior import Posterior
 from peer.protocol import effects, events
-from peer.protocol.jobs import Step
+from peer.protocol.multiplexer import Effects, Multiplexer
 from peer.protocol.settings import NodeSettings
-from peer.runtime.checkpoints import Checkpoints
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.intake import Intake
 from peer.runtime.metrics import Metrics, Readings
 from peer.runtime.peer_connections import SERVICE, PeerConnections
 from peer.runtime.site_service import SiteService
+from peer.runtime.study_runner import StudyRunner
 from peer.runtime.transport import open_server
+from peer.storage import file_name
 from peer.study.participant import Participant
 from peer.study.plan import Plan
 from peer.study.reports import AgentReport
 from peer.study.settings import Settings
+from peer.study.study import FOUNDING, Study
 from peer.wire.baygo_pb2_grpc import add_SiteServicer_to_server
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 LIVE_KEYS = ("members", "removed", "edges", "feed")
@@ -46,25 +46,31 @@ LIVE_KEYS = ("members", "removed", "edges", "feed")
 class Agent:
     """Serves from `async with` until the block is left. `state` is its folder on disk.
 
-    With `rows_are_fixed` the plan's rows always replace the site's record, as in `baygo run`.
+    `plan` has the founding study, which the network file names; a bare, linked network has none.
+    With `rows_are_fixed` a plan's rows always replace the site's record, as in `baygo run`.
     """
 
     def __init__(
         self,
-        plan: Plan,
+        plan: Plan | Network,
         id: str,
         state: Path,
         *,
         timing: NodeSettings | None = None,
         rows_are_fixed: bool = False,
     ) -> None:
-        self.id, self.network, self.study, self._state = id, plan.network, plan.study, state
-        self._settings, self._limit = plan.settings, plan.max_message_bytes
-        self._site, self._rows_are_fixed = plan.sites[id], rows_are_fixed
-        identity, folder = Identity(Role.AGENT, id), plan.network.credentials
-        self._credentials = None if plan.network.insecure else Credentials.load(folder, identity)
-        self.participant = Participant(plan, plan.network.rosters()[id], timing or NodeSettings())
-        self.changed = asyncio.Event()  # set whenever the report may have changed
+        self.id, self.network = id, plan.network if isinstance(plan, Plan) else plan
+        self._state, self._timing = state, timing or NodeSettings()
+        identity, folder = Identity(Role.AGENT, id), self.network.credentials
+        self._credentials = None if self.network.insecure else Credentials.load(folder, identity)
+        # The seal's key comes from the one secret that outlasts the state folder.
+        self._key = None if rows_are_fixed else self._credentials.key if self._credentials else b""
+        self.studies: dict[str, StudyRunner] = {}
+        if isinstance(plan, Plan):
+            roster = self.network.rosters()[id]
+            self.studies[FOUNDING] = StudyRunner(plan, roster, state, self._timing, self._key)
+        self.changed = asyncio.Event()  # set whenever a report may have changed
+        self._core = Multiplexer(id, self._timing, FOUNDING if self.studies else None)
         self._metrics = Metrics(id, self._readings)
         self._metrics_url: str | None = None
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
@@ -88,33 +94,87 @@ class Agent:
         done, _ = await asyncio.wait(failures, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
-    def report(self) -> AgentReport:
-        if self.study.is_exact:
-            self.participant.left_out = dict(self.intake.left_out)
-        report = self.participant.report()
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs `work` for as long as the agent does. Its failure is the agent's."""
+
+        def check(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(check)
+        self._exits.callback(task.cancel)
+
+    async def add_study(self, plan: Plan) -> StudyRunner:
+        """Starts or resumes it among the members of `plan.network`, over this agent's links.
+
+        If it fails later, it alone stops, and its report says why.
+        """
+        name, sites = plan.study.name, plan.network.members
+        if name in ("", FOUNDING) or name in self.studies:
+            raise BaygoError(f"{self.id} cannot take another study under the name {name!r}")
+        if self.id not in plan.sites:
+            raise BaygoError(f"{self.id} is not among the sites of the study {name}")
+        roster = self.network.roster(self.id, sites)
+        folder = self._state / "studies" / file_name(name)
+        runner = await asyncio.to_thread(StudyRunner, plan, roster, folder, self._timing, self._key)
+        await asyncio.to_thread(runner.load)
+        if not self._running:
+            await runner.stop()
+            raise BaygoError(f"{self.id} has stopped")
+        self.studies[name] = runner
+        self._start_study(name, polls=bool(plan.settings.streams.given()))
+        runner.set_roster(self.network.roster(self.id, sites))  # it may have changed meanwhile
+        return runner
+
+    async def remove_study(self, name: str) -> None:
+        """Saves it, and frees all that it holds. Adding it again resumes it."""
+        if name == FOUNDING:
+            raise BaygoError(f"the study that the network file names runs as long as {self.id}")
+        if self.runner(name).failure is None:
+            self._drive(self._core.remove, name)
+        await self.studies.pop(name).stop()
+
+    def runner(self, study: str = FOUNDING) -> StudyRunner:
+        if study not in self.studies:
+            raise BaygoError(f"{self.id} does not hold the study {study}")
+        return self.studies[study]
+
+    @property
+    def study(self) -> Study:
+        return self.runner().study
+
+    @property
+    def participant(self) -> Participant:
+        return self.runner().participant
+
+    @property
+    def intake(self) -> Intake:
+        return self.runner().intake
+
+    async def posterior(self, study: str = FOUNDING) -> Posterior | None:
+        return await self.runner(study).posterior()
+
+    async def result(self, study: str = FOUNDING) -> tuple[Posterior | None, dict[str, float]]:
+        return await self.runner(study).result()
+
+    def report(self, study: str = FOUNDING) -> AgentReport:
+        """Its bytes are those of the links, which all studies share."""
+        report = self.runner(study).report()
         for name, neighbour in report.neighbours.items():
             neighbour.bytes = self._connections.traffic[name].sent.total()
-            neighbour.problem = self._connections.problems.get(name, neighbour.problem)
-        reminder = self._credentials.reminder(self.id) if self._credentials else None
-        report.notes += tuple(filter(None, (self._checkpoints.problem, reminder)))
-        self.intake.describe(report)
+            shut = self._connections.problems.get(name) or self._core.problem(study, name)
+            neighbour.problem = shut or neighbour.problem
+        if self._credentials and (reminder := self._credentials.reminder(self.id)):
+            report.notes += (reminder,)
         report.metrics = self._metrics_url
         return report
 
-    def status(self) -> AgentReport:
+    def status(self, study: str = FOUNDING) -> AgentReport:
         """The report with what grows with the network: its members and their version vector."""
-        members, versions = sorted(self.network.members), self.participant.learner.status.versions
-        return replace(self.report(), members=tuple(members), versions=tuple(map(int, versions)))
-
-    async def posterior(self) -> Posterior | None:
-        """What the agent would answer with now; None while it knows of no rows."""
-        return await self._loop.run_in_executor(
-            self._computer, self.participant.learner.rule.posterior
-        )
-
-    async def result(self) -> tuple[Posterior | None, dict[str, float]]:
-        learner = self.participant.learner
-        return learner.passed or await self._loop.run_in_executor(self._computer, learner.result)
+        runner = self.runner(study)
+        versions = tuple(map(int, runner.participant.learner.status.versions))
+        return replace(self.report(study), members=runner.roster.members, versions=versions)
 
     def update(self, settings: Settings) -> None:
         """Takes over the members, edges and feed of `settings`; the rest needs a restart."""
@@ -125,73 +185,54 @@ class Agent:
             raise BaygoError(f"{self.id} has been removed from the network")
         if self.id not in network.members:
             raise BaygoError(f"{self.id} is no longer among the members")
-        before, linked = self.network.rosters()[self.id], network.linked(self.study.seed)
+        founding = self.studies.get(FOUNDING)
+        linked = network.linked(founding.study.seed if founding else settings.learning.seed)
         live = {key: getattr(linked, key) for key in ("members", "removed", "edges")}
-        self.network, self.intake.feed = self.network.model_copy(update=live), settings.streams.feed
-        if (roster := self.network.rosters()[self.id]) != before:
-            self._handle(events.NeighboursChanged(roster.neighbours))
-            self._handle(events.Instructed(roster))
-        self._connections.connect(self.network, self._limit)
+        self.network = self.network.model_copy(update=live)
+        if founding:
+            founding.intake.feed = settings.streams.feed
+        for runner in self.studies.values():
+            sites = None if runner is founding else runner.sites
+            runner.set_roster(self.network.roster(self.id, sites))
+        self._connections.connect(self.network)
 
     async def _start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._failed: asyncio.Future[None] = self._loop.create_future()
-        exits, member = self._exits, self.network.members[self.id]
-        specification, learner = self.participant.specification(), self.participant.learner
+        member, founding = self.network.members[self.id], self.studies.get(FOUNDING)
+        if founding:
+            specification = founding.participant.specification()
+            rejections = founding.participant.learner.rejections
+        else:
+            specification = json.dumps({"network": self.network.name})
+            rejections = Rejections(self.id)
+        handle = partial(self._drive, self._core.handle)
         self._connections = PeerConnections(
-            self.id, specification, self._credentials, self._handle, learner.rejections
-        )
-        # The seal's key comes from the one secret that outlasts the state folder.
-        key = self._credentials.key if self._credentials else b""
-        self.intake = Intake(
-            self._settings,
-            self.study,
-            self._site,
-            self._state,
-            self._instruct,
-            lambda: learner.status.withdrawn,
-            None if self._rows_are_fixed else key,
+            self.id, specification, self._credentials, handle, self._limit_on, rejections
         )
         server = await self._open_server(member.bind) if member.bind else None
-        self._checkpoints = Checkpoints(self._state, self.id, specification)
-        exits.callback(self._checkpoints.close)
         # An agent that has run before is no newcomer to be turned away.
-        self._connections.established = self._checkpoints.restore(self.participant.restore)
+        self._connections.established = bool(founding and founding.load())
+        self._exits.push_async_callback(self._stop)
         self._metrics_url, stop_metrics = self._metrics.serve(member.metrics)
-        exits.push_async_callback(asyncio.to_thread, stop_metrics)
-        # Two threads, so that neighbours are served and heartbeats go out during a long step.
-        self._computer = ThreadPoolExecutor(1, f"{self.id} compute")
-        self._server = ThreadPoolExecutor(1, f"{self.id} serve")
-        if self.study.is_exact:
-            self.intake.start()
+        self._exits.push_async_callback(asyncio.to_thread, stop_metrics)
         self._running = True
-        exits.push_async_callback(self._stop)
-        exits.push_async_callback(asyncio.to_thread, self.intake.close)
-        self._handle(events.Started())
-        self._connections.connect(self.network, self._limit)
+        if founding:
+            self._start_study(FOUNDING, polls=True)
+        self._connections.connect(self.network)
         if server:
             await server.start()
-        if self.study.is_exact and not self._rows_are_fixed:
-            self.spawn(self.intake.run())
-
-    def _instruct(self, instruction: StreamInstruction) -> None:
-        """Called by the intake, off the loop once that runs. It waits, so no backlog builds up."""
-        take = partial(cast(EvidenceRule, self.participant.learner.rule).instruct, instruction)
-        if not self._running:
-            take()
-            return
-        self._computer.submit(take).result()
-        # An empty batch makes the node take a step.
-        self._loop.call_soon_threadsafe(self._handle, events.Instructed(self.intake.like))
 
     async def _open_server(self, address: str) -> Any:
         server = open_server(address, self._credentials)
         self._exits.push_async_callback(server.stop, None)
         server.add_generic_rpc_handlers([self._connections.handler()])
-        secure = self._credentials is not None
-        service = SiteService(self.id, secure, self.intake, self.status, self.posterior)
-        add_SiteServicer_to_server(service, server)
-        checks, names = health.aio.HealthServicer(), [SERVICE, "baygo.v1.Site"]
+        checks, names = health.aio.HealthServicer(), [SERVICE]
+        if FOUNDING in self.studies:
+            secure = self._credentials is not None
+            service = SiteService(self.id, secure, self.intake, self.status, self.posterior)
+            add_SiteServicer_to_server(service, server)
+            names.append("baygo.v1.Site")
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         for name in names:
             await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
@@ -200,39 +241,36 @@ class Agent:
         )
         return server
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Runs `work` for as long as the agent does. Its failure is the agent's."""
-        task = asyncio.create_task(work)
-        task.add_done_callback(self._check)
-        self._exits.callback(task.cancel)
+    def _start_study(self, name: str, polls: bool) -> None:
+        runner = self.studies[name]
+        handle = partial(self._drive, self._core.handle_for, name)
+        fail = self._fail if name == FOUNDING else partial(self._study_failed, name)
+        runner.start(handle, self._metrics.observe, fail, polls and self._key is not None)
+        participant = runner.participant
+        self._drive(self._core.add, name, participant.node, participant.specification())
 
     async def _stop(self) -> None:
         self._running = False
         if self._timer:
             self._timer[1].cancel()
         await self._connections.close()
-        self._server.shutdown(wait=False, cancel_futures=True)
-        # A newcomer that was turned away saves nothing, so that it can start again set up right.
-        if self._connections.rejected.done():
-            await self._loop.run_in_executor(self._computer, self._checkpoints.discard)
-        elif not self._failed.done():
-            await self._loop.run_in_executor(
-                self._computer, self._save, self.participant.node.rounds
-            )
-        self._computer.shutdown(wait=False)
+        # A newcomer that was turned away keeps nothing, so that it can start again set up right.
+        turned_away = FOUNDING if self._connections.rejected.done() else None
+        await asyncio.gather(*(each.stop(n != turned_away) for n, each in self.studies.items()))
 
-    def _handle(self, event: events.Event) -> None:
+    def _drive(self, call: Callable[..., Effects], *arguments: object) -> None:
+        """Calls the protocol core with the time, and carries out its effects."""
         if not self._running:
             return
-        node, now = self.participant.node, self._loop.time()
+        now = self._loop.time()
         try:
-            for effect in node.handle(event, now):
-                self._perform(effect)
+            for study, effect in call(*arguments, now):
+                self._perform(study, effect)
         except Exception as error:
             # gRPC or a timer would swallow it, and leave an agent that looks alive and is not.
             self._fail(error)
         self.changed.set()
-        if (deadline := node.deadline()) < (self._timer[0] if self._timer else inf):
+        if (deadline := self._core.deadline()) < (self._timer[0] if self._timer else inf):
             if self._timer:
                 self._timer[1].cancel()
             # uvloop's timers count whole milliseconds, and one that rang early would spin.
@@ -240,69 +278,42 @@ class Agent:
 
     def _ring(self) -> None:
         self._timer = None
-        self._handle(events.TimerFired())
+        self._drive(self._core.handle, events.TimerFired())
 
-    def _perform(self, effect: effects.Effect) -> None:
+    def _perform(self, study: str, effect: effects.Effect) -> None:
         match effect:
-            case effects.Send(neighbour, message):
-                self._connections.send(neighbour, message)
-            case effects.Compute(job):
-                step = "learn" if isinstance(job, Step) else "select"
-                work = partial(self.participant.learner.run, job)
-                self._offload(self._computer, step, work, events.Computed)
-            case effects.Serve(neighbour, build):
-                self._offload(self._server, "serve", build, partial(events.Served, neighbour))
-            case effects.Save(rounds):
-                self._offload(self._computer, "save", partial(self._save, rounds), events.Saved)
+            case effects.Send(neighbour, message, channel):
+                self._connections.send(neighbour, study, message, channel)
             case effects.Disconnect(neighbour):
                 log.info("%s has heard nothing from %s, and counts it as down", self.id, neighbour)
                 self._connections.hang_up(neighbour)
+            case _:
+                self.studies[study].perform(effect)
 
-    def _offload(
-        self,
-        thread: ThreadPoolExecutor,
-        step: str,
-        work: Callable[[], T],
-        event: Callable[[T], events.Event],
-    ) -> None:
-        def timed() -> T:
-            started = time.perf_counter()
-            outcome = work()
-            self._metrics.observe(step, time.perf_counter() - started)
-            return outcome
+    def _limit_on(self, neighbour: str, channel: int) -> int:
+        runner = self.studies.get(self._core.study_on(neighbour, channel) or "")
+        return runner.limit if runner else 0
 
-        def finish(future: asyncio.Future[T]) -> None:
-            if self._check(future):
-                self._handle(event(future.result()))
-
-        self._loop.run_in_executor(thread, timed).add_done_callback(finish)
-
-    def _check(self, future: asyncio.Future[Any]) -> bool:
-        error = None if future.cancelled() else future.exception()
-        if error:
-            self._fail(error)
-        return not future.cancelled() and error is None
+    def _study_failed(self, name: str, error: BaseException) -> None:
+        log.error("%s has stopped the study %s", self.id, name, exc_info=error)
+        self._drive(self._core.remove, name)
 
     def _fail(self, error: BaseException) -> None:
+        for runner in self.studies.values():
+            runner.failure = runner.failure or error
         if not self._failed.done():
             self._failed.set_exception(error)
-
-    def _save(self, rounds: int) -> bool:
-        """Returns whether it failed."""
-        if self.participant.learner.diverged is None:
-            self._checkpoints.save(self.participant.state(rounds))
-        return self._checkpoints.problem is not None
 
     def _readings(self) -> Readings:
         """Called on the metrics thread; the state belongs to the event loop."""
 
         async def take() -> Readings:
             return Readings(
-                self.report(),
+                self.report() if FOUNDING in self.studies else None,
                 self._connections.traffic,
                 len(self.network.members),
                 self._connections.refusals,
-                self._checkpoints.failures,
+                sum(runner.checkpoints.failures for runner in self.studies.values()),
                 self._credentials.expires.timestamp() if self._credentials else None,
                 len(asyncio.all_tasks()),
             )

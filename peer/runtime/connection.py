@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from peer.protocol.events import ControlReceived, Received
 from peer.protocol.handshake import Hello
-from peer.protocol.messages import Message, Payload, Subscribe, Summary
+from peer.protocol.messages import Close, Control, Message, Payload, Subscribe, Summary
 from peer.wire.frames import (
     CHUNK_BYTES,
     GRPC_PREFIX_BYTES,
@@ -23,6 +24,9 @@ from peer.wire.frames import (
 
 # Beyond this many messages a second, and as many in a burst, a neighbour is read more slowly.
 MOST_MESSAGES_A_SECOND = 4000
+
+# The metrics count these messages under the kind whose purpose they share.
+_COUNTED_AS = {"ack": "heartbeat", "offer": "hello", "accept": "hello", "close": "hello"}
 
 
 class Stream(Protocol):
@@ -39,36 +43,44 @@ class Traffic:
     sent: Counter[str] = field(default_factory=Counter)
     received: Counter[str] = field(default_factory=Counter)
     links: int = 0
-    subscription_seconds: float | None = None  # from the last request to its payload
+    subscription_seconds: float | None = None  # the founding study's last request, to its payload
 
 
 class Connection:
     def __init__(
         self,
+        neighbour: str,
         stream: Stream,
         traffic: Traffic,
-        limit: int,
-        deliver: Callable[[Message | None], None],
+        frames: FrameReader,
+        deliver: Callable[[Received | ControlReceived], None],
         reject: Callable[[str], None],
     ) -> None:
+        self._neighbour = neighbour
         self._stream = stream
         self._traffic = traffic
-        self._frames = FrameReader(limit)
+        self._frames = frames
         self._deliver = deliver
         self._reject = reject
-        self._waiting: dict[tuple[str, int], Message] = {}
+        # Unsent messages with their channels, oldest first, by study, kind and slot.
+        self._waiting: dict[tuple[str, str, int], tuple[Message | Control, int]] = {}
+        self._transfers: dict[str, tuple[str, Iterator[bytes]]] = {}  # kind and chunks, by study
         self._wake = asyncio.Event()
         self._closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._subscribed_at = 0.0
+        self._chunk_bytes = 0  # counted when a long message is whole, and its kind known
 
-    def send(self, message: Message) -> None:
-        """A message replaces an unsent one of its kind, so a slow reader gets the latest only."""
+    def send(self, study: str, message: Message | Control, channel: int = 0) -> None:
+        """Replaces the study's unsent message of that kind, so a slow reader gets the latest."""
+        if isinstance(message, Close):
+            self._transfers.pop(study, None)
+            self._waiting = {key: each for key, each in self._waiting.items() if key[0] != study}
         # Lockstep needs the last two summaries.
-        key = kind_of(message), message.sequence % 2 if isinstance(message, Summary) else 0
+        key = study, kind_of(message), message.sequence % 2 if isinstance(message, Summary) else 0
         self._waiting.pop(key, None)
-        self._waiting[key] = message
+        self._waiting[key] = message, channel
         self._wake.set()
-        if isinstance(message, Subscribe):
+        if isinstance(message, Subscribe) and not channel:
             self._subscribed_at = self._closed.get_loop().time()
 
     def close(self) -> None:
@@ -89,49 +101,73 @@ class Connection:
                 raise ending
 
     async def _read(self) -> None:
-        clock, unfinished = self._closed.get_loop().time, 0
+        clock = self._closed.get_loop().time
         paid_until = clock()
         while isinstance(data := await self._stream.read(), bytes) and not self._closed.done():
-            unfinished += len(data) + GRPC_PREFIX_BYTES
-            try:
-                message = self._frames.feed(data)
-                if isinstance(message, Hello):
-                    raise InvalidFrame("it is a second hello")
-            except InvalidFrame as error:
-                self._traffic.received["invalid"] += unfinished
-                unfinished = 0
-                self._reject(str(error))
-            else:
-                if message is not None:
-                    self._traffic.received[kind_of(message)] += unfinished
-                    unfinished = 0
-                if isinstance(message, Payload):
-                    self._traffic.subscription_seconds = clock() - self._subscribed_at
-                self._deliver(message)
-                del message  # it may be long, and the next one may be long in coming
+            self._take(data)
             if len(data) < CHUNK_BYTES:
                 paid_until = max(paid_until, clock()) + 1 / MOST_MESSAGES_A_SECOND
                 if paid_until > clock() + 1:
                     self._reject(f"over {MOST_MESSAGES_A_SECOND} come a second, so it is slowed")
                     await asyncio.sleep(0.1)
 
+    def _take(self, data: bytes) -> None:
+        size = len(data) + GRPC_PREFIX_BYTES
+        try:
+            channel, message = self._frames.feed(data)
+            if isinstance(message, Hello):
+                raise InvalidFrame("it is a second hello")
+        except InvalidFrame as error:
+            self._traffic.received["invalid"] += size
+            self._reject(str(error))
+            return
+        if message is None:
+            self._chunk_bytes += size
+        else:
+            if is_long(message):
+                size, self._chunk_bytes = size + self._chunk_bytes, 0
+            self._traffic.received[_counted_as(kind_of(message))] += size
+        if isinstance(message, Payload) and not channel:
+            now = self._closed.get_loop().time()
+            self._traffic.subscription_seconds = now - self._subscribed_at
+        if isinstance(message, Control):
+            self._deliver(ControlReceived(self._neighbour, message))
+        else:
+            self._deliver(Received(self._neighbour, message, channel))
+
     async def _write(self) -> None:
-        """Short messages pass between the chunks of a long one."""
-        long: tuple[str, Iterator[bytes]] | None = None
+        """Short messages pass between chunks, and the studies' long messages take turns."""
         while True:
-            for key in list(self._waiting):
-                if not is_long(self._waiting[key]):
-                    await self._put(key[0], encode_frame(self._waiting.pop(key)))
-                elif long is None:
-                    long = key[0], cut(self._waiting.pop(key))
-            if long and (chunk := next(long[1], None)):
-                await self._put(long[0], chunk)
-                continue
-            long = None
-            if not self._waiting:
+            for _ in range(len(self._waiting)):
+                await self._start_oldest()
+            if self._transfers:
+                await self._put_chunk(next(iter(self._transfers)))
+            elif not self._waiting:
                 self._wake.clear()
                 await self._wake.wait()
 
+    async def _start_oldest(self) -> None:
+        for key, (message, channel) in self._waiting.items():
+            study, kind, _ = key
+            if not is_long(message):
+                del self._waiting[key]
+                await self._put(kind, encode_frame(message, channel))
+                return
+            if study not in self._transfers:
+                del self._waiting[key]
+                self._transfers[study] = kind, cut(message, channel)
+                return
+
+    async def _put_chunk(self, study: str) -> None:
+        kind, chunks = self._transfers.pop(study)
+        if chunk := next(chunks, None):
+            self._transfers[study] = kind, chunks
+            await self._put(kind, chunk)
+
     async def _put(self, kind: str, frame: bytes) -> None:
-        self._traffic.sent[kind] += len(frame) + GRPC_PREFIX_BYTES
+        self._traffic.sent[_counted_as(kind)] += len(frame) + GRPC_PREFIX_BYTES
         await self._stream.write(frame)
+
+
+def _counted_as(kind: str) -> str:
+    return _COUNTED_AS.get(kind, kind)

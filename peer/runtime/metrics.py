@@ -29,7 +29,7 @@ Samples = Iterable[tuple[tuple[str, ...], float | None]]
 
 @dataclass(frozen=True)
 class Readings:
-    report: AgentReport
+    report: AgentReport | None  # of the founding study, if there is one
     traffic: Mapping[str, Traffic]
     members: int
     refusals: int
@@ -79,7 +79,12 @@ class Metrics:
         started = "start_timestamp_seconds", "When this agent started.", self._started
         for name, meaning, value in (started, *_of_agent(now)):
             yield self._family(name, meaning, (), [((), value)])
-        for name, meaning, labels, samples in (*_of_neighbours(now), *_of_model(now.report)):
+        if now.report is None:
+            return
+        for name, meaning, value in _of_study(now.report):
+            yield self._family(name, meaning, (), [((), value)])
+        labelled = *_of_neighbours(now.report, now.traffic), *_of_model(now.report)
+        for name, meaning, labels, samples in labelled:
             yield self._family(name, meaning, labels, samples)
 
     def _family(self, name: str, meaning: str, labels: tuple[str, ...], samples: Samples) -> Metric:
@@ -91,31 +96,35 @@ class Metrics:
 
 
 def _of_agent(now: Readings) -> Iterator[tuple[str, str, float | None]]:
-    report = now.report
+    yield "members", "Members in this agent's network file.", now.members
+    yield "refused_links_total", "Callers that were refused a link.", now.refusals
+    yield "failed_saves_total", "Checkpoints that could not be written.", now.failed_saves
+    yield "tasks", "Asyncio tasks in the agent's event loop.", now.tasks
+    if now.certificate_expires is not None:
+        meaning = "When this agent's certificate expires."
+        yield "certificate_expiry_timestamp_seconds", meaning, now.certificate_expires
+
+
+def _of_study(report: AgentReport) -> Iterator[tuple[str, str, float | None]]:
     yield "rounds_total", "Rounds completed.", report.rounds
     yield "rows", "Rows of this site that are in use.", report.rows
     yield "rows_left_out", "Rows of this site that are not in use.", sum(report.left_out.values())
-    yield "members", "Members in this agent's network file.", now.members
     yield "missing_members", "Members whose data has not reached this agent.", len(report.missing)
     yield "pending", "1 while local work remains.", report.pending
     yield "problems", "Reasons why rows of this site do not count.", len(report.problems)
     yield "stream_stalled", "1 while its file cannot be read further.", report.stalled
     busy = report.phase not in ("idle", "finished")
     yield "busy", "1 while it computes, saves or awaits a payload.", busy
-    yield "refused_links_total", "Callers that were refused a link.", now.refusals
-    yield "failed_saves_total", "Checkpoints that could not be written.", now.failed_saves
-    yield "tasks", "Asyncio tasks in the agent's event loop.", now.tasks
     if report.agreement:
         meaning = "Equal on agents that hold the same records."
         yield "posterior_checksum", meaning, crc32(report.agreement.encode())
-    if now.certificate_expires is not None:
-        meaning = "When this agent's certificate expires."
-        yield "certificate_expiry_timestamp_seconds", meaning, now.certificate_expires
 
 
-def _of_neighbours(now: Readings) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
-    report, by = now.report, ("neighbour",)
-    seen, traffic = report.neighbours, {name: now.traffic[name] for name in report.neighbours}
+def _of_neighbours(
+    report: AgentReport, links: Mapping[str, Traffic]
+) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
+    by = ("neighbour",)
+    seen, traffic = report.neighbours, {name: links[name] for name in report.neighbours}
 
     def each(holders: Mapping[str, object], field: str) -> Samples:
         return [((name,), getattr(holder, field)) for name, holder in holders.items()]

@@ -22,8 +22,8 @@ from peer.limits import reserve_descriptors
 from peer.membership.members import Edge
 from peer.membership.network import Network
 from peer.protocol import events
-from peer.protocol.handshake import PROTOCOL, Hello, objection, replaces
-from peer.protocol.messages import Message
+from peer.protocol.handshake import PROTOCOL, Hello, objection, replaces, with_remedy
+from peer.protocol.messages import Control, Message
 from peer.runtime.connection import Connection, Stream, Traffic
 from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.shaping import outage_left, shaped
@@ -53,7 +53,7 @@ class _Link:
     connection: Connection
     hello: Hello
     dialler: str
-    born_at: float  # when the far process started, on our clock
+    started_at: float  # when the far process started, on our clock
 
 
 class PeerConnections:
@@ -62,7 +62,8 @@ class PeerConnections:
         me: str,
         specification: str,
         credentials: Credentials | None,
-        handle: Callable[[events.Event], None],
+        handle: Callable[[events.LinkEvent], None],
+        limit_on: Callable[[str, int], int],
         rejections: Rejections,
     ) -> None:
         require_grpc_threads()
@@ -77,23 +78,22 @@ class PeerConnections:
         self._started = time.monotonic()
         self._credentials = credentials
         self._handle = handle
+        self._limit_on = limit_on
         self._rejections = rejections
         self._addresses: dict[str, str | None] = {}
         self._edges: dict[str, Edge] = {}
-        self._limit = 0
         self._links: dict[str, _Link] = {}
         self._diallers: dict[str, asyncio.Task[None]] = {}
         self._mismatch: str | None = None
         self._closed = False
 
-    def connect(self, network: Network, limit: int) -> None:
+    def connect(self, network: Network) -> None:
         """Dials this agent's neighbours in `network`, and hangs up on all others."""
         names = network.members[self._me].neighbours or ()
         # Both ends of an edge may dial at once, and clients call too.
         task = f"{self._me}, with {len(names):,} neighbours,"
         reserve_descriptors(len(names), task, wanted=2 * len(names) + _CLIENTS)
         before, self._addresses = self._addresses, {n: network.members[n].address for n in names}
-        self._limit = limit
         mine = [edge for edge in network.edges if self._me in edge.between]
         edges, self._edges = self._edges, {name: edge for edge in mine for name in edge.between}
         for name, link in self._links.items():
@@ -101,19 +101,20 @@ class PeerConnections:
                 link.connection.close()  # it opens again, under the new conditions
         for name in before.keys() - self._addresses.keys():
             self.hang_up(name)
+            self._handle(events.LinkClosed(name))
             self.problems.pop(name, None)
         for name in list(self._diallers):
             if before[name] != self._addresses.get(name):
                 self._diallers.pop(name).cancel()
         for name, address in self._addresses.items():
             if address is None and network.members[self._me].address is None:
-                self._tell(name, f"neither {self._me} nor {name} has an address to be dialled at")
+                self._warn(name, f"neither {self._me} nor {name} has an address to be dialled at")
             elif address is not None and name not in self._diallers:
                 self._diallers[name] = asyncio.create_task(self._keep_dialling(name, address))
 
-    def send(self, name: str, message: Message) -> None:
+    def send(self, name: str, study: str, message: Message | Control, channel: int = 0) -> None:
         if link := self._links.get(name):
-            link.connection.send(message)
+            link.connection.send(study, message, channel)
 
     def hang_up(self, name: str) -> None:
         if link := self._links.pop(name, None):
@@ -149,7 +150,9 @@ class PeerConnections:
                 if problem is None:
                     pause = _FIRST_PAUSE_SECONDS
                 elif name not in self._links:
-                    self._note(name, f"{self._me} has no link to {name} at {address}: {problem}")
+                    self._dial_failed(
+                        name, f"{self._me} has no link to {name} at {address}: {problem}"
+                    )
                     pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
@@ -166,9 +169,9 @@ class PeerConnections:
                 return f"it says that it is {theirs.sender[:100]!r}"
             if problem := objection(theirs, self._hello, self._addresses):
                 return problem
-            if problem := self._twin(theirs):
+            if problem := self._duplicate_id(theirs):
                 return problem
-            if self._takes(theirs, self._me):
+            if self._accepts(theirs, self._me):
                 await self._carry(theirs, self._me, call)
         except TimeoutError:
             return "it does not answer"
@@ -176,9 +179,9 @@ class PeerConnections:
             return str(error)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
-                self._mismatch = error.details()
+                self._mismatch = with_remedy(error.details() or "")
             if error.code() is not grpc.StatusCode.ALREADY_EXISTS:
-                return explain(error, self._credentials)
+                return with_remedy(explain(error, self._credentials))
         except _BROKEN:
             return "the connection was lost"
         finally:
@@ -208,13 +211,13 @@ class PeerConnections:
             if name in self._addresses and name not in self._links:
                 self.problems[name] = found
             await self._refuse(context, code, found)
-        if found := self._twin(theirs):
+        if found := self._duplicate_id(theirs):
             await self._refuse(context, grpc.StatusCode.PERMISSION_DENIED, found)
-        if not self._takes(theirs, name):
+        if not self._accepts(theirs, name):
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "there is a link already")
         with suppress(*_BROKEN):
             await self._greet(name, context)
-            if self._takes(theirs, name):
+            if self._accepts(theirs, name):
                 await self._carry(theirs, name, context)
 
     async def _refuse(self, context: Context, code: grpc.StatusCode, problem: str) -> None:
@@ -229,14 +232,18 @@ class PeerConnections:
         await stream.write(frame)
         self.traffic[name].sent["hello"] += len(frame) + GRPC_PREFIX_BYTES
 
-    def _twin(self, theirs: Hello) -> str | None:
-        """A restarted agent is younger than the one that it replaces. An older one is a second."""
+    def _duplicate_id(self, theirs: Hello) -> str | None:
+        """A restarted agent started after the one that it replaces. If not, both are running."""
         old = self._links.get(theirs.sender)
-        if old and old.hello.incarnation != theirs.incarnation and _birth(theirs) < old.born_at:
+        if (
+            old
+            and old.hello.incarnation != theirs.incarnation
+            and _start_of(theirs) < old.started_at
+        ):
             return f"two agents run as {theirs.sender}, and {self._me} links to the later one"
         return None
 
-    def _takes(self, theirs: Hello, dialler: str) -> bool:
+    def _accepts(self, theirs: Hello, dialler: str) -> bool:
         old = self._links.get(theirs.sender)
         wanted = theirs.sender in self._addresses
         return wanted and (old is None or replaces(theirs, dialler, old.hello, old.dialler))
@@ -245,14 +252,15 @@ class PeerConnections:
         name = theirs.sender
         async with shaped(stream, self._edges.get(name)) as stream:
             connection = Connection(
+                name,
                 stream,
                 self.traffic[name],
-                self._limit,
-                lambda message: self._handle(events.Received(name, message)),
+                FrameReader(partial(self._limit_on, name)),
+                self._handle,
                 partial(self._rejections.add, name, "a message"),
             )
             self.hang_up(name)
-            self._links[name] = link = _Link(connection, theirs, dialler, _birth(theirs))
+            self._links[name] = link = _Link(connection, theirs, dialler, _start_of(theirs))
             self.established = True
             self.traffic[name].links += 1
             self.traffic[name].received["hello"] += len(encode_frame(theirs)) + GRPC_PREFIX_BYTES
@@ -267,12 +275,12 @@ class PeerConnections:
                     del self._links[name]
                     self._handle(events.LinkClosed(name))
 
-    def _tell(self, name: str, problem: str) -> None:
+    def _warn(self, name: str, problem: str) -> None:
         if self.problems.get(name) != problem:
             log.warning(problem)
         self.problems[name] = problem
 
-    def _note(self, name: str, problem: str) -> None:
+    def _dial_failed(self, name: str, problem: str) -> None:
         known, self.problems[name] = self.problems.get(name), problem
         tried_all = self.problems.keys() >= self._diallers.keys()
         if self._mismatch and tried_all and not self.established and not self.rejected.done():
@@ -281,13 +289,13 @@ class PeerConnections:
             log.info(problem)
 
 
-def _birth(hello: Hello) -> float:
+def _start_of(hello: Hello) -> float:
     return time.monotonic() - hello.uptime_seconds
 
 
 async def _read_hello(stream: Stream) -> Hello:
     data = await stream.read()
-    hello = FrameReader(limit=0).feed(data) if isinstance(data, bytes) else None
+    hello = FrameReader(lambda channel: 0).feed(data)[1] if isinstance(data, bytes) else None
     if not isinstance(hello, Hello):
         raise InvalidFrame("it did not begin with a hello")
     return hello

@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 import random
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from math import inf
@@ -16,12 +16,14 @@ from peer.algorithms.rule import Instruction
 from peer.protocol import effects, events
 from peer.protocol.handshake import Hello
 from peer.protocol.jobs import Stepped
-from peer.protocol.messages import Message
+from peer.protocol.messages import Control, Heartbeat, Message
+from peer.protocol.multiplexer import Effects, Multiplexer
 from peer.protocol.settings import NodeSettings
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
 from peer.study.participant import Participant
 from peer.study.plan import Plan
 from peer.study.reports import AgentReport, Ending, judge
+from peer.study.study import FOUNDING
 from peer.wire.frames import GRPC_PREFIX_BYTES, FrameReader, encode_frame
 from peer.wire.parcels import decode_parcel, encode_parcel
 
@@ -33,11 +35,24 @@ _REDIAL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Faults:
-    """What may happen to each message. Unequal delays reorder them."""
+    """What may happen to each message. Unequal delays reorder them.
+
+    What opens and closes a channel is only delayed, and stays in order, as the protocol requires.
+    """
 
     loss: float = 0.0
     duplication: float = 0.0
     delay_seconds: float = 0.0
+
+
+@dataclass(eq=False)
+class _Process:
+    """An agent, from its start to its crash."""
+
+    id: str
+    core: Multiplexer
+    studies: dict[str, Participant] = field(default_factory=dict)
+    timer: float = inf
 
 
 class Simulation:
@@ -49,22 +64,25 @@ class Simulation:
     def __init__(self, plan: Plan, faults: Faults | None = None) -> None:
         self.plan = plan
         self.now = 0.0
-        self.agents: dict[str, Participant] = {}
+        self.agents: dict[str, Participant] = {}  # those that run, in the founding study
         self.sent: Counter[tuple[str, str]] = Counter()  # bytes, by sender and receiver
         # Called with the sender, the receiver and each message sent.
-        self.tap: Callable[[str, str, Message], None] | None = None
+        self.tap: Callable[[str, str, Message | Control], None] | None = None
         # Called after each step of an agent's learner.
         self.on_step: Callable[[Participant], None] | None = None
         self._faults = faults
+        self._timing = NodeSettings(resend_seconds=None if faults is None else 0.5)
         self._rosters = plan.network.rosters()
         self._random = random.Random(plan.study.seed)
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         self._links: dict[tuple[str, str], int] = {}
         self._cut: Collection[str] = ()
-        self._timers: dict[Participant, float] = {}
-        self._checkpoints: dict[str, bytes] = {}
-        self._reader = FrameReader(plan.max_message_bytes)
+        self._processes: dict[str, _Process] = {}
+        self._added: dict[str, dict[str, Plan]] = {name: {} for name in self._rosters}
+        self._checkpoints: dict[str, dict[str, bytes]] = {name: {} for name in self._rosters}
+        self._in_order: dict[tuple[str, str], deque[bytes]] = {}
+        self._reader = FrameReader(lambda channel: 0)  # no message is cut into chunks here
         for name in self._rosters:
             self.start(name)
 
@@ -77,29 +95,35 @@ class Simulation:
             action()
         self.now = moment
 
-    def run(self, watcher: Watcher | None = None) -> Outcome:
-        """Until the run ends, or its timeout has passed on the real clock."""
-        network = self.plan.network
-        deadline, ending = time.monotonic() + self.plan.run.timeout, None
+    def run(self, watcher: Watcher | None = None, plan: Plan | None = None) -> Outcome:
+        """Until the founding study, or that of `plan`, ends or times out on the real clock."""
+        plan = plan or self.plan
+        network, study = plan.network, plan.study.name
+        deadline, ending = time.monotonic() + plan.run.timeout, None
         while ending is None:
             self.run_until(
                 max(self.now + 5 * _LATENCY_SECONDS, self._queue[0][0] if self._queue else 0)
             )
-            reports = self.reports()
-            ending = judge(self.plan, reports, network.members.keys() - reports.keys())
+            reports = self.reports(study)
+            ending = judge(plan, reports, network.members.keys() - reports.keys())
             if watcher:
                 watcher(self.now, reports)
             if ending is None and time.monotonic() > deadline:
                 ending = Ending.TIMEOUT
         agents = {
-            name: AgentOutcome(reports[name], *self.agents[name].learner.result())
+            name: AgentOutcome(reports[name], *self.participant(name, study).learner.result())
             for name in reports
         }
-        return Outcome(self.plan, ending, round(self.now, 6), self.sent.total(), agents)
+        return Outcome(plan, ending, round(self.now, 6), self.sent.total(), agents)
 
-    def reports(self) -> dict[str, AgentReport]:
+    def participant(self, name: str, study: str) -> Participant:
+        return self._processes[name].studies[study]
+
+    def reports(self, study: str = FOUNDING) -> dict[str, AgentReport]:
+        """Their bytes are those of the links, which all studies share."""
+        running = (self._processes[name] for name in self._rosters if name in self._processes)
         reports = {
-            name: self.agents[name].report() for name in self._rosters if name in self.agents
+            each.id: each.studies[study].report() for each in running if study in each.studies
         }
         for name, report in reports.items():
             for other, neighbour in report.neighbours.items():
@@ -107,86 +131,145 @@ class Simulation:
         return reports
 
     def start(self, name: str) -> None:
-        timing = NodeSettings(resend_seconds=None if self._faults is None else 0.5)
-        agent = Participant(self.plan, self._rosters[name], timing)
-        if name in self._checkpoints:
-            agent.restore(decode_parcel(self._checkpoints[name], 1 << 31))
-        self.agents[name] = agent
-        self._handle(agent, events.Started())
+        self._processes[name] = process = _Process(name, Multiplexer(name, self._timing, FOUNDING))
+        for plan in (self.plan, *self._added[name].values()):
+            self._start_study(process, plan)
+        self.agents[name] = process.studies[FOUNDING]
         for other in self._rosters[name].neighbours:
             self.at(self.now, partial(self._dial, name, other))
 
     def crash(self, name: str, wipe: bool = False) -> None:
-        self._timers.pop(self.agents.pop(name), None)
+        del self.agents[name], self._processes[name]
         if wipe:
-            self._checkpoints.pop(name, None)
+            self._checkpoints[name].clear()
         for other in self._rosters[name].neighbours:
             self._hang_up(name, other)
+
+    def add_study(self, name: str, plan: Plan) -> None:
+        """The agent `name` holds it from now on, among the members of `plan.network`."""
+        if plan.study.name in (FOUNDING, *self._added[name]):
+            raise ValueError(f"{name} holds the study {plan.study.name} already")
+        self._added[name][plan.study.name] = plan
+        if process := self._processes.get(name):
+            self._start_study(process, plan)
+
+    def remove_study(self, name: str, study: str) -> None:
+        del self._added[name][study]
+        if process := self._processes.get(name):
+            del process.studies[study]
+            self._perform_all(process, process.core.remove(study, self.now))
 
     def partition(self, side: Collection[str]) -> None:
         """Silently cuts the edges between `side` and the rest. An empty side heals."""
         self._cut = side
 
-    def instruct(self, name: str, instruction: Instruction) -> None:
-        self._handle(self.agents[name], events.Instructed(instruction))
+    def instruct(self, name: str, instruction: Instruction, study: str = FOUNDING) -> None:
+        process = self._processes[name]
+        self._tell(process, study, process.studies[study], events.Instructed(instruction))
 
-    def _handle(self, agent: Participant, event: events.Event) -> None:
-        if self.agents.get(agent.id) is not agent:
-            return
-        for effect in agent.node.handle(event, self.now):
-            self._perform(agent, effect)
-        if (deadline := max(agent.node.deadline(), self.now)) < self._timers.get(agent, inf):
-            self._timers[agent] = deadline
-            self.at(deadline, partial(self._ring, agent))
+    def _start_study(self, process: _Process, plan: Plan) -> None:
+        name, study = process.id, plan.study.name
+        if study == FOUNDING:
+            # Its channel is open from the start, with no specification to compare.
+            agent, specification = Participant(plan, self._rosters[name], self._timing), "{}"
+        else:
+            roster = self.plan.network.roster(name, plan.network.members)
+            agent = Participant(plan, roster, self._timing)
+            specification = agent.specification()
+        self._load(agent)
+        process.studies[study] = agent
+        self._perform_all(process, process.core.add(study, agent.node, specification, self.now))
 
-    def _ring(self, agent: Participant) -> None:
-        if self._timers.get(agent, inf) <= self.now:
-            del self._timers[agent]
-            self._handle(agent, events.TimerFired())
+    def _load(self, agent: Participant) -> None:
+        if checkpoint := self._checkpoints[agent.id].get(agent.study.name):
+            agent.restore(decode_parcel(checkpoint, 1 << 31))
 
-    def _perform(self, agent: Participant, effect: effects.Effect) -> None:
+    def _handle(self, name: str, event: events.LinkEvent) -> None:
+        process = self._processes[name]
+        self._perform_all(process, process.core.handle(event, self.now))
+
+    def _tell(self, process: _Process, study: str, agent: Participant, event: events.Event) -> None:
+        if self._processes.get(process.id) is process and process.studies.get(study) is agent:
+            self._perform_all(process, process.core.handle_for(study, event, self.now))
+
+    def _ring(self, process: _Process) -> None:
+        if self._processes.get(process.id) is process and process.timer <= self.now:
+            process.timer = inf
+            self._handle(process.id, events.TimerFired())
+
+    def _perform_all(self, process: _Process, todo: Effects) -> None:
+        for study, effect in todo:
+            if isinstance(effect, effects.Send):
+                self._send(process.id, effect.neighbour, effect.message, effect.channel)
+            elif isinstance(effect, effects.Disconnect):
+                self.at(self.now, partial(self._hang_up, process.id, effect.neighbour))
+            else:
+                agent = process.studies[study]
+                event, seconds = self._work(study, agent, effect)
+                self.at(self.now + seconds, partial(self._tell, process, study, agent, event))
+        if (deadline := process.core.deadline()) < process.timer:
+            process.timer = max(deadline, self.now)
+            self.at(process.timer, partial(self._ring, process))
+
+    def _work(
+        self, study: str, agent: Participant, effect: effects.Effect
+    ) -> tuple[events.Event, float]:
+        """What comes of it, and after how many seconds."""
         match effect:
-            case effects.Send(neighbour, message):
-                self._send(agent.id, neighbour, message)
             case effects.Compute(job):
                 outcome, seconds = agent.learner.run(job), _JOB_SECONDS
                 if isinstance(outcome, Stepped):
                     seconds += outcome.rows_processed * _ROW_SECONDS
                     if self.on_step:
                         self.on_step(agent)
-                self._later(agent, events.Computed(outcome), seconds)
+                return events.Computed(outcome), seconds
             case effects.Serve(neighbour, build):
-                self._later(agent, events.Served(neighbour, build()), _JOB_SECONDS)
-            case effects.Save(rounds):
-                if self._faults is not None:
-                    self._checkpoints[agent.id] = encode_parcel(agent.state(rounds))
-                self._later(agent, events.Saved(), _JOB_SECONDS)
-            case effects.Disconnect(neighbour):
-                self.at(self.now, partial(self._hang_up, agent.id, neighbour))
+                return events.Served(neighbour, build()), _JOB_SECONDS
+            case effects.Save(rounds) if self._faults is not None:
+                self._checkpoints[agent.id][study] = encode_parcel(agent.state(rounds))
+        return events.Saved(), _JOB_SECONDS
 
-    def _later(self, agent: Participant, event: events.Event, seconds: float) -> None:
-        self.at(self.now + seconds, partial(self._handle, agent, event))
-
-    def _send(self, sender: str, receiver: str, message: Message) -> None:
-        frame = encode_frame(message)
+    def _send(self, sender: str, receiver: str, message: Message | Control, channel: int) -> None:
+        frame = encode_frame(message, channel)
         self.sent[sender, receiver] += len(frame) + GRPC_PREFIX_BYTES
         if self.tap:
             self.tap(sender, receiver, message)
-        deliver = partial(
-            self._deliver, sender, receiver, self._links.get((sender, receiver)), frame
-        )
-        if (faults := self._faults) is None:
-            self.at(self.now + _LATENCY_SECONDS, deliver)
-            return
-        draw = self._random.random
-        for _ in range((draw() >= faults.loss) + (draw() < faults.duplication)):
-            self.at(self.now + _LATENCY_SECONDS + draw() * faults.delay_seconds, deliver)
+        link, faults = self._links.get((sender, receiver)), self._faults
+        if isinstance(message, Control) and not isinstance(message, Heartbeat):
+            queue = self._in_order[sender, receiver]
+            queue.append(frame)
+            deliver, copies = partial(self._deliver_oldest, sender, receiver, link, queue), 1
+        else:
+            deliver, copies = partial(self._deliver, sender, receiver, link, frame), 1
+            if faults:
+                draw = self._random.random
+                copies = (draw() >= faults.loss) + (draw() < faults.duplication)
+        for _ in range(copies):
+            delay = self._random.random() * faults.delay_seconds if faults else 0
+            self.at(self.now + _LATENCY_SECONDS + delay, deliver)
 
     def _deliver(self, sender: str, receiver: str, link: int | None, frame: bytes) -> None:
         if link and link == self._links.get((sender, receiver)) and self._joined(sender, receiver):
-            message = self._reader.feed(frame)
+            channel, message = self._reader.feed(frame)
             assert not isinstance(message, Hello)
-            self._handle(self.agents[receiver], events.Received(sender, message))
+            if isinstance(message, Control):
+                self._handle(receiver, events.ControlReceived(sender, message))
+            else:
+                self._handle(receiver, events.Received(sender, message, channel))
+
+    def _deliver_oldest(
+        self, sender: str, receiver: str, link: int | None, queue: deque[bytes]
+    ) -> None:
+        """As TCP would: it tries again until a partition heals or the link is given up."""
+        if (
+            link
+            and link == self._links.get((sender, receiver))
+            and not self._joined(sender, receiver)
+        ):
+            again = partial(self._deliver_oldest, sender, receiver, link, queue)
+            self.at(self.now + _REDIAL_SECONDS, again)
+        else:
+            self._deliver(sender, receiver, link, queue.popleft())
 
     def _joined(self, one: str, other: str) -> bool:
         return (one in self._cut) == (other in self._cut)
@@ -198,11 +281,12 @@ class Simulation:
             self.at(self.now + _REDIAL_SECONDS, partial(self._dial, one, other))
             return
         self._links[one, other] = self._links[other, one] = next(self._order) + 1
-        self._handle(self.agents[one], events.LinkOpened(other))
-        self._handle(self.agents[other], events.LinkOpened(one))
+        self._in_order[one, other], self._in_order[other, one] = deque(), deque()
+        self._handle(one, events.LinkOpened(other))
+        self._handle(other, events.LinkOpened(one))
 
     def _hang_up(self, one: str, other: str) -> None:
         for end, far in ((one, other), (other, one)):
             if self._links.pop((end, far), None) and end in self.agents:
-                self._handle(self.agents[end], events.LinkClosed(far))
+                self._handle(end, events.LinkClosed(far))
         self.at(self.now + _REDIAL_SECONDS, partial(self._dial, one, other))

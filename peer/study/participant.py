@@ -73,7 +73,7 @@ class Participant:
             rounds=node.rounds,
             phase=node.phase.value,
             following=node.following,
-            published=node.links.sequence,
+            published=node.channels.sequence,
             missing=status.missing,
             pending=status.pending or under_way or node.has_instructions or bool(problem),
             agreement=status.agreement,
@@ -85,14 +85,14 @@ class Participant:
             problems=status.problems,
             contrast=contrast_of(status.classes),
             neighbours={
-                name: self._about(name, each) for name, each in node.links.neighbours.items()
+                name: self._about(name, each) for name, each in node.channels.neighbours.items()
             },
         )
 
     def _pause(self) -> str | None:
         if not self.settings.needs_all or self.node.phase is Phase.FINISHED:
             return None
-        down = sorted(self.node.links.neighbours.keys() - set(self.node.links.reachable()))
+        down = sorted(self.node.channels.neighbours.keys() - set(self.node.channels.reachable()))
         why = "its block of the subspace's matrix cannot move to another agent"
         return f"{self.id} has paused until {', '.join(down)} is back: {why}" if down else None
 
@@ -103,7 +103,7 @@ class Participant:
             kl=neighbour.divergence,
             selections=neighbour.selections,
             stalls=neighbour.stalls,
-            considered=neighbour.link.considered if neighbour.link else 0,
+            considered=neighbour.channel.considered if neighbour.channel else 0,
             rejected=rejections.counts[name],
             problem=rejections.reasons.get(name),
         )

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("hello", "summary", "heartbeat", "subscribe", "payload", "unsubscribe", "chunk")
+    __slots__ = ("hello", "summary", "heartbeat", "subscribe", "payload", "unsubscribe", "chunk", "ack", "offer", "accept", "close", "channel")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,11 @@ class Frame(_message.Message):
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     UNSUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     summary: Summary
     heartbeat: Heartbeat
@@ -22,7 +27,12 @@ class Frame(_message.Message):
     payload: Payload
     unsubscribe: Unsubscribe
     chunk: Chunk
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., unsubscribe: _Optional[_Union[Unsubscribe, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+    ack: Ack
+    offer: Offer
+    accept: Accept
+    close: Close
+    channel: int
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., unsubscribe: _Optional[_Union[Unsubscribe, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., accept: _Optional[_Union[Accept, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., channel: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "sender", "receiver", "incarnation", "specification", "uptime_seconds")
@@ -40,6 +50,38 @@ class Hello(_message.Message):
     uptime_seconds: float
     def __init__(self, protocol: _Optional[int] = ..., sender: _Optional[str] = ..., receiver: _Optional[str] = ..., incarnation: _Optional[int] = ..., specification: _Optional[str] = ..., uptime_seconds: _Optional[float] = ...) -> None: ...
 
+class Heartbeat(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("study", "channel")
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    study: str
+    channel: int
+    def __init__(self, study: _Optional[str] = ..., channel: _Optional[int] = ...) -> None: ...
+
+class Accept(_message.Message):
+    __slots__ = ("study", "channel", "offered", "specification")
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    OFFERED_FIELD_NUMBER: _ClassVar[int]
+    SPECIFICATION_FIELD_NUMBER: _ClassVar[int]
+    study: str
+    channel: int
+    offered: int
+    specification: str
+    def __init__(self, study: _Optional[str] = ..., channel: _Optional[int] = ..., offered: _Optional[int] = ..., specification: _Optional[str] = ...) -> None: ...
+
+class Close(_message.Message):
+    __slots__ = ("study", "channel")
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    study: str
+    channel: int
+    def __init__(self, study: _Optional[str] = ..., channel: _Optional[int] = ...) -> None: ...
+
 class Summary(_message.Message):
     __slots__ = ("sequence", "round", "heard", "body")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -52,7 +94,7 @@ class Summary(_message.Message):
     body: bytes
     def __init__(self, sequence: _Optional[int] = ..., round: _Optional[int] = ..., heard: _Optional[int] = ..., body: _Optional[bytes] = ...) -> None: ...
 
-class Heartbeat(_message.Message):
+class Ack(_message.Message):
     __slots__ = ("heard",)
     HEARD_FIELD_NUMBER: _ClassVar[int]
     heard: int

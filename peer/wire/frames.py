@@ -1,13 +1,14 @@
 """Messages as frames, cut into chunks that stay far below gRPC's limit on a message."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from io import BytesIO
+from typing import get_args
 
 from google.protobuf.message import DecodeError
 
 from peer.protocol.handshake import Hello
-from peer.protocol.messages import Heartbeat, Message, Payload, Subscribe, Summary, Unsubscribe
+from peer.protocol.messages import Control, Message, Payload, Subscribe, Summary
 from peer.wire.baygo_pb2 import Chunk, Frame
 
 # A chunk shows that its sender is alive, so one must cross a 0.5 Mbit/s link in about a second.
@@ -19,22 +20,23 @@ _MOST_ROUNDS = 2**40
 
 _WithBody = Summary | Subscribe | Payload
 
-_CLASSES: dict[str, type[Message | Hello]] = {
-    kind.__name__.lower(): kind
-    for kind in (Hello, Summary, Heartbeat, Subscribe, Payload, Unsubscribe)
-}
+Content = Message | Control | Hello
+
+_CLASSES: dict[str, type[Content]] = {kind.__name__.lower(): kind for kind in get_args(Content)}
 
 
 class InvalidFrame(ValueError):
     pass
 
 
-def kind_of(message: Message | Hello) -> str:
+def kind_of(message: Content) -> str:
     return type(message).__name__.lower()
 
 
-def encode_frame(message: Message | Hello) -> bytes:
+def encode_frame(message: Content, channel: int = 0) -> bytes:
     frame = Frame()
+    if channel:
+        frame.channel = channel
     fields = getattr(frame, kind_of(message))
     fields.SetInParent()
     for name in message.__match_args__:
@@ -42,40 +44,49 @@ def encode_frame(message: Message | Hello) -> bytes:
     return frame.SerializeToString()
 
 
-def is_long(message: Message) -> bool:
+def is_long(message: Content) -> bool:
     return isinstance(message, _WithBody) and len(message.body) > CHUNK_BYTES
 
 
-def cut(message: Message) -> Iterator[bytes]:
+def cut(message: Content, channel: int = 0) -> Iterator[bytes]:
     """Its frames. A long body is never copied whole, which would hold up the event loop."""
     if not (isinstance(message, _WithBody) and is_long(message)):
-        yield encode_frame(message)
+        yield encode_frame(message, channel)
         return
     body, head = message.body, encode_frame(replace(message, body=b""))
     for offset in range(0, len(body), CHUNK_BYTES):
         data = body[offset : offset + CHUNK_BYTES]
         chunk = Chunk(total=len(body), offset=offset, data=data, head=b"" if offset else head)
-        yield Frame(chunk=chunk).SerializeToString()
+        yield Frame(chunk=chunk, channel=channel).SerializeToString()
 
 
 class FrameReader:
     """Decodes the frames of one link, in order. Memory is taken only for bytes that have come."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._unfinished: tuple[_WithBody, int, BytesIO] | None = None
+    def __init__(self, limit_on: Callable[[int], int]) -> None:
+        """`limit_on(channel)` is the most bytes that a body may have, or 0 if it is not open."""
+        self._limit_on = limit_on
+        self._unfinished: dict[int, tuple[_WithBody, int, BytesIO]] = {}  # by channel
 
-    def feed(self, data: bytes) -> Message | Hello | None:
-        """None while a long message is unfinished. Raises InvalidFrame."""
+    def feed(self, data: bytes) -> tuple[int, Content | None]:
+        """The channel, and the message unless it is a long and unfinished one. Raises InvalidFrame.
+
+        Chunks are kept only while their channel is open.
+        """
         frame = _parse(data)
-        return self._collect(frame.chunk) if frame.HasField("chunk") else _message(frame)
+        channel = frame.channel
+        for closed in [each for each in self._unfinished if not self._limit_on(each)]:
+            del self._unfinished[closed]
+        if not frame.HasField("chunk"):
+            return channel, _message(frame)
+        limit = self._limit_on(channel)
+        return channel, self._collect(channel, frame.chunk, limit) if limit else None
 
-    def _collect(self, chunk: Chunk) -> Message | None:
-        unfinished, self._unfinished, data = self._unfinished, None, chunk.data
-        if chunk.total > self._limit:
+    def _collect(self, channel: int, chunk: Chunk, limit: int) -> Message | None:
+        unfinished, data = self._unfinished.pop(channel, None), chunk.data
+        if chunk.total > limit:
             raise InvalidFrame(
-                f"it announces {chunk.total:,} bytes, and the limit (max_message_mb) is "
-                f"{self._limit:,}"
+                f"it announces {chunk.total:,} bytes, and the limit (max_message_mb) is {limit:,}"
             )
         if chunk.offset == 0 and isinstance(head := _message(_parse(chunk.head)), _WithBody):
             unfinished = head, chunk.total, BytesIO()
@@ -88,11 +99,11 @@ class FrameReader:
         body.write(data)
         if body.tell() == total:
             return replace(message, body=body.getvalue())
-        self._unfinished = unfinished
+        self._unfinished[channel] = unfinished
         return None
 
 
-def _message(frame: Frame) -> Message | Hello:
+def _message(frame: Frame) -> Content:
     kind = frame.WhichOneof("kind")
     if kind is None or kind not in _CLASSES:
         raise InvalidFrame("it is of no known kind")

@@ -177,7 +177,7 @@ async def dial(network, name, to, specification, credentials=None, **hello):
 
 class Mock:
     def __init__(self, call):
-        self.call, self._reader, self._sequence = call, FrameReader(1 << 30), 0
+        self.call, self._reader, self._sequence = call, FrameReader(lambda channel: 1 << 30), 0
 
     async def send(self, message):
         for frame in [message] if isinstance(message, bytes) else cut(message):
@@ -189,13 +189,13 @@ class Mock:
 
     async def next(self, kind):
         async with asyncio.timeout(PATIENCE_SECONDS):
-            while not isinstance(message := self._reader.feed(await self.call.read()), kind):
+            while not isinstance(message := self._reader.feed(await self.call.read())[1], kind):
                 pass
         return message
 
     async def keep_beating(self):
         while True:
-            await self.send(Heartbeat(0))
+            await self.send(Heartbeat())
             await asyncio.sleep(0.05)
 
 

@@ -15,7 +15,17 @@ import zstandard
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.protocol.events import Received
 from peer.protocol.handshake import PROTOCOL, Hello, objection
-from peer.protocol.messages import Heartbeat, Payload, Subscribe, Summary, Unsubscribe
+from peer.protocol.messages import (
+    Accept,
+    Ack,
+    Close,
+    Heartbeat,
+    Offer,
+    Payload,
+    Subscribe,
+    Summary,
+    Unsubscribe,
+)
 from peer.sim.simulator import Simulation
 from peer.storage import read_parcel, write_parcel
 from peer.wire.frames import CHUNK_BYTES, FrameReader, InvalidFrame, cut
@@ -196,14 +206,15 @@ _PARCEL = Parcel(
     {"mean": np.arange(6.0).reshape(2, 3), "flags": np.array([True]), "one": np.array(7)},
 )
 _HELLO = Hello(PROTOCOL, "a", "b", 1, '{"model": "linear", "levels": {"kind": ["é"]}}', 1.0)
-_MESSAGES = [_HELLO, Summary(3, 2, 1, b"body"), Heartbeat(2), Subscribe(1, 2, b""), Unsubscribe(1)]
-_MESSAGES += [Payload(1, bytes(2 * CHUNK_BYTES + 1))]
+_MESSAGES = [_HELLO, Summary(3, 2, 1, b"body"), Ack(2), Subscribe(1, 2, b""), Unsubscribe(1)]
+_MESSAGES += [Payload(1, bytes(2 * CHUNK_BYTES + 1)), Heartbeat(), Offer("é", 1), Close("é", 1)]
+_MESSAGES += [Accept("é", 1, 2, _HELLO.specification)]
 
 
 def fuzz_decoders(seed, folder):
     """Frames, hellos, parcels and a stored file. Only InvalidFrame or InvalidParcel may come."""
     chance, counts = Random(seed), Counter()
-    reader, ours = FrameReader(1 << 20), replace(_HELLO, sender="b")
+    reader, ours = FrameReader(lambda channel: 1 << 20), replace(_HELLO, sender="b")
 
     def attempt(decode, *arguments):
         counts["messages"] += 1
@@ -213,8 +224,9 @@ def fuzz_decoders(seed, folder):
             counts["rejected"] += 1
 
     for message in chance.choices(_MESSAGES, k=30):
-        for frame in cut(message):
-            found = attempt(reader.feed, damaged_bytes(chance, frame) if seed % 4 else frame)
+        for frame in cut(message, channel=seed % 3):
+            frame = damaged_bytes(chance, frame) if seed % 4 else frame
+            _, found = attempt(reader.feed, frame) or (0, None)
             if isinstance(found, Hello):
                 assert (objection(found, ours, ["a"]) or "").isprintable()
     body = encode_parcel(_PARCEL)

@@ -9,7 +9,6 @@ import shutil
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -19,7 +18,6 @@ import statsmodels.api as sm
 
 from peer.data.rows import Rows
 from peer.errors import BaygoError
-from peer.protocol import events
 from peer.runtime.intake import Intake
 from peer.sim.simulator import Faults, Simulation
 from tests.faults.schedules import Verdict, draw_rows, error_of
@@ -76,15 +74,18 @@ class Cluster(Simulation):
         self.sites, self.intakes = sites, {}
         super().__init__(plan, faults)
 
-    def _handle(self, agent, event):
-        if isinstance(event, events.Started):
-            self._open_intake(agent, self.sites[agent.id])
-        super()._handle(agent, event)
+    def _load(self, agent):
+        super()._load(agent)
+        self._open_intake(agent, self.sites[agent.id])
 
     def _open_intake(self, agent, site):
         def instruct(instruction):
             agent.learner.rule.instruct(instruction)
-            self.at(self.now, partial(self._handle, agent, events.Instructed(own.rows[:0])))
+            self.at(self.now, wake)
+
+        def wake():
+            if self.agents.get(agent.id) is agent:
+                self.instruct(agent.id, own.rows[:0])
 
         settings, study = self.plan.spelt_out(), self.plan.study
         own = replace(self.plan.sites[agent.id], rows=rows_of(np.concatenate(site.in_file)))
@@ -108,7 +109,7 @@ class Cluster(Simulation):
 
     def back_up(self, name):
         store = self.sites[name].state / "rows.sqlite"
-        return store.read_bytes() if store.exists() else None, self._checkpoints.get(name)
+        return store.read_bytes() if store.exists() else None, dict(self._checkpoints[name])
 
     def damage(self, name, store, checkpoints, backup):
         site = self.sites[name]
@@ -118,9 +119,7 @@ class Cluster(Simulation):
             if backup[0]:
                 (site.state / "rows.sqlite").write_bytes(backup[0])
         if checkpoints:
-            self._checkpoints.pop(name, None)
-            if backup[1]:
-                self._checkpoints[name] = backup[1]
+            self._checkpoints[name] = dict(backup[1] or {})
 
 
 class _Schedule:

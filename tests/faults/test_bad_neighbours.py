@@ -11,7 +11,17 @@ import zstandard
 from peer.algorithms.rule import Round
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.protocol.handshake import Hello
-from peer.protocol.messages import Heartbeat, Payload, Subscribe, Summary, Unsubscribe
+from peer.protocol.messages import (
+    Accept,
+    Ack,
+    Close,
+    Heartbeat,
+    Offer,
+    Payload,
+    Subscribe,
+    Summary,
+    Unsubscribe,
+)
 from peer.runtime import connection
 from peer.wire.baygo_pb2 import Chunk, Frame
 from peer.wire.frames import CHUNK_BYTES, encode_frame
@@ -71,8 +81,11 @@ async def test_bad_frames_are_dropped_counted_and_named(pair):
         (chunk(total=2, data=b"xyz", head=head), "out of place"),
     ]
     async with pair.mock("s2", "s0") as mock:
-        for harmless in (Payload(7, b"unasked"), Unsubscribe(2**64 - 1), Heartbeat(2**64 - 1)):
+        for harmless in (Payload(7, b"unasked"), Unsubscribe(2**64 - 1), Ack(2**64 - 1)):
             await mock.send(harmless)
+        for unknown in (Offer("x", 1), Accept("x", 1, 1, "["), Close("x", 1)):
+            await mock.send(unknown)
+        await mock.send(encode_frame(Summary(1, 1, 0, b"not zstd"), channel=7))
         for count, (frame, words) in enumerate(frames, 1):
             await mock.send(frame)
             await dropped(pair, count, words)
@@ -172,7 +185,7 @@ async def test_a_flood_is_slowed_and_named(pair, monkeypatch):
     monkeypatch.setattr(connection, "MOST_MESSAGES_A_SECOND", 20)
     async with pair.mock("s2", "s0") as mock:
         for _ in range(500):
-            await mock.send(Heartbeat(0))
+            await mock.send(Heartbeat())
         await pair.problem("s0", "s2", "over 20 come a second")
         monkeypatch.undo()
         await pair.add_rows("s1")
@@ -190,7 +203,7 @@ async def test_a_subscriber_that_never_reads_costs_little_and_then_gets_the_late
             await cluster.until(lambda: not cluster["s0"].report().pending)
         await cluster.settled(*others)
         unacknowledged = [(await mock.next(Summary)).sequence for _ in range(4)]
-        await mock.send(Heartbeat(max(unacknowledged)))
+        await mock.send(Ack(max(unacknowledged)))
         assert (await mock.next(Summary)).sequence == cluster["s0"].report().published > 12
 
 

@@ -34,10 +34,10 @@ def test_a_parcel_comes_back_with_its_types_and_shapes(facts, tensors):
 
 @given(st.lists(st.binary(max_size=40), max_size=5))
 def test_arbitrary_bytes_are_a_frame_or_are_refused(frames):
-    reader = FrameReader(100)
+    reader = FrameReader(lambda channel: 100)
     for frame in frames:
         try:
-            message = reader.feed(frame)
+            _, message = reader.feed(frame)
         except InvalidFrame:
             continue
         assert len(getattr(message, "body", b"")) <= 100

@@ -2,18 +2,18 @@
 
 from peer.protocol import effects, events
 from peer.protocol.jobs import Published, Select, Selected, Stepped
-from peer.protocol.messages import Heartbeat, Payload, Subscribe, Summary, Unsubscribe
+from peer.protocol.messages import Payload, Subscribe, Summary, Unsubscribe
 from peer.protocol.node import Node, Phase
 from peer.protocol.settings import NodeSettings
 
 
 class Follower:
-    """A node whose one neighbour always has news, and beats twice a second."""
+    """A node whose one neighbour always has news, and is heard from twice a second."""
 
     def __init__(self):
         self.node, self.now, self.sent, self.taken = Node(["b"], NodeSettings()), 0.0, [], []
         self.waited = 0.0
-        for event in (events.Started(), events.LinkOpened("b")):
+        for event in (events.Started(), events.ChannelOpened("b")):
             self.handle(event)
         self.hear(Summary(1, 1, 0, b"news"))
 
@@ -38,7 +38,7 @@ class Follower:
             self.waited += 0.5 * (self.node.phase is Phase.SUBSCRIBED)
             self.now += 0.5
             self.handle(events.TimerFired())
-            self.hear(Heartbeat(0))
+            self.handle(events.Heard("b"))
 
 
 def test_a_neighbour_that_never_answers_takes_little_of_the_time():
@@ -52,7 +52,7 @@ def test_news_that_was_not_delivered_keeps_the_network_from_looking_at_rest():
     follower.now += 2
     follower.handle(events.TimerFired())
     assert follower.node.phase is Phase.IDLE
-    assert follower.node.links.neighbours["b"].link.considered == 0
+    assert follower.node.channels.neighbours["b"].channel.considered == 0
 
 
 def test_a_late_answer_earns_the_time_that_a_slow_build_needs():
@@ -88,4 +88,6 @@ def test_an_old_summary_never_replaces_a_newer_one():
     follower = Follower()
     for sequence in (3, 2, 3):
         follower.hear(Summary(sequence, 1, 0, b"%d" % sequence))
-    assert [each.body for each in follower.node.links.neighbours["b"].link.summaries] == [b"3"]
+    assert [each.body for each in follower.node.channels.neighbours["b"].channel.summaries] == [
+        b"3"
+    ]
