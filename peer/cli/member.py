@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
+from peer.membership.credentials import VALID_DAYS, Role
 from peer.provision.folder import add_member, remove_member, renew_authority, renew_client
-from peer.runtime.credentials import VALID_DAYS, Role
 from peer.study.files import network_file
 
 _network = click.argument("path", metavar="NETWORK", type=click.Path(path_type=Path))

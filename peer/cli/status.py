@@ -56,7 +56,7 @@ def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
 
 def _callable(network: Network) -> list[str]:
     """The members that listen, and that the credentials at hand may call."""
-    from peer.runtime.credentials import Identity, Role
+    from peer.membership.credentials import Identity, Role
 
     def is_held(identity: Identity) -> bool:
         return bool(network.credentials and identity.files(network.credentials)[1].exists())

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
+from peer.membership.signing import NO_KEYS, Keyring
 from peer.options import Location, Names, Options, Sources
 
 MOST_MEMBERS = 20_000
@@ -22,6 +23,7 @@ class Roster:
     neighbours: tuple[str, ...]
     members: tuple[str, ...]
     removed: tuple[str, ...] = ()
+    keyring: Keyring = NO_KEYS
 
 
 def split_address(address: str) -> tuple[str, int]:

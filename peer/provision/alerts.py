@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from peer.runtime.credentials import REMINDER_DAYS
+from peer.membership.credentials import REMINDER_DAYS
 
 SCRAPE_SECONDS = 5
 

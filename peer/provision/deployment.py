@@ -13,12 +13,12 @@ from pathlib import Path
 from peer.catalogue import model_class
 from peer.data.rows import Column, Labels, Site
 from peer.errors import BaygoError
+from peer.membership.credentials import Credentials, Identity, Role, authority_files, issue_network
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels
 from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, settle
 from peer.provision.output import HEADER, File
-from peer.runtime.credentials import Credentials, Identity, Role, authority_files, issue_network
 from peer.study.files import FILE_NAME, settings_text
 from peer.study.plan import algorithm_of, check_streams, plan_network
 from peer.study.settings import Settings

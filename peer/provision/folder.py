@@ -9,9 +9,9 @@ from typing import Any
 
 from peer.errors import BaygoError
 from peer.graph.topologies import reach
+from peer.membership.credentials import Authority, Identity, Role, issue_network
 from peer.membership.members import Member
 from peer.membership.network import Network
-from peer.runtime.credentials import Authority, Identity, Role, issue_network
 from peer.study.files import FILE_NAME, read_network, read_settings, write_settings
 from peer.study.plan import plan_network
 from peer.study.settings import Settings, with_member

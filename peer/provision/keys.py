@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from peer.errors import BaygoError
-from peer.runtime.credentials import (
+from peer.membership.credentials import (
     REMINDER_DAYS,
     Authority,
     Credentials,

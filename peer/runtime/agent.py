@@ -18,12 +18,12 @@ from grpc_reflection.v1alpha import reflection
 
 from peer.algorithms.rejections import Rejections
 from peer.errors import BaygoError
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.network import Network
 from peer.models.posterior import Posterior
 from peer.protocol import effects, events
 from peer.protocol.multiplexer import Effects, Multiplexer
 from peer.protocol.settings import NodeSettings
-from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.intake import Intake
 from peer.runtime.metrics import Metrics, Readings
 from peer.runtime.peer_connections import SERVICE, PeerConnections

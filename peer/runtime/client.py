@@ -14,10 +14,10 @@ import numpy as np
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.network import Network
 from peer.models.posterior import Classes, Numbers
 from peer.models.predictions import Answer
-from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.transport import Unresolved, explain, open_channel
 from peer.study.reports import AgentReport
 from peer.wire import baygo_pb2 as messages

@@ -19,13 +19,13 @@ import grpc
 from peer.algorithms.rejections import Rejections
 from peer.errors import BaygoError
 from peer.limits import reserve_descriptors
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.members import Edge
 from peer.membership.network import Network
 from peer.protocol import events
 from peer.protocol.handshake import PROTOCOL, Hello, objection, replaces, with_remedy
 from peer.protocol.messages import Control, Message
 from peer.runtime.connection import Connection, Stream, Traffic
-from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.shaping import outage_left, shaped
 from peer.runtime.transport import (
     Context,

@@ -17,10 +17,10 @@ from peer.data.rows import Rows, featureless
 from peer.data.sources import read_own_rows, read_rows
 from peer.errors import BaygoError
 from peer.limits import exhausted
+from peer.membership.credentials import Identity, Role
 from peer.models.design import feature_of
 from peer.models.posterior import Numbers, Posterior
 from peer.models.predictions import answer, input_columns
-from peer.runtime.credentials import Identity, Role
 from peer.runtime.intake import Intake
 from peer.runtime.row_store import Upload
 from peer.runtime.transport import Context, abort, caller

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from peer.data.rows import Site
 from peer.data.shards import write_site
+from peer.membership.credentials import authority_files, issue_network
 from peer.membership.members import is_loopback
-from peer.runtime.credentials import authority_files, issue_network
 from peer.runtime.ports import free_addresses
 from peer.storage import file_name
 from peer.study.files import FILE_NAME, write_settings

@@ -18,8 +18,8 @@ import grpc
 
 from peer.errors import BaygoError
 from peer.limits import require_threads
+from peer.membership.credentials import Credentials, Identity, host_name
 from peer.membership.members import split_address
-from peer.runtime.credentials import Credentials, Identity, host_name
 from peer.runtime.ports import bind_problem
 
 # Heartbeats find dead neighbours; these pings only reclaim connections that carry no link.

@@ -9,8 +9,8 @@ import pytest
 import statsmodels.api as sm
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.members import split_address
-from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.ports import free_addresses
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peer.errors import BaygoError
+from peer.membership.credentials import Authority, Credentials, Identity, Role
 from peer.provision.deployment import prepare, safe_name
 from peer.provision.folder import add_member, remove_member
 from peer.provision.keys import holders, issue_missing
 from peer.provision.yaml_text import yaml_file
-from peer.runtime.credentials import Authority, Credentials, Identity, Role
 from peer.sim.simulator import Simulation
 from peer.study.files import read_settings
 from peer.study.plan import plan_agent, plan_network

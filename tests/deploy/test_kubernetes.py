@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from peer.data.shards import read_site
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.provision.deployment import safe_name
-from peer.runtime.credentials import Credentials, Identity, Role
 from peer.study.files import read_network
 
 

@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from peer.membership.credentials import issue_network
 from peer.membership.members import Edge
 from peer.provision.alerts import rule_groups
 from peer.provision.dashboard import dashboard
 from peer.runtime import shaping
 from peer.runtime.agent import Agent
-from peer.runtime.credentials import issue_network
 from peer.runtime.ports import free_addresses
 from peer.study.plan import plan_network
 from peer.study.settings import parse, with_member

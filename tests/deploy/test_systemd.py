@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.provision.deployment import safe_name
-from peer.runtime.credentials import Credentials, Identity, Role
 
 
 def runnable_here(bundle, folder):

@@ -10,12 +10,12 @@ import statsmodels.api as sm
 from prometheus_client.parser import text_string_to_metric_families
 
 from peer.data.rows import Rows
+from peer.membership.credentials import Credentials, Identity, Role, issue_network
 from peer.membership.members import split_address
 from peer.protocol.handshake import PROTOCOL, Hello
 from peer.protocol.messages import Heartbeat, Summary
 from peer.protocol.settings import NodeSettings
 from peer.runtime.agent import Agent
-from peer.runtime.credentials import Credentials, Identity, Role, issue_network
 from peer.runtime.peer_connections import SERVICE
 from peer.runtime.ports import free_addresses
 from peer.runtime.transport import open_channel

@@ -9,9 +9,9 @@ from multiprocessing import active_children
 import pytest
 
 from peer.errors import BaygoError
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.provision.folder import add_member, create, remove_member
 from peer.runtime import launcher
-from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.ports import free_addresses
 from peer.study.files import read_network
 from peer.study.reports import Ending

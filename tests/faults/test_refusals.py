@@ -8,8 +8,8 @@ import grpc
 import pytest
 
 from peer.errors import BaygoError
+from peer.membership.credentials import Authority, Credentials, Identity, Role, issue_network
 from peer.runtime.client import Client
-from peer.runtime.credentials import Authority, Credentials, Identity, Role, issue_network
 from peer.runtime.transport import explain, open_channel, open_server
 from peer.wire import baygo_pb2
 from peer.wire.baygo_pb2_grpc import SiteStub

@@ -11,7 +11,7 @@ import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import peer
-from peer.runtime.credentials import Credentials, Identity, Role
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network
 from peer.wire import baygo_pb2 as messages

@@ -19,7 +19,7 @@ from click.testing import CliRunner
 
 import peer
 from peer.cli import status as status_command
-from peer.runtime.credentials import ANY_AGENT, Authority, Credentials, Identity, Role
+from peer.membership.credentials import ANY_AGENT, Authority, Credentials, Identity, Role
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network
 from peer.wire import baygo_pb2 as messages

@@ -19,8 +19,8 @@ from peer.algorithms import seals
 from peer.algorithms.seals import AT_LEAST, EXACTLY, RowLog, Seal
 from peer.data.fingerprints import Fingerprint
 from peer.data.rows import Labels, Rows
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.runtime import client, row_store
-from peer.runtime.credentials import Credentials, Identity, Role
 from peer.runtime.row_store import Entry, RowStore
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network

@@ -32,6 +32,7 @@ class Role(StrEnum):
     AGENT = "agent"
     OPERATOR = "operator"
     PREDICTOR = "predictor"
+    AUTHORITY = "authority"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Identity:
         """Its certificate and its key."""
         name = file_name(self.agent, "agent-{}.crt") if self.agent else f"{self.role}.crt"
         return folder / name, (folder / name).with_suffix(".key")
+
+
+AUTHORITY, OPERATOR = Identity(Role.AUTHORITY), Identity(Role.OPERATOR)
+PREDICTOR = Identity(Role.PREDICTOR)
 
 
 def host_name(agent: str) -> str:
@@ -93,7 +98,7 @@ class Credentials:
             parsed.verify_directly_issued_by(issuer)
         except (ValueError, TypeError, InvalidSignature):
             raise BaygoError(f"{paths[1]} was not issued by this network's {paths[0]}") from None
-        if (holder := _holder(parsed) or "no member") != identity:
+        if (holder := holder_of(parsed) or "no member") != identity:
             raise BaygoError(f"{paths[1]} is the certificate of {holder}, not of {identity}")
         if not paired:
             raise BaygoError(f"{paths[2]} is not the key of {paths[1]}")
@@ -164,7 +169,9 @@ def issue_network(folder: Path, agents: Iterable[str]) -> None:
         authority.issue(identity)
 
 
-def _holder(certificate: x509.Certificate) -> Identity | None:
+def holder_of(certificate: x509.Certificate) -> Identity | None:
+    if certificate.subject == certificate.issuer:
+        return AUTHORITY
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         return Identity.from_uri(names.get_values_for_type(x509.UniformResourceIdentifier)[0])

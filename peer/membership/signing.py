@@ -1,0 +1,117 @@
+"""ECDSA signatures that are bound to a network, a study and a purpose.
+
+A signature is r and s, 32 bytes each, and then the signer's certificate in DER.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, utils
+
+from peer.beliefs.parcel import InvalidParcel
+from peer.membership.credentials import AUTHORITY, Credentials, Identity, holder_of
+
+MOST_SIGNATURE_BYTES = 2048
+_SCALAR_BYTES = 32
+_ECDSA = ec.ECDSA(hashes.SHA256())
+
+
+class Forged(InvalidParcel):
+    """No honest agent passes this on, so whoever sent it is to be named."""
+
+
+class Revoked(InvalidParcel):
+    """Genuine, under a key that the list of members does not name. The sender's list may differ."""
+
+
+@dataclass(frozen=True)
+class Keyring:
+    """One holder's key, and the certificates that it trusts.
+
+    Without credentials it is a stand-in, whose signatures are empty and which accepts any.
+    """
+
+    network: str = ""
+    credentials: Credentials | None = field(default=None, repr=False)
+    # From the signed list, in DER; empty for a key that is revoked. A holder that is not here may
+    # use any certificate that the authority issued to it.
+    certificates: Mapping[Identity, bytes] = field(default_factory=dict, repr=False, hash=False)
+    study: str = ""  # a signature made in one study is worthless in another
+
+    def sign(self, label: str, data: bytes) -> bytes:
+        """`label` names the purpose, such as "approval"."""
+        if self.credentials is None:
+            return b""
+        key, certificate = _signer(self.credentials)
+        r, s = utils.decode_dss_signature(key.sign(self._message(label, data), _ECDSA))
+        return r.to_bytes(_SCALAR_BYTES) + s.to_bytes(_SCALAR_BYTES) + certificate
+
+    def verify(self, signer: Identity, label: str, data: bytes, signature: bytes) -> None:
+        """Raises Forged or Revoked. The date plays no part: a signature outlasts a link."""
+        if self.credentials is None:
+            return
+        scalars, certificate = signature[: 2 * _SCALAR_BYTES], signature[2 * _SCALAR_BYTES :]
+        r, s = int.from_bytes(scalars[:_SCALAR_BYTES]), int.from_bytes(scalars[_SCALAR_BYTES:])
+        try:
+            if not len(scalars) < len(signature) <= MOST_SIGNATURE_BYTES:
+                raise InvalidSignature
+            listed = self.certificates.get(signer) == certificate
+            key = _public_key(certificate, signer, None if listed else self.credentials.authority)
+            key.verify(utils.encode_dss_signature(r, s), self._message(label, data), _ECDSA)
+        except InvalidSignature:
+            raise Forged(f"the {label} of {signer} does not bear its signature") from None
+        if not self.trusts(signer, certificate):
+            raise Revoked(f"the {label} of {signer} is signed with a revoked or replaced key")
+
+    def trusts(self, holder: Identity, certificate: bytes) -> bool:
+        """Whether a certificate that the authority issued to `holder` is still the one it has."""
+        return self.credentials is None or self.certificates.get(holder, certificate) == certificate
+
+    def still_trusts(self, signer: Identity, signature: bytes) -> bool:
+        """For a signature that has been verified, perhaps under an earlier list."""
+        return self.trusts(signer, signature[2 * _SCALAR_BYTES :])
+
+    def _message(self, label: str, data: bytes) -> bytes:
+        # JSON has no raw line break, so no two sets of fields give one message.
+        return f"{json.dumps(['baygo', self.network, self.study, label])}\n".encode() + data
+
+
+NO_KEYS = Keyring()
+
+
+def der(pem: bytes) -> bytes:
+    return x509.load_pem_x509_certificate(pem).public_bytes(serialization.Encoding.DER)
+
+
+@lru_cache(maxsize=256)
+def _signer(credentials: Credentials) -> tuple[ec.EllipticCurvePrivateKey, bytes]:
+    key = serialization.load_pem_private_key(credentials.key, None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)  # the authority certifies no other kind
+    return key, der(credentials.certificate)
+
+
+@lru_cache(maxsize=4096)
+def _public_key(
+    certificate: bytes, holder: Identity, authority: bytes | None
+) -> ec.EllipticCurvePublicKey:
+    """Raises InvalidSignature. Without `authority`, the signed list vouches for the certificate."""
+    try:
+        parsed = x509.load_der_x509_certificate(certificate)
+        key = parsed.public_key()
+        if authority is not None:
+            issuer = x509.load_pem_x509_certificate(authority)
+            parsed.verify_directly_issued_by(issuer)
+            if holder_of(parsed) != holder or (holder == AUTHORITY) != (key == issuer.public_key()):
+                raise InvalidSignature
+    except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise InvalidSignature from None
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise InvalidSignature
+    return key
