@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,9 @@ from grpc_reflection.v1alpha import reflection
 from peer.algorithms.rejections import Rejections
 from peer.errors import BaygoError
 from peer.membership.credentials import Credentials, Identity, Role
+from peer.membership.members import Roster
 from peer.membership.network import Network
+from peer.membership.signing import Keyring
 from peer.models.posterior import Posterior
 from peer.protocol import effects, events
 from peer.protocol.multiplexer import Effects, Multiplexer
@@ -65,9 +67,10 @@ class Agent:
         self._credentials = None if self.network.insecure else Credentials.load(folder, identity)
         # The seal's key comes from the one secret that outlasts the state folder.
         self._key = None if rows_are_fixed else self._credentials.key if self._credentials else b""
+        self.keyring = Keyring(self.network.name, self._credentials)
         self.studies: dict[str, StudyRunner] = {}
         if isinstance(plan, Plan):
-            roster = self.network.rosters()[id]
+            roster = self._roster(plan.study)
             self.studies[FOUNDING] = StudyRunner(plan, roster, state, self._timing, self._key)
         self.changed = asyncio.Event()  # set whenever a report may have changed
         self._core = Multiplexer(id, self._timing, FOUNDING if self.studies else None)
@@ -115,7 +118,7 @@ class Agent:
             raise BaygoError(f"{self.id} cannot take another study under the name {name!r}")
         if self.id not in plan.sites:
             raise BaygoError(f"{self.id} is not among the sites of the study {name}")
-        roster = self.network.roster(self.id, sites)
+        roster = self._roster(plan.study, sites)
         folder = self._state / "studies" / file_name(name)
         runner = await asyncio.to_thread(StudyRunner, plan, roster, folder, self._timing, self._key)
         await asyncio.to_thread(runner.load)
@@ -124,7 +127,7 @@ class Agent:
             raise BaygoError(f"{self.id} has stopped")
         self.studies[name] = runner
         self._start_study(name, polls=bool(plan.settings.streams.given()))
-        runner.set_roster(self.network.roster(self.id, sites))  # it may have changed meanwhile
+        runner.set_roster(self._roster(runner.study, sites))  # it may have changed meanwhile
         return runner
 
     async def remove_study(self, name: str) -> None:
@@ -193,8 +196,14 @@ class Agent:
             founding.intake.feed = settings.streams.feed
         for runner in self.studies.values():
             sites = None if runner is founding else runner.sites
-            runner.set_roster(self.network.roster(self.id, sites))
+            runner.set_roster(self._roster(runner.study, sites))
         self._connections.connect(self.network)
+
+    def _roster(self, study: Study, sites: Collection[str] | None = None) -> Roster:
+        # A network has one founding study for life, but another study's name could be used again.
+        scope = FOUNDING if study.name == FOUNDING else f"{study.name} {study.digest}"
+        keyring = replace(self.keyring, study=scope)
+        return replace(self.network.roster(self.id, sites), keyring=keyring)
 
     async def _start(self) -> None:
         self._loop = asyncio.get_running_loop()
