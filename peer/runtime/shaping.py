@@ -11,7 +11,7 @@ from peer.membership.members import Edge
 from peer.runtime.connection import Stream
 
 _MOST_FRAMES_IN_FLIGHT = 256
-_TIMER_SECONDS = 0.001
+_TIMER_SECONDS = 0.001  # the resolution of the event loop's timers
 
 
 def outage_left(edge: Edge | None) -> float:
@@ -28,7 +28,7 @@ class _Shaped:
         self._stream = stream
         self._edge = edge
         self._free_at = 0.0
-        self._line: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_MOST_FRAMES_IN_FLIGHT)
+        self._in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_MOST_FRAMES_IN_FLIGHT)
 
     async def read(self) -> object:
         return await self._stream.read()
@@ -38,11 +38,11 @@ class _Shaped:
         # A running total, since timers count whole milliseconds and a short frame takes less.
         self._free_at = max(self._free_at, time.monotonic()) + sending
         await _sleep_until(self._free_at - _TIMER_SECONDS)
-        await self._line.put((self._free_at + self._edge.delay_ms / 1000, message))
+        await self._in_flight.put((self._free_at + self._edge.delay_ms / 1000, message))
 
-    async def carry(self) -> None:
+    async def forward(self) -> None:
         while True:
-            due, message = await self._line.get()
+            due, message = await self._in_flight.get()
             await _sleep_until(due)
             while left := outage_left(self._edge):
                 await asyncio.sleep(max(left, _TIMER_SECONDS))
@@ -60,9 +60,9 @@ async def shaped(stream: Stream, edge: Edge | None) -> AsyncIterator[Stream]:
         yield stream
         return
     wrapped = _Shaped(stream, edge)
-    carrying = asyncio.create_task(wrapped.carry())
+    forwarding = asyncio.create_task(wrapped.forward())
     try:
         yield wrapped
     finally:
-        carrying.cancel()
-        await asyncio.gather(carrying, return_exceptions=True)
+        forwarding.cancel()
+        await asyncio.gather(forwarding, return_exceptions=True)

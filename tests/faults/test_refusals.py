@@ -10,6 +10,7 @@ import pytest
 from peer.errors import BaygoError
 from peer.membership.credentials import Authority, Credentials, Identity, Role, issue_network
 from peer.runtime.client import Client
+from peer.runtime.peer_connections import SERVICE
 from peer.runtime.transport import explain, open_channel, open_server
 from peer.wire import baygo_pb2
 from peer.wire.baygo_pb2_grpc import SiteStub
@@ -99,6 +100,7 @@ async def test_nobody_can_answer_under_anothers_id(cluster_of):
     [
         ("s2", {}, "s2 is not a neighbour of s0"),
         ("s1", {"protocol": 9}, "s1 speaks protocol 9"),
+        ("s1", {"protocol": 1}, "s1 speaks protocol 1 and s0 protocol 2. Upgrade BayGO"),
         ("s1", {"receiver": "s2\n\x1b[2J"}, "expected s2??[2J at this address, and found s0"),
         ("s1", {"specification": "[[["}, "the specification cannot be read"),
         ("s1", {"specification": '{"\\ud800": 1}'}, "set up differently"),
@@ -108,6 +110,25 @@ async def test_a_member_is_told_what_is_wrong_with_its_hello(cluster_of, name, h
     cluster = cluster_of(graph="line")
     await cluster.start("s0")
     assert words in await refusal(cluster, name, "s0", **hello)
+
+
+async def test_the_bare_refusal_of_an_agent_of_protocol_1_is_given_its_remedy(cluster_of):
+    async def refuse(requests, context):
+        await context.read()
+        words = "s1 speaks protocol 2 and s0 protocol 1"
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, words)
+
+    cluster = cluster_of([9, 9])
+    server = open_server(cluster.network.members["s0"].address, cluster.credentials("s0"))
+    methods = {"Link": grpc.stream_stream_rpc_method_handler(refuse)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+    await server.start()
+    try:
+        await cluster.start("s1")
+        with pytest.raises(BaygoError, match=r"s0 protocol 1\. Upgrade BayGO"):
+            await cluster["s1"].serve_forever()
+    finally:
+        await server.stop(None)
 
 
 async def test_an_agent_of_another_run_stops_and_is_named_even_if_it_cannot_be_dialled(cluster_of):
