@@ -21,7 +21,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.membership.members import Roster
-from peer.models.evidence import EvidenceModel, Fit
+from peer.models.evidence import Evidence, EvidenceModel, Fit, Groups
 from peer.models.posterior import Posterior
 from peer.models.staged import InStages
 from peer.totals.ledger import NO_SEAL, Delivery, Ledger
@@ -78,6 +78,10 @@ class EvidenceRule:
         return self._ledger.own.digest if self._ledger.own else 0
 
     @property
+    def _rows_published(self) -> int:
+        return self._ledger.own.rows if self._ledger.own else 0
+
+    @property
     def _withdrawn(self) -> bool:
         return self._ledger.own is not None and self._ledger.own.is_tombstone
 
@@ -111,8 +115,7 @@ class EvidenceRule:
             self._ledger.withdraw()
 
     def adapt(self, round: Round) -> int:
-        own = self._ledger.own
-        self._outdated |= self._rows.release(own.rows if own else 0)
+        self._outdated |= self._release()
         self._refit()
         patience = _MOST_DEFERRALS * len(self._ledger.roster.neighbours)
         refresh = self._stale and not 0 < self._deferrals <= patience
@@ -123,6 +126,12 @@ class EvidenceRule:
         self._refit()
         return self._rows.guard.released if renewing or adding else 0
 
+    def _release(self) -> bool:
+        return self._rows.release(self._rows_published)
+
+    def _evidence(self, others: Groups) -> Evidence:
+        return self._rows.model.evidence(others)
+
     def _renew(self) -> None:
         own, rows, step = self._ledger.own, self._rows, self._step
         counter = ((own.counter if own else 0) // step + 1) * step
@@ -130,7 +139,7 @@ class EvidenceRule:
 
         def write(with_others: bool) -> None:
             others = self._ledger.groups(with_own=False) if with_others else {}
-            self._ledger.write(counter, *rows.model.evidence(others), seal, always)
+            self._ledger.write(counter, *self._evidence(others), seal, always)
 
         self._misled_by = None
         if not rows.guard.released:
@@ -210,7 +219,7 @@ class EvidenceRule:
             self._ledger.merge(delivery, neighbour)
             self._catch_up.merged(neighbour)
         if (own := self._ledger.own) and own.digest != before:
-            self._rows.owe(own.seal, own.rows)
+            self._rows.owe(own.seal, self._rows_published)
             self._outdated = True
         self._deferrals = self._deferrals + 1 if heard else 0
         self._refit()
@@ -224,7 +233,7 @@ class EvidenceRule:
         )
 
     def status(self) -> Status:
-        own, fit, rows = self._ledger.own, self._fit, self._rows
+        fit, rows = self._fit, self._rows
         notes = (fit.notes if fit else ()) + rows.guard.notes
         if self._withdrawn:
             notes += (f"{self._me} has withdrawn or been removed, and its rows are not used",)
@@ -234,7 +243,7 @@ class EvidenceRule:
         if self._stages and self._stages.problem:
             problems += (self._stages.problem,)
         return Status(
-            rows=own.rows if own else 0,
+            rows=self._rows_published,
             missing=self._ledger.awaited,
             versions=self._ledger.versions,
             pending=self._stale or (self._outdated and self._may_write),
@@ -249,10 +258,10 @@ class EvidenceRule:
         )
 
     def _loss(self) -> str:
-        own, at_hand = self._ledger.own, self._rows.guard.released + self._rows.waiting
+        at_hand = self._rows.guard.released + self._rows.waiting
         return (
             f"{self._me} has lost rows, or they have changed: the {at_hand:,} at hand do not "
-            f"include all that it had. Its record of {own.rows if own else 0:,} rows stands, and "
+            f"include all that it had. Its record of {self._rows_published:,} rows stands, and "
             "newer rows wait. Restore its data file or rows.sqlite, or send the lost rows again "
             "with `baygo add-rows`; to go on with the rows at hand, run `baygo replace-rows`"
         )
@@ -272,5 +281,4 @@ class EvidenceRule:
         except (TypeError, ValueError):
             raise InvalidParcel("its seals are malformed") from None
         self._ledger.restore(state)
-        own = self._ledger.own
-        self._rows.restore(seals or [Seal(own.rows if own else 0, AT_LEAST)])
+        self._rows.restore(seals or [Seal(self._rows_published, AT_LEAST)])

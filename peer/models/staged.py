@@ -106,12 +106,15 @@ class InStages:
         return self._model.in_stages(_agreed(tuple(headers)))
 
     def fit_so_far(self, stages: Stages) -> Fit | None:
-        if "total" not in (state := stages.stage.state).arrays:
+        return self.fit_of(stages.stage.state)
+
+    def fit_of(self, state: Parcel) -> Fit | None:
+        if "total" not in state.arrays:
             return None
         total = addends_of(state.arrays["total"][None])[0]
         fit = self._model.fit({state.fact("header", str): total})
         if state.facts.get("converged") is False:
-            problem = f"the fit has not converged in {stages.stage.number} stages"
+            problem = "the fit has not converged in the most stages allowed"
             return replace(fit, problems=(*fit.problems, problem))
         return fit
 

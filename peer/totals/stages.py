@@ -107,13 +107,31 @@ class Stages(Ledger):
 
     def _ledger_of(self, stage: Stage) -> Ledger:
         def check(header: str, records: np.ndarray) -> None:
-            if header != _HEADER or records.shape[1] != 2 * self.computation.length(stage.state):
-                raise InvalidParcel("an addend has the wrong length")
-            check_records(records)
+            if header != _HEADER:
+                raise InvalidParcel("a stage holds a record that is no addend")
+            self._check_addends(stage.state, records)
 
+        return Ledger(Roster(self.roster.me, (), self.sites), check)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """Those whose addends make a total, in order of id."""
         slots = sorted(at for header in self._headers for at in self._table.by_schema[header])
-        sites = tuple(self._table.origins[at] for at in slots)
-        return Ledger(Roster(self.roster.me, (), sites), check)
+        return tuple(self._table.origins[at] for at in slots)
+
+    def _own_addend(self) -> np.ndarray:
+        return to_record(self.computation.addend(self.stage.state))
+
+    def _check_addends(self, state: Parcel, records: np.ndarray) -> None:
+        if records.shape[1] != 2 * self.computation.length(state):
+            raise InvalidParcel("an addend has the wrong length")
+        check_records(records)
+
+    def _advance(self, records: np.ndarray) -> Parcel:
+        return self.computation.advance(self.stage.state, total_of(records))
+
+    def _check_state(self, state: Parcel) -> None:
+        self.computation.check(state)
 
     @property
     def _headers(self) -> list[str]:
@@ -145,8 +163,7 @@ class Stages(Ledger):
         """The site must hold just the rows that it has announced."""
         try:
             while self.is_due:
-                addend = self.computation.addend(self.stage.state)
-                self._addends.write(1, _HEADER, to_record(addend))
+                self._addends.write(1, _HEADER, self._own_addend())
                 self._close()
         except InvalidParcel as error:
             self.problem = str(error)
@@ -155,7 +172,7 @@ class Stages(Ledger):
         if self._addends.missing or not (records := self._addends.groups()):
             return
         try:
-            state = self.computation.advance(self.stage.state, total_of(records[_HEADER]))
+            state = self._advance(records[_HEADER])
         except InvalidParcel as error:
             self.problem = f"the total of stage {self.stage.number + 1} is unusable: {error}"
         else:
@@ -202,9 +219,9 @@ class Stages(Ledger):
             return delivery
         if theirs > stage.rank:
             stage = Stage(self.whole, theirs[0], part.part("state"))
-            if stage.rank != theirs or not self._headers:
+            if stage.rank != theirs or not self.sites:
                 raise InvalidParcel("a stage's state does not match its key")
-            self.computation.check(stage.state)
+            self._check_state(stage.state)
             ledger = self._ledger_of(stage)
         addends = ledger.read(part)
         origins, counters = addends.records.origins, addends.records.counters
