@@ -21,8 +21,7 @@ class Columns:
     extra: tuple[str, ...] = ()
     # "." or ",": the decimal mark. None means the one that the columns in use show.
     decimal: str | None = None
-    # What stands for a missing value, in place of the usual marks: MARK, or COLUMN=MARK.
-    # An empty cell always does. With a list, even an empty one, nothing else is asked about.
+    # What stands for a missing value: MARK, or COLUMN=MARK. An empty cell always does.
     missing: tuple[str, ...] | None = None
     # Of a text file without a byte-order mark. None means UTF-8.
     encoding: str | None = None

@@ -34,8 +34,8 @@ class Schema(Options):
     site: str | None = Field(None, description="The column that says which site holds a row.")
     missing: Annotated[Names, BeforeValidator(_numbers_as_text)] | None = Field(
         None,
-        description="What stands for a missing value, as A,B or COLUMN=A, in place of the usual "
-        "marks.",
+        description="What stands for a missing value, as A,B or COLUMN=A. Numbers add to the usual "
+        "marks, and words replace them.",
     )
     decimal: Literal[".", ","] | None = Field(
         None, description="The decimal mark. Default: the one that the columns in use show."

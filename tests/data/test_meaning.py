@@ -75,7 +75,7 @@ CASES = {
 }
 # What is written, and what the refusal says.
 REFUSED = {
-    "sentinel": (marked(LINE, "x", -200), "'x' holds -200.*--missing=-200"),
+    "sentinel": (marked(LINE, "x", -200), "'x' holds -200.*--missing x=-200"),
     "regions": (with_levels("AF", "EU", "NA"), "'k', NA .*--missing"),
     "target recoded": (at_c(BINARY, said(BINARY, 1, 2)), "1 and 2'? at (site )?c.*--categorical"),
     "feature recoded": (LINE.assign(sex=(X > 0) * 1 + AT_C), "sex.*1 and 2'? at (site )?c"),
@@ -165,7 +165,7 @@ def test_counts_are_poisson_for_all_sites_or_left_to_the_user(written):
 
 def test_rows_to_predict_are_asked_about_a_sentinel_too(written):
     result, (whole, _) = peer.fit(LINE, "y", site="site"), written(marked(LINE, "x", -200))
-    with pytest.raises(BaygoError, match="--missing=-200"):
+    with pytest.raises(BaygoError, match="--missing x=-200"):
         result.predict(whole)
     assert (np.isnan(result.predict(whole, missing="-200").columns()["mean"]) == GAP).all()
 

@@ -1,5 +1,8 @@
 """Marks and codes for missing values, and the features that cost too many rows."""
 
+import re
+import shlex
+
 import numpy as np
 import pytest
 
@@ -17,6 +20,11 @@ ORDINARY = {
     "doses": lambda r, n: r.choice([0.0, 1, 10, 100, 1000], n),
     "pressure": lambda r, n: r.choice([999.0, 1003, 1004], n),
     "frost": lambda r, n: r.normal(0, 12, n).round(),
+    "wards": lambda r, n: r.choice([*range(1, 13), 101.0], n),
+    "a top limit": lambda r, n: np.where(r.random(n) < 0.1, 10_000.0, r.integers(100, 2000, n)),
+    "freezers": lambda r, n: r.choice([-80.0, 4, 20], n),
+    "visit days": lambda r, n: r.choice([0.0, 1, 2, 3, 7], n),
+    "agreement": lambda r, n: r.choice([-2.0, -1, 1, 2], n),
     "a small scale": lambda r, n: r.integers(-1, 10, n) * 1.0,
 }
 
@@ -38,6 +46,10 @@ def test_ordinary_columns_hold_no_sentinel(kind):
         (18, 90, ["-999.9", "9999"]),
         (1, 5, ["98", "99"]),
         (0, 1, ["9"]),
+        (1, 5, ["9"]),
+        (1, 2, ["7", "9"]),
+        (1, 5, ["-9", "-8", "-7", "-6"]),
+        (-20, 10, ["655.35"]),
         (10, 50, ["32767"]),
     ],
 )
@@ -51,6 +63,45 @@ def test_a_mark_may_be_one_columns_and_matches_any_spelling_of_its_number(table,
     path = table("age,sex,k,y\n9,1,a,1\n9,9.0,a,2\nNA,2,a,3\n7,2,NA,4\n7,2,gone,5\n")
     columns = Columns("y", ("age", "sex", "k"), ("sex",), missing=("Sex=9", "Gone"))
     assert plain(load([path], columns).sites[0].rows)["target"] == [1, 4]
+
+
+def test_one_well_known_code_is_enough_where_it_would_decide_the_fit():
+    assert sentinels([np.append(np.random.default_rng(0).normal(size=200), -99)]) == ["-99"]
+
+
+@pytest.mark.parametrize("levels", ["POS NEG", "LOW HIGH", "II III IV", "AA AG GG"])
+def test_na_among_capitals_that_are_no_places_is_missing(levels, table):
+    rows = "".join(f"{level},{n / 2}\n" for n, level in enumerate([*levels.split() * 3, "NA"]))
+    assert load([table("k,y\n" + rows)], Y).sites[0].left_out == {"missing k": 1}
+
+
+def test_na_among_countries_is_asked_about(table):
+    with pytest.raises(BaygoError, match="NA stands among"):
+        load([table("k,y\n" + "CA,1\nNO,2\nZA,3\nNA,4\n" * 3)], Y)
+
+
+@pytest.mark.parametrize(("is_code", "kept"), [(True, 35), (False, 38)])
+def test_each_answer_that_a_refusal_offers_settles_its_own_question_alone(is_code, kept, table):
+    rows = [[("EU", "NA")[n % 2], 1 + n % 5, 60 + n, ("ill", "well")[n % 3 > 0]] for n in range(40)]
+    rows[0][3], rows[1][3] = "NA", "#NULL!"
+    rows[2][1] = rows[3][1] = rows[4][1] = 99  # And so is the last age.
+    path = table('area,"pain, 1-5",age,y\n' + "".join(",".join(map(str, r)) + "\n" for r in rows))
+    missing = None
+    for question, answer in (("NA stands among", 0), ("holds 99", 1 - is_code)):
+        with pytest.raises(BaygoError, match=question) as refusal:
+            load([path], Columns("y", missing=missing))
+        offered = re.findall(r"--missing (.*?) if ", str(refusal.value))[answer]
+        missing = tuple(shlex.split(offered)[0].split(","))
+    (site,) = load([path], Columns("y", missing=missing)).sites
+    assert len(site.rows) == kept
+    assert site.rows.target.levels == ("ill", "well")
+    assert site.rows.features["area"].levels == ("EU", "NA")
+
+
+@pytest.mark.parametrize(("missing", "mark"), [("-999", "NA"), ("x=?", "NA"), ("NA", "#NULL!")])
+def test_a_list_makes_no_class_of_another_mark(missing, mark, table):
+    path = table(f"x,y\n1,ill\n2,well\n3,{mark}\n")
+    assert load([path], Columns("y", missing=(missing,))).sites[0].left_out == {"missing y": 1}
 
 
 def test_later_rows_are_asked_about_well_known_codes():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from peer.data.cleaning import levels
-from peer.data.cleaning.marks import marks_of, may_name_a_region, without_marks
+from peer.data.cleaning.marks import marks_of, without_marks
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Cells, Table
 from peer.data.rows import Column, Labels
@@ -44,7 +44,8 @@ class Reader:
     ) -> None:
         self._tables, self._columns = tables, columns
         self._cells: dict[str, list[Cells | np.ndarray]] = {name: [] for name in wanted}
-        self._words: dict[str, set[str]] = {name: set() for name in wanted}
+        # With the marks still among them.
+        self.words: dict[str, set[str]] = {name: set() for name in wanted}
         self.typed: list[Typed] = []
         names = dict.fromkeys([*wanted, *filter(None, [columns.site])])
         # Every header is checked before any rows are read.
@@ -65,9 +66,6 @@ class Reader:
 
     def cells(self, name: str) -> list[Cells]:
         return [each for each in self._cells[name] if isinstance(each, Cells)]
-
-    def has_doubtful_na(self, name: str) -> bool:
-        return may_name_a_region(self._words[name])
 
     def convert_labels(self, name: str, level_of: levels.LevelOf) -> list[str]:
         """Returns a note on the spellings that were merged."""
@@ -105,7 +103,7 @@ class Reader:
         if not isinstance(cells, Cells):
             return cells
         if not table.has_nulls:
-            self._words[name].update(cells.words)
+            self.words[name].update(cells.words)
         return without_marks(cells, marks_of(name, self._columns.missing, table.has_nulls))
 
 

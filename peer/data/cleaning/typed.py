@@ -8,7 +8,7 @@ from dataclasses import replace
 from peer.data.cleaning import levels
 from peer.data.cleaning.costly import costly_features
 from peer.data.cleaning.kinds import Kind, infer, is_unclear, is_yes_no, yes_no_codings
-from peer.data.cleaning.marks import refuse_sentinels
+from peer.data.cleaning.marks import refuse_doubtful_na, refuse_sentinels
 from peer.data.cleaning.reader import Reader, Typed
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Table, listing
@@ -65,10 +65,9 @@ def clean(
                 f"numbers, or, for up to {MAX_LEVELS:,} categories, name it in --categorical."
             )
         kinds[name] = kind
-    if columns.missing is None and not columns.settled:
-        _refuse_doubtful_na(
-            tables[0].name, [name for name in merges if reader.has_doubtful_na(name)]
-        )
+    where = tables[0].name if len(tables) == 1 else "The data"
+    if not columns.settled:
+        refuse_doubtful_na(where, {name: reader.words[name] for name in merges}, columns.missing)
     # A column that was declared categorical has been named too.
     spare = [name for name in kinds if name in optional and key(name) not in declared]
     keep_one = len(spare) == len(kinds.keys() & set(columns.features or ()))
@@ -80,14 +79,12 @@ def clean(
     for table in tables:
         for name in kinds:
             table.position(name)
-    if columns.missing is None:
-        # Of columns with levels, only a target may be one merely because its model needs that.
-        checked = [name for name in kinds if name not in merges]
-        if columns.target in merges and not tables[0].is_categorical_target(columns.target):
-            checked.append(columns.target)
-        values = {name: [each.values[name] for each in typed] for name in checked}
-        where = tables[0].name if len(tables) == 1 else "The data"
-        refuse_sentinels(where, values, columns.settled)
+    # Of columns with levels, only a target may be one merely because its model needs that.
+    checked = [name for name in kinds if name not in merges]
+    if columns.target in merges and not tables[0].is_categorical_target(columns.target):
+        checked.append(columns.target)
+    values = {name: [each.values[name] for each in typed] for name in checked}
+    refuse_sentinels(where, values, columns.missing, columns.settled)
     if optional and not optional & kinds.keys():
         notes.append("No column is left as a feature.")
     features = [name for name in columns.features or () if name in kinds]
@@ -121,15 +118,6 @@ def _level_of(name: str, kind: Kind, columns: Columns) -> levels.LevelOf:
     if name == columns.target:
         return lambda word: class_level(levels.plain_level(word), columns.decimal)
     return levels.plain_level
-
-
-def _refuse_doubtful_na(where: str, names: Sequence[str]) -> None:
-    if names:
-        raise BaygoError(
-            f"{where}: in column {quoted(names[0])}, NA stands among codes like it. If it is one "
-            'of them, give --missing "" or a list of marks without it; if it means missing, give '
-            "--missing NA. In a network file the key is `missing`."
-        )
 
 
 def _resolve(tables: Sequence[Table], asked: Columns) -> tuple[Columns, set[str]]:

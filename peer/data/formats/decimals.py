@@ -15,13 +15,13 @@ def decimal_mark(texts: Iterable[str], point_is_usual: bool = True) -> str | Non
     """None if the evidence is too thin. A number with two readings is then refused."""
     shown: Counter[str] = Counter()
     ambiguous: Counter[str] = Counter()
-    for text in texts:
+    for text, count in Counter(texts).items():
         if "." in text or "," in text:
             marks = [mark for mark in ".," if parse_number(text, mark) is not None]
             if len(marks) == 2:
-                ambiguous["." if "." in text else ","] += 1
+                ambiguous["." if "." in text else ","] += count
             else:
-                shown.update(marks)
+                shown.update(dict.fromkeys(marks, count))
     points = shown["."] + ambiguous["."]
     if point_is_usual and points >= max(1, shown[","]) and not ambiguous[","]:
         return "."

@@ -86,7 +86,8 @@ def find_layout(text: str, name: str, columns: Columns, separators: str) -> Layo
         )
     if _has_row_names(best, text):
         header = ("", *header)
-    units = best.below[: _count_unit_rows(below, NO_NUMBER | set(map(key, columns.missing or ())))]
+    marks = {key(each.rpartition("=")[2]) for each in columns.missing or ()}
+    units = best.below[: _count_unit_rows(below, NO_NUMBER | marks)]
     return Layout(
         best.separator,
         header,
@@ -148,7 +149,7 @@ def _is_data(header: Sequence[str], below: Sequence[list[str]], wanted: set[str]
     cells = {at: cell for at, cell in enumerate(header) if cell}
     if wanted and not wanted.intersection(map(key, header)):
         return any(all(map(_is_value, cell.split())) for cell in cells.values())
-    others = [row for row in below if tuple(map(tidy, row)) != header]
+    others = [row for row in below if len(row) != len(header) or any(map(_differs, row, header))]
     new = [
         cell for at, cell in cells.items() if not any(row[at : at + 1] == [cell] for row in others)
     ]
@@ -157,6 +158,10 @@ def _is_data(header: Sequence[str], below: Sequence[list[str]], wanted: set[str]
     if new and numbers and numbers == list(range(numbers[0], numbers[0] + len(cells))):
         return False
     return all(map(_is_value, new))
+
+
+def _differs(cell: str, name: str) -> bool:
+    return tidy(cell) != name
 
 
 def _is_value(cell: str) -> bool:
