@@ -83,6 +83,10 @@ class Algorithm(Options):
         study.model.check(study.schema, site.rows)
         return site
 
+    def with_inputs(self, study: Study, sites: Mapping[str, Site]) -> Mapping[str, Site]:
+        """The sites with their parts of a further table, which is read once for all of them."""
+        return sites
+
     def default_rounds(self, study: Study, sites: Mapping[str, Site]) -> int | None:
         """Also refuses what cannot work. A lone agent has only its own site."""
         return None

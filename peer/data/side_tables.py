@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
+import numpy as np
+
 from peer.data.columns import Columns
-from peer.data.formats.cells import Cells
+from peer.data.formats.cells import Cells, CellsBuilder
+from peer.data.formats.decimals import decimal_mark
 from peer.data.formats.delimited import TextTable
 from peer.data.formats.opening import open_table
+from peer.data.formats.totals import refuse_totals
 from peer.data.values import parse_number, quoted, readings, tidy
 from peer.errors import BaygoError
 
@@ -27,19 +31,22 @@ def read_text_table(path: str | Path, expected: Sequence[str] = ()) -> list[dict
     """
     table = open_table(path, Columns(features=tuple(expected)), str(path))
     names = {table.position(name): name for name in (*filter(None, table.header), *expected)}
-    # Only as numbers do a row of totals and the decimal mark show.
-    table.read({at: name.casefold() in _REMARKS for at, name in names.items()})
     sheet = table.read(dict.fromkeys(names, True))
-    mark = table.mark if isinstance(table, TextTable) else None
     texts = {}
     for position, name in names.items():
         cells = sheet.cells[position]
         if not isinstance(cells, Cells) or cells.overflowed:
             raise BaygoError(f"{table.name}: column {quoted(name)} is too large for a side table.")
-        words = [*(_with_point(tidy(word), mark) for word in cells.words), ""]
+        words = [*map(tidy, cells.words), ""]
         codes = [-1] * sheet.count if cells.codes is None else cells.codes.tolist()
         if name.casefold() not in _REMARKS or any(map(readings, words)):
             texts[name] = [words[code] for code in codes]
+    if isinstance(table, TextTable) and sheet.count:
+        mark = table.mark or decimal_mark(chain(*texts.values()), table.point_is_usual)
+        last = next((r for r in [*zip(*texts.values(), strict=True)][::-1] if any(r)), ())
+        parsed = {at: _as_numbers(each, mark) for at, each in enumerate(texts.values())}
+        refuse_totals(replace(sheet, cells=parsed), table.layout.separator.join(last), table.name)
+        texts = {name: [_with_point(text, mark) for text in each] for name, each in texts.items()}
     rows = [dict(zip(texts, r, strict=True)) for r in zip(*texts.values(), strict=True) if any(r)]
     if not rows:
         raise BaygoError(f"{table.name} has no rows below its column names.")
@@ -58,6 +65,12 @@ def number(text: str, where: str) -> float:
         if (value := parse_number(text, mark)) is not None:
             return value
     raise BaygoError(f"{where}: {quoted(text)} is not a number.")
+
+
+def _as_numbers(texts: Sequence[str], mark: str | None) -> Cells | np.ndarray:
+    builder = CellsBuilder(False, mark)
+    builder.add(np.array(texts, dtype=object))
+    return builder.finish()
 
 
 def _with_point(text: str, mark: str | None) -> str:

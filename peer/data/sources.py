@@ -19,7 +19,7 @@ from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Table
 from peer.data.formats.files import enough_memory
 from peer.data.formats.opening import Source, is_path, open_table
-from peer.data.rows import Labels, Rows, Site, concatenate
+from peer.data.rows import Column, Labels, Rows, Site, concatenate
 from peer.data.sites import (
     agent_ids,
     emptied_notes,
@@ -120,6 +120,25 @@ def read_rows(source: Source, columns: Columns) -> tuple[Rows, np.ndarray]:
         raise BaygoError("'demo' has no rows to test on or predict. Give a table.")
     table = open_table(source, columns, _name(source, 0, 1))
     return _read(table.test or table, columns)
+
+
+@enough_memory()
+def read_views(
+    source: Source, columns: Columns, views: Sequence[tuple[str, ...]]
+) -> tuple[list[tuple[Rows, np.ndarray]], Column | None]:
+    """From one reading: `read_rows` of each set of features, and any target, with its gaps."""
+    features = tuple(dict.fromkeys(name for view in views for name in view))
+    inputs = replace(columns, target=None, features=features, site=None, extra=(), roles={})
+    table = open_table(source, inputs, _name(source, 0, 1))
+    table = table.test or table
+    target = columns.target if table.find(columns.target or "") is not None else None
+    (typed,), _, _ = clean([table], replace(inputs, target=target))
+    parts = [replace(typed, values={name: typed.values[name] for name in view}) for view in views]
+    found = [
+        missing.complete_rows(part, replace(inputs, features=view))[:2]
+        for part, view in zip(parts, views, strict=True)
+    ]
+    return found, typed.values.get(target or "")
 
 
 @enough_memory()

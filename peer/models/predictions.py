@@ -38,7 +38,7 @@ class Answer:
         """From the complete rows of a table to all of them."""
         blank = np.flatnonzero(~usable)
         notes = (f"No prediction for {_rows(blank)}: a value is missing.",) if len(blank) else ()
-        return Answer(spread(self.prediction, usable), self.missing, notes + self.notes)
+        return replace(self, prediction=spread(self.prediction, usable), notes=notes + self.notes)
 
 
 def input_columns(columns: Columns, posterior: Posterior | None = None) -> Columns:

@@ -85,6 +85,9 @@ class Outcome:
         scored = [agent.test["rows"] for agent in self.agents.values() if agent.test]
         if self.plan.test and scored and (unscored := len(self.plan.test) - int(min(scored))):
             told.append(f"{unscored:,} test rows have a level that is unknown, and are not scored")
+        # Agents repeat what reading all the files has shown already, such as merged spellings.
+        topics = {note.partition(": ")[0].casefold() for note in self.plan.notes}
+        told = [note for note in told if note.partition(": ")[0].casefold() not in topics]
         return list(dict.fromkeys([*self.plan.notes, *told]))
 
     def shortfall(self) -> str | None:

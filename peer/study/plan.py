@@ -144,6 +144,7 @@ def _plan(
         schema, model, algorithm, learning.seed, learning.rounds, learning.min_rows, lockstep
     )
     sites = {name: _prepared(study, site) for name, site in sites.items()}
+    sites = algorithm.with_inputs(study, sites)
     rounds = algorithm.default_rounds(study, sites)
     return Plan(
         settings, network, replace(study, rounds=study.rounds or rounds), sites, test, notes

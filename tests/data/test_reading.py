@@ -28,6 +28,17 @@ def test_a_run_parses_each_row_once(classes, table, monkeypatch):
     assert set(result.saved.columns.categorical) == {"code", "y"}
 
 
+def test_side_tables_and_a_stream_for_several_sites_are_parsed_once(table, monkeypatch):
+    rows = "".join(f"{n % 7},{n % 5},{'ab'[n % 2]}\n" for n in range(40))
+    bodies = {"rows": rows, "stream": "1,,a\n2,3,b\n,4,\n", "views": "north,u\nsouth,v\n"}
+    headers = {"rows": "u,v,y\n", "stream": "u,v,y\n", "views": "site,features\n"}
+    paths = {name: table(headers[name] + body, f"{name}.csv") for name, body in bodies.items()}
+    parsed, piped = [], engine.piped
+    monkeypatch.setattr(engine, "piped", lambda block: parsed.append(block) or piped(block))
+    peer.fit(paths.pop("rows"), "y", agents="north,south", algorithm="social", **paths)
+    assert sorted(parsed) == sorted(body.encode() for body in bodies.values())
+
+
 def test_labels_that_look_like_numbers_stay_as_written(table, plain):
     codes = ["007", "V1", "1.10", "V2", "1.1", "V3", "V1"] * 3
     (site,) = load([table("k,y\n" + "".join(f"{k},1\n" for k in codes))], Columns("y")).sites

@@ -6,6 +6,7 @@ import peer
 from peer.data.columns import Columns
 from peer.data.sources import load
 from peer.data.spelling import level_positions, merge_levels
+from tests.separate import Separate, plans_of
 
 
 @pytest.mark.parametrize(
@@ -37,9 +38,14 @@ def test_every_merge_is_named():
     )
 
 
-def test_a_fit_names_the_levels_that_sites_spelt_differently():
-    sites = [
-        {"k": [firm, "Plc"] * 5, "y": [n + 0.5 for n in range(10)]} for firm in ("Ltd", "Ltd.")
-    ]
+def test_a_fit_names_once_the_levels_that_sites_spelt_differently(table):
+    sites = {
+        site: table(
+            "k,y\n" + "".join(f"{firm},{n}.5\nPlc,{n}.1\n" for n in range(5)), f"{site}.csv"
+        )
+        for site, firm in (("a", "Ltd"), ("b", "Ltd."))
+    }
+    merge = "spellings merged in column 'k': 'Ltd' = 'Ltd.'"
     notes = peer.fit(sites, "y").notes
-    assert "spellings merged in column 'k': 'Ltd' = 'Ltd.'" in notes
+    assert [note for note in notes if "merged" in note] == [f"S{merge[1:]}."]
+    assert merge in Separate(plans_of(sites)).run().agents["a"].report.notes

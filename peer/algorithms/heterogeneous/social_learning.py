@@ -18,11 +18,10 @@ from peer.algorithms.heterogeneous.social import SocialOptions, SocialRule
 from peer.algorithms.rule import Rule
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.catalogue import MODELS, model_class
-from peer.data.formats.opening import open_table
 from peer.data.rows import Labels, Rows, Site
 from peer.data.schema import Schema
 from peer.data.side_tables import SiteTables
-from peer.data.sources import read_rows
+from peer.data.sources import read_views
 from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.model import Model, NormalPrior
@@ -93,14 +92,18 @@ class Social(Weighted, NeuralOptions, NormalPrior):
         return schema
 
     def prepared(self, study: Study, site: Site) -> Site:
-        """With its own observations: the stream's table also holds what the others observe."""
         local, seen = self._local(study, site)
         local.model.check(local.schema, seen.rows)
-        if site.stream:
-            return site
+        return site
+
+    def with_inputs(self, study: Study, sites: Mapping[str, Site]) -> Mapping[str, Site]:
+        """Each with its own observations: the stream's table also holds what the others observe."""
+        if not (views := {name: self._seen(s) for name, s in sites.items() if not s.stream}):
+            return sites
         if self.stream is None:
             raise BaygoError("social needs --stream, a table of the observations to decide on")
-        return replace(site, stream=_read_stream(study.schema, self.stream, self._seen(site)))
+        streams = _read_stream(study.schema, self.stream, views)
+        return {name: replace(s, stream=streams.get(name, s.stream)) for name, s in sites.items()}
 
     def default_rounds(self, study: Study, sites: Mapping[str, Site]) -> int:
         if not (length := max(len(self._observations(site).seen) for site in sites.values())):
@@ -170,19 +173,20 @@ def _is_known(model: str) -> bool:
     return ":" in model or model in MODELS
 
 
-def _read_stream(schema: Schema, path: Path, view: FeatureView) -> bytes:
+def _read_stream(schema: Schema, path: Path, views: Mapping[str, FeatureView]) -> dict[str, bytes]:
     """The true classes, where the table has them, are only for scoring."""
-    assert schema.classes and schema.target
-    columns = replace(schema.columns, site=None)
-    rows, seen = read_rows(path, replace(columns, target=None, features=view.features))
-    truth = np.full(len(seen), -1, np.int32)
-    if open_table(path, columns, str(path)).find(schema.target) is not None:
-        labelled, known = read_rows(path, replace(columns, features=()))
-        assert isinstance(labelled.target, Labels)
-        truth = np.full(max(len(seen), len(known)), -1, np.int32)
-        truth[np.flatnonzero(known)] = labelled.target.positions(schema.classes)
-    arrays = {"seen": seen.astype(np.int32), "truth": truth[: len(seen)]}
-    return encode_parcel(pack_rows(view.of(rows)).under("rows") | Parcel(arrays=arrays))
+    assert schema.classes
+    parts, target = read_views(path, schema.columns, [view.features for view in views.values()])
+    truth = np.full(len(parts[0][1] if target is None else target), -1, np.int32)
+    if isinstance(target, Labels):
+        known = target.codes >= 0
+        truth[known] = target[known].positions(schema.classes)
+    streams = {}
+    for (name, view), (rows, seen) in zip(views.items(), parts, strict=True):
+        arrays = {"seen": seen.astype(np.int32), "truth": truth[: len(seen)]}
+        parcel = pack_rows(view.of(rows)).under("rows") | Parcel(arrays=arrays)
+        streams[name] = encode_parcel(parcel)
+    return streams
 
 
 def _read_views(tables: SiteTables, path: Path) -> dict[str, View]:

@@ -27,6 +27,7 @@ from peer.errors import BaygoError
 BLOCK_BYTES = 4 << 20
 MAX_ROW_BYTES = 1 << 20
 _SAMPLE_CELLS = 20_000
+_WIDE = 100
 _MARKED = re.compile(r"[\W\d]{0,40}[.,]\d[\W\deE]{0,40}")
 
 _DATA, _BLANK, _RAGGED = range(3)
@@ -53,7 +54,7 @@ class TextTable(Table):
         if self.mark is None and self.finds_mark:
             self._find_mark([column for column, text in as_text.items() if not text])
         builders = {
-            column: CellsBuilder(text, self.mark, self._point_is_usual)
+            column: CellsBuilder(text, self.mark, self.point_is_usual)
             for column, text in as_text.items()
         }
         blank, last_line = bytearray(), b""
@@ -93,9 +94,14 @@ class TextTable(Table):
         return self.layout.separator.replace(" ", "\t")
 
     @property
-    def _point_is_usual(self) -> bool:
+    def point_is_usual(self) -> bool:
         """Spreadsheets write semicolons where the comma is taken for the decimal mark."""
         return self.layout.separator != ";"
+
+    @property
+    def _block_bytes(self) -> int:
+        """Each block's query is planned anew, which is slow for many columns."""
+        return BLOCK_BYTES * (2 if self.layout.width > _WIDE else 1)
 
     def _find_mark(self, columns: Collection[int]) -> None:
         text = sample(self.opener, self.name, self.start, self.growing, self.codec)
@@ -103,7 +109,7 @@ class TextTable(Table):
         cells = (row[at] for row, _ in rows for at in columns if at < len(row))
         marked = (cell for cell in islice(cells, _SAMPLE_CELLS) if _MARKED.fullmatch(cell))
         evidence = (*self.undecided, *marked)
-        self.mark = decimal_mark(evidence, self._point_is_usual)
+        self.mark = decimal_mark(evidence, self.point_is_usual)
         self.undecided = () if self.mark else evidence[-_SAMPLE_CELLS:]
 
     def _lines(self) -> Iterator[bytes]:
@@ -125,8 +131,8 @@ class TextTable(Table):
         with self.opener() as file:
             file.seek(self.start)
             while True:
-                left = BLOCK_BYTES if self.end is None else self.end - file.tell()
-                if not (fresh := file.read(min(BLOCK_BYTES, left))):
+                left = self._block_bytes if self.end is None else self.end - file.tell()
+                if not (fresh := file.read(min(self._block_bytes, left))):
                     break
                 rest += decoder.decode(fresh).encode()
                 del fresh
@@ -179,7 +185,8 @@ class TextTable(Table):
             f"columns = {{{types}}}, "
             f"delim = '{self._separator}', quote = '\"', escape = '\"', new_line = '\\n', "
             "nullstr = chr(13), null_padding = true, parallel = false, compression = 'none', "
-            f"max_line_size = {MAX_ROW_BYTES}, buffer_size = {BLOCK_BYTES + 4 * MAX_ROW_BYTES}) "
+            f"max_line_size = {MAX_ROW_BYTES}, "
+            f"buffer_size = {self._block_bytes + 4 * MAX_ROW_BYTES}) "
             # A line of spaces is no more a row than an empty line is.
             "WHERE CASE WHEN c1 IS NULL THEN NOT regexp_full_match(c0, '\\s+') ELSE true END)"
         )
@@ -189,7 +196,7 @@ class TextTable(Table):
         # DuckDB would read the code 1_2 as twelve, and +-1 as minus one.
         # Words are left out because a cast that fails is slow.
         unsafe = f"{cell} >= 'A' OR contains({cell}, '_') OR starts_with({cell}, '+-')"
-        if self.mark == "," or (self.mark is None and not self._point_is_usual):
+        if self.mark == "," or (self.mark is None and not self.point_is_usual):
             unsafe += f" OR contains({cell}, '.')"
         digits = f"replace({cell}, ',', '.')" if self.mark == "," else cell
         return f"CASE WHEN NOT ({unsafe}) THEN TRY_CAST({digits} AS DOUBLE) END"
