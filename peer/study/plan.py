@@ -17,6 +17,7 @@ from peer.errors import BaygoError
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels
+from peer.study import privacy
 from peer.study.findings import Findings, examine
 from peer.study.resuming import with_choices_of_agent, with_choices_of_follower, with_choices_of_run
 from peer.study.settings import Run, Settings
@@ -71,7 +72,9 @@ def plan_network(
     ids = list(network.members or sites)
     sites = {name: sites.get(name) or Site(name, found.schema.no_rows()) for name in ids}
     test = reader.test_rows(found.dataset, test, notes)
-    return _plan(settings, algorithm, found, ids, algorithm.holders(sites), test, notes)
+    # One user holds all these rows, so there is nobody to hide them from unless that is asked for.
+    masked = settings.learning.privacy == "masked"
+    return _plan(settings, algorithm, found, ids, algorithm.holders(sites), test, notes, masked)
 
 
 def plan_agent(
@@ -105,7 +108,8 @@ def plan_agent(
         test = reader.test_rows(found.dataset, None, notes := list(found.dataset.notes))
     site = next((each for each in found.dataset.sites if each.id == agent), None)
     sites = {agent: site or Site(agent, found.schema.no_rows(), codings=codings)}
-    plan = _plan(settings, algorithm, found, list(network.members), sites, test, notes)
+    masked = privacy.of_network(settings) == "masked"
+    plan = _plan(settings, algorithm, found, list(network.members), sites, test, notes, masked)
     if agent not in plan.network.members:
         raise BaygoError(f"{algorithm.name} pools the rows, so separate agents cannot run it")
     return plan
@@ -124,6 +128,7 @@ def _plan(
     sites: Mapping[str, Site],
     test: Rows | None,
     notes: Sequence[str],
+    masked: bool,
 ) -> Plan:
     learning, schema, model = settings.learning, found.schema, found.model
     algorithm.require(model)
@@ -133,6 +138,11 @@ def _plan(
     if settings.run.until_accuracy is not None and not (test and isinstance(test.target, Labels)):
         raise BaygoError("--until-accuracy needs a categorical target, and rows under --test")
     if not algorithm.is_exact(model):
+        if masked:
+            raise BaygoError(
+                f"masks hide totals, and {model.name} under {algorithm.name} shares each site's "
+                "weights or beliefs: set `privacy` to open"
+            )
         if settings.streams.given() or settings.keys.get("half_life"):
             raise BaygoError("follow, feed and half_life need a small model and --algorithm baygo")
         sites = {name: _guarded(site, learning.min_rows) for name, site in sites.items()}
@@ -143,6 +153,7 @@ def _plan(
     study = Study(
         schema, model, algorithm, learning.seed, learning.rounds, learning.min_rows, lockstep
     )
+    study = replace(study, masked=masked)
     sites = {name: _prepared(study, site) for name, site in sites.items()}
     sites = algorithm.with_inputs(study, sites)
     rounds = algorithm.default_rounds(study, sites)

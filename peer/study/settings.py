@@ -71,6 +71,11 @@ class Learning(Options):
     min_rows: int = Field(
         3, ge=1, description="The fewest rows of a site, an update or a level that are used."
     )
+    privacy: Annotated[Literal["auto", "open", "masked"], BeforeValidator(lower)] | None = Field(
+        None,
+        description="Whether members see each site's sums, or only their total. Default: auto, "
+        "which masks fixed data on three or more separate agents.",
+    )
     rounds: int | None = Field(None, ge=1, description="Stop each agent after this many rounds.")
     lockstep: bool | None = Field(
         None, description="Wait for neighbours each round. Default: for all algorithms but baygo."

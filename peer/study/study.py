@@ -29,6 +29,7 @@ class Study:
     min_rows: int = 3
     lockstep: bool = False
     name: str = FOUNDING
+    masked: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -51,6 +52,8 @@ class Study:
         if not self.algorithm.vertical:
             whole["model"] = self.model.name
             whole |= {f"column {name.casefold()}": kind(name) for name in schema.features or ()}
+        if self.masked:
+            whole["privacy"] = "masked"
         if not self.is_exact:
             whole |= {"levels": schema.levels, "classes": schema.classes}
         return dict(json.loads(json.dumps(whole | self.algorithm.specification(self))))
@@ -66,4 +69,5 @@ class Study:
         """The keys of a network file from which an agent makes this study again, with no data."""
         options = self.schema.as_keys() | self.model.as_keys() | self.algorithm.as_keys()
         named = {} if self.model.name == OWN else {"model": self.model.name}
-        return options | named | {"rounds": self.rounds}
+        privacy = "masked" if self.masked else None
+        return options | named | {"rounds": self.rounds, "privacy": privacy}

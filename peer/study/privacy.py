@@ -1,0 +1,28 @@
+"""Whether a study's totals are open or masked. It follows from the settings, before any record."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from peer.catalogue import MODELS, algorithm_class, model_class
+from peer.study.settings import Settings
+from peer.totals.masking.sites import FEWEST_SITES
+
+
+def resolve(settings: Settings, sites: int) -> Literal["open", "masked"]:
+    """For a new study on so many separate agents."""
+    learning = settings.learning
+    if learning.privacy in ("open", "masked"):
+        return learning.privacy
+    is_stream = bool(settings.streams.given() or settings.keys.get("half_life"))
+    # Whichever model the data of a table calls for, it is made of totals as the linear one is.
+    if sites < FEWEST_SITES or is_stream or (name := learning.model or "linear") not in MODELS:
+        return "open"
+    algorithm = algorithm_class(learning.algorithm).model_construct()
+    return "masked" if algorithm.is_exact(model_class(name).model_construct()) else "open"
+
+
+def of_network(settings: Settings) -> Literal["open", "masked"]:
+    """`init` writes the key. A file without it predates masks, so its records are out."""
+    given = settings.learning.privacy is not None
+    return resolve(settings, len(settings.network.members)) if given else "open"

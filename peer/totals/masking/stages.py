@@ -1,0 +1,207 @@
+"""Totals in stages, with each addend under masks that cancel only in the sum of all.
+
+A mask is keyed by the stage's key, which covers every site's announcement, and a process adds once
+under such a key. A site that has restarted announces a new public key when it next has to add. All
+then add again in the stage that they had reached.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+import numpy as np
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.membership.members import Roster
+from peer.totals.ledger import Delivery
+from peer.totals.masking import ring
+from peer.totals.masking.masks import MaskKey, Masks
+from peer.totals.masking.sites import Announcement, Cohort, Pledge, check_announcements
+from peer.totals.stages import Stage, Stages
+
+
+class MaskedComputation(Protocol):
+    """A `Computation` on vectors of the ring. A true fact "agreed" ends its opening stages.
+
+    Those tell nothing of any row, so they need no pledge. They may use `Masks.noise`, so they start
+    again with any new key. A fact "refused" gives the reason why there will be no result.
+    """
+
+    def shape(self, state: Parcel) -> tuple[int, int]: ...
+
+    def addend(self, state: Parcel, masks: Masks) -> np.ndarray: ...
+
+    def advance(self, state: Parcel, total: np.ndarray) -> Parcel: ...
+
+    def check(self, state: Parcel) -> None: ...
+
+
+@dataclass(frozen=True)
+class _WithResult(Delivery):
+    stages: Delivery
+    result: Parcel
+
+
+class MaskedStages(Stages):
+    """`scope` names the network and the study."""
+
+    def __init__(
+        self, roster: Roster, scope: str, plan: Callable[[Cohort], MaskedComputation]
+    ) -> None:
+        self._scope, self._masked_plan, self._key = scope, plan, MaskKey()
+        self._seen: tuple[int, tuple[str, ...]] | None = None
+        self.cohort = Cohort.of({}, ())
+        # The last final state, which stands while the stages start again. It spreads with whatever
+        # else is sent, so that sites whose rows keep changing do not keep it from anyone.
+        self.result = Parcel()
+        super().__init__(roster, check_announcements, _no_open_plan)
+
+    def _changed(self) -> None:
+        if self._seen == (self.whole, self.roster.removed):
+            return
+        self._seen, table, before = (self.whole, self.roster.removed), self._table, self.cohort
+        announced = {
+            table.origins[at]: (header, Announcement.read(values))
+            for header, records in self.groups().items()
+            for at, values in zip(table.by_schema[header], records, strict=True)
+        }
+        self.cohort = Cohort.of(announced, self.withdrawn)
+        if self.stage.epoch != self.whole:
+            goes_on = (self._agreed or self.stage.final) and before.subject == self.cohort.subject
+            number, state = (self.stage.number, self.stage.state) if goes_on else (0, Parcel())
+            self._enter(Stage(self.whole, number, state))
+        self._keep(self.result)
+
+    def _enter(self, stage: Stage) -> None:
+        super()._enter(stage)
+        if stage.final and self._agreed:
+            order = sum(self._table.counters.tolist())
+            self._keep(
+                stage.state.under("state") | Parcel({"order": order, "sites": [*self.sites]})
+            )
+
+    def _keep(self, result: Parcel) -> None:
+        """The later of two, by the sum of the version vector, unless a site has left it."""
+        gone = set(self.withdrawn if self.cohort.obstacle else self.departed)
+        valid = (each for each in (self.result, result) if gone.isdisjoint(_sites(each)))
+        self.result = max(valid, key=_order, default=Parcel())
+
+    @property
+    def withdrawn(self) -> tuple[str, ...]:
+        return tuple(name for name in self.departed if name not in self.roster.removed)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.cohort.pledge.sites
+
+    @property
+    def _agreed(self) -> bool:
+        return self.stage.state.facts.get("agreed") is True
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why there will be no further total, as things stand."""
+        refused = self.stage.state.facts.get("refused")
+        return refused or (None if self.missing else self.cohort.obstacle)
+
+    @property
+    def awaited(self) -> tuple[str, ...]:
+        if self.missing or self.stage.final or self.cohort.obstacle:
+            return self.missing
+        return (self._agreed and self.cohort.unpledged) or self._addends.missing
+
+    @property
+    def _is_awaited(self) -> bool:
+        return super().is_due
+
+    @property
+    def must_announce(self) -> bool:
+        """Whether the stage waits for this site's key or pledge."""
+        if not self._is_awaited:
+            return False
+        unpledged = self._agreed and self.roster.me in self.cohort.unpledged
+        return unpledged or self.cohort.sites[self.roster.me].key != self._key.public
+
+    @property
+    def is_due(self) -> bool:
+        return self._is_awaited and not self.must_announce
+
+    def announcement(self, min_rows: int, alone: bool, rows: bytes) -> tuple[str, np.ndarray]:
+        """The site's record. A restart leaves it as it was, unless the site has to add again."""
+        header, new = Pledge().header, Announcement(min_rows, alone, rows, self._key.public)
+        if self.own and self.own.header:
+            header, old = self.own.header, Announcement.read(self.own.values)
+            if old[:-1] == new[:-1] and not self.must_announce:
+                new = old
+            elif old[:-1] == new[:-1] and self._agreed:
+                header = self.cohort.pledge.header
+        return header, new.values
+
+    def _own_addend(self) -> np.ndarray:
+        keys = {name: each.key for name, each in self.cohort.sites.items()}
+        scope = f"{self._scope} {self.cohort.subject} {self.whole}"
+        masks = Masks(self._key, self.roster.me, keys, scope)
+        addend = self._masked_plan(self.cohort).addend(self.stage.state, masks)
+        # A record starts with a count.
+        return np.append(1.0, masks.applied(addend, f"{self.stage.number} {self.stage.key}"))
+
+    def _check_addends(self, state: Parcel, records: np.ndarray) -> None:
+        elements, limbs = self._masked_plan(self.cohort).shape(state)
+        if records.shape[1] != 1 + elements * limbs:
+            raise InvalidParcel("an addend has the wrong length")
+        if ((records < 0) | (records > ring.LIMB) | (records != np.trunc(records))).any():
+            raise InvalidParcel("a masked addend is not in the ring")
+
+    def _advance(self, records: np.ndarray) -> Parcel:
+        computation, state = self._masked_plan(self.cohort), self.stage.state
+        total = records[:, 1:].sum(axis=0, dtype=np.int64).reshape(computation.shape(state))
+        return computation.advance(state, ring.reduced(total))
+
+    def _check_state(self, state: Parcel) -> None:
+        self._masked_plan(self.cohort).check(state)
+
+    def request(self, digest: Parcel) -> Parcel:
+        return super().request(digest) | Parcel({"order": _order(self.result)})
+
+    def server(self) -> Callable[[Parcel], Parcel]:
+        stages, result, is_current = super().server(), self.result, self.stage.final
+
+        def answer(request: Parcel) -> Parcel:
+            if is_current or _order(request) >= _order(result):
+                return stages(request)
+            return stages(request) | result.under("result")
+
+        return answer
+
+    def pack(self) -> Parcel:
+        return super().pack() | self.result.under("result")
+
+    def read(self, parcel: Parcel) -> Delivery:
+        result = parcel.part("result")
+        if _order(result) > _order(self.result):
+            result.names("sites")
+            self._check_state(result.part("state"))
+        else:
+            result = Parcel()
+        delivery = super().read(parcel)
+        return _WithResult(delivery.records, delivery.all_of, delivery, result)
+
+    def merge(self, delivery: Delivery, sender: str | None = None) -> None:
+        assert isinstance(delivery, _WithResult)
+        super().merge(delivery.stages, sender)
+        if delivery.result.facts:
+            self._keep(delivery.result)
+
+
+def _order(result: Parcel) -> int:
+    return result.fact("order", int) if "order" in result.facts else 0
+
+
+def _sites(result: Parcel) -> list[str]:
+    return list(result.facts.get("sites", ()))
+
+
+def _no_open_plan(headers: object) -> NoReturn:
+    raise AssertionError("no addend is open")
