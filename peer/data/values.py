@@ -37,7 +37,8 @@ _DATE = re.compile(
 def _numeral(mark: str, groups: str) -> re.Pattern[str]:
     # The middle groups have two digits in India: 12,34,567.
     whole = rf"(?:\d+|(?!0)\d{{1,3}}([{groups}])(?:\d{{2,3}}\1)*\d{{3}})"
-    return re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?")
+    exponent = r"(?:[eE][+-]?\d+|[dD][+-]\d\d+)"  # Fortran writes 1.5D+02.
+    return re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+){exponent}?")
 
 
 _NUMERALS = {".": _numeral(".", ", '"), ",": _numeral(",", ". '")}
@@ -64,7 +65,8 @@ def parse_number(text: str, mark: str | None) -> float | None:
     match = _NUMERALS[mark].fullmatch(text)
     if match is None:
         return None
-    value = float((text.replace(match[1], "") if match[1] else text).replace(",", "."))
+    text = text.replace(match[1], "") if match[1] else text
+    value = float(text.replace(",", ".").lower().replace("d", "e"))
     return value if math.isfinite(value) else None
 
 

@@ -13,6 +13,8 @@ from peer.data.columns import Columns
 from peer.data.formats import delimited, engine
 from peer.data.sources import load
 from peer.errors import BaygoError
+from peer.models.posterior import Numbers
+from peer.models.predictions import Answer
 
 
 @pytest.mark.parametrize("classes", [("0", "1"), ("5.0", "10.0"), ("no", "yes")])
@@ -37,6 +39,24 @@ def test_side_tables_and_a_stream_for_several_sites_are_parsed_once(table, monke
     monkeypatch.setattr(engine, "piped", lambda block: parsed.append(block) or piped(block))
     peer.fit(paths.pop("rows"), "y", agents="north,south", algorithm="social", **paths)
     assert sorted(parsed) == sorted(body.encode() for body in bodies.values())
+
+
+def test_fortrans_exponents_are_numbers_and_codes_like_them_are_not(table, plain):
+    path = table("k,y\n" + "1D2,1.5D+02\n3D4,-2.5d-01\n1D2,1.0D+00\n")
+    rows = plain(load([path], Columns("y")).sites[0].rows)
+    assert rows == {"k": ["1D2", "3D4", "1D2"], "target": [150, -0.25, 1]}
+
+
+def test_totals_are_refused_above_other_summaries_too(table):
+    values = np.random.default_rng(0).integers(1, 50, (30, 2))
+    rows = [*values, values.sum(axis=0), values.mean(axis=0), values.std(axis=0)]
+    with pytest.raises(BaygoError, match="row 31, holds totals"):
+        load([table("x,y\n" + "".join(f"{x:g},{y:g}\n" for x, y in rows))], Columns("y"))
+
+
+def test_an_answer_keeps_its_problems_over_a_table_with_gaps():
+    answer = Answer(Numbers(*np.ones((4, 1))), problems=("north has lost rows",))
+    assert answer.over(np.array([False, True])).problems == ("north has lost rows",)
 
 
 def test_labels_that_look_like_numbers_stay_as_written(table, plain):

@@ -15,6 +15,8 @@ _LABEL = re.compile(r"\W*((mean|average)|grand total|totals?|sum)\b", re.IGNOREC
 _ADDENDS = 20
 # A spreadsheet saves the figures as it shows them, which is rounded.
 _ROUNDING = 2e-3
+# Rows such as a mean and an sd may follow the totals.
+_ROWS_BELOW = 3
 
 
 def refuse_totals(sheet: Sheet, last_line: str, name: str) -> None:
@@ -24,6 +26,13 @@ def refuse_totals(sheet: Sheet, last_line: str, name: str) -> None:
     columns = [
         each.numbers[:count] for each in read if each.numbers is not None and not each.overflowed
     ]
+    for row in range(max(count - _ROWS_BELOW, _ADDENDS), count):
+        with np.errstate(over="ignore", invalid="ignore"):
+            if _are_sums([each[:row] for each in columns if not np.isnan(each[row - 1])]):
+                raise BaygoError(
+                    f"{name}, row {row}, holds totals of the rows above it. Delete that row, and "
+                    "any other summaries below it."
+                )
     columns = [column for column in columns if count > 2 and not np.isnan(column[-1])]
     label = _LABEL.match(last_line)
     with np.errstate(over="ignore", invalid="ignore"):
