@@ -39,7 +39,8 @@ def fit(
         data, site, target = with_column(as_table(data), SITE, site), SITE, target or TARGET
     sources = as_sources(data)
     given = list(sources.values()) if isinstance(sources, dict) else sources
-    if target is None and isinstance(given[0], dict) and TARGET in given[0]:
+    unnamed = target is None and not settings.get("formula")
+    if unnamed and isinstance(given[0], dict) and TARGET in given[0]:
         target = TARGET
     if model is None and callable(factory) and not hasattr(factory, "evidence"):
         model = f"{factory.__module__}:{getattr(factory, '__name__', 'factory')}"

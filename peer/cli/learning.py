@@ -22,7 +22,8 @@ def in_processes(settings: Settings) -> Callable[[Plan, Watcher], Outcome]:
     from peer.runtime.forks import warm_up
 
     # Images without --model turn out to need torch, which must be known before the warm-up.
-    if settings.learning.model or settings.schema.target or settings.sites.data == ("demo",):
+    named = settings.schema.target or settings.schema.formula
+    if settings.learning.model or named or settings.sites.data == ("demo",):
         warm_up(settings)
 
     from peer.runtime.launcher import launch

@@ -36,6 +36,21 @@ class Columns:
     # Further columns that are not features, by role: time, offset and weight, which are numbers,
     # and event, "target 2", "target 3" and so on, which are typed as `target` is.
     roles: Mapping[str, str] = field(default_factory=dict)
+    # As in `Schema`. Once settled, the target, features and roles name what a formula derives,
+    # and `categorical` names both those and the table's own columns.
+    formula: str | None = None
+    where: str | None = None
+    weights: str | None = None
+    event: str | None = None
+    unknown: tuple[str, ...] = ()
+    knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # The rows are to be predicted, so the formula's outcome is not read.
+    predicting: bool = False
+
+    @property
+    def derives(self) -> bool:
+        texts = self.formula, self.where, self.weights, self.event
+        return bool(self.unknown) or any(each is not None for each in texts)
 
     def for_another_table(
         self,

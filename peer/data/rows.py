@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,22 @@ class Labels:
 Column = np.ndarray | Labels
 
 
+class Factor(NamedTuple):
+    """A feature in a term. `reference` is the level left out: "" for the first, None for none."""
+
+    name: str
+    reference: str | None = ""
+
+
+# A product of features: a main effect or an interaction.
+Term = tuple[Factor, ...]
+
+
+def read_terms(value: Sequence[Sequence[Sequence[str]]]) -> tuple[Term, ...]:
+    """From JSON. Raises TypeError."""
+    return tuple(tuple(Factor(*factor) for factor in term) for term in value)
+
+
 @dataclass(frozen=True)
 class Rows:
     """Columns of one length. Rows to predict have no target."""
@@ -45,6 +62,8 @@ class Rows:
     target: Column | None = None
     # The other columns that a model needs, by role, as in `Columns.roles`.
     roles: Mapping[str, Column] = field(default_factory=dict)
+    # What a formula makes of the features. Without any, each feature is a term.
+    terms: tuple[Term, ...] = ()
 
     @property
     def columns(self) -> list[Column]:
@@ -63,7 +82,15 @@ class Rows:
             {name: change(column) for name, column in self.features.items()},
             None if self.target is None else change(self.target),
             {role: change(column) for role, column in self.roles.items()},
+            self.terms,
         )
+
+
+class MissingValues(NamedTuple):
+    """Of the rows that a site lost, how many lack a column, and how many lack nothing else."""
+
+    rows: int
+    only_this: int
 
 
 @dataclass(frozen=True)
@@ -77,6 +104,7 @@ class Site:
     stream: bytes = b""  # its own observations, encoded, where social learning is deployed
     # How it read columns that nothing had settled, for neighbours to compare with theirs.
     codings: Mapping[str, str] = field(default_factory=dict)
+    missing_values: Mapping[str, MissingValues] = field(default_factory=dict)  # by column
 
 
 def featureless(count: int) -> Rows:
@@ -94,7 +122,7 @@ def concatenate(batches: Sequence[Rows]) -> Rows:
     }
     targets = [rows.target for rows in filled if rows.target is not None]
     roles = {role: _join([rows.roles[role] for rows in filled]) for role in filled[0].roles}
-    return Rows(features, _join(targets) if targets else None, roles)
+    return Rows(features, _join(targets) if targets else None, roles, filled[0].terms)
 
 
 def _join(columns: Sequence[Column]) -> Column:

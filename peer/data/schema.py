@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from peer.data.columns import Columns
-from peer.data.rows import Column, Labels, Rows
+from peer.data.formulas.derivation import Derivation
+from peer.data.formulas.expressions import parse_expression
+from peer.data.formulas.formula import parse_formula
+from peer.data.formulas.syntax import Mistake
+from peer.data.rows import Column, Labels, Rows, Term
 from peer.data.values import key
 from peer.errors import BaygoError
 from peer.options import Names, Options
@@ -21,12 +25,39 @@ def _numbers_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
+def _parsed_by(parse: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except Mistake as mistake:
+            raise ValueError(mistake.shown_in(text)) from None
+        return text
+
+    return AfterValidator(check)
+
+
+_Expression = Annotated[str, _parsed_by(parse_expression)]
+
+
 class Schema(Options):
     title = "Columns"
 
     target: str | None = Field(None, description="The column to predict.")
     features: Names | None = Field(
         None, description="The columns to predict from, as A,B. Default: the others."
+    )
+    formula: Annotated[str, _parsed_by(parse_formula)] | None = Field(
+        None, description="In place of those two: y ~ a + C(b, ref='x') + a:b + log(c) + ns(d, 3)."
+    )
+    where: _Expression | None = Field(None, description="The rows to use, such as 'age >= 18'.")
+    weights: _Expression | None = Field(
+        None, description="A column of precision weights: each divides its row's variance."
+    )
+    event: Annotated[str, BeforeValidator(_numbers_as_text), Field(min_length=1)] | None = Field(
+        None, description="The class that is modelled, against all the others."
+    )
+    unknown: Names = Field(
+        (), description="Categorical columns in which a missing value is the level 'unknown'."
     )
     categorical: Names | None = Field(
         None, description="Columns whose numbers are names of categories."
@@ -51,17 +82,39 @@ class Schema(Options):
     classes: Names | None = None
     levels: dict[str, Names] = Field(default_factory=dict)
     shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]] = Field(default_factory=dict)
+    knots: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     tokens: bool = False  # the one array column holds token numbers
 
     @property
     def columns(self) -> Columns:
         return Columns(**{name: value for name, value in self if name in _COLUMN_FIELDS})
 
+    @property
+    def derivation(self) -> Derivation:
+        return Derivation(self.columns)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The names of the columns that the formula and the weights fill, by role."""
+        return {role: name for role, (name, _) in self.derivation.roles.items()}
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.derivation.terms
+
+    @model_validator(mode="after")
+    def _one_outcome(self) -> Self:
+        if self.formula and not self.settled and self.target is not None:
+            raise ValueError("a formula names the outcome, so it takes no --target")
+        if self.formula and not self.settled and self.features is not None:
+            raise ValueError("a formula names the terms, so it takes no --features")
+        return self
+
     def knowing(self, **found: Any) -> Self:
         return self.model_copy(update=found)
 
     def settled_as(self, columns: Columns) -> Self:
-        found = ("target", "features", "categorical", "yes_no")
+        found = ("target", "features", "categorical", "yes_no", "knots")
         return self.knowing(settled=True, **{name: getattr(columns, name) for name in found})
 
     def of_features(self, names: Sequence[str]) -> Self:
@@ -74,7 +127,11 @@ class Schema(Options):
         def column(name: str | None) -> Column:
             return Labels(np.zeros(0, np.int32), ()) if self.is_categorical(name) else np.zeros(0)
 
-        return Rows({name: column(name) for name in self.features or ()}, column(self.target))
+        features = {name: column(name) for name in self.features or ()}
+        roles = {
+            role: column(name if role == "event" else None) for role, name in self.roles.items()
+        }
+        return Rows(features, None if "time" in roles else column(self.target), roles, self.terms)
 
     def check_levels(self, rows: Rows) -> None:
         """For models whose classes and levels are fixed before they start."""

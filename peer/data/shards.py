@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from peer.data.rows import Column, Labels, Rows, Site
+from peer.data.rows import Column, Labels, Rows, Site, read_terms
 from peer.errors import BaygoError
 
 
@@ -47,7 +47,8 @@ def read_site(path: Path) -> Site:
         names, roles = about["features"], about.get("roles", [])
         others = {role: columns.pop(place - len(roles)) for place, role in enumerate(roles)}
         target = columns.pop() if len(columns) > len(names) else None
-        rows = Rows(dict(zip(names, columns, strict=True)), target, others)
+        terms = read_terms(about.get("terms", ()))
+        rows = Rows(dict(zip(names, columns, strict=True)), target, others, terms)
         return Site(about["id"], rows, about["source"], about["left_out"], stream)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BaygoError(f"{path} does not hold a site's rows: {error}") from None
@@ -82,4 +83,5 @@ def _flatten(rows: Rows) -> tuple[dict[str, np.ndarray], dict[str, object]]:
     }
     levels = [column.levels if isinstance(column, Labels) else None for column in columns]
     roles = {"roles": list(rows.roles)} if rows.roles else {}
-    return arrays, {"features": list(rows.features), "levels": levels, **roles}
+    terms = {"terms": rows.terms} if rows.terms else {}
+    return arrays, {"features": list(rows.features), "levels": levels, **roles, **terms}

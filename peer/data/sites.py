@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from peer.data.cleaning import missing
 from peer.data.cleaning.reader import Typed
 from peer.data.columns import Columns
-from peer.data.rows import Site, concatenate
+from peer.data.rows import MissingValues, Site, concatenate
 from peer.data.spelling import level_key
 from peer.data.splits import Split, assign, group
 from peer.data.values import key, quoted
@@ -69,14 +69,11 @@ def share_out(
         return
     complete = missing.usable(typed)
     lacking = missing.incomplete(typed, complete)
-    accounts = []
-    for share in group(owners[lacking], len(ids)):
-        by_column = missing.gaps_by_column(typed, lacking[share])
-        absent = tuple(name for name, gaps in by_column.items() if len(gaps) and gaps.all())
-        accounts.append((missing.reasons(by_column), absent))
+    accounts = [missing.account(typed, lacking[own]) for own in group(owners[lacking], len(ids))]
     shares = missing.take(typed, columns, group(np.where(complete, owners, -1), len(ids)))
-    for name, rows, (left_out, absent) in zip(ids, shares, accounts, strict=True):
-        yield Site(name, rows, source, left_out, codings=typed.codings), () if len(rows) else absent
+    for name, rows, (left_out, gaps, absent) in zip(ids, shares, accounts, strict=True):
+        site = Site(name, rows, source, left_out, codings=typed.codings, missing_values=gaps)
+        yield site, () if len(rows) else absent
 
 
 def merge(parts: Sequence[Site], by_key: bool) -> list[Site]:
@@ -91,9 +88,19 @@ def merge(parts: Sequence[Site], by_key: bool) -> list[Site]:
             ", ".join(part.source for part in own),
             dict(sum((Counter(part.left_out) for part in own), Counter[str]())),
             codings=own[0].codings,
+            missing_values=missing_values_of(own),
         )
         for own in by_id.values()
     ]
+
+
+def missing_values_of(sites: Iterable[Site]) -> dict[str, MissingValues]:
+    """Of all of them together, the emptiest column first."""
+    found: dict[str, MissingValues] = {}
+    for name, more in (each for site in sites for each in site.missing_values.items()):
+        held = found.get(name, MissingValues(0, 0))
+        found[name] = MissingValues(held.rows + more.rows, held.only_this + more.only_this)
+    return dict(sorted(found.items(), key=lambda item: -item[1].rows))
 
 
 def emptied_notes(sites: Sequence[Site], absent: dict[str, tuple[str, ...]]) -> list[str]:

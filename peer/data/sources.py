@@ -14,11 +14,12 @@ import numpy as np
 from peer.data import sensors
 from peer.data.cleaning import missing
 from peer.data.cleaning.reader import Typed
-from peer.data.cleaning.typed import clean, require_target
+from peer.data.cleaning.typed import require_target
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Table
 from peer.data.formats.files import enough_memory
 from peer.data.formats.opening import Source, is_path, open_table
+from peer.data.formulas.deriving import derive
 from peer.data.rows import Column, Labels, Rows, Site, concatenate
 from peer.data.sites import (
     agent_ids,
@@ -84,8 +85,11 @@ def load(
         )
         for number, source in enumerate(given)
     ]
-    may_be_empty, columns = columns.settled, replace(columns, growing=False)
-    typed, columns, notes = clean(tables, require_target(tables[0], columns), alone)
+    may_be_empty, columns = (
+        columns.settled or (alone and bool(columns.where)),
+        replace(columns, growing=False),
+    )
+    typed, columns, notes = derive(tables, require_target(tables[0], columns), alone)
     _refuse_copies([source for source, each in zip(given, typed, strict=True) if each.count > 2])
 
     parts: list[tuple[Site, tuple[str, ...]]] = []
@@ -132,7 +136,7 @@ def read_views(
     table = open_table(source, inputs, _name(source, 0, 1))
     table = table.test or table
     target = columns.target if table.find(columns.target or "") is not None else None
-    (typed,), _, _ = clean([table], replace(inputs, target=target))
+    (typed,), _, _ = derive([table], replace(inputs, target=target))
     parts = [replace(typed, values={name: typed.values[name] for name in view}) for view in views]
     found = [
         missing.complete_rows(part, replace(inputs, features=view))[:2]
@@ -153,7 +157,7 @@ def own_rows(
     """The same of an open table, with the settled columns and the number of rows read."""
     if columns.site is None or table.find(columns.site) is None:
         columns = replace(columns, site=None)
-    (typed,), columns, _ = clean([table], columns)
+    (typed,), columns, _ = derive([table], columns)
     others = 0
     if typed.site is not None:
         blank = np.zeros(typed.count, dtype=bool) if typed.blank is None else typed.blank
@@ -198,7 +202,7 @@ def with_classes(dataset: Dataset) -> Dataset:
 def _read(table: Table, columns: Columns) -> tuple[Rows, np.ndarray]:
     if columns.features is not None:
         columns = replace(columns, site=None)
-    (typed,), columns, _ = clean([table], replace(columns, extra=()))
+    (typed,), columns, _ = derive([table], replace(columns, extra=()))
     return missing.complete_rows(typed, columns)[:2]
 
 

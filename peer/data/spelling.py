@@ -14,6 +14,8 @@ import numpy as np
 from peer.data.values import YES_NO, parse_number, quoted
 
 BINARY = ("no", "yes")
+# Before the class that `--event` names, it names all the others together.
+OTHER_THAN = "other than "
 _GENOTYPE = re.compile(r"(?:([a-z])[/|]?\1[ ;,]?)+")
 
 
@@ -38,7 +40,9 @@ def class_level(level: str, mark: str | None = None) -> str:
 
 
 def sorted_levels(levels: Collection[str]) -> tuple[str, ...]:
-    """Numbers by value, and then words by the alphabet."""
+    """Numbers by value, and then words by the alphabet. An event comes after its complement."""
+    if len(levels) == 2 and max(levels, key=len) == OTHER_THAN + min(levels, key=len):
+        return tuple(sorted(levels, key=len, reverse=True))
 
     def place(level: str) -> tuple[bool, float, str, str]:
         value = parse_number(level, ".")

@@ -10,7 +10,7 @@ import numpy as np
 from peer.beliefs.gaussian import Gaussian, folded_size
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
-from peer.models.design import Design, blocks
+from peer.models.design import Design, blocks, offsets_of
 from peer.models.posterior import Estimate
 from peer.models.size import MOST_COEFFICIENTS
 from peer.seeds import generator
@@ -54,7 +54,7 @@ class Coefficients:
             matrix = self.design.matrix(rows[block])
             mean[block] = matrix @ self.belief.mean
             variance[block] = np.square(matrix @ self.belief.root).sum(axis=1)
-        return mean, variance
+        return mean + offsets_of(rows), variance
 
     @cached_property
     def draws(self) -> np.ndarray:

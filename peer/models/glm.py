@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-from peer.data.rows import Rows
+from peer.data.rows import Labels, Rows, merge_levels
 from peer.data.schema import Schema
 from peer.errors import BaygoError
-from peer.models.design import Layout
+from peer.models.design import Layout, used_levels, weights_of
 from peer.models.evidence import EvidenceModel, OpenTotals
 from peer.models.generalised.model import Generalised
 from peer.models.likelihoods.base import Likelihood
 from peer.models.model import ExactModel, Forgetting
+from peer.models.moments import WEIGHT_RANGE
 from peer.models.size import Shape, too_large
 
 
 class GeneralisedLinearModel(ExactModel, Forgetting):
     family: ClassVar[type[Likelihood]]
+    roles, takes_terms = ("offset", "weight"), True
 
     @property
     def needs_classes(self) -> bool:
@@ -27,14 +29,27 @@ class GeneralisedLinearModel(ExactModel, Forgetting):
         super().check(schema, rows)
         assert schema.target and rows.target is not None
         self.family().check_target(rows.target, schema.target)
-        if reason := too_large([Shape.of(rows)]):
+        if reason := too_large([shape := Shape.of(rows)]):
             raise BaygoError(reason)
+        _check_offset(schema, shape.classes)
+        (least, most), weights = WEIGHT_RANGE, weights_of(rows)
+        if ((weights < least) | (weights > most)).any():
+            raise BaygoError(f"a weight must be 0, or from {least:g} to {most:g}")
 
     def schema_for(self, schema: Schema, batches: Sequence[Rows]) -> Schema:
         if len(batches) > 1 and (reason := too_large([Shape.of(rows) for rows in batches])):
             raise BaygoError(f"over all sites {reason}. Merge levels, or choose --features")
+        targets = (rows.target for rows in batches if isinstance(rows.target, Labels))
+        _check_offset(schema, merge_levels([used_levels(each) for each in targets]))
         return schema
 
     def evidence_model(self, schema: Schema) -> EvidenceModel:
         # Levels come from the records alone, so that all agents have the same.
         return OpenTotals(Generalised(Layout.of(schema.no_rows()), self.family(), self.half_life))
+
+
+def _check_offset(schema: Schema, classes: Sequence[str]) -> None:
+    if "offset" in schema.roles and len(classes) > 2:
+        raise BaygoError(
+            f"an offset needs two classes, but {schema.target} has more: name one with --event"
+        )

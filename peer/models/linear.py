@@ -11,6 +11,7 @@ from peer.beliefs.gaussian import Gaussian, qr_factor
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows
 from peer.data.schema import Schema
+from peer.errors import BaygoError
 from peer.models.coefficients import Coefficients
 from peer.models.design import Design, Layout
 from peer.models.evidence import Addend, EvidenceModel, Fit, OpenTotals, Totals
@@ -48,7 +49,9 @@ class Linear:
         noise: float | None = None,
         prior_variance: float | None = None,
         half_life: float | None = None,
+        weighted: bool = False,
     ) -> None:
+        self._weighted = weighted
         self._layout = layout
         self._noise = noise
         self._prior_variance = prior_variance
@@ -56,7 +59,7 @@ class Linear:
         self._own: Moments | None = None
 
     def add(self, rows: Rows) -> None:
-        later = Moments.of(rows, self._half_life)
+        later = Moments.of(Normal().without_offsets(rows), self._half_life, self._weighted)
         self._own = self._own.followed_by(later, self._half_life) if self._own else later
 
     def addend(self, others: Totals) -> Addend:
@@ -82,7 +85,7 @@ class Linear:
             raise InvalidParcel("a record is about other features")
         if Shape(_layout(header)).size > MOST_COEFFICIENTS:
             raise InvalidParcel("a record has more coefficients than a model may have")
-        check_moments(_layout(header), addends)
+        check_moments(_layout(header), addends, self._weighted)
 
     def fit(self, totals: Totals) -> Fit:
         """Least squares by QR, with the prior as extra rows."""
@@ -91,7 +94,8 @@ class Linear:
         design, factor, notes = moments.design(identified_only=self._prior_variance is None)
         size = len(design.terms)
         triangle = qr_factor(np.vstack([factor, self._prior_rows(moments, design)]))
-        dispersion = self._dispersion(moments, triangle[size, size] ** 2, moments.weight - size)
+        degrees = (moments.rows if self._weighted else moments.weight) - size
+        dispersion = self._dispersion(moments, triangle[size, size] ** 2, degrees)
         if dispersion.degrees_of_freedom <= 0:
             notes += (f"{moments.rows} rows are too few to estimate {size} coefficients",)
         root = np.linalg.inv(triangle[:size, :size])
@@ -150,8 +154,10 @@ class LinearRegression(GeneralisedLinearModel, KnownNoise, NormalPrior):
     family, is_smooth = Normal, True
 
     def evidence_model(self, schema: Schema) -> EvidenceModel:
-        layout = Layout.of(schema.no_rows())
-        return OpenTotals(Linear(layout, self.noise, self.prior_variance, self.half_life))
+        layout, weighted = Layout.of(schema.no_rows()), schema.weights is not None
+        if weighted and self.half_life:
+            raise BaygoError("a linear model takes --weights or --half-life, but not both")
+        return OpenTotals(Linear(layout, self.noise, self.prior_variance, self.half_life, weighted))
 
     def conjugate_model(self, schema: Schema) -> LinearUpdates:
         prior_variance = self.prior_variance or _PAPER_PRIOR_VARIANCE

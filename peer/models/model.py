@@ -32,6 +32,10 @@ class Model(Options):
     needs_torch: ClassVar[bool] = False
     # A regression whose loss has a bounded curvature, so that a fixed gradient step is stable.
     is_smooth: ClassVar[bool] = False
+    # What it takes of a formula's `time`, `event`, `offset` and `weight`, under `baygo`.
+    roles: ClassVar[tuple[str, ...]] = ()
+    # Whether it has coefficients, and so takes interactions and reference levels.
+    takes_terms: ClassVar[bool] = False
 
     @property
     def needs_classes(self) -> bool:
@@ -62,7 +66,11 @@ class ExactModel(Model):
         raise NotImplementedError
 
     def check(self, schema: Schema, rows: Rows) -> None:
-        for name, column in (*rows.features.items(), (schema.target, rows.target)):
+        for name, column in (
+            *rows.features.items(),
+            (schema.target, rows.target),
+            *rows.roles.items(),
+        ):
             if not isinstance(column, np.ndarray):
                 continue
             if column.ndim > 1:

@@ -11,12 +11,14 @@ import numpy as np
 from peer.beliefs.gaussian import folded_size, unfold
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows
-from peer.models.design import Design, Layout
+from peer.models.design import Design, Layout, weights_of
 from peer.totals.cross_products import CrossProducts, collinear
 from peer.totals.double_double import DoubleDouble
 
 # QR is fastest on blocks that fit a cache, and are still several times longer than wide.
 _BLOCK_NUMBERS, _BLOCK_WIDTHS = 1 << 16, 8
+# Of a row's own weight, so that weighted sums of squares can neither overflow nor vanish.
+WEIGHT_RANGE = 1e-20, 1e20
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,11 @@ class Moments:
     products: CrossProducts
 
     @classmethod
-    def of(cls, rows: Rows, half_life: float | None = None) -> Moments:
-        """There must be at least one row."""
-        layout = Layout.of(rows)
-        return cls(layout, len(rows), CrossProducts.of(_blocks(rows, layout, half_life)))
+    def of(cls, rows: Rows, half_life: float | None = None, weighted: bool = False) -> Moments:
+        """There must be at least one row. `weighted`: by the rows' own weights too."""
+        layout, weights = Layout.of(rows), row_weights(len(rows), half_life)
+        weights = weights * weights_of(rows) if weighted else weights
+        return cls(layout, len(rows), CrossProducts.of(_blocks(rows, layout, weights)))
 
     @classmethod
     def read(cls, layout: Layout, total: DoubleDouble) -> Moments:
@@ -56,7 +59,7 @@ class Moments:
 
     @property
     def weight(self) -> float:
-        """The sum of the rows' weights: their number, unless old rows are being forgotten."""
+        """The sum of the rows' weights: their number, unless they are weighted or fade."""
         return self.products.weight
 
     @property
@@ -121,12 +124,13 @@ def addend_size(layout: Layout) -> int:
     return 1 + folded_size(len(layout.terms) + 2)
 
 
-def check_moments(layout: Layout, addends: np.ndarray) -> None:
+def check_moments(layout: Layout, addends: np.ndarray, weighted: bool = False) -> None:
     """`addends` holds the high parts of one site's `Moments.addend` a row."""
     if addends.shape[1] != addend_size(layout):
         raise InvalidParcel("a record has the wrong length")
     rows, products = addends[:, 0], unfold(addends[:, 1:], len(layout.terms) + 2)
-    if not ((products[:, 0, 0] >= 0.5) & (products[:, 0, 0] <= rows * (1 + 1e-12))).all():
+    least, most = WEIGHT_RANGE if weighted else (0.5, 1.0)
+    if not ((products[:, 0, 0] >= least) & (products[:, 0, 0] <= most * rows * (1 + 1e-12))).all():
         raise InvalidParcel("a record has a negative variance or weight")
     scatter = products - products[:, :1] * (products[:, :, :1] / products[:, :1, :1])
     variances = np.einsum("sii->si", scatter) + 1e-12 * np.einsum("sii->si", products) + 1e-150
@@ -137,9 +141,9 @@ def check_moments(layout: Layout, addends: np.ndarray) -> None:
 
 
 def _blocks(
-    rows: Rows, layout: Layout, half_life: float | None
+    rows: Rows, layout: Layout, weights: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    weights, width = row_weights(len(rows), half_life), len(layout.terms) + 1
+    width = len(layout.terms) + 1
     size = max(_BLOCK_NUMBERS // width, _BLOCK_WIDTHS * width)
     # The newest first: they weigh the most, and the first block gives the centre.
     for end in range(len(rows), 0, -size):

@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     @property
     def size(self) -> int:
         """Every level counts, since records hold them all."""
-        return (len(self.layout.terms) + 1) * max(len(self.classes) - 1, 1)
+        return (self.layout.width + 1) * max(len(self.classes) - 1, 1)
 
 
 def too_large(shapes: Sequence[Shape]) -> str | None:
@@ -37,7 +37,8 @@ def too_large(shapes: Sequence[Shape]) -> str | None:
     if whole.size <= MOST_COEFFICIENTS:
         return None
     counts = [(len(each), f"levels of {name}") for name, each in layout.features if each]
-    counts += [(len(whole.classes), "classes"), (int(layout.numeric.sum()), "numeric features")]
+    numbers = sum(levels is None for _, levels in layout.features)
+    counts += [(len(whole.classes), "classes"), (numbers, "numeric features")]
     count, cause = max(counts)
     return (
         f"the model would have {whole.size:,} coefficients, with {count:,} {cause}; the limit is "

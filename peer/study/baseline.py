@@ -38,9 +38,14 @@ def _comparable(own: Posterior, beside: Posterior | None) -> dict[str, Estimate]
         return dict(own.estimates())
     if getattr(own, "classes", ()) != getattr(beside, "classes", ()):
         return {}
-    firsts = {name: levels[:1] for name, levels in theirs.design.layout.features if levels}
+    firsts = theirs.design.layout.reference_levels
     layout, terms = ours.design.layout, ours.design.terms
-    odd = [name for name, levels in layout.features if levels and levels[:1] != firsts.get(name)]
+    odd = [
+        each.name for each, level in layout.reference_levels.items() if level != firsts.get(each)
+    ]
+    # In an interaction, each term depends on which of the others a site could estimate.
+    if any(len(each) > 1 for each in layout.coding) and terms != theirs.design.terms:
+        return {}
     unlike = {term for term in terms if term.startswith(tuple(f"{name}=" for name in odd))}
     # A number that does not vary at this site is part of its intercept too.
     numbers = [each.design.layout.numeric[each.design.kept].sum() for each in (ours, theirs)]

@@ -37,6 +37,11 @@ def examine(
             f"`factory` takes a class or function that makes the model, not {factory!r:.80}"
         )
     settings, asked = reader.settings, reader.settings.schema
+    if algorithm.vertical and asked.columns.derives:
+        raise BaygoError(
+            f"the sites of {algorithm.name} have different columns, so it takes no --formula, "
+            "--where, --weights, --event or --unknown"
+        )
     # A file that is followed may end in half a line.
     growing = settings.streams.follow and reader.only is not None
     columns = replace(algorithm.columns(asked.columns), growing=growing)
@@ -70,9 +75,22 @@ def examine(
         if (model and model.needs_torch) or not algorithm.is_exact(Own.of({})):
             raise BaygoError("an EvidenceModel needs the algorithm baygo, and no neural `model`")
         model = Own.of({}, name=OWN, factory=factory).loaded()
-    return Findings(
-        dataset, asked.settled_as(dataset.columns), algorithm.model_for(model, settings.keys)
-    )
+    schema, model = asked.settled_as(dataset.columns), algorithm.model_for(model, settings.keys)
+    _check_formula(schema, model, algorithm)
+    return Findings(dataset, schema, model)
+
+
+def _check_formula(schema: Schema, model: Model, algorithm: Algorithm) -> None:
+    """Any model takes derived columns. What else a formula says must not be ignored."""
+    exact = algorithm.is_exact(model)
+    who = f"the model {model.name}" if exact or not model.takes_terms else algorithm.name
+    if odd := [role for role in schema.roles if not exact or role not in model.roles]:
+        what = {"offset": "offset()", "weight": "--weights"}.get(odd[0], "Surv()")
+        raise BaygoError(f"{who} takes no {what}")
+    if schema.terms and not (exact and model.takes_terms):
+        raise BaygoError(
+            f"{who} takes no interactions or reference levels; a product of numbers is I(a * b)"
+        )
 
 
 def model_named(name: str, settings: Settings, factory: Any = None) -> Model:

@@ -71,7 +71,10 @@ class Reader:
             return dataset.test
         rows, usable = read_rows(source, dataset.columns)
         if lacking := len(usable) - len(rows):
-            notes.append(f"{lacking:,} test rows have a missing value, and are not scored.")
+            why = "have a missing value" + " or are excluded by --where" * bool(
+                dataset.columns.where
+            )
+            notes.append(f"{lacking:,} test rows {why}, and are not scored.")
         return rows
 
     def _own(self, files: Mapping[str, Source], columns: Columns, alone: bool) -> list[Dataset]:

@@ -22,7 +22,7 @@ def unpack_rows(parcel: Parcel, like: Rows) -> Rows:
     features = {name: _unpack(parcel, _key(name), each) for name, each in like.features.items()}
     target = None if like.target is None else _unpack(parcel, "target", like.target)
     roles = {role: _unpack(parcel, f"role {role}", each) for role, each in like.roles.items()}
-    rows = Rows(features, target, roles)
+    rows = Rows(features, target, roles, like.terms)
     if len({len(column) for column in rows.columns}) > 1:
         raise InvalidParcel("its columns differ in length")
     return rows

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from peer.data.cleaning.levels import without_unused
 from peer.data.cleaning.reader import Typed
 from peer.data.columns import Columns
-from peer.data.rows import Column, Labels, Rows, featureless
+from peer.data.rows import Column, Labels, MissingValues, Rows, featureless
 
 
 def gaps(column: Column) -> np.ndarray:
@@ -27,29 +28,51 @@ def usable(typed: Typed) -> np.ndarray:
     complete = np.ones(typed.count, dtype=bool) if typed.blank is None else ~typed.blank
     for column in typed.values.values():
         complete &= ~gaps(column)
+    for rows in typed.excluded.values():
+        complete &= ~rows
     return complete
 
 
 def incomplete(typed: Typed, complete: np.ndarray) -> np.ndarray:
-    """The positions of the rows that hold something, but not everything."""
+    """The positions of the rows that hold something, but are not usable."""
     return np.flatnonzero(~complete if typed.blank is None else ~complete & ~typed.blank)
 
 
 def gaps_by_column(typed: Typed, rows: np.ndarray) -> dict[str, np.ndarray]:
     """For each column, which of these rows lack it: the emptiest column first."""
-    found = {name: gaps(column[rows]) for name, column in typed.values.items()}
+    if typed.lacking is None:
+        found = {name: gaps(column[rows]) for name, column in typed.values.items()}
+    else:
+        found = {name: lacking[rows] for name, lacking in typed.lacking.items()}
     return dict(sorted(found.items(), key=lambda item: -np.count_nonzero(item[1])))
 
 
-def reasons(by_column: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """Counts that add up: a row is put down to the first column that it lacks."""
+class Account(NamedTuple):
+    """Why rows were left out, as in `Site`. `absent` are the columns that all lost rows lack."""
+
+    left_out: dict[str, int]
+    missing_values: dict[str, MissingValues]
+    absent: tuple[str, ...]
+
+
+def account(typed: Typed, rows: np.ndarray) -> Account:
+    """Of rows that are not usable. Each is put down to the first reason that applies to it."""
     counts = {}
-    counted = np.array(False)
+    for reason, excluded in typed.excluded.items():
+        counts[reason], rows = int(excluded[rows].sum()), rows[~excluded[rows]]
+    by_column = {name: each for name, each in gaps_by_column(typed, rows).items() if each.any()}
+    in_row = np.zeros(len(rows), dtype=np.int32)
     for name, lacking in by_column.items():
-        if count := int(np.count_nonzero(lacking & ~counted)):
-            counts[f"missing {name}"] = count
-        counted = counted | lacking
-    return counts
+        counts[f"missing {name}"] = int(np.count_nonzero(lacking & (in_row == 0)))
+        in_row += lacking
+    return Account(
+        {reason: count for reason, count in counts.items() if count},
+        {
+            name: MissingValues(int(lacking.sum()), int(lacking[in_row == 1].sum()))
+            for name, lacking in by_column.items()
+        },
+        tuple(name for name, lacking in by_column.items() if lacking.all()),
+    )
 
 
 def take(typed: Typed, columns: Columns, shares: Sequence[np.ndarray]) -> list[Rows]:
@@ -66,6 +89,7 @@ def take(typed: Typed, columns: Columns, shares: Sequence[np.ndarray]) -> list[R
         {name: gather(name) for name in columns.features or ()},
         None if columns.target is None else gather(columns.target),
         {role: gather(name) for role, name in columns.roles.items()},
+        typed.terms,
     )
     ends = np.cumsum([len(share) for share in shares]).tolist()
     return [rows[end - len(share) : end] for share, end in zip(shares, ends, strict=True)]
@@ -74,7 +98,7 @@ def take(typed: Typed, columns: Columns, shares: Sequence[np.ndarray]) -> list[R
 def complete_rows(typed: Typed, columns: Columns) -> tuple[Rows, np.ndarray, dict[str, int]]:
     """The usable rows, which of the table's rows they are, and the counts left out."""
     complete = usable(typed)
-    left_out = reasons(gaps_by_column(typed, incomplete(typed, complete)))
+    left_out = account(typed, incomplete(typed, complete)).left_out
     (rows,) = take(typed, columns, [np.flatnonzero(complete)])
     if not rows.columns:
         rows = featureless(int(complete.sum()))

@@ -11,7 +11,7 @@ from peer.data.cleaning import levels
 from peer.data.cleaning.marks import marks_of, without_marks
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Cells, Table
-from peer.data.rows import Column, Labels
+from peer.data.rows import Column, Labels, Term
 from peer.data.spelling import merge_notes
 from peer.data.values import NO_NUMBER, key, quoted, readings
 from peer.errors import BaygoError
@@ -26,6 +26,11 @@ class Typed:
     values: dict[str, Column] = field(default_factory=dict)
     site: Labels | None = None
     codings: dict[str, str] = field(default_factory=dict)  # as in `Site`
+    # Where `values` are derived: the rows not asked for, by reason; the rows lost for want of each
+    # of the table's own columns; and the terms, as in `Rows`.
+    excluded: dict[str, np.ndarray] = field(default_factory=dict)
+    lacking: dict[str, np.ndarray] | None = None
+    terms: tuple[Term, ...] = ()
 
 
 class Reader:

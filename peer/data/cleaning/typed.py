@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from peer.data.cleaning import levels
@@ -20,14 +20,14 @@ _NUMERIC_ROLES = ("time", "offset", "weight")
 
 
 def clean(
-    tables: Sequence[Table], asked: Columns, alone: bool = False
+    tables: Sequence[Table], asked: Columns, alone: bool = False, unused: Collection[str] = ()
 ) -> tuple[list[Typed], Columns, list[str]]:
     """The tables' typed columns, the settled `Columns`, and notes on what was dropped or merged.
 
     `alone`: other sites settle their columns on their own, so nothing is guessed that their rows
-    could overturn unnoticed.
+    could overturn unnoticed. `unused` are the keys of columns that are no features by default.
     """
-    columns, optional = _resolve(tables, asked)
+    columns, optional = _resolve(tables, asked, unused)
     outcomes = _distinct([columns.target, *columns.roles.values()])
     wanted = _distinct([*outcomes, *(columns.features or ()), *columns.extra])
     declared = _declared(tables, columns)
@@ -120,7 +120,9 @@ def _level_of(name: str, kind: Kind, columns: Columns) -> levels.LevelOf:
     return levels.plain_level
 
 
-def _resolve(tables: Sequence[Table], asked: Columns) -> tuple[Columns, set[str]]:
+def _resolve(
+    tables: Sequence[Table], asked: Columns, unused: Collection[str]
+) -> tuple[Columns, set[str]]:
     """One spelling for each column, and which features are there only by default."""
     first = tables[0]
     spellings: dict[str, str] = {}
@@ -135,7 +137,9 @@ def _resolve(tables: Sequence[Table], asked: Columns) -> tuple[Columns, set[str]
     optional: set[str] = set()
     if features is None:
         taken = {key(spell(name)) for name in (target, asked.site, *roles.values()) if name}
-        others = [name for table in tables for name in table.header if name]
+        others = [
+            name for table in tables for name in table.header if name and key(name) not in unused
+        ]
         features = tuple(spell(name) for name in others if key(name) not in taken)
         optional = set(features) - {spell(name) for name in asked.extra}
     features = tuple(_distinct(map(spell, features)))
@@ -166,7 +170,7 @@ def _distinct(names: Iterable[str | None]) -> list[str]:
 
 
 def require_target(table: Table, columns: Columns) -> Columns:
-    if columns.target is not None or "time" in columns.roles:
+    if columns.target is not None or columns.formula or "time" in columns.roles:
         return columns
     if table.usual_target is None:
         raise BaygoError(

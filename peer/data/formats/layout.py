@@ -12,6 +12,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from peer.data.columns import Columns
+from peer.data.formulas.derivation import Derivation
 from peer.data.values import NO_NUMBER, is_date, key, quoted, readings, tidy
 from peer.errors import BaygoError
 
@@ -65,7 +66,9 @@ def records(text: str, separator: str) -> Iterator[Record]:
 
 
 def expected_names(columns: Columns) -> list[str]:
-    return [name for name in (columns.target, columns.site, *(columns.features or ())) if name]
+    derived = Derivation(columns).inputs if columns.derives else ()
+    named = columns.target, columns.site, *(columns.features or ()), *derived
+    return [name for name in named if name]
 
 
 def find_layout(text: str, name: str, columns: Columns, separators: str) -> Layout:

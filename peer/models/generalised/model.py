@@ -80,7 +80,7 @@ class Generalised:
         self._cached: tuple[list[tuple[Header, bytes]], Coordinates] | None = None
 
     def add(self, rows: Rows) -> None:
-        moments = Moments.of(rows, self._half_life)
+        moments = Moments.of(self._likelihood.without_offsets(rows), self._half_life)
         if isinstance(rows.target, Labels):
             self._classes = merge_levels([self._classes, used_levels(rows.target)])
         if self._site is not None:

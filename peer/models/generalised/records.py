@@ -12,7 +12,7 @@ from peer.beliefs.gaussian import folded_size, unfold
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Rows
 from peer.data.spelling import merge_levels
-from peer.models.design import Layout, blocks, feature_of
+from peer.models.design import Layout, blocks
 from peer.models.evidence import Addend, Totals
 from peer.models.moments import Moments, addend_size, check_moments, row_weights
 from peer.models.size import MOST_COEFFICIENTS, Shape
@@ -141,10 +141,14 @@ def describe(moments: Moments, sums: np.ndarray) -> DoubleDouble:
 def power_sums(rows: Rows, layout: Layout, half_life: float | None) -> np.ndarray:
     """Shape (powers, terms): the weighted sums of |x| to the `POWERS`, and 0 for levels."""
     sums, weights = np.zeros((len(POWERS), len(layout.terms))), row_weights(len(rows), half_life)
-    numeric = (name for name, levels in layout.features if levels is None)
-    for position, name in zip(np.flatnonzero(layout.numeric), numeric, strict=True):
-        column = np.asarray(feature_of(rows, name))
-        for block in blocks(len(rows), 1):
-            fourth = np.sqrt(np.sqrt(np.abs(column[block], dtype=float)))
-            sums[:, position] += np.array([np.sqrt(fourth), fourth]) @ weights[block]
+    for block in blocks(len(rows), 1):
+        for positions, values in layout.entries(rows[block]):
+            if isinstance(values, float):
+                continue
+            fourth = np.sqrt(np.sqrt(np.abs(values, dtype=float)))
+            powers = np.array([np.sqrt(fourth), fourth])
+            if isinstance(positions, int):
+                sums[:, positions] += powers @ weights[block]
+            else:
+                sums += [np.bincount(positions, p * weights[block], layout.width) for p in powers]
     return sums

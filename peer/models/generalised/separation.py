@@ -46,8 +46,9 @@ def separation_notes(
         loose &= sizes >= sizes.max(axis=1, keepdims=True, initial=0) / 4
     named = loose.any(axis=0)
     causes, start = [], 0
-    for name, levels in design.layout.features:
-        own = (design.kept >= start) & (design.kept < (start := start + len(levels or [name])))
+    for product, width in zip(design.layout.products, design.layout.widths, strict=True):
+        name = ":".join(factor.name for factor in product)
+        own = (design.kept >= start) & (design.kept < (start := start + width))
         # When the reference level is the separated one, all the others are unbounded.
         whole = own.sum() > 1 and named[own].all()
         causes += [name] if whole else [design.layout.terms[at] for at in design.kept[own & named]]

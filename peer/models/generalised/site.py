@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from peer.data.rows import Labels, Rows
-from peer.models.design import Design, blocks, feature_of
+from peer.data.rows import Rows
+from peer.models.design import Design, blocks, offsets_of, weights_of
 from peer.models.generalised.records import Quadratic
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import Moments
@@ -65,11 +65,12 @@ class SiteRows:
         value, chi_square = 0.0, 0.0
         score, information = np.zeros((equations, width)), np.zeros((equations, width) * 2)
         for block in blocks(len(self.rows), width + equations):
-            some, weights = self.rows[block], self.weights[block]
+            some = self.rows[block]
+            weights = self.weights[block] * weights_of(some)
             assert some.target is not None
             matrix, response = self.design.matrix(some), likelihood.response(some.target)
             matrix = matrix if self._axes is None else matrix @ self._axes[0]
-            predictors = at.reshape(equations, width) @ matrix.T
+            predictors = at.reshape(equations, width) @ matrix.T + offsets_of(some)
             mean = likelihood.mean(predictors)
             value += float(likelihood.log_likelihood(response, predictors, mean) @ weights)
             chi_square += float(likelihood.chi_square(response, mean) @ weights)
@@ -107,10 +108,11 @@ class SiteRows:
     def _extent(self) -> np.ndarray:
         """The furthest that a row is from the mean, in each term."""
         ends: list[tuple[float, float]] = []
-        for name, levels in self.moments.layout.features:
-            if isinstance(column := feature_of(self.rows, name), Labels):
-                ends += [(0, 1)] * len(levels or ())
-            else:
-                ends.append((column.min(), column.max()))
+        layout = self.moments.layout
+        for (positions, values), width in zip(
+            layout.entries(self.rows), layout.widths, strict=True
+        ):
+            low, high = np.min(values), np.max(values)
+            ends += [(min(low, 0), max(high, 0)) if np.ndim(positions) else (low, high)] * width
         distances = np.abs(np.reshape(ends, (-1, 2)) - self.moments.mean[:-1, None])
         return np.asarray(distances.max(axis=1))

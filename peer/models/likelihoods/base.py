@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from peer.data.rows import Column, Labels, Rows
 from peer.errors import BaygoError
 from peer.models.coefficients import Coefficients
+from peer.models.design import offsets_of
 from peer.models.posterior import Prediction
 
 # exp() of more than this is no plausible mean, and would overflow in products.
@@ -50,6 +51,16 @@ class Likelihood(ABC):
             raise BaygoError(
                 f"{name} is categorical, so the model must be logistic, not {self.name}"
             )
+
+    def without_offsets(self, rows: Rows) -> Rows:
+        """With the numeric target that each row would have had at an offset of 0."""
+        if "offset" not in rows.roles or not isinstance(rows.target, np.ndarray):
+            return rows
+        return replace(rows, target=self.shifted(rows.target, -offsets_of(rows)))
+
+    def shifted(self, mean: np.ndarray, by: np.ndarray) -> np.ndarray:
+        """The mean after `by` is added to its predictor."""
+        return np.asarray(mean + by)
 
     def response(self, target: Column) -> np.ndarray:
         return np.asarray(target)[None]
@@ -117,3 +128,6 @@ class LogLink(Likelihood):
 
     def slope(self, mean: np.ndarray) -> np.ndarray:
         return mean
+
+    def shifted(self, mean: np.ndarray, by: np.ndarray) -> np.ndarray:
+        return np.asarray(mean * self.mean(by))
