@@ -98,8 +98,9 @@ class Credentials:
             parsed.verify_directly_issued_by(issuer)
         except (ValueError, TypeError, InvalidSignature):
             raise BaygoError(f"{paths[1]} was not issued by this network's {paths[0]}") from None
-        if (holder := holder_of(parsed) or "no member") != identity:
-            raise BaygoError(f"{paths[1]} is the certificate of {holder}, not of {identity}")
+        if (holder := holder_of(parsed)) != identity:
+            named = "no member" if holder in (None, AUTHORITY) else holder
+            raise BaygoError(f"{paths[1]} is the certificate of {named}, not of {identity}")
         if not paired:
             raise BaygoError(f"{paths[2]} is not the key of {paths[1]}")
         if (expires := parsed.not_valid_after_utc) < datetime.now(UTC):
@@ -167,6 +168,10 @@ def issue_network(folder: Path, agents: Iterable[str]) -> None:
     clients = Identity(Role.OPERATOR), Identity(Role.PREDICTOR)
     for identity in (*clients, *(Identity(Role.AGENT, agent) for agent in agents)):
         authority.issue(identity)
+
+
+def der(pem: bytes) -> bytes:
+    return x509.load_pem_x509_certificate(pem).public_bytes(serialization.Encoding.DER)
 
 
 def holder_of(certificate: x509.Certificate) -> Identity | None:

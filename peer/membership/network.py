@@ -35,6 +35,7 @@ class Network(Options):
     removed: tuple[AgentId, ...] = ()
     members: dict[AgentId, Member] = Field(default_factory=dict)
     edges: tuple[Edge, ...] = ()
+    signed_list: str | None = Field(None, repr=False)  # as `baygo member` last wrote it
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -60,8 +61,10 @@ class Network(Options):
     def roster(self, me: str, sites: Collection[str] | None = None) -> Roster:
         """For a study among `sites`, or among all members: it uses the edges between them."""
         whole = self.members[me].neighbours or (), sorted(self.members), sorted(self.removed)
-        among = (tuple(name for name in names if sites is None or name in sites) for names in whole)
-        return Roster(me, *among)
+        neighbours, members, removed = (
+            tuple(name for name in names if sites is None or name in sites) for names in whole
+        )
+        return Roster(me, neighbours, members, removed)
 
     def with_members(self, members: Mapping[str, Member]) -> Self:
         return self.model_copy(update={"members": dict(members)})

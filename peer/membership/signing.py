@@ -6,8 +6,9 @@ A signature is r and s, 32 bytes each, and then the signer's certificate in DER.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import ssl
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from cryptography import x509
@@ -16,7 +17,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from peer.beliefs.parcel import InvalidParcel
-from peer.membership.credentials import AUTHORITY, Credentials, Identity, holder_of
+from peer.errors import BaygoError
+from peer.membership.credentials import AUTHORITY, Credentials, Identity, Role, der, holder_of
 
 MOST_SIGNATURE_BYTES = 2048
 _SCALAR_BYTES = 32
@@ -67,16 +69,42 @@ class Keyring:
             key.verify(utils.encode_dss_signature(r, s), self._message(label, data), _ECDSA)
         except InvalidSignature:
             raise Forged(f"the {label} of {signer} does not bear its signature") from None
-        if not self.trusts(signer, certificate):
+        if not self.still_trusts(signer, signature):
             raise Revoked(f"the {label} of {signer} is signed with a revoked or replaced key")
 
-    def trusts(self, holder: Identity, certificate: bytes) -> bool:
+    @property
+    def certificate(self) -> bytes:
+        return _signer(self.credentials)[1] if self.credentials else b""
+
+    def lists(self, holder: Identity, certificate: bytes) -> bool:
         """Whether a certificate that the authority issued to `holder` is still the one it has."""
         return self.credentials is None or self.certificates.get(holder, certificate) == certificate
 
     def still_trusts(self, signer: Identity, signature: bytes) -> bool:
         """For a signature that has been verified, perhaps under an earlier list."""
-        return self.trusts(signer, signature[2 * _SCALAR_BYTES :])
+        certificate = signature[2 * _SCALAR_BYTES :]
+        # A device can get a new key before it hears the list that names it.
+        return self.lists(signer, certificate) or certificate == self.certificate
+
+    def is_revoked(self, agent: str) -> bool:
+        """Whether it has no key at all, as after its removal."""
+        has_none = self.certificates.get(Identity(Role.AGENT, agent)) == b""
+        return has_none and self.credentials is not None
+
+    def revoked(self, but: Collection[str] = ()) -> list[Identity]:
+        return [who for who, each in self.certificates.items() if not each and who.agent not in but]
+
+    def for_calling(self, agent: str) -> Credentials | None:
+        """With the agent's listed certificate as the only root, so no older key of its can answer.
+
+        gRPC shows a caller nothing of the certificate that answered.
+        """
+        listed = self.certificates.get(Identity(Role.AGENT, agent))
+        if self.credentials is None or listed is None:
+            return self.credentials
+        if not listed:
+            raise BaygoError(f"the key of {agent} is revoked: `baygo member add` renews it")
+        return replace(self.credentials, authority=ssl.DER_cert_to_PEM_cert(listed).encode())
 
     def _message(self, label: str, data: bytes) -> bytes:
         # JSON has no raw line break, so no two sets of fields give one message.
@@ -84,10 +112,6 @@ class Keyring:
 
 
 NO_KEYS = Keyring()
-
-
-def der(pem: bytes) -> bytes:
-    return x509.load_pem_x509_certificate(pem).public_bytes(serialization.Encoding.DER)
 
 
 @lru_cache(maxsize=256)

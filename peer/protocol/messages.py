@@ -73,7 +73,20 @@ class Close:
     channel: int
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A part of a batch of signed documents. The next is sent once this is `Taken`."""
+
+    data: bytes
+    last: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Taken:
+    pass
+
+
 # Between two nodes of one study. These may be lost, repeated or reordered.
 Message = Summary | Ack | Subscribe | Payload | Unsubscribe
 # About the link itself. Except for heartbeats, these must arrive once and in order.
-Control = Heartbeat | Offer | Accept | Close
+Control = Heartbeat | Offer | Accept | Close | Piece | Taken

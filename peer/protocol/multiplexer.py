@@ -20,7 +20,7 @@ from math import inf
 from peer.protocol import events
 from peer.protocol.effects import Disconnect, Effect, Send, Watch
 from peer.protocol.handshake import mismatch
-from peer.protocol.messages import Accept, Close, Control, Heartbeat, Offer
+from peer.protocol.messages import Accept, Close, Control, Heartbeat, Offer, Piece, Taken
 from peer.protocol.node import Node
 from peer.protocol.settings import NodeSettings
 
@@ -136,7 +136,7 @@ class Multiplexer:
         else:
             self._deadlines.pop(study, None)
 
-    def _send(self, name: str, message: Control, now: float) -> None:
+    def _send(self, name: str, message: Heartbeat | Offer | Accept | Close, now: float) -> None:
         self._links[name].last_sent_at = now
         study = "" if isinstance(message, Heartbeat) else message.study
         self._effects.append((study, Send(name, message)))
@@ -185,8 +185,8 @@ class Multiplexer:
         return ends
 
     def _control(self, name: str, message: Control, now: float) -> None:
-        if isinstance(message, Heartbeat):
-            return
+        if isinstance(message, Heartbeat | Piece | Taken):
+            return  # the driver hands the last two to its gossip
         link = self._links[name]
         # Channel 0 is the founding study's, whatever each end calls it.
         study = message.study or link.open.get(0, "")

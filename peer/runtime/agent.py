@@ -27,6 +27,7 @@ from peer.protocol import effects, events
 from peer.protocol.multiplexer import Effects, Multiplexer
 from peer.protocol.settings import NodeSettings
 from peer.runtime.intake import Intake
+from peer.runtime.membership import Membership
 from peer.runtime.metrics import Metrics, Readings
 from peer.runtime.peer_connections import SERVICE, PeerConnections
 from peer.runtime.site_service import SiteService
@@ -38,11 +39,11 @@ from peer.study.plan import Plan
 from peer.study.reports import AgentReport
 from peer.study.settings import Settings
 from peer.study.study import FOUNDING, Study
-from peer.wire.baygo_pb2_grpc import add_SiteServicer_to_server
+from peer.wire.baygo_pb2_grpc import add_GossipServicer_to_server, add_SiteServicer_to_server
 
 log = logging.getLogger(__name__)
 
-LIVE_KEYS = ("members", "removed", "edges", "feed")
+LIVE_KEYS = ("members", "removed", "edges", "signed_list", "feed")
 
 
 class Agent:
@@ -67,7 +68,17 @@ class Agent:
         self._credentials = None if self.network.insecure else Credentials.load(folder, identity)
         # The seal's key comes from the one secret that outlasts the state folder.
         self._key = None if rows_are_fixed else self._credentials.key if self._credentials else b""
-        self.keyring = Keyring(self.network.name, self._credentials)
+        self.membership = Membership(
+            id,
+            self.network,
+            Keyring(self.network.name, self._credentials),
+            None if rows_are_fixed else state,
+            lambda name, message: self._connections.send(name, "", message),
+            lambda name, what, error: self._rejections.add(name, what, error),
+        )
+        self.gossip, self.network = self.membership.gossip, self.membership.network
+        if id not in self.network.members:
+            raise BaygoError(f"{id} has been removed from the network")
         self.studies: dict[str, StudyRunner] = {}
         if isinstance(plan, Plan):
             roster = self._roster(plan.study)
@@ -144,6 +155,10 @@ class Agent:
         return self.studies[study]
 
     @property
+    def keyring(self) -> Keyring:
+        return self.gossip.keyring
+
+    @property
     def study(self) -> Study:
         return self.runner().study
 
@@ -171,13 +186,15 @@ class Agent:
         if self._credentials and (reminder := self._credentials.reminder(self.id)):
             report.notes += (reminder,)
         report.metrics = self._metrics_url
+        report.problems += self.membership.problems()
         return report
 
     def status(self, study: str = FOUNDING) -> AgentReport:
         """The report with what grows with the network: its members and their version vector."""
         runner = self.runner(study)
         versions = tuple(map(int, runner.participant.learner.status.versions))
-        return replace(self.report(study), members=runner.roster.members, versions=versions)
+        report = replace(self.report(study), members=runner.roster.members, versions=versions)
+        return self.membership.describe(report)
 
     def update(self, settings: Settings) -> None:
         """Takes over the members, edges and feed of `settings`; the rest needs a restart."""
@@ -190,14 +207,24 @@ class Agent:
             raise BaygoError(f"{self.id} is no longer among the members")
         founding = self.studies.get(FOUNDING)
         linked = network.linked(founding.study.seed if founding else settings.learning.seed)
-        live = {key: getattr(linked, key) for key in ("members", "removed", "edges")}
-        self.network = self.network.model_copy(update=live)
+        live = {key: getattr(linked, key) for key in LIVE_KEYS if key != "feed"}
+        self.membership.read_file(self.network.model_copy(update=live))
         if founding:
             founding.intake.feed = settings.streams.feed
+
+    def _follow_members(self) -> None:
+        if not self._running:
+            return
+        if self.id not in self.membership.network.members:
+            # A moment later, so that whoever brought the list gets an answer.
+            removal = BaygoError(f"{self.id} has been removed from the network")
+            self._exits.callback(self._loop.call_later(0.2, self._fail, removal).cancel)
+            return
+        self.network, founding = self.membership.network, self.studies.get(FOUNDING)
         for runner in self.studies.values():
             sites = None if runner is founding else runner.sites
             runner.set_roster(self._roster(runner.study, sites))
-        self._connections.connect(self.network)
+        self._connections.connect(self.network, self.keyring)
 
     def _roster(self, study: Study, sites: Collection[str] | None = None) -> Roster:
         # A network has one founding study for life, but another study's name could be used again.
@@ -211,13 +238,12 @@ class Agent:
         member, founding = self.network.members[self.id], self.studies.get(FOUNDING)
         if founding:
             specification = founding.participant.specification()
-            rejections = founding.participant.learner.rejections
+            self._rejections = founding.participant.learner.rejections
         else:
             specification = json.dumps({"network": self.network.name})
-            rejections = Rejections(self.id)
-        handle = partial(self._drive, self._core.handle)
+            self._rejections = Rejections(self.id)
         self._connections = PeerConnections(
-            self.id, specification, self._credentials, handle, self._limit_on, rejections
+            self.id, specification, self.keyring, self._on_link, self._limit_on, self._rejections
         )
         server = await self._open_server(member.bind) if member.bind else None
         # An agent that has run before is no newcomer to be turned away.
@@ -228,15 +254,19 @@ class Agent:
         self._running = True
         if founding:
             self._start_study(FOUNDING, polls=True)
-        self._connections.connect(self.network)
+        self.membership.start(self._follow_members)
+        self._connections.connect(self.network, self.keyring)
+        if self._key is not None:
+            self.spawn(self.membership.exchange_lists(self._connections.unlinked))
         if server:
             await server.start()
 
     async def _open_server(self, address: str) -> Any:
-        server = open_server(address, self._credentials)
+        server = open_server(address, self._credentials, self.membership.gate)
         self._exits.push_async_callback(server.stop, None)
         server.add_generic_rpc_handlers([self._connections.handler()])
-        checks, names = health.aio.HealthServicer(), [SERVICE]
+        checks, names = health.aio.HealthServicer(), [SERVICE, "baygo.v1.Gossip"]
+        add_GossipServicer_to_server(self.membership.service, server)
         if FOUNDING in self.studies:
             secure = self._credentials is not None
             service = SiteService(self.id, secure, self.intake, self.status, self.posterior)
@@ -263,9 +293,18 @@ class Agent:
         if self._timer:
             self._timer[1].cancel()
         await self._connections.close()
+        await self.membership.stored()
         # A newcomer that was turned away keeps nothing, so that it can start again set up right.
         turned_away = FOUNDING if self._connections.rejected.done() else None
         await asyncio.gather(*(each.stop(n != turned_away) for n, each in self.studies.items()))
+
+    def _on_link(self, event: events.LinkEvent) -> None:
+        self._drive(self._core.handle, event)
+        try:
+            if self._running:
+                self.gossip.handle(event)
+        except Exception as error:
+            self._fail(error)
 
     def _drive(self, call: Callable[..., Effects], *arguments: object) -> None:
         """Calls the protocol core with the time, and carries out its effects."""
@@ -321,7 +360,7 @@ class Agent:
                 self.report() if FOUNDING in self.studies else None,
                 self._connections.traffic,
                 len(self.network.members),
-                self._connections.refusals,
+                self._connections.refusals + self.membership.gate.refusals,
                 sum(runner.checkpoints.failures for runner in self.studies.values()),
                 self._credentials.expires.timestamp() if self._credentials else None,
                 len(asyncio.all_tasks()),

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Collection, Iterator
-from itertools import chain
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import grpc
 import numpy as np
 
+from peer.beliefs.parcel import InvalidParcel
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.membership.credentials import Credentials, Identity, Role
+from peer.membership.documents import Document
+from peer.membership.member_list import list_in, trusting
 from peer.membership.network import Network
+from peer.membership.signing import Keyring
 from peer.models.posterior import Classes, Numbers
 from peer.models.predictions import Answer
-from peer.runtime.transport import Unresolved, explain, open_channel
+from peer.runtime.gossip_service import batches_in
+from peer.runtime.list_exchange import fetch_list, hand_over
+from peer.runtime.transport import UNLISTED, Unresolved, explain, open_channel
 from peer.study.reports import AgentReport
 from peer.wire import baygo_pb2 as messages
-from peer.wire.baygo_pb2_grpc import SiteStub
+from peer.wire.baygo_pb2_grpc import GossipStub, SiteStub
 from peer.wire.parcels import encode_parcel
 from peer.wire.rows import pack_rows
+
+T = TypeVar("T")
 
 _STATUS_SECONDS = 5.0
 _CALL_SECONDS = 300.0
@@ -40,6 +48,7 @@ class Client:
         if agent not in network.members:
             raise BaygoError(f"{agent} is not among the members in the network file")
         self._network, self._agent = network, agent
+        self._list: Document | None = None  # the newest list of members that it has seen
 
     async def status(self) -> AgentReport:
         reply = await self._call("Status", messages.StatusRequest(), seconds=_STATUS_SECONDS)
@@ -77,23 +86,67 @@ class Client:
         return int((await self._send("ReplaceRows", rows)).rows)
 
     async def _send(self, method: str, rows: Rows | None, batch: str = "") -> Any:
-        tables = () if rows is None else _tables(rows)
-        parts = (messages.BatchPart(table=table, batch=batch) for table in tables)
+        def parts() -> Iterator[messages.BatchPart]:
+            tables = () if rows is None else _tables(rows)
+            yield from (messages.BatchPart(table=table, batch=batch) for table in tables)
+            yield messages.BatchPart(last=True)
+
         seconds = _CALL_SECONDS * (1 + (0 if rows is None else len(rows) // _part_rows(rows)))
-        return await self._call(method, chain(parts, [messages.BatchPart(last=True)]), seconds)
+        return await self.over_channel(
+            lambda on: getattr(SiteStub(on), method)(parts(), timeout=seconds)
+        )
 
     async def withdraw(self) -> None:
         await self._call("Withdraw", messages.WithdrawRequest())
 
+    async def publish(self, *documents: Document) -> None:
+        """The agent checks them, stores them and passes them on to all the others."""
+        await self.over_channel(lambda channel: hand_over(channel, documents))
+
+    async def documents(self, kind: str) -> list[Document]:
+        """Those that the agent has taken, which it has checked."""
+
+        async def fetch(channel: grpc.aio.Channel) -> list[Document]:
+            request = messages.DocumentsRequest(kind=kind)
+            call = GossipStub(channel).Documents(request, timeout=_CALL_SECONDS)
+            return [each async for batch in batches_in(call) for each in batch.documents]
+
+        return await self.over_channel(fetch)
+
     async def _call(self, method: str, request: Any, seconds: float = _CALL_SECONDS) -> Any:
+        return await self.over_channel(
+            lambda channel: getattr(SiteStub(channel), method)(request, timeout=seconds), method
+        )
+
+    async def over_channel(
+        self, call: Callable[[grpc.aio.Channel], Awaitable[T]], method: str = ""
+    ) -> T:
+        """Only the agent's listed key may answer. If it has a newer key, `call` is made again."""
         member = self._network.members[self._agent]
         if (address := member.address or member.listen) is None:
             raise BaygoError(f"{self._agent} has no address, so it cannot be called")
         credentials = self._credentials(method)
+        keyring = Keyring(self._network.name, credentials)
+
+        async def attempt() -> T:
+            pinned = trusting(keyring, self._list).for_calling(self._agent)
+            async with open_channel(address, self._agent, pinned, _LONG_REPLIES) as channel:
+                return await call(channel)
+
+        self._list = self._list or list_in(self._network, keyring)
         try:
-            async with open_channel(address, self._agent, credentials, _LONG_REPLIES) as channel:
-                return await getattr(SiteStub(channel), method)(request, timeout=seconds)
-        except Unresolved as error:
+            try:
+                if not trusting(keyring, self._list).is_revoked(self._agent):
+                    return await attempt()
+            except grpc.aio.AioRpcError as error:
+                if self._list is None or explain(error, credentials) != UNLISTED:
+                    raise
+            after = self._list.version if self._list else 0
+            with suppress(grpc.aio.AioRpcError):
+                _, newer = await fetch_list(address, self._agent, keyring, after, _STATUS_SECONDS)
+                self._list = newer or self._list
+            return await attempt()
+        except (Unresolved, InvalidParcel) as error:
             raise BaygoError(f"{self._agent} at {address}: {error}") from None
         except grpc.aio.AioRpcError as error:
             late = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED

@@ -27,6 +27,7 @@ MOST_MESSAGES_A_SECOND = 4000
 
 # The metrics count these messages under the kind whose purpose they share.
 _COUNTED_AS = {"ack": "heartbeat", "offer": "hello", "accept": "hello", "close": "hello"}
+_COUNTED_AS |= {"piece": "gossip", "taken": "gossip"}
 
 
 class Stream(Protocol):

@@ -21,7 +21,7 @@ from peer.study.reports import AgentReport
 
 # More would swamp a dashboard; `baygo status` has them all.
 _MOST_COEFFICIENTS = 50
-_KINDS = ("hello", "summary", "heartbeat", "subscribe", "payload", "unsubscribe")
+_KINDS = ("hello", "summary", "heartbeat", "subscribe", "payload", "unsubscribe", "gossip")
 _STEP_BUCKETS = (0.0001, 0.001, 0.01, 0.1, 0.3, 1, 3, 10, 60, 600)
 
 Samples = Iterable[tuple[tuple[str, ...], float | None]]

@@ -19,9 +19,10 @@ import grpc
 from peer.algorithms.rejections import Rejections
 from peer.errors import BaygoError
 from peer.limits import reserve_descriptors
-from peer.membership.credentials import Credentials, Identity, Role
+from peer.membership.credentials import Identity, Role
 from peer.membership.members import Edge
 from peer.membership.network import Network
+from peer.membership.signing import Keyring
 from peer.protocol import events
 from peer.protocol.handshake import PROTOCOL, Hello, objection, replaces, with_remedy
 from peer.protocol.messages import Control, Message
@@ -61,7 +62,7 @@ class PeerConnections:
         self,
         me: str,
         specification: str,
-        credentials: Credentials | None,
+        keyring: Keyring,
         handle: Callable[[events.LinkEvent], None],
         limit_on: Callable[[str, int], int],
         rejections: Rejections,
@@ -76,7 +77,7 @@ class PeerConnections:
         self._me = me
         self._hello = Hello(PROTOCOL, me, "", secrets.randbits(64), specification)
         self._started = time.monotonic()
-        self._credentials = credentials
+        self._keyring, self._credentials = keyring, keyring.credentials
         self._handle = handle
         self._limit_on = limit_on
         self._rejections = rejections
@@ -87,7 +88,7 @@ class PeerConnections:
         self._mismatch: str | None = None
         self._closed = False
 
-    def connect(self, network: Network) -> None:
+    def connect(self, network: Network, keyring: Keyring) -> None:
         """Dials this agent's neighbours in `network`, and hangs up on all others."""
         names = network.members[self._me].neighbours or ()
         # Both ends of an edge may dial at once, and clients call too.
@@ -103,14 +104,25 @@ class PeerConnections:
             self.hang_up(name)
             self._handle(events.LinkClosed(name))
             self.problems.pop(name, None)
+        old, self._keyring = self._keyring.certificates, keyring
         for name in list(self._diallers):
-            if before[name] != self._addresses.get(name):
+            holder = Identity(Role.AGENT, name)
+            rekeyed = old.get(holder) != keyring.certificates.get(holder)
+            # That ends a link which this end dialled. The server's gate ends the others.
+            if rekeyed or before[name] != self._addresses.get(name):
+                if (dialled := self._links.get(name)) and dialled.dialler == self._me:
+                    dialled.connection.close()
                 self._diallers.pop(name).cancel()
         for name, address in self._addresses.items():
-            if address is None and network.members[self._me].address is None:
+            if keyring.is_revoked(name):
+                self._warn(name, f"the key of {name} is revoked: `baygo member add` renews it")
+            elif address is None and network.members[self._me].address is None:
                 self._warn(name, f"neither {self._me} nor {name} has an address to be dialled at")
             elif address is not None and name not in self._diallers:
                 self._diallers[name] = asyncio.create_task(self._keep_dialling(name, address))
+
+    def unlinked(self) -> list[str]:
+        return [name for name in self._addresses if name not in self._links]
 
     def send(self, name: str, study: str, message: Message | Control, channel: int = 0) -> None:
         if link := self._links.get(name):
@@ -142,8 +154,9 @@ class PeerConnections:
                 pause = _FIRST_PAUSE_SECONDS
             elif not outage_left(self._edges.get(name)):
                 # A new channel each time, since gRPC backs off for minutes after a failure.
+                credentials = self._keyring.for_calling(name)
                 try:
-                    async with open_channel(address, name, self._credentials) as channel:
+                    async with open_channel(address, name, credentials) as channel:
                         problem = await self._dial(name, channel)
                 except Unresolved as error:
                     problem = str(error)

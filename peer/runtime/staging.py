@@ -37,5 +37,6 @@ def stage(plan: Plan, folder: Path) -> Path:
     # Each agent's file holds all that is its own.
     staged = dict.fromkeys(plan.study.algorithm.private) | {"data": (), "follow": False, "feed": 0}
     staged |= {"members": members, "credentials": credentials, "test": test and str(test)}
+    staged |= {"signed_list": None}  # for one run, the file says who is a member
     write_settings(plan.spelt_out() | staged, folder / FILE_NAME)
     return folder / FILE_NAME

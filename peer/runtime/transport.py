@@ -114,8 +114,8 @@ async def _resolve(address: str) -> str:
     return "ipv6:" + ",".join(f"[{each.removesuffix('%250')}]:{port}" for each in hosts)
 
 
-def open_server(address: str, credentials: Credentials | None) -> grpc.aio.Server:
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+def open_server(address: str, credentials: Credentials | None, *gates: Any) -> grpc.aio.Server:
+    server = grpc.aio.server(interceptors=gates, options=_SERVER_OPTIONS)
     try:
         if credentials is None:
             server.add_insecure_port(address)
@@ -163,11 +163,12 @@ def explain(error: grpc.aio.AioRpcError, credentials: Credentials | None) -> str
     )
 
 
+UNLISTED = "its certificate was not issued by this network's authority, or is not the listed one"
 _SYMPTOMS = (
     ("connection refused", "nothing is listening there"),
     ("certificate has expired", "its certificate has expired"),
     ("hostname verification", "the certificate there is another member's"),
-    ("certificate_verify_failed", "its certificate was not issued by this network's authority"),
+    ("certificate_verify_failed", UNLISTED),
     ("wrong_version_number", "it is in plaintext, and this end needs TLS"),
     ("unreachable", "there is no route to it"),
     ("no route", "there is no route to it"),

@@ -48,9 +48,12 @@ class AgentReport:
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
     stalled: bool = False  # its stream cannot be read further, as `problems` explains
     contrast: dict[str, Any] | None = None  # the classes that the coefficients compare
-    # Only in the answer to `Status`, since they grow with the network.
-    members: tuple[str, ...] = ()  # in its own network file, sorted
+    # Only in the answer to `Status`, since most grow with the network.
+    members: tuple[str, ...] = ()  # on its list, sorted
     versions: tuple[int, ...] = ()  # of the members' records that it holds: its version vector
+    software: str = ""  # its version of BayGO
+    list_version: int = 0  # of its signed list of members, or 0 if it has none
+    heard: dict[str, list[Any]] = field(default_factory=dict)  # others' software and list
 
     @property
     def bytes(self) -> int:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("hello", "summary", "heartbeat", "subscribe", "payload", "unsubscribe", "chunk", "ack", "offer", "accept", "close", "channel")
+    __slots__ = ("hello", "summary", "heartbeat", "subscribe", "payload", "unsubscribe", "chunk", "ack", "offer", "accept", "close", "piece", "taken", "channel")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,8 @@ class Frame(_message.Message):
     OFFER_FIELD_NUMBER: _ClassVar[int]
     ACCEPT_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
     CHANNEL_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     summary: Summary
@@ -31,8 +33,10 @@ class Frame(_message.Message):
     offer: Offer
     accept: Accept
     close: Close
+    piece: Piece
+    taken: Taken
     channel: int
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., unsubscribe: _Optional[_Union[Unsubscribe, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., accept: _Optional[_Union[Accept, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., channel: _Optional[int] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., subscribe: _Optional[_Union[Subscribe, _Mapping]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., unsubscribe: _Optional[_Union[Unsubscribe, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., accept: _Optional[_Union[Accept, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., taken: _Optional[_Union[Taken, _Mapping]] = ..., channel: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "sender", "receiver", "incarnation", "specification", "uptime_seconds")
@@ -81,6 +85,34 @@ class Close(_message.Message):
     study: str
     channel: int
     def __init__(self, study: _Optional[str] = ..., channel: _Optional[int] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("data", "last")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    last: bool
+    def __init__(self, data: _Optional[bytes] = ..., last: _Optional[bool] = ...) -> None: ...
+
+class Taken(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PublishReply(_message.Message):
+    __slots__ = ("list_version", "list_digest")
+    LIST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LIST_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    list_version: int
+    list_digest: str
+    def __init__(self, list_version: _Optional[int] = ..., list_digest: _Optional[str] = ...) -> None: ...
+
+class DocumentsRequest(_message.Message):
+    __slots__ = ("kind", "after_version")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    AFTER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    after_version: int
+    def __init__(self, kind: _Optional[str] = ..., after_version: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("sequence", "round", "heard", "body")

@@ -441,3 +441,124 @@ class Site:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class GossipStub:
+    """Signed documents, such as the list of members. Any agent passes what it takes on to all the others.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Publish = channel.stream_unary(
+                '/baygo.v1.Gossip/Publish',
+                request_serializer=peer_dot_wire_dot_baygo__pb2.Piece.SerializeToString,
+                response_deserializer=peer_dot_wire_dot_baygo__pb2.PublishReply.FromString,
+                _registered_method=True)
+        self.Documents = channel.unary_stream(
+                '/baygo.v1.Gossip/Documents',
+                request_serializer=peer_dot_wire_dot_baygo__pb2.DocumentsRequest.SerializeToString,
+                response_deserializer=peer_dot_wire_dot_baygo__pb2.Piece.FromString,
+                _registered_method=True)
+
+
+class GossipServicer:
+    """Signed documents, such as the list of members. Any agent passes what it takes on to all the others.
+    """
+
+    def Publish(self, request_iterator, context):
+        """Takes one batch, and answers once it is on disk. The list of members may come from any holder of
+        a certificate; other kinds only from members and operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Documents(self, request, context):
+        """A batch for each document of a kind. Open to the same callers, unless their key is revoked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_GossipServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Publish': grpc.stream_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=peer_dot_wire_dot_baygo__pb2.Piece.FromString,
+                    response_serializer=peer_dot_wire_dot_baygo__pb2.PublishReply.SerializeToString,
+            ),
+            'Documents': grpc.unary_stream_rpc_method_handler(
+                    servicer.Documents,
+                    request_deserializer=peer_dot_wire_dot_baygo__pb2.DocumentsRequest.FromString,
+                    response_serializer=peer_dot_wire_dot_baygo__pb2.Piece.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baygo.v1.Gossip', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('baygo.v1.Gossip', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Gossip:
+    """Signed documents, such as the list of members. Any agent passes what it takes on to all the others.
+    """
+
+    @staticmethod
+    def Publish(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/baygo.v1.Gossip/Publish',
+            peer_dot_wire_dot_baygo__pb2.Piece.SerializeToString,
+            peer_dot_wire_dot_baygo__pb2.PublishReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Documents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baygo.v1.Gossip/Documents',
+            peer_dot_wire_dot_baygo__pb2.DocumentsRequest.SerializeToString,
+            peer_dot_wire_dot_baygo__pb2.Piece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -9,9 +9,10 @@ from peer.membership.credentials import (
     Credentials,
     Identity,
     Role,
+    der,
     issue_network,
 )
-from peer.membership.signing import NO_KEYS, Forged, Keyring, Revoked, der
+from peer.membership.signing import NO_KEYS, Forged, Keyring, Revoked
 
 A, B = Identity(Role.AGENT, "a"), Identity(Role.AGENT, "b")
 
