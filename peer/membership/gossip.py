@@ -128,10 +128,8 @@ class Gossip:
         if document.rank <= self._rank(key):
             return False
         kind.check(document)
-        if (
-            key not in self._held
-            and self._counts[key.kind, document.origin] >= kind.most_per_origin
-        ):
+        count = self._counts[key.kind, document.origin]
+        if key not in self._held and count >= kind.most_per_origin:
             raise InvalidParcel(f"{document.origin} has {count:,} {key.kind} documents already")
         # The list must get through, since it can revoke whoever has filled the store.
         is_full = len(self._held) >= MOST_DOCUMENTS or self._bytes >= MOST_STORED_BYTES

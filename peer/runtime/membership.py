@@ -200,7 +200,9 @@ class Membership:
         if listed is None or (file.insecure and base == listed):
             self.network = file
         else:
-            self.network = MemberList.read(listed).over(file, base and MemberList.read(base))
+            self.network = MemberList.read(listed).over(
+                file, MemberList.read(base) if base else None
+            )
         self.gate.trust(self.gossip.keyring)
         if self._on_change:
             self._on_change()
