@@ -13,10 +13,10 @@ import statsmodels.formula.api as smf
 import peer
 from peer.errors import BaygoError
 from peer.provision.folder import create, settle
-from peer.runtime.ports import free_addresses
 from peer.study.plan import plan_agent, plan_network
 from peer.study.results import claim_folder
 from peer.study.settings import parse
+from tests.ports import on_free_ports
 from tests.problems import with_data
 from tests.separate import plans_of, separately
 from tests.stored.samples import agreed
@@ -100,8 +100,8 @@ def clinics(rows=120):
 
 
 def new_network(folder, **options):
-    free = free_addresses()
-    create(parse({"target": "y", **options}), folder, {name: next(free) for name in "abc"})
+    create(parse({"target": "y", "agents": "a,b,c", **options}), folder, {})
+    on_free_ports(folder / "network.toml")
     return folder
 
 
