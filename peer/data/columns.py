@@ -40,7 +40,7 @@ class Columns:
     # and `categorical` names both those and the table's own columns.
     formula: str | None = None
     where: str | None = None
-    weights: str | None = None
+    row_weights: str | None = None
     event: str | None = None
     unknown: tuple[str, ...] = ()
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Columns:
 
     @property
     def derives(self) -> bool:
-        texts = self.formula, self.where, self.weights, self.event
+        texts = self.formula, self.where, self.row_weights, self.event
         return bool(self.unknown) or any(each is not None for each in texts)
 
     def for_another_table(

@@ -50,7 +50,7 @@ class Schema(Options):
         None, description="In place of those two: y ~ a + C(b, ref='x') + a:b + log(c) + ns(d, 3)."
     )
     where: _Expression | None = Field(None, description="The rows to use, such as 'age >= 18'.")
-    weights: _Expression | None = Field(
+    row_weights: _Expression | None = Field(
         None, description="A column of precision weights: each divides its row's variance."
     )
     event: Annotated[str, BeforeValidator(_numbers_as_text), Field(min_length=1)] | None = Field(

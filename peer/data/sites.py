@@ -103,6 +103,31 @@ def missing_values_of(sites: Iterable[Site]) -> dict[str, MissingValues]:
     return dict(sorted(found.items(), key=lambda item: -item[1].rows))
 
 
+def complete_case_notes(sites: Sequence[Site], columns: Columns, dealt: bool) -> list[str]:
+    """What leaving out the rows with a missing value costs. `dealt`: the sites are mere shares."""
+
+    def lost(site: Site) -> int:
+        return sum(n for why, n in site.left_out.items() if why.startswith(missing.MISSING))
+
+    if not (by_column := missing_values_of(sites)):
+        return []
+    total, used = sum(map(lost, sites)), sum(len(site.rows) for site in sites)
+    listed = [f"{quoted(n)} in {rows:,} ({only:,})" for n, (rows, only) in by_column.items()]
+    note = (
+        f"Missing values cost {total:,} of {total + used:,} rows. By column (and as the only "
+        f"gap): {', '.join(listed[:10] + ['...'] * (len(listed) > 10))}."
+    )
+    if len(sites) > 1 and not dealt:
+        worst = max(sites, key=lambda site: lost(site) / max(lost(site) + len(site.rows), 1))
+        note += (
+            f" Site {worst.id} loses most: {lost(worst):,} of {lost(worst) + len(worst.rows):,}."
+        )
+    levelled = set(columns.categorical or ()) & set(columns.features or ())
+    if names := [name for name in by_column if name in levelled and by_column[name].only_this]:
+        note += f" --unknown gives the gaps in {quoted(names[0])} a level of their own."
+    return [note]
+
+
 def emptied_notes(sites: Sequence[Site], absent: dict[str, tuple[str, ...]]) -> list[str]:
     """Which columns left which sites with no rows."""
     notes = []

@@ -23,6 +23,7 @@ from peer.data.formulas.deriving import derive
 from peer.data.rows import Column, Labels, Rows, Site, concatenate
 from peer.data.sites import (
     agent_ids,
+    complete_case_notes,
     emptied_notes,
     ids_from_paths,
     merge,
@@ -111,7 +112,8 @@ def load(
 
     tests = [_read(table.test, columns)[0] for table in tables if table.test is not None]
     test, dealt = concatenate(tests) if tests else None, not one_each and columns.site is None
-    return Dataset(tuple(sites), columns, test, (*notes, *emptied), dealt)
+    notes += emptied + complete_case_notes(sites, columns, dealt)
+    return Dataset(tuple(sites), columns, test, tuple(notes), dealt)
 
 
 @enough_memory()

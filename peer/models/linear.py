@@ -154,9 +154,9 @@ class LinearRegression(GeneralisedLinearModel, KnownNoise, NormalPrior):
     family, is_smooth = Normal, True
 
     def evidence_model(self, schema: Schema) -> EvidenceModel:
-        layout, weighted = Layout.of(schema.no_rows()), schema.weights is not None
+        layout, weighted = Layout.of(schema.no_rows()), schema.row_weights is not None
         if weighted and self.half_life:
-            raise BaygoError("a linear model takes --weights or --half-life, but not both")
+            raise BaygoError("a linear model takes --row-weights or --half-life, but not both")
         return OpenTotals(Linear(layout, self.noise, self.prior_variance, self.half_life, weighted))
 
     def conjugate_model(self, schema: Schema) -> LinearUpdates:

@@ -45,7 +45,7 @@ def input_columns(columns: Columns, posterior: Posterior | None = None) -> Colum
     """What to read of a table to predict. Some agents see only a few of the network's columns."""
     if columns.derives:
         roles = {role: name for role, name in columns.roles.items() if role == "offset"}
-        columns = replace(columns, where=None, weights=None, event=None, predicting=True)
+        columns = replace(columns, where=None, row_weights=None, event=None, predicting=True)
         if columns.formula:
             return replace(columns, target=None, site=None, roles=roles)
     features = getattr(posterior, "features", columns.features)

@@ -40,7 +40,7 @@ def examine(
     if algorithm.vertical and asked.columns.derives:
         raise BaygoError(
             f"the sites of {algorithm.name} have different columns, so it takes no --formula, "
-            "--where, --weights, --event or --unknown"
+            "--where, --row-weights, --event or --unknown"
         )
     # A file that is followed may end in half a line.
     growing = settings.streams.follow and reader.only is not None
@@ -85,7 +85,7 @@ def _check_formula(schema: Schema, model: Model, algorithm: Algorithm) -> None:
     exact = algorithm.is_exact(model)
     who = f"the model {model.name}" if exact or not model.takes_terms else algorithm.name
     if odd := [role for role in schema.roles if not exact or role not in model.roles]:
-        what = {"offset": "offset()", "weight": "--weights"}.get(odd[0], "Surv()")
+        what = {"offset": "offset()", "weight": "--row-weights"}.get(odd[0], "Surv()")
         raise BaygoError(f"{who} takes no {what}")
     if schema.terms and not (exact and model.takes_terms):
         raise BaygoError(

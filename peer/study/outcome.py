@@ -124,6 +124,11 @@ class Outcome:
             "missing": self.missing,
             "problems": self.problems,
             "notes": self.notes,
+            "missing_values": {
+                name: {column: each._asdict() for column, each in site.missing_values.items()}
+                for name, site in self.plan.sites.items()
+                if site.missing_values
+            },
             "agents": [_agent_json(agent) for agent in self.agents.values()],
         }
         return dict(finite(whole))

@@ -22,7 +22,7 @@ from peer.study.settings import Settings, parse
 from peer.study.study import Study
 
 _CHOICES = ("model", "features", "categorical", "yes_no", "classes", "levels", "settled")
-_OF_COLUMNS = ("target", "features", "categorical", "yes_no", "settled")
+_OF_COLUMNS = ("target", "features", "categorical", "yes_no", "knots", "settled")
 _FOLLOWER_FILE = "columns.json"
 
 
@@ -87,7 +87,8 @@ def with_choices_of_follower(
 
 
 def _asked(settings: Settings) -> str:
-    return json.dumps([settings.given().get(name) for name in ("model", *_OF_COLUMNS)])
+    names = "model", "formula", "where", "row_weights", "event", "unknown", *_OF_COLUMNS
+    return json.dumps([settings.given().get(name) for name in names])
 
 
 def _owner(state: Path, target: str) -> dict[str, Any] | None:

@@ -135,7 +135,9 @@ def with_gaps(**shares):
 def test_default_features_go_until_two_thirds_of_the_rows_are_left(shares, kept):
     dataset = load([with_gaps(**shares)], Y)
     assert dataset.columns.features == tuple(kept)
-    assert {note.split("'")[1] for note in dataset.notes} == shares.keys() - set(kept)
+    assert {
+        note.split("'")[1] for note in dataset.notes if "not a feature" in note
+    } == shares.keys() - set(kept)
     assert load([with_gaps(**shares)], Columns("y", tuple(shares))).columns.features == (*shares,)
 
 

@@ -13,6 +13,9 @@ from peer.data.cleaning.reader import Typed
 from peer.data.columns import Columns
 from peer.data.rows import Column, Labels, MissingValues, Rows, featureless
 
+# Before the name of a column, a reason for which rows are left out.
+MISSING = "missing "
+
 
 def gaps(column: Column) -> np.ndarray:
     """Which rows have no value."""
@@ -63,7 +66,7 @@ def account(typed: Typed, rows: np.ndarray) -> Account:
     by_column = {name: each for name, each in gaps_by_column(typed, rows).items() if each.any()}
     in_row = np.zeros(len(rows), dtype=np.int32)
     for name, lacking in by_column.items():
-        counts[f"missing {name}"] = int(np.count_nonzero(lacking & (in_row == 0)))
+        counts[MISSING + name] = int(np.count_nonzero(lacking & (in_row == 0)))
         in_row += lacking
     return Account(
         {reason: count for reason, count in counts.items() if count},

@@ -47,8 +47,8 @@ class Derivation:
             roles["event"] = name_of(event), event
         if formula and formula.offset:
             roles["offset"] = f"offset({formula.offset})", formula.offset
-        if columns.weights is not None:
-            weights = parse_expression(columns.weights)
+        if columns.row_weights is not None:
+            weights = parse_expression(columns.row_weights)
             roles["weight"] = f"weights({weights})", weights
         return roles
 
@@ -113,7 +113,7 @@ class Derivation:
         """What must be equal at all sites, however each has written it."""
         columns = self.columns
         texts = {"formula": self.formula, "where": self.where, "event": columns.event}
-        texts["weights"] = self.roles["weight"][0] if "weight" in self.roles else None
+        texts["row_weights"] = self.roles["weight"][0] if "weight" in self.roles else None
         found = {name: str(each) for name, each in texts.items() if each is not None}
         lists = {"unknown": sorted(map(key, columns.unknown)), "knots": dict(columns.knots)}
         return {**found, **{name: each for name, each in lists.items() if each}}
