@@ -161,7 +161,8 @@ class SiteService:
         if not table.HasField("parcel"):
             return read_rows(table.csv.encode(), replace(columns, decimal="."))
         features = {name: feature_of(self.intake.like, name) for name in columns.features or ()}
-        rows = _unpack(table, Rows(features) if features else featureless(0))
+        like = Rows(features, roles={"offset": np.zeros(0)} if "offset" in columns.roles else {})
+        rows = _unpack(table, like if like.columns else featureless(0))
         return rows, np.ones(len(rows), dtype=bool)
 
     def _predict(

@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 from itertools import pairwise, product
 
 from peer.data.formulas.expressions import checked, is_truth
-from peer.data.formulas.syntax import Mistake, Node, Parser
+from peer.data.formulas.syntax import COMPARISONS, Mistake, Node, Parser
 from peer.data.rows import Factor, Term
 from peer.data.values import key, quoted
 
@@ -107,8 +107,9 @@ def parse_formula(text: str) -> Formula:
         else:
             summands.append((sign, node))
         sign = parser.take("+", "-") or ""
-    if parser.take("==", "!=", "<", "<=", ">", ">=", "in", "&", "|"):
-        raise Mistake("a comparison among the terms goes inside I()", parser.at - 1)
+    at = parser.at
+    if parser.take(*COMPARISONS, "&", "|"):
+        raise Mistake("a comparison among the terms goes inside I()", at)
     parser.finish()
     if len(offsets) > 10:
         raise Mistake("add these up inside one offset()", offsets[10].at)
