@@ -3,3 +3,7 @@
 
 class BaygoError(Exception):
     """Bad input or surroundings. The message names the cause and is shown without a traceback."""
+
+
+class Declined(BaygoError):
+    """A site's refusal of a study. Others may be told it, so it holds no value of a row."""

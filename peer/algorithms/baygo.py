@@ -38,7 +38,7 @@ class Baygo(Algorithm, Following):
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
         if isinstance(model := study.model, ExactModel):
             make_model = partial(model.evidence_model, study.schema)
-            return EvidenceRule(make_model, site.rows, roster, study.min_rows)
+            return EvidenceRule(make_model, site.rows, roster, study.guard)
         assert isinstance(model, Neural)
         from peer.models.neural.training import TemperedTrainer, TrainingOptions
 
@@ -55,7 +55,7 @@ class Baygo(Algorithm, Following):
             budget=Budget(options.batch, model.local_steps, study.rounds),
             tempering=model.tempering,
             quantisation=model.quantisation,
-            min_rows=study.min_rows,
+            min_rows=study.guard.rows_needed(1) if study.guard.is_on else 1,
             seed=study.seed,
         )
         trainer = TemperedTrainer(model.architecture(study.schema, study.seed), options)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import cast
 
+import numpy as np
+
 from peer.algorithms.catching_up import FULL_DEPTH, STEP_ALONE, CatchUp
 from peer.algorithms.own_rows import OwnRows
 from peer.algorithms.rule import (
@@ -24,11 +26,15 @@ from peer.membership.members import Roster
 from peer.models.evidence import Evidence, EvidenceModel, Fit, Groups
 from peer.models.posterior import Posterior
 from peer.models.staged import InStages
+from peer.totals.guard import Guard
+from peer.totals.guard_updates import Published
 from peer.totals.ledger import NO_SEAL, Delivery, Ledger
 from peer.totals.stages import Stages
 
 # A refresh gives way to news, which would outdate it, for at most this many rounds a neighbour.
 _MOST_DEFERRALS = 4
+# So many of the expansions that the guard allows are kept until every member has been heard from.
+_RESERVE = 10
 
 
 class EvidenceRule:
@@ -41,11 +47,11 @@ class EvidenceRule:
         make_model: Callable[[], EvidenceModel],
         rows: Rows,
         roster: Roster,
-        min_rows: int,
+        guard: Guard,
         staged: bool = False,
     ) -> None:
         self._rows = OwnRows(
-            (lambda: InStages(make_model())) if staged else make_model, rows, min_rows
+            (lambda: InStages(make_model())) if staged else make_model, rows, guard, staged
         )
         self._me = roster.me
         check = self._rows.model.check
@@ -59,6 +65,7 @@ class EvidenceRule:
         self._catch_up = CatchUp()
         self._misled_by: int | None = None  # the hash of others' records that could not be used
         self._stale = False
+        self._spent = False  # it is stale, but the guard allows no further expansion
         self._deferrals = 0  # rounds in a row that brought news
         self._published: tuple[int, Roster] | None = None
         self._published_own = 0
@@ -87,7 +94,7 @@ class EvidenceRule:
 
     @property
     def _may_write(self) -> bool:
-        return not self._withdrawn and not self._rows.owed
+        return not (self._withdrawn or self._rows.owed or self._rows.guard.refusal)
 
     @property
     def _step(self) -> int:
@@ -127,7 +134,10 @@ class EvidenceRule:
         return self._rows.guard.released if renewing or adding else 0
 
     def _release(self) -> bool:
-        return self._rows.release(self._rows_published)
+        return self._rows.release(self._rows_of_others)
+
+    def _rows_of_others(self) -> int:
+        return int(sum(each[:, 0].sum() for each in self._ledger.groups(with_own=False).values()))
 
     def _evidence(self, others: Groups) -> Evidence:
         return self._rows.model.evidence(others)
@@ -139,7 +149,10 @@ class EvidenceRule:
 
         def write(with_others: bool) -> None:
             others = self._ledger.groups(with_own=False) if with_others else {}
-            self._ledger.write(counter, *self._evidence(others), seal, always)
+            evidence = self._evidence(others)
+            if own and own.rows == rows.guard.released and rows.guard.spare_expansions < 1:
+                evidence = Evidence(own.header, own.values)
+            self._ledger.write(counter, *evidence, seal, always)
 
         self._misled_by = None
         if not rows.guard.released:
@@ -155,6 +168,8 @@ class EvidenceRule:
                 except InvalidParcel as error:
                     problem = f"the rows of {self._me} cannot be summarised: {error}"
                     raise BaygoError(problem) from error
+        now = self._ledger.own
+        rows.note_record(bool(own and now and not np.array_equal(own.values, now.values)))
         if rows.replacing and step > STEP_ALONE:
             rows.replacing.set()
             rows.replacing = None
@@ -176,7 +191,10 @@ class EvidenceRule:
         self._fit = model.fit(groups) if groups else None
         # An outdated record is renewed in any case.
         current = self._rows.guard.released > 0 and self._may_write and not self._outdated
-        self._stale = current and self._fit is not None and model.is_stale(self._fit)
+        stale = current and self._fit is not None and model.is_stale(self._fit)
+        spare, missing = self._rows.guard.spare_expansions, bool(self._ledger.missing)
+        self._spent = stale and spare < 1 and not missing
+        self._stale = stale and spare > (_RESERVE if missing else 0)
 
     def publish(self) -> Publication | None:
         same_depth, self._published_depth = self._published_depth == self._depth, self._depth
@@ -234,12 +252,15 @@ class EvidenceRule:
 
     def status(self) -> Status:
         fit, rows = self._fit, self._rows
-        notes = (fit.notes if fit else ()) + rows.guard.notes
+        notes = fit.notes if fit else ()
         if self._withdrawn:
             notes += (f"{self._me} has withdrawn or been removed, and its rows are not used",)
         problems = fit.problems if fit else ()
         if rows.owed and not self._withdrawn:
             problems = (self._loss(), *problems)
+        elif not self._withdrawn:
+            more_notes, more_problems = rows.explain(self._me, self._rows_published, self._spent)
+            notes, problems = notes + more_notes, problems + more_problems
         if self._stages and self._stages.problem:
             problems += (self._stages.problem,)
         return Status(
@@ -248,7 +269,7 @@ class EvidenceRule:
             versions=self._ledger.versions,
             pending=self._stale or (self._outdated and self._may_write),
             agreement=f"{self._ledger.version:016x}",
-            left_out={"min_rows": rows.waiting} if rows.waiting and self._may_write else {},
+            left_out={} if self._withdrawn else rows.left_out,
             estimates=fit.posterior.estimates() if fit else {},
             classes=getattr(fit.posterior, "classes", ()) if fit else (),
             quality=fit.quality if fit else {},
@@ -270,7 +291,8 @@ class EvidenceRule:
         return self._fit.posterior if self._fit else None
 
     def state(self) -> Parcel:
-        return self._ledger.pack() | Parcel({"seals": [list(seal) for seal in self._rows.seals()]})
+        seals = Parcel({"seals": [list(seal) for seal in self._rows.seals()]})
+        return self._ledger.pack() | seals | self._rows.published.pack().under("guard")
 
     def restore(self, state: Parcel) -> None:
         try:
@@ -280,5 +302,7 @@ class EvidenceRule:
             ]
         except (TypeError, ValueError):
             raise InvalidParcel("its seals are malformed") from None
+        published = Published.unpack(state.part("guard"))
         self._ledger.restore(state)
-        self._rows.restore(seals or [Seal(self._rows_published, AT_LEAST)])
+        published.note_count(self._rows_published)
+        self._rows.restore(seals or [Seal(self._rows_published, AT_LEAST)], published)

@@ -8,9 +8,10 @@ from threading import Event
 
 from peer.algorithms.rule import Appended, Reload
 from peer.algorithms.seals import AT_LEAST, EXACTLY, RowLog, Seal
-from peer.algorithms.small_cells import SmallCellGuard
 from peer.data.rows import Rows, concatenate
 from peer.models.evidence import EvidenceModel
+from peer.totals.guard import LOWER_THE_FLOOR, PADDING, Guard
+from peer.totals.guard_updates import Published, Updates
 
 # A long backlog goes into the model in blocks, so that it is never in memory as a whole.
 _BLOCK_ROWS = 100_000
@@ -19,19 +20,29 @@ _BLOCK_ROWS = 100_000
 class OwnRows:
     """Until a `Reload` gives a key there are no seals: the rows at hand are taken to be all."""
 
-    def __init__(self, make_model: Callable[[], EvidenceModel], rows: Rows, min_rows: int) -> None:
+    def __init__(
+        self,
+        make_model: Callable[[], EvidenceModel],
+        rows: Rows,
+        guard: Guard,
+        masked: bool = False,
+    ) -> None:
         self.log: RowLog | None = None
         self.owed: list[Seal] = []  # of rows that the site once had and has yet to show again
         self.replacing: Event | None = None  # nothing is owed until this is set
         self.may_be_asked = True  # for any prefix of its file, by a record that has yet to come
-        self._make_model, self._like, self._min_rows = make_model, rows[:0], min_rows
+        self.published = Published()
+        self._make_model, self._like = make_model, rows[:0]
+        self._guard, self._masked = guard, masked
         self._restored: list[Seal] = []
-        self._whole = True
+        self._whole, self._key = True, b""
         self._clear()
         self.add(rows)
 
     def _clear(self) -> None:
-        self.model, self.guard = self._make_model(), SmallCellGuard(self._like, self._min_rows)
+        self.model = self._make_model()
+        self.guard = Updates(self._guard, self._like, self.published, self._masked)
+        self._judged = False
         self._queue: deque[Rows] = deque()
         self._queued, self._checked = 0, False
 
@@ -39,19 +50,44 @@ class OwnRows:
     def waiting(self) -> int:
         return self._queued + len(self.guard.waiting)
 
-    def restore(self, seals: list[Seal]) -> None:
+    @property
+    def left_out(self) -> dict[str, int]:
+        counts = {"min_rows": self.waiting, PADDING: self.guard.padded}
+        return {} if self.owed else {why: count for why, count in counts.items() if count}
+
+    def explain(self, site: str, rows: int, spent: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Notes, and problems. `spent` says that the record of so many rows needs a refresh."""
+        guard, notes, problems = self.guard, [], []
+        if guard.refusal and self._may_differ:
+            problems.append(
+                f"{site} keeps its record of {rows:,} rows, as the rows at hand cannot replace it: "
+                f"{guard.refusal}. Send more rows, withdraw, or {LOWER_THE_FLOOR}"
+            )
+        elif objection := guard.objection or guard.refusal:
+            notes.append(f"rows wait at {site} for an update that gives none away: {objection}")
+        if guard.padded:
+            notes.append(f"{site} leaves out {guard.padded:,} rows at random, to hide an erasure")
+        if spent:
+            # Each update of a stream brings further expansions.
+            (notes if self._guard.is_stream or guard.objection else problems).append(
+                f"the fit is approximate: the {rows:,} rows of {site} are too few to be expanded "
+                f"at another point. Add rows, use fewer columns, or {LOWER_THE_FLOOR}"
+            )
+        return tuple(notes), tuple(problems)
+
+    def restore(self, seals: list[Seal], published: Published) -> None:
         """What a checkpoint says that the site had. The next `reload` must bring those rows."""
-        self._restored, self.may_be_asked = seals, False
+        self._restored, self.may_be_asked, self.published = seals, False, published
+        self.guard = Updates(self._guard, self._like, published, self._masked)
 
     def reload(self, reload: Reload) -> None:
         self.owed = [] if reload.key is None else self.seals()
-        self._restored = []
+        self._restored, self._key = [], reload.key or b""
         self.log = None if reload.key is None else RowLog(reload.key)
-        self._whole = reload.whole
+        self._whole, self.replacing = reload.whole, reload.replacing
         self._clear()
         for rows in reload.rows:
             self.add(rows)
-        self.replacing = reload.replacing
 
     def add(self, arrived: Rows | Appended) -> None:
         rows = arrived.rows if isinstance(arrived, Appended) else arrived
@@ -63,23 +99,44 @@ class OwnRows:
                 self.log.trim(self.owed)
         self._queue.append(rows)
         self._queued, self._checked = self._queued + len(rows), False
-        if self._queued >= 2 * _BLOCK_ROWS:
-            self._release(0, keeping=_BLOCK_ROWS)
+        if self._queued >= 2 * _BLOCK_ROWS and not self._may_differ:
+            self._dequeue(keeping=_BLOCK_ROWS)
+            self._use(self.guard.release())
 
     def owe(self, public_seal: tuple[int, int], rows: int) -> None:
         """Notes a record of this site that came from the network."""
         if self.log:
             self.owed.append(self.log.opened(public_seal, rows))
             self._checked = False
+        self.published.note_count(rows)
+        self._judged = False
 
-    def release(self, published: int) -> bool:
-        """Gives the model the rows that may be used now. Returns whether there were any."""
+    def release(self, others: Callable[[], int], unguarded: bool = False) -> bool:
+        """Gives the model the rows that may be used now. Returns whether there were any.
+
+        `others` counts the other sites' rows. `unguarded` is for a first total under masks.
+        """
         if self.log and not self._checked:
             self.owed = [self._stricter(seal) for seal in self.owed if not self.log.covers(seal)]
             self._checked = True
         if self.replacing:
             self.owed = []
-        return not self.owed and self._release(published, keeping=0)
+        if self.owed or (self._judged and not self._queue):
+            return False
+        self._dequeue(keeping=0)
+        if self._may_differ and not unguarded:
+            rows = self.guard.replace(self._key, others())
+        else:
+            rows = self.guard.release(unguarded)
+        # A replacement that was refused may become affordable as other sites' rows arrive.
+        self._judged = not (self.guard.refusal and self._may_differ)
+        return self._use(rows)
+
+    def note_record(self, is_new: bool) -> None:
+        """Once the site's record is of the rows released. `is_new` if its values have changed."""
+        if self._guard.is_on:
+            self.published.expansions += is_new and self.published.rows > 0
+            self.published.note(self.guard.tally)
 
     def seals(self) -> list[Seal]:
         """What the site must have after a restart."""
@@ -92,13 +149,21 @@ class OwnRows:
         """Once a site has been seen to be short of rows, other rows must not make up the count."""
         return seal._replace(tag=EXACTLY) if seal.tag == AT_LEAST and self._whole else seal
 
-    def _release(self, published: int, keeping: int) -> bool:
+    @property
+    def _may_differ(self) -> bool:
+        """Whether rows of the last record may be gone, with no seal to stop the next one."""
+        unsealed = self.replacing is not None or self.log is None
+        return unsealed and self._guard.is_on and self.published.rows > self.guard.released == 0
+
+    def _dequeue(self, keeping: int) -> None:
         block = []
         while self._queue and self._queued - len(self._queue[0]) >= keeping:
             block.append(self._queue.popleft())
             self._queued -= len(block[-1])
         if block:
             self.guard.add(concatenate(block))
-        if (rows := self.guard.release(published)) is not None:
+
+    def _use(self, rows: Rows) -> bool:
+        if len(rows):
             self.model.add(rows)
-        return rows is not None
+        return len(rows) > 0

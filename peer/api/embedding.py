@@ -18,9 +18,11 @@ from peer.errors import BaygoError
 from peer.runtime.agent import Agent
 from peer.runtime.process import state_folder, watch_file
 from peer.study.files import network_file, read_settings
+from peer.study.floor import Floor
 from peer.study.plan import plan_agent
 from peer.study.reports import AgentReport
 from peer.study.results import SavedPosterior
+from peer.study.used_rows import UsedRows
 
 _GLANCE_SECONDS = 0.05
 
@@ -99,13 +101,18 @@ async def serve(
     *,
     state: str | PathLike[str] | None = None,
     factory: Callable[..., Any] | None = None,
+    min_rows: int | None = None,
+    privacy: str | None = None,
+    used_rows: str | PathLike[str] | None = None,
 ) -> AsyncIterator[LiveAgent]:
     """What `baygo agent` does, until the block is left. `data` stands in for the member's file."""
     path = network_file(Path(network))
     settings = read_settings(path)
     table = None if data is None else as_table(data, settings.schema.features)
     folder = state_folder(settings, path, id) if state is None else Path(state)
-    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory, folder)
+    floor, network_name = Floor(min_rows, privacy), settings.network.name
+    memory = UsedRows(Path(used_rows), f"{id} in {network_name}") if used_rows else UsedRows(folder)
+    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory, folder, floor, memory)
     async with await asyncio.to_thread(Agent, plan, id, folder) as agent:
         agent.spawn(watch_file(agent, path))
         serving = asyncio.create_task(agent.serve_forever())

@@ -18,19 +18,40 @@ from peer.study.settings import with_member
 @click.option("--listen", metavar="HOST:PORT", help="Where to listen, if not at its address.")
 @click.option("--metrics", metavar="HOST:PORT", help="Where to serve /metrics.")
 @click.option("--follow", is_flag=True, default=None, help="Go on reading the file as it grows.")
+@click.option(
+    "--min-rows",
+    type=click.IntRange(1),
+    help="This site's floor, which a study can only raise; 1 turns its guard off. Default: 3.",
+)
+@click.option(
+    "--privacy",
+    type=click.Choice(["open", "masked"], case_sensitive=False),
+    help="With masked, this site takes part in no open study.",
+)
+@click.option(
+    "--used-rows",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the site remembers its studies' rows: one folder for all its networks. "
+    "Default: the state folder.",
+)
 @insecure_option
 def command(
     network_path: Path,
     name: str,
     credentials: str | None,
     follow: bool | None,
+    min_rows: int | None,
+    privacy: str | None,
+    used_rows: Path | None,
     insecure: bool | None,
     **own: str | None,
 ) -> None:
     """Run one agent until Ctrl-C or SIGTERM. Changes to the members in NETWORK apply at once."""
     from peer.runtime.agent import Agent
     from peer.runtime.process import save_result, serve, state_folder, watch_file
+    from peer.study.floor import Floor
     from peer.study.plan import plan_agent
+    from peer.study.used_rows import UsedRows
 
     log = logging.getLogger("peer")
     log.setLevel(logging.INFO)
@@ -41,7 +62,9 @@ def command(
         network = with_member(network, name, {key: value for key, value in own.items() if value})
         settings = settings.with_network(network)
     state = state_folder(settings, path, name)
-    plan = plan_agent(settings, name, state=state)
+    floor = Floor(min_rows, privacy)
+    memory = UsedRows(used_rows, f"{name} in {network.name}") if used_rows else UsedRows(state)
+    plan = plan_agent(settings, name, state=state, floor=floor, used_rows=memory)
 
     async def announce_and_watch(agent: Agent) -> None:
         for note in plan.notes:

@@ -69,9 +69,7 @@ def conclude(outcome: Outcome, as_json: bool, with_agents: bool = True) -> None:
 
     settings = outcome.plan.settings
     if outcome.complete and not any(agent.report.rows for agent in outcome.agents.values()):
-        raise BaygoError(
-            f"no rows were used: no site has min_rows = {settings.learning.min_rows} usable rows"
-        )
+        raise BaygoError("no rows were used: no site has any that it may share")
     if as_json:
         click.echo(json.dumps(outcome.as_json()))
     else:

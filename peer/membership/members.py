@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
@@ -76,6 +76,9 @@ class Member(Options):
     neighbours: Names | None = None
     data: Sources = ()
     state: Location | None = None
+    # The site's floors. `baygo deploy` starts its agent with them.
+    min_rows: int | None = Field(None, ge=1)
+    privacy: Literal["open", "masked"] | None = None
 
     @property
     def bind(self) -> str | None:

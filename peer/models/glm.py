@@ -19,6 +19,7 @@ from peer.models.size import Shape, too_large
 
 class GeneralisedLinearModel(ExactModel, Forgetting):
     family: ClassVar[type[Likelihood]]
+    expansions = 5
     roles, takes_terms = ("offset", "weight"), True
 
     @property

@@ -151,7 +151,7 @@ class LinearUpdates:
 
 
 class LinearRegression(GeneralisedLinearModel, KnownNoise, NormalPrior):
-    family, is_smooth = Normal, True
+    family, is_smooth, expansions = Normal, True, 0
 
     def evidence_model(self, schema: Schema) -> EvidenceModel:
         layout, weighted = Layout.of(schema.no_rows()), schema.row_weights is not None

@@ -36,6 +36,10 @@ class Model(Options):
     roles: ClassVar[tuple[str, ...]] = ()
     # Whether it has coefficients, and so takes interactions and reference levels.
     takes_terms: ClassVar[bool] = False
+    # For the guard: whether its sums multiply columns, and the further points at which a site
+    # must be able to expand its rows for the fit to converge.
+    cross_products: ClassVar[bool] = True
+    expansions: ClassVar[int] = 0
 
     @property
     def needs_classes(self) -> bool:

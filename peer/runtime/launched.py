@@ -19,6 +19,7 @@ from peer.runtime.agent import Agent
 from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.runtime.process import serve, state_folder
 from peer.study.files import read_settings
+from peer.study.floor import ONE_OWNER
 from peer.study.plan import plan_agent
 from peer.study.reports import finite
 from peer.wire.parcels import encode_parcel
@@ -32,7 +33,8 @@ def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
     logging.basicConfig(format="%(message)s")
     try:
         settings = read_settings(path)
-        plan, state = plan_agent(settings, id), state_folder(settings, Path(path), id)
+        plan = plan_agent(settings, id, floor=ONE_OWNER)
+        state = state_folder(settings, Path(path), id)
         serve(
             lambda: Agent(plan, id, state, rows_are_fixed=True),
             lambda agent: _report(agent, pipe),

@@ -9,21 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from peer.algorithms.algorithm import Algorithm
-from peer.algorithms.small_cells import SmallCellGuard
 from peer.catalogue import algorithm_class
 from peer.data.rows import Column, Labels, Rows, Site, merge_levels
 from peer.data.schema import Schema
-from peer.errors import BaygoError
+from peer.errors import BaygoError, Declined
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels
 from peer.study import privacy
 from peer.study.findings import Findings, examine
+from peer.study.floor import Floor, refusal
 from peer.study.resuming import with_choices_of_agent, with_choices_of_follower, with_choices_of_run
 from peer.study.settings import Run, Settings
 from peer.study.sources import Reader
 from peer.study.study import Study
 from peer.study.unused import unused_options
+from peer.study.used_rows import UsedRows
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ def plan_network(
     test = reader.test_rows(found.dataset, test, notes)
     # One user holds all these rows, so there is nobody to hide them from unless that is asked for.
     masked = settings.learning.privacy == "masked"
-    return _plan(settings, algorithm, found, ids, algorithm.holders(sites), test, notes, masked)
+    plan = _plan(settings, algorithm, found, ids, algorithm.holders(sites), test, notes, masked)
+    _require_passing(plan)
+    return plan
 
 
 def plan_agent(
@@ -83,8 +86,13 @@ def plan_agent(
     table: Any = None,
     factory: Any = None,
     state: Path | None = None,
+    floor: Floor | None = None,
+    used_rows: UsedRows | None = None,
 ) -> Plan:
-    """Reads the rows of `agent` alone. `state` is its folder, whose choices it keeps."""
+    """Reads the rows of `agent` alone. `state` is its folder, whose choices it keeps.
+
+    The rows that the study uses are compared with, and added to, `used_rows` or those in `state`.
+    """
     algorithm, network = algorithm_of(settings), settings.network
     if agent not in network.members:
         others = f"they are {', '.join(network.members)[:500]}"
@@ -112,7 +120,29 @@ def plan_agent(
     plan = _plan(settings, algorithm, found, list(network.members), sites, test, notes, masked)
     if agent not in plan.network.members:
         raise BaygoError(f"{algorithm.name} pools the rows, so separate agents cannot run it")
+    member, floor = network.members[agent], floor or Floor()
+    floor.require_privacy(plan.study, agent, member)
+    plan = _with_floor(plan, agent, floor.rows(member), said=floor.min_rows is not None)
+    # An agent that has run may have more rows in its store, or a record that is out already.
+    if not (state and any([*state.glob("checkpoint-*"), *state.glob("rows.sqlite")])):
+        _require_passing(plan)
+    if not follows and (memory := used_rows or (state and UsedRows(state))):
+        plan = replace(plan, sites={agent: memory.admit(plan.study, plan.sites[agent])})
     return plan
+
+
+def _with_floor(plan: Plan, agent: str, floor: int, said: bool) -> Plan:
+    notes, member = plan.notes, plan.network.members[agent]
+    if not said and min(plan.settings.learning.min_rows or floor, member.min_rows or floor) < floor:
+        notes += (f"{agent} keeps min_rows = {floor}: only its own --min-rows can lower that.",)
+    study = replace(plan.study, min_rows=max(plan.study.min_rows, floor))
+    return replace(plan, study=study, notes=notes)
+
+
+def _require_passing(plan: Plan) -> None:
+    for site in plan.sites.values():
+        if reason := refusal(plan.study, site):
+            raise Declined(reason)
 
 
 def check_streams(settings: Settings) -> None:
@@ -145,15 +175,21 @@ def _plan(
             )
         if settings.streams.given() or settings.keys.get("half_life"):
             raise BaygoError("follow, feed and half_life need a small model and --algorithm baygo")
-        sites = {name: _guarded(site, learning.min_rows) for name, site in sites.items()}
         if len(sites) == len(network.members):
             schema = _with_levels(schema, [site.rows for site in sites.values()])
     schema = algorithm.schema_for(model, schema, [site.rows for site in sites.values()])
     lockstep = not algorithm.asynchronous if learning.lockstep is None else learning.lockstep
     study = Study(
-        schema, model, algorithm, learning.seed, learning.rounds, learning.min_rows, lockstep
+        schema,
+        model,
+        algorithm,
+        learning.seed,
+        learning.rounds,
+        learning.min_rows or 1,
+        lockstep,
+        masked=masked,
+        is_stream=bool(settings.streams.follow or settings.streams.feed),
     )
-    study = replace(study, masked=masked)
     sites = {name: _prepared(study, site) for name, site in sites.items()}
     sites = algorithm.with_inputs(study, sites)
     rounds = algorithm.default_rounds(study, sites)
@@ -189,14 +225,6 @@ def _is_the_shared_file(settings: Settings, source: str) -> bool:
         return False
     files = Path(source), Path(sites.data[0])
     return all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False)
-
-
-def _guarded(site: Site, min_rows: int) -> Site:
-    """Without the rows that a model would give away, and so without their levels' names."""
-    rows = SmallCellGuard(site.rows, min_rows).release(0) or site.rows[:0]
-    if not (held := len(site.rows) - len(rows)):
-        return site
-    return replace(site, rows=rows, left_out={**site.left_out, "min_rows": held})
 
 
 def _with_levels(schema: Schema, batches: Sequence[Rows]) -> Schema:

@@ -128,7 +128,7 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
         raise BaygoError(f"there is no agent {agent}: they are {', '.join(outcome.agents)[:500]}")
     chosen = outcome.best_informed if agent is None else outcome.agents[agent]
     if chosen is None or chosen.posterior is None:
-        raise BaygoError(f"no rows were used: a site needs min_rows = {study.min_rows} of them")
+        raise BaygoError("no rows were used: no site has any that it may share")
     saved = SavedPosterior.of(chosen.posterior, study.schema, chosen.report.missing)
     return replace(saved, problems=tuple(outcome.problems))
 

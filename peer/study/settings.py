@@ -68,8 +68,11 @@ class Learning(Options):
     algorithm: Annotated[Literal[*ALGORITHMS], BeforeValidator(lower)] = Field(  # type: ignore[valid-type]
         "baygo", description="How agents learn from each other."
     )
-    min_rows: int = Field(
-        3, ge=1, description="The fewest rows of a site, an update or a level that are used."
+    min_rows: int | None = Field(
+        None,
+        ge=1,
+        description="The fewest rows of a class or level in a sum that others see; 1 turns the "
+        "guard off. Default: each agent's own floor, 3; off where one user holds all rows.",
     )
     privacy: Annotated[Literal["auto", "open", "masked"], BeforeValidator(lower)] | None = Field(
         None,

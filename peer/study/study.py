@@ -12,6 +12,7 @@ from peer.algorithms.algorithm import Algorithm
 from peer.data.schema import Schema
 from peer.models.model import Model
 from peer.models.own import OWN
+from peer.totals.guard import Guard
 
 # The name of the study that a network file describes.
 FOUNDING = "default"
@@ -26,10 +27,23 @@ class Study:
     algorithm: Algorithm
     seed: int = 0
     rounds: int | None = None
-    min_rows: int = 3
+    min_rows: int = 1  # at an agent, no lower than its site's floor
     lockstep: bool = False
     name: str = FOUNDING
     masked: bool = False
+    is_stream: bool = False
+
+    @cached_property
+    def guard(self) -> Guard:
+        model = self.model
+        return Guard(
+            # Under a vertical partition no sum leaves a site, only its beliefs.
+            1 if self.algorithm.vertical else self.min_rows,
+            self.schema.target or "the target",
+            getattr(model, "half_life", None),
+            model.cross_products,
+            self.is_stream,
+        )
 
     @property
     def is_exact(self) -> bool:
@@ -54,6 +68,7 @@ class Study:
             whole |= {f"column {name.casefold()}": kind(name) for name in schema.features or ()}
         if self.masked:
             whole["privacy"] = "masked"
+        whole |= schema.derivation.specification
         if not self.is_exact:
             whole |= {"levels": schema.levels, "classes": schema.classes}
         return dict(json.loads(json.dumps(whole | self.algorithm.specification(self))))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from peer.data.rows import Rows
+from peer.errors import BaygoError
 from peer.protocol.messages import Heartbeat, Subscribe
 from peer.sim.simulator import Faults, Simulation
 from peer.study.plan import plan_network
@@ -161,19 +162,19 @@ def test_too_few_rows_give_infinite_intervals():
     assert outcome.as_json()["agents"][0]["coefficients"]["x0"]["sd"] is None
 
 
-def test_min_rows_holds_back_small_sites_and_rare_levels():
-    sites = regression_sites([2, 10, 10], width=1)
+def test_fixed_rows_that_cannot_pass_are_refused_and_none_is_dropped():
+    sites = regression_sites([2, 20, 20], width=1)
     sites["s0"]["kind"] = "a"
-    sites["s1"]["kind"] = ["a"] * 5 + ["b"] * 4 + ["secret"]
-    sites["s2"]["kind"] = ["a"] * 5 + ["b"] * 5
-    simulation = Simulation(plan_for(sites, min_rows=3))
-    outcome = simulation.run()
+    sites["s1"]["kind"] = ["a"] * 10 + ["b"] * 9 + ["secret"]
+    sites["s2"]["kind"] = ["a"] * 10 + ["b"] * 10
+    with pytest.raises(BaygoError, match=r"s0 could .* need at least 9 rows\. Add rows"):
+        plan_for(sites, min_rows=3)
+    with pytest.raises(BaygoError, match=r"s1 could .* a value of kind has fewer than 3 rows"):
+        plan_for({name: sites[name] for name in ("s1", "s2")}, min_rows=3)
 
-    assert outcome.complete
-    left_out = {name: agent.report.left_out for name, agent in outcome.agents.items()}
-    assert left_out == {"s0": {"min_rows": 2}, "s1": {"min_rows": 1}, "s2": {}}
-    assert "secret" not in str(simulation.agents["s2"].state(0).facts)
-    expected = smf.ols("y ~ x0 + kind", pd.concat([sites["s1"][:9], sites["s2"]])).fit().params
+    outcome = simulate(sites, min_rows=None)
+    assert outcome.complete and not any(each.report.left_out for each in outcome.agents.values())
+    expected = smf.ols("y ~ x0 + kind", pd.concat(sites.values())).fit().params
     assert outcome.agents["s0"].posterior.estimates()["x0"].mean == pytest.approx(expected["x0"])
 
 
@@ -238,10 +239,10 @@ def test_discrete_intervals_stay_among_the_hypotheses_and_refutation_is_told():
 def test_what_is_not_used_is_told():
     sites = regression_sites([10, 10], width=1)
     for site in sites.values():
-        site["kind"] = ["a"] * 5 + ["b"] * 4 + ["rare"]
-    network = parse({"target": "y", "delta": 0.9})
-    notes = " ".join(Simulation(plan_network(network, sites, test=sites["s0"])).run().notes)
-    for told in ("--delta has no effect", "a level of kind has fewer than 3", "1 test rows have"):
+        site["kind"] = ["a"] * 5 + ["b"] * 5
+    network, test = parse({"target": "y", "delta": 0.9}), sites["s0"][:2].assign(kind=["a", "new"])
+    notes = " ".join(Simulation(plan_network(network, sites, test=test)).run().notes)
+    for told in ("--delta has no effect", "1 test rows have"):
         assert told in notes
 
 
@@ -261,8 +262,7 @@ def test_the_target_decides_the_model(target, given, model, classifies):
 
 @pytest.mark.parametrize("options", [{"algorithm": "uniform"}, {"model": "mlp"}])
 def test_no_algorithm_learns_or_names_a_rare_level(options):
-    sites = regression_sites([10, 10], width=1)
-    sites["s0"]["kind"], sites["s1"]["kind"] = "a", ["a"] * 5 + ["b"] * 4 + ["secret"]
-    plan = plan_for(sites, min_rows=3, **options)
-    assert plan.study.schema.levels == {"kind": ("a", "b")}
-    assert (len(plan.sites["s1"].rows), plan.sites["s1"].left_out) == (9, {"min_rows": 1})
+    sites = regression_sites([20, 20], width=1)
+    sites["s0"]["kind"], sites["s1"]["kind"] = "a", ["a"] * 10 + ["b"] * 9 + ["secret"]
+    with pytest.raises(BaygoError, match="a value of kind has fewer than 3 rows"):
+        plan_for(sites, min_rows=3, **options)

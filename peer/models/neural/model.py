@@ -72,6 +72,7 @@ class NeuralOptions(Minibatches, Standardising):
 
 class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
     message_mb, needs_torch = 1024, True
+    cross_products = False
 
     @property
     def is_mlp(self) -> bool:

@@ -1,0 +1,184 @@
+"""Which rows a site's studies have used, so that no two differ by few enough to show them.
+
+The file holds counts and keyed hashes: no value, and no name of a column or a level.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.fingerprints import row_hashes
+from peer.data.rows import Column, Rows, Site
+from peer.errors import BaygoError, Declined
+from peer.storage import read_parcel, write_parcel
+from peer.study.study import Study
+from peer.totals.guard import ALL, LOWER_THE_FLOOR, PADDING, Cell, Guard
+from peer.totals.guard_differences import MOST_PADDING, Tally, padding
+
+
+@dataclass(frozen=True)
+class _Use:
+    study: str  # in words
+    owner: str  # tells it from all others
+    data_set: str
+    tally: Tally
+    hashes: np.ndarray  # of its rows, sorted
+    padded: np.ndarray  # the positions of the rows that it left out
+
+    def pack(self) -> Parcel:
+        facts = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
+        arrays = {"hashes": self.hashes, "padded": self.padded}
+        return Parcel(facts | {"tally": self.tally.to_json()}, arrays)
+
+    @classmethod
+    def unpack(cls, parcel: Parcel) -> _Use:
+        study, owner, data_set = (parcel.fact(n, str) for n in ("study", "owner", "data_set"))
+        tally = Tally.from_json(parcel.fact("tally", list))
+        hashes = parcel.array("hashes", (None,), np.uint64)
+        return cls(study, owner, data_set, tally, hashes, parcel.array("padded", (None,), np.int64))
+
+
+class _Keyed:
+    """A study's rows, as they are remembered."""
+
+    def __init__(self, guard: Guard, rows: Rows, key: bytes) -> None:
+        self._guard, self._rows, self._key = guard, rows, key
+        self.columns = {self._name(n): self._hash(each) for n, each in guard.named(rows).items()}
+
+    @cached_property
+    def whole(self) -> Tally:
+        return self.tally(np.arange(len(self._rows)))
+
+    def tally(self, at: np.ndarray) -> Tally:
+        hashes = {name: each[at] for name, each in self.columns.items()}
+        plain = Tally.of(self._guard, self._rows[at], hashes)
+        return replace(plain, cells={self._cell(c): sums for c, sums in plain.cells.items()})
+
+    def hashes(self, columns: tuple[str, ...]) -> np.ndarray:
+        halves = (self.columns[name].view(np.uint32)[1::2] for name in columns)
+        return row_hashes(Rows(dict(zip(columns, halves, strict=True))))
+
+    def closeness(self, earlier: _Use) -> Callable[[np.ndarray], object]:
+        """Gives the objection to these rows, less some, from one who holds the earlier sum."""
+        is_new = np.zeros(len(self._rows), bool)
+        if self.columns.keys() >= set(earlier.tally.hashed):
+            is_new = ~np.isin(self.hashes(earlier.tally.hashed), earlier.hashes)
+        new, before = self.tally(np.flatnonzero(is_new)), earlier.tally.counts
+
+        def objection(out: np.ndarray) -> object:
+            tally = self.whole.plus(self.tally(out), -1)
+            now, added = tally.counts, new.plus(self.tally(out[is_new[out]]), -1).counts
+            # The rows that are known to be new, and as many as must then have gone.
+            fewest = {
+                cell: max(net, before.get(cell, 0) - now.get(cell, 0) + 2 * added.get(cell, 0))
+                for cell, net in tally.difference(earlier.tally).items()
+            }
+            return self._guard.judge(fewest)
+
+        return objection
+
+    def _name(self, text: str) -> str:
+        return blake2b(text.encode(errors="replace"), digest_size=8, key=self._key).hexdigest()
+
+    def _cell(self, cell: Cell) -> Cell:
+        hidden = Cell(self._name(cell.column), cell.is_level, self._name(repr(cell)))
+        return ALL if cell == ALL else hidden
+
+    def _hash(self, column: Column) -> np.ndarray:
+        """Multiply-shift hashing, of which the high bits are used."""
+        if isinstance(column, np.ndarray) and column.ndim > 1:
+            column = column.sum(axis=tuple(range(1, column.ndim)), dtype=float)
+        mask, factor = np.frombuffer(self._key, np.uint64)[:2]
+        return np.asarray((row_hashes(Rows({"": column})) ^ mask) * (factor | np.uint64(1)))
+
+
+class UsedRows:
+    """Agents of several networks may share a `folder`. `agent` then tells them apart."""
+
+    def __init__(self, folder: Path, agent: str = "") -> None:
+        self._path, self._agent = folder / "used-rows.safetensors", agent
+
+    def admit(
+        self, study: Study, site: Site, data_set: str = "", study_rows: int | None = None
+    ) -> Site:
+        """The site, less any padding, once that is on disk. Raises Declined.
+
+        `study_rows` counts the rows of all sites, if that is known.
+        """
+        if not study.guard.is_on or not len(site.rows):
+            return site
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._path.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                out = self._padding(study, site, data_set, study_rows or len(site.rows))
+        except OSError as error:
+            folder = self._path.parent
+            raise BaygoError(f"cannot keep state in {folder}: {error.strerror}") from None
+        except InvalidParcel as error:
+            raise BaygoError(
+                f"{self._path} is damaged: {error}. Restore it; without it, the guard cannot "
+                "compare a study with earlier ones"
+            ) from None
+        if not len(out):
+            return site
+        rows = site.rows[np.delete(np.arange(len(site.rows)), out)]
+        return replace(site, rows=rows, left_out={**site.left_out, PADDING: len(out)})
+
+    def _padding(self, study: Study, site: Site, data_set: str, study_rows: int) -> np.ndarray:
+        key, uses = self._read()
+        owner, guard, rows = f"{study.digest} {self._agent}", study.guard, site.rows
+        own = [each for each in uses if each.owner == owner]
+        if own and study.is_exact:
+            # From its first record on, the guard on updates answers for its changes.
+            return np.asarray(own[-1].padded[own[-1].padded < len(rows)])
+        keyed, earlier = _Keyed(guard, rows, key), [u for u in uses if u.data_set == data_set]
+        checks = [keyed.closeness(each) for each in earlier]
+        most = int(MOST_PADDING * study_rows)
+        out = (
+            padding(
+                guard,
+                rows,
+                lambda out: any(each(out) for each in checks),
+                key,
+                most,
+                not study.masked,
+            )
+            if any(each(np.arange(0)) for each in checks)
+            else np.arange(0)
+        )
+        if out is None:
+            close = next(u for u, each in zip(earlier, checks, strict=True) if each(np.arange(0)))
+            raise Declined(
+                f"{site.id} declines: its rows differ so little from those of {close.study} that "
+                f"the difference would show them, and to hide it would cost over {MOST_PADDING:.0%}"
+                f" of the rows. Use just the rows of that study, or {LOWER_THE_FLOOR}"
+            )
+        tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
+        if not any(not any(tally.difference(each.tally).values()) for each in own):
+            name = f"the study {study.name}" + (f" at {self._agent}" if self._agent else "")
+            hashes = np.sort(keyed.hashes(tally.hashed)[kept])
+            self._write(key, [*uses, _Use(name, owner, data_set, tally, hashes, out)])
+        return out
+
+    def _read(self) -> tuple[bytes, list[_Use]]:
+        if not self._path.exists():
+            return secrets.token_bytes(32), []
+        stored = read_parcel(self._path)
+        uses = [_Use.unpack(stored.part(str(at))) for at in range(stored.fact("uses", int))]
+        return stored.array("key", (32,), np.uint8).tobytes(), uses
+
+    def _write(self, key: bytes, uses: list[_Use]) -> None:
+        stored = Parcel({"uses": len(uses)}, {"key": np.frombuffer(key, np.uint8)})
+        for at, use in enumerate(uses):
+            stored |= use.pack().under(str(at))
+        write_parcel(self._path, stored)
