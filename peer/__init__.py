@@ -5,13 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from peer.api.embedding import LiveAgent, serve
-    from peer.api.fitting import fit
+    from peer.api.fitting import describe, fit
     from peer.api.result import Result, load
     from peer.errors import BaygoError
     from peer.models.posterior import Estimate
     from peer.models.predictions import Answer
 
-__all__ = ["Answer", "BaygoError", "Estimate", "LiveAgent", "Result", "fit", "load", "serve"]
+__all__ = [
+    "Answer",
+    "BaygoError",
+    "Estimate",
+    "LiveAgent",
+    "Result",
+    "describe",
+    "fit",
+    "load",
+    "serve",
+]
 
 _HOMES = {
     "Answer": "models.predictions",
@@ -19,6 +29,7 @@ _HOMES = {
     "Estimate": "models.posterior",
     "LiveAgent": "api.embedding",
     "Result": "api.result",
+    "describe": "api.fitting",
     "fit": "api.fitting",
     "load": "api.result",
     "serve": "api.embedding",

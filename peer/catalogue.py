@@ -8,6 +8,9 @@ MODELS = {
     "logistic": "peer.models.likelihoods.logistic:LogisticRegression",
     "poisson": "peer.models.likelihoods.poisson:PoissonRegression",
     "gamma": "peer.models.likelihoods.gamma:GammaRegression",
+    "cox": "peer.models.survival.cox:CoxRegression",
+    "kaplan-meier": "peer.models.survival.curves:KaplanMeier",
+    "describe": "peer.models.descriptive.table:DescriptiveTable",
     "discrete": "peer.models.discrete:DiscreteModel",
     "mlp": "peer.models.neural.model:Neural",
 }

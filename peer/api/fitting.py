@@ -60,5 +60,10 @@ def fit(
     return result
 
 
+def describe(data: Any, by: str | None = None, **settings: Any) -> Result:
+    """As `baygo describe`. The result prints its tables, and has their figures in `description`."""
+    return fit(data, model="describe", by=by, **settings)
+
+
 def _array_names(table: Any, *others: str | None) -> list[str] | None:
     return [name for name in table if name not in others] if isinstance(table, dict) else None

@@ -14,7 +14,7 @@ from peer.models.posterior import Estimate
 from peer.models.predictions import Answer, input_columns
 from peer.report.folder import save_run
 from peer.report.history import History
-from peer.report.terminal import console, contrast_sentence, estimates_table
+from peer.report.terminal import console, contrast_sentence, estimates_table, print_summaries
 from peer.study.outcome import Outcome
 from peer.study.reports import contrast_in
 from peer.study.results import (
@@ -42,6 +42,21 @@ class Result:
     def estimates(self) -> dict[str, Estimate]:
         """The coefficients by name, in the data's units. A neural model has none to read."""
         return dict(self.saved.posterior.estimates())
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """Of `describe`: `overall`, `groups` and `sites`, as in the result's JSON."""
+        return self._summary("description", "describe")
+
+    @property
+    def survival(self) -> dict[str, Any]:
+        """Of `kaplan-meier`: the curves `overall` and of the `groups`, as in the result's JSON."""
+        return self._summary("survival", "kaplan-meier")
+
+    def _summary(self, key: str, model: str) -> dict[str, Any]:
+        if key not in (content := getattr(self.saved.posterior, "content", {})):
+            raise BaygoError(f"only a complete result of the model {model} has a {key}")
+        return dict(content[key])
 
     @property
     def complete(self) -> bool:
@@ -89,7 +104,9 @@ class Result:
         target = self.saved.columns.target
         lines = contrast_sentence(target, contrast_in(self.saved.posterior)) + self.notes
         with out.capture() as captured:
-            out.print(f"The posterior for {target}, {state}")
+            subject = target or self.saved.columns.formula
+            out.print(f"The posterior for {subject}, {state}" if subject else f"The rows, {state}")
+            print_summaries(self.saved.posterior, out)
             out.print(*[estimates_table(self.estimates)] * bool(self.estimates), *lines, sep="\n")
         return captured.get().rstrip()
 

@@ -23,6 +23,7 @@ _COMMANDS = {
     "demo": "Watch 12 agents learn together on generated sensor data.",
     "run": "Learn from tables or images, with one process an agent.",
     "simulate": "The same in one process, on a virtual clock, repeatably.",
+    "describe": "Tabulate each column, overall, by group and by site.",
     "predict": "Predict with uncertainty, from a result or a live agent.",
     "init": "Write a network file and its members' credentials.",
     "agent": "Run one agent of a network until it is stopped.",

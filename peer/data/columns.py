@@ -46,6 +46,8 @@ class Columns:
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
     # The rows are to be predicted, so the formula's outcome is not read.
     predicting: bool = False
+    # There is no target, and rows are kept whatever they lack: see `missing.fill_gaps`.
+    incomplete: bool = False
 
     @property
     def derives(self) -> bool:

@@ -78,6 +78,7 @@ class Schema(Options):
 
     # Found in the data. `init` writes them, so that sites read their files alike.
     settled: bool = False
+    incomplete: bool = False
     yes_no: Names = ()
     classes: Names | None = None
     levels: dict[str, Names] = Field(default_factory=dict)
@@ -131,7 +132,8 @@ class Schema(Options):
         roles = {
             role: column(name if role == "event" else None) for role, name in self.roles.items()
         }
-        return Rows(features, None if "time" in roles else column(self.target), roles, self.terms)
+        target = None if "time" in roles or self.incomplete else column(self.target)
+        return Rows(features, target, roles, self.terms)
 
     def check_levels(self, rows: Rows) -> None:
         """For models whose classes and levels are fixed before they start."""

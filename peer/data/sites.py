@@ -52,7 +52,7 @@ def split_owners(typed: Typed, columns: Columns, split: Split, count: int, seed:
     if count == 1:
         return np.zeros(typed.count, dtype=np.int16)
     complete = missing.usable(typed)
-    by = split.column or columns.target or columns.roles["time"]
+    by = split.column or columns.target or columns.roles.get("time") or next(iter(typed.values))
     name = next(n for n in typed.values if key(n) == key(by))
     owners = np.zeros(typed.count, dtype=np.int16)
     owners[complete] = assign(split, typed.values[name][complete], count, seed)

@@ -17,6 +17,8 @@ _KINDS = {
     "regression": "peer.models.regression",
     "linear": "peer.models.format_1",
     "generalised": "peer.models.format_1",
+    "cox": "peer.models.survival.cox",
+    "summary": "peer.models.descriptive.summary",
     "discrete": "peer.models.discrete",
     "neural": "peer.models.neural.posterior",
     "point": "peer.models.point.posterior",

@@ -7,6 +7,7 @@ import numpy as np
 from peer.data.rows import Labels, Rows
 from peer.models.design import UnknownLevel, feature_of
 from peer.models.posterior import Classes, Numbers, Posterior, Prediction
+from peer.models.survival.outcome import concordance
 from peer.seeds import generator
 
 _CALIBRATION_BINS = 15
@@ -21,6 +22,8 @@ def score(posterior: Posterior, test: Rows) -> dict[str, float]:
         return {"rows": 0}
     if isinstance(prediction, Classes):
         return {"rows": len(test), **_score_classes(prediction, test)}
+    if "time" in test.roles:
+        return {"rows": len(test), "concordance": concordance(prediction.mean, test)}
     return {"rows": len(test), **_score_numbers(prediction, np.asarray(test.target))}
 
 

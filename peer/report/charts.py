@@ -82,6 +82,29 @@ def line_chart(
     return _figure(title, parts, *keys)
 
 
+def survival_chart(x_label: str, curves: Mapping[str, Mapping[str, Sequence[float]]]) -> Markup:
+    """Steps over `time` of `survival`, each in its band from `lower` to `upper`."""
+    xs = _Axis.over(
+        [0, *(time for each in curves.values() for time in each["time"])], _LEFT, _RIGHT
+    )
+    ys = _Axis(0, 1, _BOTTOM, _TOP)
+    parts = _grid(ys, "{:.0%}".format)
+    parts += [_label(xs.label(x), xs.at(x), _BOTTOM + 17) for x in xs.ticks()]
+    parts.append(_label(x_label, (_LEFT + _RIGHT) / 2, _BOTTOM + 38))
+
+    def steps(curve: Mapping[str, Sequence[float]], name: str) -> list[str]:
+        across = np.repeat([0, *curve["time"]], 2)[1:]
+        corners = zip(across, np.repeat([1, *curve[name]], 2)[:-1], strict=True)
+        return [f"{xs.at(x):.1f},{ys.at(y):.1f}" for x, y in corners]
+
+    for number, curve in enumerate(curves.values()):
+        band = " ".join(steps(curve, "upper") + steps(curve, "lower")[::-1])
+        line = tag("polyline", points=" ".join(steps(curve, "survival")))
+        parts.append(tag("g", tag("polygon", points=band), line, class_=f"curve series{number}"))
+    keys = (tag("span", f" ━ {name}", class_=f"series{at}") for at, name in enumerate(curves))
+    return _figure("Survival, with 95% bands", parts, *keys)
+
+
 def interval_chart(title: str, sites: Mapping[str, Estimate], band: Estimate | None) -> Markup:
     """Each site's 95% interval, over the network's. Wild ones run off the edge."""
     intervals = {name: each.interval() for name, each in sites.items()}

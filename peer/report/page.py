@@ -7,6 +7,7 @@ from importlib.resources import files
 from math import isfinite
 from statistics import median
 
+from peer.models.descriptive.summary import Summary
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 from peer.report.calibration import calibration_section
@@ -14,6 +15,7 @@ from peer.report.charts import interval_chart, line_chart
 from peer.report.graph import MOST_WITH_ALL_ARROWS, graph_figure
 from peer.report.history import MOST_TRACED_AGENTS, History, Moment
 from peer.report.markup import Markup, table, tag
+from peer.report.summary_sections import summary_sections
 from peer.report.terminal import ESTIMATE_HEADER, contrast_sentence, estimate_row, figure, size
 from peer.study.baseline import estimates_alone
 from peer.study.outcome import AgentOutcome, Outcome
@@ -30,15 +32,20 @@ def report_page(outcome: Outcome, history: History) -> str:
     study = outcome.plan.study
     best = outcome.best_informed
     nothing = [tag("p", "No agent has a posterior.")]
-    sections = {
-        "Estimates": _estimates(outcome, best) if best else nothing,
-        "Calibration": calibration_section(outcome, best) if best else nothing,
+    if best and isinstance(best.posterior, Summary):
+        sections = summary_sections(best.posterior)
+    else:
+        sections = {"Estimates": _estimates(outcome, best) if best else nothing}
+        if study.schema.target:
+            sections["Calibration"] = calibration_section(outcome, best) if best else nothing
+    sections |= {
         "Who followed whom": _graph(outcome),
         "Convergence": _convergence(outcome, history.moments),
         "Bytes": _bytes(history.moments),
         "Agents": [_agents(outcome)],
     }
-    title = f"{study.schema.target}: {study.model.name} model, by {study.algorithm.name}"
+    subject = study.schema.target or study.schema.formula or "The sites' rows"
+    title = f"{subject}: {study.model.name} model, by {study.algorithm.name}"
     body = tag(
         "body",
         tag("h1", title),

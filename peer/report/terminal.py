@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from peer.models.discrete import DiscretePosterior
-from peer.models.posterior import Estimate
+from peer.models.posterior import Estimate, Posterior
 from peer.study.reports import AgentReport, contrast_in
 
 if TYPE_CHECKING:
@@ -113,11 +113,19 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
         out.print(estimates_table(estimates), "")
         for line in contrast_sentence(outcome.plan.study.schema.target, contrast_in(posterior)):
             out.print(printable(line), soft_wrap=True)
+    print_summaries(best.posterior if best else None, out)
     for note in outcome.notes[len(outcome.plan.notes) :]:
         out.print(printable(f"Note: {note}."), soft_wrap=True)
     state = "Complete" if outcome.complete else "Not complete"
     cost = f"{outcome.seconds:.2f} s, {size(outcome.bytes)} sent"
     out.print(f"{state}: {outcome.coverage()}, {cost}.", soft_wrap=True)
+
+
+def print_summaries(posterior: Posterior | None, out: Console) -> None:
+    from peer.report.summaries import summary_tables
+
+    for caption, header, rows in summary_tables(posterior):
+        out.print(printable(f"{caption}:"), table(header, rows), "", sep="\n")
 
 
 def _agents_table(outcome: Outcome) -> Table:

@@ -51,5 +51,5 @@ def _comparable(own: Posterior, beside: Posterior | None) -> dict[str, Estimate]
     numbers = [each.design.layout.numeric[each.design.kept].sum() for each in (ours, theirs)]
     if odd or numbers[0] < numbers[1]:
         unlike.add(terms[0])
-    estimates = enumerate(own.estimates().items())
-    return {name: each for at, (name, each) in estimates if terms[at % len(terms)] not in unlike}
+    alike = {name for at, name in enumerate(ours.names) if terms[at % len(terms)] not in unlike}
+    return {name: each for name, each in own.estimates().items() if name in alike}

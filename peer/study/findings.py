@@ -15,6 +15,7 @@ from peer.data.sources import Dataset, with_classes
 from peer.data.values import key
 from peer.errors import BaygoError
 from peer.models.choice import choose_model, two_classes
+from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import Model
 from peer.models.own import OWN, Own
 from peer.study.settings import Settings
@@ -42,11 +43,13 @@ def examine(
             f"the sites of {algorithm.name} have different columns, so it takes no --formula, "
             "--where, --row-weights, --event or --unknown"
         )
+    name, reason = _implied(settings)
+    model = model_named(name, settings, factory) if name else None
+    if isinstance(model, DescriptiveModel) and not asked.settled:
+        asked = model.asks(asked)
     # A file that is followed may end in half a line.
     growing = settings.streams.follow and reader.only is not None
     columns = replace(algorithm.columns(asked.columns), growing=growing)
-    name = settings.learning.model or ("discrete" if settings.keys.get("hypotheses") else None)
-    model = model_named(name, settings, factory) if name else None
     if model and model.needs_classes and asked.target and not asked.is_categorical(asked.target):
         columns = replace(columns, categorical=(*(columns.categorical or ()), asked.target))
     dataset, alone = reader.read(columns)
@@ -63,10 +66,8 @@ def examine(
         )
     is_own = _is_own(factory, model, algorithm)
     if not settings.learning.model and not is_own:
-        chosen, reason = (
-            (name, "has hypotheses") if name else _choose(settings, algorithm, dataset, alone)
-        )
-        note = f"The model is {chosen}: {target} {reason}. --model overrides."
+        chosen, reason = (name, reason) if name else _choose(settings, algorithm, dataset, alone)
+        note = f"The model is {chosen}: {target or 'the outcome'} {reason}. --model overrides."
         dataset = replace(dataset, notes=(*dataset.notes, note))
         model = model or model_named(chosen, settings, factory)
     if model and (model.needs_classes or _may_be_classes(model, settings, stays_numeric, batches)):
@@ -78,6 +79,16 @@ def examine(
     schema, model = asked.settled_as(dataset.columns), algorithm.model_for(model, settings.keys)
     _check_formula(schema, model, algorithm)
     return Findings(dataset, schema, model)
+
+
+def _implied(settings: Settings) -> tuple[str | None, str]:
+    """The model that is named, or that the options imply, and what about the target does."""
+    formula = settings.schema.derivation.formula
+    if settings.learning.model or not (formula and formula.event):
+        implied = "discrete" if settings.keys.get("hypotheses") else None
+        return settings.learning.model or implied, "has hypotheses"
+    has_terms = (formula.variables or formula.has_dot) and not settings.keys.get("by")
+    return "cox" if has_terms else "kaplan-meier", "is a time to an event"
 
 
 def _check_formula(schema: Schema, model: Model, algorithm: Algorithm) -> None:

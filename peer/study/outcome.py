@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from peer.models.descriptive.summary import Summary
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Posterior
 from peer.study.plan import Plan
@@ -131,6 +132,8 @@ class Outcome:
             },
             "agents": [_agent_json(agent) for agent in self.agents.values()],
         }
+        if best and isinstance(best.posterior, Summary):
+            whole |= best.posterior.content
         return dict(finite(whole))
 
 

@@ -16,6 +16,9 @@ from peer.data.rows import Column, Labels, MissingValues, Rows, featureless
 # Before the name of a column, a reason for which rows are left out.
 MISSING = "missing "
 
+# What stands for no value in rows that are kept all the same. Rows are finite, and have levels.
+ABSENT_NUMBER, ABSENT_LEVEL = -(2.0**130), "(missing)"
+
 
 def gaps(column: Column) -> np.ndarray:
     """Which rows have no value."""
@@ -24,6 +27,15 @@ def gaps(column: Column) -> np.ndarray:
     if column.dtype.kind != "f":
         return np.zeros(len(column), dtype=bool)
     return np.asarray(np.isnan(column).any(axis=tuple(range(1, column.ndim))))
+
+
+def fill_gaps(typed: Typed, names: Sequence[str]) -> None:
+    for name in (name for name in names if gaps(typed.values[name]).any()):
+        if isinstance(column := typed.values[name], Labels):
+            levels = (*column.levels, ABSENT_LEVEL)
+            typed.values[name] = Labels(column.codes % len(levels), levels)
+        else:
+            typed.values[name] = np.where(np.isnan(column), ABSENT_NUMBER, column.astype(float))
 
 
 def usable(typed: Typed) -> np.ndarray:

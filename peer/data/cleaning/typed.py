@@ -70,6 +70,7 @@ def clean(
         refuse_doubtful_na(where, {name: reader.words[name] for name in merges}, columns.missing)
     # A column that was declared categorical has been named too.
     spare = [name for name in kinds if name in optional and key(name) not in declared]
+    spare = [] if columns.incomplete else spare
     keep_one = len(spare) == len(kinds.keys() & set(columns.features or ()))
     for name, why in costly_features(typed, [t.name for t in tables], spare, keep_one).items():
         notes.append(f"Column {quoted(name)} {why}, so it is not a feature. --features keeps it.")
@@ -170,7 +171,12 @@ def _distinct(names: Iterable[str | None]) -> list[str]:
 
 
 def require_target(table: Table, columns: Columns) -> Columns:
-    if columns.target is not None or columns.formula or "time" in columns.roles:
+    if (
+        columns.target is not None
+        or columns.formula
+        or "time" in columns.roles
+        or columns.incomplete
+    ):
         return columns
     if table.usual_target is None:
         raise BaygoError(

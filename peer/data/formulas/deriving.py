@@ -39,8 +39,15 @@ def derive(
     tables: Sequence[Table], asked: Columns, alone: bool = False
 ) -> tuple[list[Typed], Columns, list[str]]:
     """As `clean`, whose columns are replaced by those that the study makes of them."""
-    if not asked.derives:
-        return clean(tables, asked, alone)
+    typed, columns, notes = (_derived if asked.derives else clean)(tables, asked, alone)
+    for each in typed if asked.incomplete else ():
+        missing.fill_gaps(each, columns.features or ())
+    return typed, columns, notes
+
+
+def _derived(
+    tables: Sequence[Table], asked: Columns, alone: bool
+) -> tuple[list[Typed], Columns, list[str]]:
     derivation = Derivation(asked)
     for name in () if asked.settled else derivation.removed:
         tables[0].position(name)

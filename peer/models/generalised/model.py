@@ -55,7 +55,7 @@ _NEAR_SDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Laplace(Fit):
+class Laplace(Fit):
     """`mode` and `precision` are in `coordinates`, at a dispersion of 1."""
 
     posterior: RegressionPosterior = field(kw_only=False)
@@ -115,7 +115,7 @@ class Generalised:
         return NewtonStages(self, shape, self._likelihood, self._site, self._half_life)
 
     def is_stale(self, fit: Fit) -> bool:
-        assert isinstance(fit, _Laplace)
+        assert isinstance(fit, Laplace)
         if fit.problems:
             return False
         if (last := self._last_point(fit.coordinates)) is None:
@@ -158,7 +158,7 @@ class Generalised:
             notes += separation_notes(coefficients, unbounded, complete, coordinates.scale)
         if coordinates.are_outdated(parsed):
             notes += ("the classes have changed, and some sites have yet to refresh",)
-        return _Laplace(
+        return Laplace(
             RegressionPosterior(coefficients, likelihood, dispersion, unbounded),
             replace(coefficients, correlated=len(shift) <= _MOST_CORRELATED),
             likelihood.quality(chi_square, degrees),
