@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from peer.data.columns import Columns
+from peer.data.formulas.derivation import Derivation
 from peer.data.rows import Labels, Rows
 from peer.data.values import key, quoted
 from peer.errors import BaygoError
@@ -44,9 +45,9 @@ class Answer:
 def input_columns(columns: Columns, posterior: Posterior | None = None) -> Columns:
     """What to read of a table to predict. Some agents see only a few of the network's columns."""
     if columns.derives:
-        roles = {role: name for role, name in columns.roles.items() if role == "offset"}
         columns = replace(columns, where=None, row_weights=None, event=None, predicting=True)
         if columns.formula:
+            roles = {role: name for role, (name, _) in Derivation(columns).roles.items()}
             return replace(columns, target=None, site=None, roles=roles)
     features = getattr(posterior, "features", columns.features)
     kept = {key(name) for name in features or ()}

@@ -65,7 +65,7 @@ def _derived(
     labels = [name for name, each in typed[0].values.items() if isinstance(each, Labels)]
     settled = replace(
         read,
-        target=derivation.target and name_of(derivation.target),
+        target=name_of(derivation.target) if derivation.target else None,
         features=tuple(name for each in variables for name in each.features),
         categorical=tuple(dict.fromkeys([*(read.categorical or ()), *labels])),
         roles={**read.roles, **{role: name for role, (name, _) in derivation.roles.items()}},

@@ -77,7 +77,8 @@ def _check(node: Node) -> None:
     if node.kind == "call":
         _check_call(node)
     elif node.kind == "text":
-        raise Mistake("a text can only be compared. A column's name goes in `backticks`", node.at)
+        problem = "a text can only follow ==, != or in. A column's name goes in `backticks`"
+        raise Mistake(problem, node.at)
     elif node.kind in ("dot", "list", "keyword") or (node.kind, node.value) == ("operator", ":"):
         raise Mistake(f"{quoted(node.value or str(node))} has no meaning here", node.at)
     elif _is_match(node):

@@ -77,7 +77,7 @@ class Formula:
 
     def products(self, dot: Sequence[str] = ()) -> list[Product]:
         """Main effects first, then interactions by their order. `dot` is what `.` stands for."""
-        others = [(Variable.of(Node("column", name)),) for name in dot]
+        others: list[Product] = [(Variable.of(Node("column", name)),) for name in dot]
         terms: list[Product] = []
         for sign, node in self.summands:
             terms = _combined(sign, terms, _expanded(node, others), node.at)
