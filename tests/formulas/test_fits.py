@@ -68,6 +68,12 @@ def fit(frame, formula, **options):
     return peer.fit(thirds(frame), formula=formula, **options)
 
 
+def their_spline(knots):
+    """The same curves as `ns`, in another basis."""
+    bounds = f"lower_bound={knots[0]}, upper_bound={knots[-1]}"
+    return f"cr(c, knots={knots[1:-1]}, {bounds}, constraints='center')"
+
+
 def unordered(by_term):
     return {frozenset(name.split(":")): each for name, each in by_term.items()}
 
@@ -161,7 +167,7 @@ def test_a_dot_is_the_other_columns_however_they_are_named():
 def test_public_data(name, model, ours, theirs):
     frame = getattr(sm.datasets, name).load_pandas().data.sample(frac=1, random_state=0)
     frame = frame.replace(r"\W", "", regex=True)
-    result, found = fit(frame, ours, model=model, min_rows=1), pooled(theirs, frame, model)
+    result, found = fit(frame, ours, model=model), pooled(theirs, frame, model)
     # Student's t has a wider sd than its scale, which is the standard error.
     estimates = {n: type(each)(each.mean, each.scale) for n, each in result.estimates.items()}
     assert_equal(estimates, found)
@@ -169,13 +175,13 @@ def test_public_data(name, model, ours, theirs):
 
 def test_all_sites_share_a_spline_and_a_saved_result_keeps_its_knots(tmp_path):
     frame = generated("linear").sort_values("c")
-    knots = np.quantile(frame.c, [0, 1 / 3, 2 / 3, 1]).tolist()
-    spline = f"cr(c, knots={knots[1:-1]}, constraints='center')"
-    found, new = pooled(f"y ~ a + g * {spline}", frame, "linear"), frame[:3].assign(c=[-1, 2, 40])
+    files, new = files_of(frame, tmp_path), frame[:3].assign(c=[-1, 2, 40])
     fit(frame, "y ~ a + g * ns(c, 3)").save(tmp_path / "out")
-    files = files_of(frame, tmp_path)
-    alone = separately(files, target=None, formula=f"y ~ a + g * ns(c, knots={knots})")
-    for result in (peer.load(tmp_path / "out"), *alone):
+    named = separately(files, target=None, formula="y ~ a + g * ns(c, knots=[0, 1, 3, 20])")
+    quantiles = np.quantile(frame.c, [0, 1 / 3, 2 / 3, 1]).tolist()
+    cases = [(peer.load(tmp_path / "out"), quantiles), *((each, [0, 1, 3, 20]) for each in named)]
+    for result, knots in cases:
+        found = pooled(f"y ~ a + g * {their_spline(knots)}", frame, "linear")
         assert_equal(result.estimates, found, skipped=r"\(|intercept|g=")
         np.testing.assert_allclose(result.predict(new).prediction.mean, found.predict(new))
     with pytest.raises(BaygoError, match=r"same knots.*knots="):
@@ -287,7 +293,7 @@ async def test_live_agents_apply_the_formula_to_rows_followed_added_and_predicte
         part.to_csv(f"{name}.csv", index=False)
     knots = np.quantile(frame[:400].query("a > 2").c, [0, 0.5, 1]).tolist()
     options = "--formula", "y ~ a * g + ns(c, 2) + offset(log(t))", "--where", "a > 2", "--follow"
-    command("init", "net", "a.csv", "b.csv", *options, "--min-rows", 1)
+    command("init", "net", "a.csv", "b.csv", *options)
     on_free_ports(path := "net/network.toml")
     used, new = frame[frame.a > 2], frame[:5].drop(columns="y")
     new.to_csv("new.csv", index=False)
@@ -307,10 +313,7 @@ async def test_live_agents_apply_the_formula_to_rows_followed_added_and_predicte
         async with open_channel(network.members["a"].address, "a", credentials) as channel:
             table = messages.Table(csv=new.to_csv(index=False))
             reply = await SiteStub(channel).Predict(messages.PredictRequest(table=table))
-    spline = f"cr(c, knots=[{knots[1]}], lower_bound={knots[0]}, upper_bound={knots[2]}"
-    found = pooled(
-        f"y ~ a * g + {spline}, constraints='center')", used, "linear", offset=np.log(used.t)
-    )
+    found = pooled(f"y ~ a * g + {their_spline(knots)}", used, "linear", offset=np.log(used.t))
     expected = found.predict(new, offset=np.log(new.t))
     np.testing.assert_allclose(reply.mean, expected)
     np.testing.assert_allclose(pd.read_csv(io.StringIO(done.stdout))["mean"], expected, rtol=1e-5)
