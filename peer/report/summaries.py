@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from math import ceil
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 from peer.models.descriptive.summary import Summary
@@ -45,9 +45,12 @@ def description_tables(described: Mapping[str, Any]) -> Iterator[TextTable]:
             rows = [["rows", *(f"{each['rows']:,}" for each in part.values())]]
             for name, whole in overall.items():
                 rows += _column_rows(name, whole, [v["columns"].get(name) for v in part.values()])
-            rough = any(cell.startswith("~") for row in rows for cell in row[1:])
-            note = ". ~ marks quartiles that are interpolated between counts" * rough
-            yield TextTable(title + note, ["", *part], rows)
+            yield _marked(title, part, rows, "marks quartiles that are interpolated between counts")
+
+
+def _marked(caption: str, views: Views, rows: list[list[str]], meaning: str) -> TextTable:
+    rough = any(cell.startswith("~") for row in rows for cell in row[1:])
+    return TextTable(caption + f". ~ {meaning}" * rough, ["", *views], rows)
 
 
 def _column_rows(name: str, whole: Mapping[str, Any], views: list[Any]) -> list[list[str]]:
@@ -59,7 +62,10 @@ def _column_rows(name: str, whole: Mapping[str, Any], views: list[Any]) -> list[
 
     def quartiles(each: Mapping[str, Any]) -> str:
         low, median, high = map(number, each["quartiles"])
-        rough = any(number(a) != number(b) for a, b in each.get("quartile_bounds", ()))
+        bounds = each.get("quartile_bounds", ())
+        if bounds and bounds[1][1] - bounds[1][0] > (each["sd"] or inf):
+            return f"between {number(bounds[1][0])} and {number(bounds[1][1])}"
+        rough = any(number(a) != number(b) for a, b in bounds)
         return f"{'~' * rough}{median} ({low} to {high})"
 
     def share(level: str) -> list[str]:
@@ -92,13 +98,14 @@ def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
     def at(curve: Mapping[str, Any], time: float) -> str:
         points = curve["points"]
         place = bisect_right(points["time"], time + step / 2) - 1
+        mark = "~" * any(abs(each - time) < step / 2 for each in curve["merged_times"])
         if place < 0:
-            return f"1.000; {curve['rows']:,}"
+            return f"{mark}1.000; {curve['rows']:,}"
         left = points["at_risk"][place] - points["events"][place] - points["censored"][place]
         if not left and time > points["time"][place] + step / 2 and points["survival"][place]:
             return _WITHHELD
         survival, lower, upper = (points[key][place] for key in ("survival", "lower", "upper"))
-        return f"{survival:.3f} ({lower:.3f} to {upper:.3f}); {left:,}"
+        return f"{mark}{survival:.3f} ({lower:.3f} to {upper:.3f}); {left:,}"
 
     for part in _in_parts(views_of(curves)):
         rows = [[name, *(f"{c[name]:,}" for c in part.values())] for name in ("rows", "events")]
@@ -107,7 +114,10 @@ def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
             [f"{curves['time']} {time:g}", *(at(each, time) for each in part.values())]
             for time in shown
         ]
-        yield TextTable("Survival (95% band); rows still at risk", ["", *part], rows)
+        caption = "Survival (95% band); rows still at risk"
+        yield _marked(
+            caption, part, rows, "is within a merged interval, whose events are yet to count"
+        )
 
 
 def _in_parts(views: Views) -> Iterator[Views]:

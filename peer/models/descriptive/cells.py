@@ -1,14 +1,15 @@
-"""Counts in cells that the sites cut as finely as the guard allows, without showing a finer one.
+"""Counts in cells that the sites cut as finely as the guard allows, without counting a finer one.
 
 A cell passes if it has no rows or at least `min_rows`, in every sum that a member can form. Sites
 vote on that before they count. In the open each judges its own rows. Under masks each judges the
 others' rows, from a probe: a total that shows whether they have any, and a lower bound on how many,
-made by taking secret geometric noise off the count. So a refused cell's count stays unknown.
+made by taking secret geometric noise off the count.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ _PARTS = 16
 _MOST_ROUNDS = 24
 # A yes is sent as a whole number of up to this many bits, so that a total does not count the yeses.
 _YES_BITS = 36
+# A site tells its floor by the first of these that is as high.
+_FLOORS = np.concatenate([np.arange(1, 101), 100 * 2 ** np.arange(1, 30)])
+MOST_GROUPS = 50
+# The group of the rows whose level no site has announced.
+RARE = "(rare levels)"
 
 
 class Interval(NamedTuple):
@@ -35,93 +41,93 @@ class Interval(NamedTuple):
     refusals: int = 0
 
 
-def approved(
-    model: ProceduralModel,
-    own: Callable[[], np.ndarray],
-    proposals: np.ndarray,
-    sites: int,
-    purpose: object,
-    noisy: bool = True,
-) -> Procedure[np.ndarray]:
-    """Whether all of each proposal's cells pass. `own` counts them, and `proposals` says whose."""
-    least, count = model.disclosure.min_rows, int(proposals.max(initial=-1)) + 1
-    if least == 1 or not count:
-        return np.ones(count, dtype=bool)
+@dataclass(frozen=True)
+class Cells:
+    """What all sites know of each other. `min_rows` is the highest of their floors."""
 
-    def yes(which: np.ndarray, step: str) -> np.ndarray:
-        sizes = 2 ** model.random(purpose, step).uniform(0, _YES_BITS, len(which))
-        return np.asarray(np.floor(sizes) * which)
+    model: ProceduralModel
+    sites: int
+    rows: int
+    min_rows: int
 
-    def probe() -> np.ndarray:
-        # The pieces of all sites but one add up to a geometric variable whose mean is `least`.
-        random, counts = model.random(purpose, "noise"), own()
-        noise = random.negative_binomial(1 / max(sites - 1, 1), 1 / (1 + least), len(counts))
-        return np.stack([counts - noise * noisy, yes(counts > 0, "any")])
+    @classmethod
+    def agreed(cls, model: ProceduralModel) -> Procedure[Cells]:
+        def own() -> np.ndarray:
+            floor = _FLOORS[:-1].searchsorted(model.disclosure.min_rows)
+            return np.append([1, len(model.rows)], np.arange(len(_FLOORS)) == floor)
 
-    probed = (yield Request((2, len(proposals)), probe)) if model.disclosure.masked else None
+        total = (yield Request((2 + len(_FLOORS),), own)).round().astype(int)
+        return cls(model, int(total[0]), int(total[1]), int(_FLOORS[total[2:] > 0].max()))
 
-    def vetoes() -> np.ndarray:
-        at_least, some = (own(), own()) if probed is None else probed - probe()
-        refused = np.bincount(proposals, (some > 0.5) & (at_least < least - 0.5), count)
-        return yes(refused > 0, "veto")
+    def approved(
+        self, own: Callable[[], np.ndarray], proposals: np.ndarray, name: object, noisy: bool = True
+    ) -> Procedure[np.ndarray]:
+        """Whether all of each proposal's cells pass. `own` counts them; `proposals` says whose."""
+        least, count = self.min_rows, int(proposals.max(initial=-1)) + 1
+        if least == 1 or not count:
+            return np.ones(count, dtype=bool)
 
-    return np.asarray((yield Request((count,), vetoes)) < 0.5)
+        def yes(which: np.ndarray, step: str) -> np.ndarray:
+            sizes = 2 ** self.model.random(name, step).uniform(0, _YES_BITS, len(which))
+            return np.asarray(np.floor(sizes) * which)
 
+        def probe() -> np.ndarray:
+            # The pieces of all sites but one add up to a geometric variable whose mean is `least`.
+            random, counts, piece = self.model.random(name), own(), 1 / max(self.sites - 1, 1)
+            noise = random.negative_binomial(piece, 1 / (1 + least), len(counts))
+            return np.stack([counts - noise * noisy, yes(counts > 0, "any")])
 
-def refined(
-    model: ProceduralModel,
-    values: Callable[[int], np.ndarray],
-    intervals: Sequence[Interval],
-    sites: int,
-    wanted: Callable[[Sequence[Interval]], set[Interval]] = set,
-    purpose: str = "",
-) -> Procedure[list[Interval]]:
-    """Cuts the `wanted` intervals again and again. `values` gives a series' own, sorted.
+        masked = self.model.disclosure.masked
+        probed = (yield Request((2, len(proposals)), probe)) if masked else None
 
-    Intervals without rows are dropped.
-    """
+        def vetoes() -> np.ndarray:
+            at_least, some = (own(),) * 2 if probed is None else probed - probe()
+            refused = np.bincount(proposals, (some > 0.5) & (at_least < least - 0.5), count)
+            return yes(refused > 0, "veto")
 
-    def counts(parts: Sequence[Interval]) -> np.ndarray:
-        ends = (values(each.series).searchsorted((each.low, each.high + 1)) for each in parts)
-        return np.array([last - first for first, last in ends], dtype=float)
+        return np.asarray((yield Request((count,), vetoes)) < 0.5)
 
-    intervals = [each for each in intervals if each.rows]
-    for _ in range(_MOST_ROUNDS):
-        chosen = wanted(intervals)
-        cuts = {
-            each: parts
-            for each in intervals
-            if each in chosen and (parts := _cut(each, model.disclosure.min_rows > 1))
-        }
-        if not cuts:
-            break
-        cells = [part for parts in cuts.values() for part in parts]
-        numbers = np.repeat(np.arange(len(cuts)), [len(parts) for parts in cuts.values()])
-        passed = yield from approved(
-            model, partial(counts, cells), numbers, sites, (purpose, cells)
-        )
-        cells = [cell for cell, number in zip(cells, numbers, strict=True) if passed[number]]
-        totals = (yield Request((len(cells),), partial(counts, cells))) if cells else ()
-        done = {each for each, passes in zip(cuts, passed, strict=True) if passes}
-        kept = (
-            each._replace(refusals=each.refusals + (each in cuts))
-            for each in intervals
-            if each not in done
-        )
-        found = (cell._replace(rows=round(n)) for cell, n in zip(cells, totals, strict=True))
-        intervals = sorted([*kept, *(each for each in found if each.rows > 0)])
-    return intervals
+    def refined(
+        self,
+        values: Callable[[int], np.ndarray],
+        intervals: Sequence[Interval],
+        wanted: Callable[[Sequence[Interval]], set[Interval]] = set,
+    ) -> Procedure[list[Interval]]:
+        """Cuts the `wanted` intervals again and again, and drops those without rows.
 
+        `values` gives the site's own in a series, sorted.
+        """
 
-def _cut(interval: Interval, guarded: bool) -> list[Interval]:
-    """Its parts in the next proposal, if there is one. No cut is proposed twice."""
-    series, low, high, _, refusals = interval
-    width = high - low + 1
-    if guarded:
-        places = [*dict.fromkeys(max(int(width * each), 1) for each in _FRACTIONS)][refusals:][:1]
-    else:
-        places = sorted({width * part // _PARTS for part in range(_PARTS)} - {0})
-    if width == 1 or not places:
-        return []
-    edges = zip([0, *places], [*places, width], strict=True)
-    return [Interval(series, low + start, low + end - 1, 0) for start, end in edges]
+        def counts(parts: Sequence[Interval]) -> np.ndarray:
+            ends = (values(each.series).searchsorted((each.low, each.high + 1)) for each in parts)
+            return np.array([last - first for first, last in ends], dtype=float)
+
+        intervals = [each for each in intervals if each.rows]
+        for _ in range(_MOST_ROUNDS):
+            cuts = {each: parts for each in sorted(wanted(intervals)) if (parts := self._cut(each))}
+            if not cuts:
+                break
+            cells = [part for parts in cuts.values() for part in parts]
+            numbers = np.repeat(np.arange(len(cuts)), [len(parts) for parts in cuts.values()])
+            passed = yield from self.approved(partial(counts, cells), numbers, cells)
+            cells = [cell for cell, number in zip(cells, numbers, strict=True) if passed[number]]
+            totals = (yield Request((len(cells),), partial(counts, cells))) if cells else ()
+            done = {each for each, passes in zip(cuts, passed, strict=True) if passes}
+            kept = (e._replace(refusals=e.refusals + (e in cuts)) for e in set(intervals) - done)
+            found = (cell._replace(rows=round(n)) for cell, n in zip(cells, totals, strict=True))
+            intervals = sorted([*kept, *(each for each in found if each.rows > 0)])
+        return intervals
+
+    def _cut(self, interval: Interval) -> list[Interval]:
+        """Its parts in the next proposal, if there is one. No cut is proposed twice."""
+        series, low, high, _, refusals = interval
+        width = high - low + 1
+        if self.min_rows > 1:
+            places = [*dict.fromkeys(max(int(width * each), 1) for each in _FRACTIONS)]
+            places = places[refusals : refusals + 1]
+        else:
+            places = sorted({width * part // _PARTS for part in range(_PARTS)} - {0})
+        if width == 1 or not places:
+            return []
+        edges = zip([0, *places], [*places, width], strict=True)
+        return [Interval(series, low + start, low + end - 1, 0) for start, end in edges]

@@ -66,11 +66,6 @@ class ProceduralModel:
         self.rows, self._run = concatenate([self.rows, rows]), None
         vars(self).pop("_secret", None)
 
-    def levels(self, column: Labels) -> tuple[str, ...]:
-        """Those that this site announces. In the open, even the name of a rare one stays here."""
-        least = 1 if self.disclosure.masked else self.disclosure.min_rows
-        return used_levels(column[(column.counts() >= least)[column.codes]])
-
     def places(self, name: str, levels: Sequence[str]) -> np.ndarray:
         """Each row's position among the agreed levels, or one past them."""
         column = feature_of(self.rows, name)
@@ -116,6 +111,11 @@ class ProceduralModel:
 
     def is_stale(self, fit: Fit) -> bool:
         return False
+
+
+def common_levels(column: Labels, least: int) -> tuple[str, ...]:
+    """Even the name of a rarer one stays at its site."""
+    return used_levels(column[(column.counts() >= least)[column.codes]])
 
 
 class _Run:

@@ -6,11 +6,9 @@ means; each site's own figures, if the sums are open; and then the quartiles' co
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -20,19 +18,24 @@ from peer.data.schema import Schema
 from peer.data.spelling import level_positions
 from peer.data.values import key
 from peer.errors import BaygoError
-from peer.models.descriptive.cells import Interval, approved, refined
-from peer.models.descriptive.procedure import Disclosure, ProceduralModel, Procedure, Request
-from peer.models.descriptive.quartiles import SHARES, Lattice, quartiles, undecided
+from peer.models.descriptive.cells import MOST_GROUPS, RARE, Cells
+from peer.models.descriptive.procedure import (
+    Disclosure,
+    ProceduralModel,
+    Procedure,
+    Request,
+    common_levels,
+)
+from peer.models.descriptive.quartiles import SHARES, Sample, add_quartiles
 from peer.models.descriptive.summary import DescriptiveModel, Summary
 from peer.models.design import Feature, Layout, feature_of
 from peer.models.evidence import Fit
 from peer.models.size import Shape, too_large
 
 # Sites announce their ids as the levels of this feature, and so agree on a place for each.
-_SITE, _RARE = "(site)", "(rare levels)"
+_SITE = "(site)"
 # As the guard: a column that is one of these in all but a few rows gives those rows away.
 _CODES = (0, 1, 2)
-_MOST_GROUPS = 50
 
 Figures = dict[str, Any]
 
@@ -93,11 +96,11 @@ class _Column:
         count = round(sums[:, 0].sum() if self.levels is None else sums.sum())
         figures: Figures = {"count": count, "missing": round(rows) - count}
         if self.levels is not None:
-            found = zip((*self.levels, _RARE), sums.sum(axis=0).round().tolist(), strict=True)
+            found = zip((*self.levels, RARE), sums.sum(axis=0).round().tolist(), strict=True)
             figures["levels"] = {
                 level: {"count": int(n), "share": n / count if count else None}
                 for level, n in found
-                if n or level != _RARE
+                if n or level != RARE
             }
         elif count and squares is not None:
             mean = figures["mean"] = float(sums[:, 1].sum() / count)
@@ -115,11 +118,15 @@ class Describe(ProceduralModel):
         def feature(name: str, column: object) -> Feature:
             if not isinstance(column, Labels):
                 return Feature(name, None)
-            return Feature(name, tuple(n for n in self.levels(column) if n != ABSENT_LEVEL))
+            levels = common_levels(column, self.disclosure.min_rows)
+            return Feature(name, tuple(each for each in levels if each != ABSENT_LEVEL))
 
-        own = (f"site {self.disclosure.site}",) * self.disclosure.by_site
-        features = (feature(*each) for each in self.rows.features.items())
-        return Shape(Layout((*features, Feature(_SITE, own))), ())
+        features = [feature(*each) for each in self.rows.features.items()]
+        if not self.disclosure.masked:
+            features.append(
+                Feature(_SITE, (f"site {self.disclosure.site}",) * self.disclosure.by_site)
+            )
+        return Shape(Layout(tuple(features)), ())
 
     def codes(self, name: str, levels: Sequence[str]) -> np.ndarray:
         """After the agreed levels come the rare ones, and then no value."""
@@ -129,8 +136,8 @@ class Describe(ProceduralModel):
     def procedure(self, layout: Layout) -> Procedure[Fit]:
         features = [each for each in layout.features if each.name != _SITE]
         by = next((each for each in features if key(each.name) == key(self._by or "")), None)
-        sites, rows = (yield Request((2,), lambda: np.array([1, len(self.rows)]))).round().tolist()
-        columns, notes = yield from self._columns(features, by, int(sites))
+        cells = yield from Cells.agreed(self)
+        columns, notes = yield from self._columns(features, by, cells)
         by = by if any(each.by for each in columns) else None
         in_groups = np.zeros(0)
         if by:
@@ -141,8 +148,8 @@ class Describe(ProceduralModel):
 
         sizes = [each.sums_size for each in columns]
         total = yield Request((sum(sizes),), lambda: _joined([each.sums() for each in columns]))
-        parts = zip(columns, _parts(total, sizes), strict=False)
-        sums = {column: part.reshape(column.groups, -1) for column, part in parts}
+        paired = zip(columns, _parts(total, sizes), strict=False)
+        sums = {column: part.reshape(column.groups, -1) for column, part in paired}
         numeric = [each for each in columns if each.levels is None and sums[each][:, 0].any()]
         sizes = [each.groups for each in numeric]
         total = yield Request(
@@ -154,41 +161,45 @@ class Describe(ProceduralModel):
             own = squares[column][groups] if column in squares else None
             return column.figures(rows, sums[column][groups], own)
 
-        overall = {each: figures(each, rows, slice(None)) for each in columns}
+        overall = {each: figures(each, cells.rows, slice(None)) for each in columns}
         grouped = {
             int(at): {c: figures(c, in_groups[at], slice(at, at + 1)) for c in columns if c.by}
             for at in np.flatnonzero(in_groups.round())
         }
-        yield from self._quartiles(numeric, overall, grouped, int(sites))
-        names = (*((by and by.levels) or ()), _RARE, ABSENT_LEVEL)
+        samples = []
+        for column in numeric:
+            parts = {at: each[column] for at, each in grouped.items() if column.by}
+            samples.append(Sample(overall[column], parts or {0: overall[column]}, column.own))
+        yield from add_quartiles(cells, samples)
+        names = (*((by and by.levels) or ()), RARE, ABSENT_LEVEL)
         whole = {
-            "overall": _view(rows, overall),
+            "overall": _view(cells.rows, overall),
             "by": by and by.name,
             "groups": {names[at]: _view(in_groups[at], each) for at, each in grouped.items()},
-            "sites": (yield from self._sites(columns, dict(layout.features)[_SITE] or ())),
+            "sites": (yield from self._sites(columns, dict(layout.features).get(_SITE), cells)),
         }
         return Summary({"description": whole}).as_fit([*layout.notes, *notes])
 
     def _columns(
-        self, features: Sequence[Feature], by: Feature | None, sites: int
+        self, features: Sequence[Feature], by: Feature | None, cells: Cells
     ) -> Procedure[tuple[list[_Column], list[str]]]:
         """Those that pass the guard, each in the groups if it passes in all of them."""
 
         def passing(columns: list[_Column], noisy: bool) -> Procedure[list[_Column]]:
             numbers = np.repeat(range(len(columns)), [each.groups * each.width for each in columns])
-            passed = yield from approved(
-                self, lambda: _joined([c.cells() for c in columns]), numbers, sites, noisy, noisy
+            passed = yield from cells.approved(
+                lambda: _joined([c.cells() for c in columns]), numbers, noisy, noisy
             )
             return [each for each, passes in zip(columns, passed, strict=True) if passes]
 
-        few = f"a count would be under {self.disclosure.min_rows}"
+        few = f"a count would be under {cells.min_rows}"
         shown = yield from passing([_Column(self, *each) for each in features], noisy=False)
         names = [each.name for each in shown]
         notes = [f"{name} is not shown: {few}" for name, _ in features if name not in names]
         if by is None or by.name not in names:
             return shown, notes
-        if len(by.levels or ()) > _MOST_GROUPS:
-            return shown, [*notes, f"{by.name} has over {_MOST_GROUPS} groups, too many to show"]
+        if len(by.levels or ()) > MOST_GROUPS:
+            return shown, [*notes, f"{by.name} has over {MOST_GROUPS} groups, too many to show"]
         others = [replace(each, by=by) for each in shown if each.name != by.name]
         split = {each.name: each for each in (yield from passing(others, noisy=True))}
         notes += [
@@ -198,62 +209,13 @@ class Describe(ProceduralModel):
         ]
         return [split.get(each.name, each) for each in shown], notes
 
-    def _quartiles(
-        self,
-        columns: Sequence[_Column],
-        overall: dict[_Column, Figures],
-        grouped: dict[int, dict[_Column, Figures]],
-        sites: int,
-    ) -> Procedure[None]:
-        """Adds them to the figures. All rows' come from the groups' counts, so reveal no more."""
-        series: list[tuple[_Column, int]] = []
-        lattices, roots, views = {}, [], []
-        for column in columns:
-            parts = {at: each[column] for at, each in grouped.items() if column.by}
-            parts = {
-                at: each for at, each in (parts or {0: overall[column]}).items() if each["count"]
-            }
-            means, sds = np.array(
-                [(f["mean"], f["sd"] or 0) for f in (overall[column], *parts.values())]
-            ).T
-            lattice = lattices[column] = Lattice.over(
-                means, sds, sds[0], self.disclosure.min_rows > 1
-            )
-            numbers = range(len(series), len(series) + len(parts))
-            series += [(column, at) for at in parts]
-            roots += [
-                Interval(n, 0, lattice.size, f["count"])
-                for n, f in zip(numbers, parts.values(), strict=True)
-            ]
-            views += [(overall[column], lattice, list(numbers))]
-            views += [
-                (f, lattice, [n]) for n, f in zip(numbers, parts.values(), strict=True) if column.by
-            ]
-
-        @cache
-        def values(number: int) -> np.ndarray:
-            column, group = series[number]
-            groups, own = column.own()
-            return np.sort(lattices[column].cells(own[groups == group]))
-
-        def by_view(intervals: Sequence[Interval]) -> list[list[Interval]]:
-            by_series = defaultdict(list)
-            for each in intervals:
-                by_series[each.series].append(each)
-            return [[each for n in numbers for each in by_series[n]] for *_, numbers in views]
-
-        def wanted(intervals: Sequence[Interval]) -> set[Interval]:
-            return set().union(*map(undecided, by_view(intervals)))
-
-        found = yield from refined(self, values, roots, sites, wanted)
-        for (figures, lattice, _), intervals in zip(views, by_view(found), strict=True):
-            figures |= quartiles(intervals, lattice)
-
-    def _sites(self, columns: Sequence[_Column], sites: Sequence[str]) -> Procedure[Figures]:
+    def _sites(
+        self, columns: Sequence[_Column], sites: Sequence[str] | None, cells: Cells
+    ) -> Procedure[Figures]:
         """Each fills its own row. Quartiles are values of single rows, so need the guard off."""
         if not sites:
             return {}
-        columns, exact = [replace(each, by=None) for each in columns], self.disclosure.min_rows == 1
+        columns, exact = [replace(each, by=None) for each in columns], cells.min_rows == 1
         sizes = [1, *(c.sums_size + (c.levels is None) * (1 + len(SHARES)) for c in columns)]
 
         def sums(column: _Column) -> np.ndarray:
@@ -298,7 +260,7 @@ def _view(rows: float, figures: dict[_Column, Figures]) -> Figures:
 
 
 class DescriptiveTable(DescriptiveModel):
-    cross_products: ClassVar[bool] = False
+    cross_products = False
 
     def asks(self, schema: Schema) -> Schema:
         """An outcome is one more column, and a formula only names columns."""

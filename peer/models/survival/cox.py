@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import ClassVar
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from peer.models.evidence import EvidenceModel, Fit, OpenTotals, Totals
 from peer.models.generalised.model import Generalised, Laplace
 from peer.models.generalised.records import parse_totals
 from peer.models.generalised.separation import unbounded_directions
+from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion, LogLink
 from peer.models.model import ExactModel
 from peer.models.posterior import Estimate, Numbers
@@ -144,7 +144,7 @@ def _unbounded(fit: Laplace) -> tuple[str, ...]:
 
 class CoxRegression(ExactModel):
     roles, takes_terms = ("time", "event", "offset"), True
-    expansions: ClassVar[int] = 1
+    expansions = GeneralisedLinearModel.expansions
 
     def check(self, schema: Schema, rows: Rows) -> None:
         super().check(schema, rows)

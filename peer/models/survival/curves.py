@@ -7,7 +7,6 @@ that left there would be missing from the risk set of events that it outlived.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from math import ceil, floor, log10
 from statistics import NormalDist
@@ -18,8 +17,14 @@ import numpy as np
 from peer.data.rows import Labels, Rows
 from peer.data.schema import Schema
 from peer.errors import BaygoError
-from peer.models.descriptive.cells import Interval, approved, refined
-from peer.models.descriptive.procedure import Disclosure, ProceduralModel, Procedure, Request
+from peer.models.descriptive.cells import MOST_GROUPS, RARE, Cells, Interval
+from peer.models.descriptive.procedure import (
+    Disclosure,
+    ProceduralModel,
+    Procedure,
+    Request,
+    common_levels,
+)
 from peer.models.descriptive.summary import DescriptiveModel, Summary
 from peer.models.design import Feature, Layout
 from peer.models.evidence import Fit
@@ -29,7 +34,6 @@ from peer.models.survival.outcome import check_outcome, events, times
 # The grid ends this many sds past the mean time, since the last time is one row's own.
 _SDS = 6
 _LEAST_STEPS = 100
-_MOST_GROUPS = 50
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -39,37 +43,43 @@ class Curves(ProceduralModel):
         self._time = time
 
     def shape(self) -> Shape:
-        labels = ((n, each) for n, each in self.rows.features.items() if isinstance(each, Labels))
-        return Shape(Layout(tuple(Feature(n, self.levels(each)) for n, each in labels)), ())
+        # Under masks the levels are merged in private, and only if none is rare over all sites.
+        least = 1 if self.disclosure.masked else self.disclosure.min_rows
+        labels = {n: each for n, each in self.rows.features.items() if isinstance(each, Labels)}
+        features = (Feature(name, common_levels(each, least)) for name, each in labels.items())
+        return Shape(Layout(tuple(features)), ())
 
     def procedure(self, layout: Layout) -> Procedure[Fit]:
-        sites, rows, total = yield Request(
-            (3,), lambda: np.array([1, len(self.rows), times(self.rows).sum()])
-        )
-        (squares,) = yield Request(
-            (1,), lambda: np.square(times(self.rows) - total / rows).sum(keepdims=True)
-        )
-        grid, sites = round_times(total / rows + _SDS * np.sqrt(abs(squares) / rows)), round(sites)
+        cells = yield from Cells.agreed(self)
         by, notes = next(iter(layout.features), None), list(layout.notes)
-        if by and len(by.levels or ()) > _MOST_GROUPS:
-            by, notes = (
-                None,
-                [*notes, f"{by.name} has over {_MOST_GROUPS} groups, too many to show"],
-            )
-        if by and not (yield from self._passes(by, sites)):
+        if by and len(by.levels or ()) > MOST_GROUPS:
+            by, notes = None, [*notes, f"{by.name} has over {MOST_GROUPS} groups, too many to show"]
+        if by and not (yield from self._passes(by, cells)):
             why = "a group could have too few events or censorings"
             by, notes = None, [*notes, f"there are no curves by {by.name}: {why}"]
-        if not by and not (yield from self._passes(None, sites)):
-            few = f"there are fewer than {self.disclosure.min_rows} events or censorings"
+        if not by and not (yield from self._passes(None, cells)):
+            few = f"a sum would have fewer than {cells.min_rows} events or censorings"
             return Fit(empty := Summary({}), empty, problems=(f"no curve can be shown: {few}",))
-        counts = yield from self._counts(by, grid, sites)
-        names = (*(by.levels or ()), "(rare levels)") if by else ()
+        mean = yield Request((), lambda: times(self.rows).sum() / cells.rows)
+        variance = yield Request((), lambda: np.square(times(self.rows) - mean).sum() / cells.rows)
+        grid = round_times(float(mean + _SDS * np.sqrt(variance)))
+        counts, merged = yield from self._counts(by, grid, cells)
+        if merged.any():
+            notes.append(
+                f"times are merged until each interval has none or at least {cells.min_rows} events,"
+                " and censorings likewise. A row counts at the end of its interval"
+            )
+        names = (*(by.levels or ()), RARE) if by else ()
         whole = {
             "time": self._time,
             "step": float(grid[1]),
-            "overall": curve(grid, counts.sum(axis=0)),
+            "overall": curve(grid, counts.sum(axis=0), merged.any(axis=0)),
             "by": by and by.name,
-            "groups": {n: curve(grid, c) for n, c in zip(names, counts, strict=False) if c.any()},
+            "groups": {
+                name: curve(grid, counts[at], merged[at])
+                for at, name in enumerate(names)
+                if counts[at].any()
+            },
         }
         return Summary({"survival": whole}).as_fit(notes)
 
@@ -82,15 +92,21 @@ class Curves(ProceduralModel):
         size = 2 * (len(by.levels or ()) + 1 if by else 1)
         return Request((size,), lambda: np.bincount(self._series(by), minlength=size))
 
-    def _passes(self, by: Feature | None, sites: int) -> Procedure[bool]:
+    def _passes(self, by: Feature | None, cells: Cells) -> Procedure[bool]:
         shape, own = self._totals(by)
-        passed = yield from approved(self, own, np.zeros(shape, int), sites, by, noisy=bool(by))
+        passed = yield from cells.approved(own, np.zeros(shape, int), by, noisy=bool(by))
         return bool(passed[0])
 
-    def _counts(self, by: Feature | None, grid: np.ndarray, sites: int) -> Procedure[np.ndarray]:
-        """Shape (groups, 2, times + 1): censorings and events at each time, and after the last."""
+    def _counts(
+        self, by: Feature | None, grid: np.ndarray, cells: Cells
+    ) -> Procedure[tuple[np.ndarray, np.ndarray]]:
+        """Shape (groups, 2, times + 1): censorings and events at each time, and after the last.
+
+        Then, for each group, the times at which some of its events may not have been counted yet.
+        """
         totals = (yield self._totals(by)).round().astype(int).tolist()
         counts = np.zeros((len(totals), len(grid) + 1), dtype=int)
+        merged = np.zeros((len(totals) // 2, len(grid) + 1), dtype=bool)
         ends = {series: np.arange(len(grid) + 1) for series in range(len(totals))}
 
         @cache
@@ -101,11 +117,12 @@ class Curves(ProceduralModel):
         for kind in (1, 0):
             own = range(kind, len(totals), 2)
             roots = [Interval(each, 0, len(ends[each]) - 1, totals[each]) for each in own]
-            for series, low, high, rows, _ in (yield from refined(self, values, roots, sites)):
+            for series, low, high, rows, _ in (yield from cells.refined(values, roots)):
                 counts[series, ends[series][high]] = rows
                 if kind:
-                    ends[series - 1] = np.setdiff1d(ends[series - 1], range(low, high))
-        return counts.reshape(-1, 2, len(grid) + 1)
+                    merged[series // 2, low:high] = True
+                    ends[series - 1] = np.flatnonzero(~merged[series // 2])
+        return counts.reshape(-1, 2, len(grid) + 1), merged
 
 
 def round_times(horizon: float) -> np.ndarray:
@@ -117,7 +134,7 @@ def round_times(horizon: float) -> np.ndarray:
     return np.array([float(f"{step * each}e{power}") for each in steps])
 
 
-def curve(grid: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
+def curve(grid: np.ndarray, counts: np.ndarray, merged: np.ndarray) -> dict[str, Any]:
     """With Greenwood's standard error, and 95% bands on the log(-log) scale."""
     leaving = counts.sum(axis=0)
     at = np.flatnonzero(leaving[:-1])
@@ -132,13 +149,10 @@ def curve(grid: np.ndarray, counts: np.ndarray) -> dict[str, Any]:
     return {
         "rows": int(counts.sum()),
         "events": int(counts[1].sum()),
-        "median": _first(grid[at], survival <= 0.5 + 1e-12),
+        "median": next(iter(grid[at][survival <= 0.5 + 1e-12].tolist()), None),
+        "merged_times": grid[merged[:-1]].tolist(),
         "points": {name: column.tolist() for name, column in columns.items()},
     }
-
-
-def _first(values: Sequence[float] | np.ndarray, where: np.ndarray) -> float | None:
-    return float(values[int(where.argmax())]) if where.any() else None
 
 
 class KaplanMeier(DescriptiveModel):
