@@ -13,6 +13,7 @@ from peer.algorithms.rule import Rule
 from peer.data.rows import Site
 from peer.errors import BaygoError
 from peer.membership.members import Roster
+from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import ExactModel, Model
 from peer.models.neural.model import Neural
 
@@ -38,7 +39,9 @@ class Baygo(Algorithm, Following):
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
         if isinstance(model := study.model, ExactModel):
             make_model = partial(model.evidence_model, study.schema)
-            return EvidenceRule(make_model, site.rows, roster, study.guard)
+            if staged := isinstance(model, DescriptiveModel):
+                make_model = partial(model.at_site, study, site.id, len(roster.members))
+            return EvidenceRule(make_model, site.rows, roster, study.guard, staged)
         assert isinstance(model, Neural)
         from peer.models.neural.training import TemperedTrainer, TrainingOptions
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +72,7 @@ class DescriptiveModel(ExactModel, Grouping):
     def on(self, schema: Schema, disclosure: Disclosure) -> ProceduralModel:
         raise NotImplementedError
 
-    def maker(self, study: Study, site: str, members: int) -> Callable[[], EvidenceModel]:
+    def at_site(self, study: Study, site: str, members: int) -> EvidenceModel:
         named = not study.masked and 1 < members <= _MOST_SITES
         disclosure = Disclosure(study.min_rows, study.masked, site, named)
-        return lambda: OpenTotals(self.on(study.schema, disclosure))
+        return OpenTotals(self.on(study.schema, disclosure))

@@ -66,8 +66,8 @@ class Curves(ProceduralModel):
         counts, merged = yield from self._counts(by, grid, cells)
         if merged.any():
             notes.append(
-                f"times are merged until each interval has none or at least {cells.min_rows} events,"
-                " and censorings likewise. A row counts at the end of its interval"
+                f"times are merged until each interval has none or at least {cells.min_rows} "
+                "events, and censorings likewise. A row counts at the end of its interval"
             )
         names = (*(by.levels or ()), RARE) if by else ()
         whole = {
