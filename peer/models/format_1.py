@@ -11,7 +11,7 @@ from peer.beliefs.parcel import Parcel
 from peer.models import regression
 from peer.models.design import Layout
 from peer.models.generalised.coordinates import prior_precision
-from peer.models.generalised.records import POWERS, Quadratic, describe, parse_header
+from peer.models.generalised.records import POWERS, Constants, Quadratic, describe, parse_header
 from peer.models.generalised.separation import unbounded_directions
 from peer.models.moments import Moments
 from peer.totals.cross_products import CrossProducts
@@ -73,7 +73,9 @@ def _generalised_record(header: str, values: np.ndarray) -> np.ndarray:
     sums = nonzero * np.exp(POWERS[:, None] * logs / np.maximum(nonzero, 1e-100))
     centred = Quadratic(DoubleDouble.of(unfold(precision, parsed.size)), DoubleDouble.of(shift))
     expansion = centred.translated(values[2 : 2 + terms] * parsed.layout.numeric)
-    return to_record(parsed.addend(describe(moments, sums), chi_square[0], expansion).values)
+    return to_record(
+        parsed.addend(describe(moments, sums), chi_square[0], expansion, Constants()).values
+    )
 
 
 def _moments(layout: Layout, values: np.ndarray) -> Moments:

@@ -15,6 +15,7 @@ from peer.errors import BaygoError
 from peer.models.coefficients import Coefficients
 from peer.models.design import Design, Layout
 from peer.models.evidence import Addend, EvidenceModel, Fit, OpenTotals, Totals
+from peer.models.fit_statistics import FitStatistics
 from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion
 from peer.models.likelihoods.normal import Normal
@@ -102,9 +103,24 @@ class Linear:
         mean = root @ triangle[:size, size]
         mean[0] += moments.mean[-1]
         belief = Gaussian(mean, root * dispersion.value**0.5)
-        posterior = RegressionPosterior(Coefficients(design, belief), Normal(), dispersion)
+        squares = float(
+            np.square(factor[:, :size] @ (root @ triangle[:size, size]) - factor[:, size]).sum()
+        )
+        statistics = self._statistics(moments, size, squares)
+        coefficients = Coefficients(design, belief)
+        posterior = RegressionPosterior(coefficients, Normal(), dispersion, None, statistics)
         quality = {"noise_sd": dispersion.value**0.5}
         return Fit(posterior, posterior.coefficients, quality, notes, problems)
+
+    def _statistics(self, moments: Moments, size: int, squares: float) -> FitStatistics | None:
+        """Under weights the log-likelihood would need the sum of their logarithms."""
+        if self._half_life:
+            return None
+        rows, value = moments.rows, None
+        variance = squares / rows if self._noise is None else self._noise**2
+        if variance > 0 and rows > size and not self._weighted:
+            value = float(-rows * np.log(2 * np.pi * variance) - squares / variance) / 2
+        return FitStatistics(rows, size, squares, float(moments.mean[-1] * moments.weight), value)
 
     def _prior_rows(self, moments: Moments, design: Design) -> np.ndarray:
         """Over the centred design and the centred target."""

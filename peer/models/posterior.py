@@ -49,6 +49,15 @@ class Estimate:
         width = stdtrit(degrees, (1 + level) / 2) if degrees > 0 else np.inf
         return self.mean - float(width) * self.scale, self.mean + float(width) * self.scale
 
+    @property
+    def p_value(self) -> float:
+        """Wald's, two-sided, against zero: the level at which the interval would end there."""
+        from scipy.special import stdtr
+
+        if not (self.scale > 0 and self.degrees_of_freedom > 0):
+            return np.nan
+        return float(2 * stdtr(self.degrees_of_freedom, -abs(self.mean) / self.scale))
+
 
 @dataclass(frozen=True)
 class Numbers:

@@ -12,6 +12,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.catalogue import MODELS, model_class
 from peer.data.rows import Rows
 from peer.models.coefficients import Coefficients
+from peer.models.fit_statistics import FitStatistics
 from peer.models.likelihoods.base import Dispersion, Likelihood
 from peer.models.posterior import Estimate, Prediction
 
@@ -27,6 +28,7 @@ class RegressionPosterior:
     likelihood: Likelihood
     dispersion: Dispersion
     unbounded: np.ndarray | None = None
+    statistics: FitStatistics | None = None  # None where rows fade
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -58,7 +60,11 @@ class RegressionPosterior:
             numbers["degrees_of_freedom"] = float(self.dispersion.degrees_of_freedom)
         arrays = {} if self.unbounded is None else {"unbounded": self.unbounded}
         own = Parcel({**facts, **numbers, "classes": list(self.classes)}, arrays)
-        return self.coefficients.pack() | own
+        return (
+            self.coefficients.pack()
+            | own
+            | (self.statistics.pack() if self.statistics else Parcel())
+        )
 
 
 def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
@@ -73,4 +79,5 @@ def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
     dispersion, unbounded = Dispersion(parcel.fact("dispersion", float), **numbers), None
     if "unbounded" in parcel.arrays:
         unbounded = parcel.array("unbounded", (len(coefficients.names), None))
-    return RegressionPosterior(coefficients, likelihood, dispersion, unbounded)
+    statistics = FitStatistics.unpack(parcel)
+    return RegressionPosterior(coefficients, likelihood, dispersion, unbounded, statistics)

@@ -19,6 +19,7 @@ from peer.data.spelling import merge_levels
 from peer.models.coefficients import Coefficients, recentred
 from peer.models.design import Layout, used_levels
 from peer.models.evidence import Addend, Fit, Totals
+from peer.models.fit_statistics import FitStatistics
 from peer.models.generalised.coordinates import Coordinates
 from peer.models.generalised.newton import (
     TOLERANCE,
@@ -30,6 +31,7 @@ from peer.models.generalised.newton import (
 from peer.models.generalised.records import (
     Header,
     ParsedTotals,
+    constants_of,
     describe,
     parse_header,
     parse_totals,
@@ -106,7 +108,8 @@ class Generalised:
             (point, found), self._extrapolations = ahead, self._extrapolations + 1
         self._expanded_at, self._information = (coordinates, point), found.information
         header = Header(layout, self._classes, coordinates.classes)
-        return header.addend(self._described, found.chi_square, self._site.about_origin(found))
+        parts = self._site.about_origin(found), self._site.constants(own.likelihood, found)
+        return header.addend(self._described, found.chi_square, *parts)
 
     def shape(self) -> Shape:
         return Shape(self._site.moments.layout if self._site else self._layout, self._classes)
@@ -156,10 +159,16 @@ class Generalised:
         elif (unbounded := unbounded_directions(mode.root, coordinates.prior)) is not None:
             complete = is_complete(mode.mean, precision, coordinates.prior, len(coordinates.scale))
             notes += separation_notes(coefficients, unbounded, complete, coordinates.scale)
+        constants, statistics = constants_of(parsed), None
         if coordinates.are_outdated(parsed):
             notes += ("the classes have changed, and some sites have yet to refresh",)
+        elif constants.rows == moments.rows and not self._half_life:
+            gain = float(mode.mean @ (precision + coordinates.prior) @ mode.mean)
+            deviance = max(constants.deviance - gain, 0.0)
+            value = None if likelihood.is_quasi(dispersion) else constants.saturated - deviance / 2
+            statistics = FitStatistics(moments.rows, len(shift), deviance, constants.outcome, value)
         return Laplace(
-            RegressionPosterior(coefficients, likelihood, dispersion, unbounded),
+            RegressionPosterior(coefficients, likelihood, dispersion, unbounded, statistics),
             replace(coefficients, correlated=len(shift) <= _MOST_CORRELATED),
             likelihood.quality(chi_square, degrees),
             notes,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,12 +50,24 @@ class Quadratic:
         return Quadratic(half.premultiplied(matrix, sizes), shift)
 
 
+class Constants(NamedTuple):
+    """The sums that turn a `Quadratic` into a deviance and a log-likelihood."""
+
+    rows: float = 0.0  # that they cover: none in a record of format 1
+    deviance: float = 0.0  # as the quadratic has it, where all coefficients are zero
+    saturated: float = 0.0  # the log-likelihood at a deviance of zero
+    outcome: float = 0.0
+
+
+CONSTANTS = len(Constants._fields)
+
+
 @dataclass(frozen=True)
 class Header:
-    """An addend is the moments, the `power_sums`, Pearson's chi-square and a `Quadratic`.
+    """An addend is the moments, `power_sums`, Pearson's chi-square, a `Quadratic` and `Constants`.
 
-    That is over an intercept and every term of the layout, about the origin, for each class of
-    `basis` but its first. The moments and the power sums do not change when a site expands again.
+    The quadratic is over an intercept and every term of the layout, about the origin, for each
+    class of `basis` but its first. The moments and power sums stay when a site expands again.
     """
 
     layout: Layout
@@ -73,10 +86,12 @@ class Header:
     def _chi_square_at(self) -> int:
         return addend_size(self.layout) + len(POWERS) * len(self.layout.terms)
 
-    def addend(self, described: DoubleDouble, chi_square: float, expansion: Quadratic) -> Addend:
+    def addend(
+        self, described: DoubleDouble, chi_square: float, expansion: Quadratic, constants: Constants
+    ) -> Addend:
         statistic = DoubleDouble.of(np.array([chi_square]))
         parts = described, statistic, expansion.shift, folded(expansion.precision)
-        return Addend(self.text, DoubleDouble.joined(*parts))
+        return Addend(self.text, DoubleDouble.joined(*parts, DoubleDouble.of(np.array(constants))))
 
     def described(self, total: DoubleDouble) -> DoubleDouble:
         return total[: self._chi_square_at]
@@ -88,7 +103,7 @@ class Header:
         return float(total.high[self._chi_square_at])
 
     def expansion(self, total: DoubleDouble) -> Quadratic:
-        rest = total[self._chi_square_at + 1 :]
+        rest = total[self._chi_square_at + 1 : -CONSTANTS]
         return Quadratic(unfolded(rest[self.size :], self.size), rest[: self.size])
 
     def check(self, addends: np.ndarray) -> None:
@@ -96,12 +111,12 @@ class Header:
         if max(self.size, Shape(self.layout, self.classes).size) > MOST_COEFFICIENTS:
             raise InvalidParcel("a record has more coefficients than a model may have")
         start, width = self._chi_square_at + 1 + self.size, len(self.layout.terms) + 1
-        if addends.shape[1] != start + folded_size(self.size):
+        if addends.shape[1] != start + folded_size(self.size) + CONSTANTS:
             raise InvalidParcel("a record has the wrong length")
         check_moments(self.layout, addends[:, : addend_size(self.layout)])
         if (addends[:, addend_size(self.layout) : self._chi_square_at + 1] < 0).any():
             raise InvalidParcel("a record has a negative sum of sizes or squares")
-        precisions = unfold(addends[:, start:], self.size)
+        precisions = unfold(addends[:, start:-CONSTANTS], self.size)
         diagonals = np.einsum("sii->si", precisions)
         # Room for rounding, also where a probability has rounded to one and its variance to zero.
         squares = addends[:, 1 + unfold(np.arange(folded_size(width + 1)), width + 1).diagonal()]
@@ -131,6 +146,10 @@ def parse_header(text: str) -> Header:
 
 def parse_totals(totals: Totals) -> ParsedTotals:
     return [(parse_header(text), total) for text, total in totals.items()]
+
+
+def constants_of(totals: ParsedTotals) -> Constants:
+    return Constants(*np.sum([total.high[-CONSTANTS:] for _, total in totals], axis=0).tolist())
 
 
 def describe(moments: Moments, sums: np.ndarray) -> DoubleDouble:

@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.data.rows import Rows
 from peer.models.design import Design, blocks, offsets_of, weights_of
-from peer.models.generalised.records import Quadratic
+from peer.models.generalised.records import Constants, Quadratic
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import Moments
 from peer.totals.cross_products import ILL_CONDITIONED
@@ -89,6 +89,15 @@ class SiteRows:
         if self._axes is not None:
             quadratic = quadratic.transformed(self._axes[1])
         return quadratic.translated(self.design.centre)
+
+    def constants(self, likelihood: Likelihood, found: Expansion) -> Constants:
+        assert self.rows.target is not None
+        weights = self.weights * weights_of(self.rows)
+        kernel, whole = likelihood.saturated(self.rows.target)
+        at_zero = found.log_likelihood - (found.score + found.information @ found.at / 2) @ found.at
+        deviance = np.clip(2 * (np.sum(kernel * weights) - at_zero), -1e90, 1e90)
+        outcome = weights @ likelihood.outcome(self.rows.target)
+        return Constants(self.moments.rows, deviance, np.sum(whole * weights), outcome)
 
     def largest_move(self, step: np.ndarray) -> float:
         """A bound on how far a step on the axes moves any row's predictors."""

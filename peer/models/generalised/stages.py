@@ -17,7 +17,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.models.evidence import TotalModel
 from peer.models.generalised.coordinates import Coordinates, basis_of
 from peer.models.generalised.newton import SiteLikelihood, is_rounding
-from peer.models.generalised.records import POWERS, Header, describe, power_sums
+from peer.models.generalised.records import CONSTANTS, POWERS, Header, describe, power_sums
 from peer.models.generalised.site import SiteRows
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import addend_size, check_moments
@@ -50,7 +50,7 @@ class NewtonStages:
     def length(self, state: Parcel) -> int:
         if not state.arrays:
             return addend_size(self.shape.layout) + len(POWERS) * len(self.shape.layout.terms)
-        return 3 + self._header.size + folded_size(self._header.size)
+        return 3 + self._header.size + folded_size(self._header.size) + CONSTANTS
 
     def addend(self, state: Parcel) -> DoubleDouble:
         assert self.site is not None
@@ -61,7 +61,8 @@ class NewtonStages:
         own = SiteLikelihood(site, self._coordinates(state), likelihood)
         found = own.expand(state.arrays["point"])
         head = DoubleDouble.of(np.array([site.moments.rows, found.log_likelihood]))
-        addend = self._header.addend(head, found.chi_square, site.about_origin(found)).values
+        parts = found.chi_square, site.about_origin(found), site.constants(likelihood, found)
+        addend = self._header.addend(head, *parts).values
         if not (np.abs(addend.high) <= _OVERFLOW).all():
             addend = DoubleDouble.of(np.zeros(self.length(state)))
             addend.high[:2] = site.moments.rows, -_OVERFLOW

@@ -36,6 +36,8 @@ class Likelihood(ABC):
     categorical: ClassVar[bool] = False
     # With a canonical link the expected information is the observed one, and scoring is Newton's.
     canonical: ClassVar[bool] = True
+    # What the exponential of a coefficient is called, if it means something.
+    ratio: ClassVar[str | None] = None
     # Said beside a plot of how often the predictive's intervals held the value.
     coverage_note: ClassVar[str] = ""
 
@@ -86,6 +88,18 @@ class Likelihood(ABC):
         self, response: np.ndarray, predictors: np.ndarray, mean: np.ndarray
     ) -> np.ndarray:
         """Shape (..., rows): at a dispersion of 1, and less what the predictors do not change."""
+
+    def saturated(self, target: Column) -> tuple[np.ndarray | float, np.ndarray | float]:
+        """Each row's `log_likelihood` at a mean equal to its response; and that with constants."""
+        return 0.0, 0.0
+
+    def outcome(self, target: Column) -> np.ndarray:
+        """The target as numbers. Those of classes are their positions."""
+        return target.positions(self.classes) if isinstance(target, Labels) else target
+
+    def is_quasi(self, dispersion: Dispersion) -> bool:
+        """Whether this is Pearson's estimate, with which only two moments are modelled."""
+        return dispersion != Dispersion()
 
     def score(self, response: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """The derivative of the log-likelihood by the predictors."""

@@ -13,7 +13,7 @@ from peer.models.posterior import Numbers
 
 
 class Gamma(LogLink):
-    name, canonical = "gamma", False
+    name, canonical, ratio = "gamma", False, "ratio of means"
 
     def check_target(self, target: Column, name: str) -> None:
         super().check_target(target, name)
@@ -27,6 +27,9 @@ class Gamma(LogLink):
         self, response: np.ndarray, predictors: np.ndarray, mean: np.ndarray
     ) -> np.ndarray:
         return np.asarray(-(response / mean + predictors).sum(axis=-2))
+
+    def saturated(self, target: Column) -> tuple[np.ndarray, np.ndarray]:
+        return (kernel := -1 - np.log(np.asarray(target))), kernel
 
     def predict(
         self, coefficients: Coefficients, rows: Rows, dispersion: Dispersion, level: float

@@ -17,6 +17,7 @@ _NODES = 65
 class Logistic(Likelihood):
     name = "logistic"
     categorical = True
+    ratio = "odds ratio"
 
     @property
     def curvature_bound(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import lgamma, log
 from statistics import NormalDist
 
 import numpy as np
@@ -19,10 +20,12 @@ _NEGLIGIBLE_DISPERSION = 1.2
 _STANDARD_ERRORS = 4
 # Above this mean, a count is as good as continuous.
 _LARGE_COUNT = 1e6
+# The log-probability of a count at a mean equal to it. Beyond these, Stirling's series is exact.
+_AT_OWN_MEAN = np.array([y * log(y or 1) - y - lgamma(y + 1) for y in range(1000)])
 
 
 class Poisson(LogLink):
-    name = "poisson"
+    name, ratio = "poisson", "rate ratio"
     coverage_note = "Intervals of small counts hold more than their level, since they end on one."
 
     def check_target(self, target: Column, name: str) -> None:
@@ -38,6 +41,13 @@ class Poisson(LogLink):
         self, response: np.ndarray, predictors: np.ndarray, mean: np.ndarray
     ) -> np.ndarray:
         return np.asarray((response * predictors - mean).sum(axis=-2))
+
+    def saturated(self, target: Column) -> tuple[np.ndarray, np.ndarray]:
+        counts, last = np.asarray(target), len(_AT_OWN_MEAN) - 1
+        logs = np.log(at_least_one := np.maximum(counts, 1))
+        series = -(np.log(2 * np.pi) + logs + 1 / (6 * at_least_one)) / 2
+        listed = _AT_OWN_MEAN[np.minimum(counts, last).astype(int)]
+        return counts * (logs - 1), np.where(counts > last, series, listed)
 
     def dispersion(self, chi_square: float, degrees_of_freedom: float) -> Dispersion:
         if degrees_of_freedom <= 0:
