@@ -120,7 +120,7 @@ class Linear:
         variance = squares / rows if self._noise is None else self._noise**2
         if variance > 0 and rows > size and not self._weighted:
             value = float(-rows * np.log(2 * np.pi * variance) - squares / variance) / 2
-        return FitStatistics(rows, size, squares, float(moments.mean[-1] * moments.weight), value)
+        return FitStatistics.of(moments, size, squares, moments.mean[-1] * moments.weight, value)
 
     def _prior_rows(self, moments: Moments, design: Design) -> np.ndarray:
         """Over the centred design and the centred target."""

@@ -79,5 +79,5 @@ def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
     dispersion, unbounded = Dispersion(parcel.fact("dispersion", float), **numbers), None
     if "unbounded" in parcel.arrays:
         unbounded = parcel.array("unbounded", (len(coefficients.names), None))
-    statistics = FitStatistics.unpack(parcel)
+    statistics = FitStatistics.unpack(parcel, len(coefficients.design.layout.terms))
     return RegressionPosterior(coefficients, likelihood, dispersion, unbounded, statistics)

@@ -166,7 +166,7 @@ class Generalised:
             gain = float(mode.mean @ (precision + coordinates.prior) @ mode.mean)
             deviance = max(constants.deviance - gain, 0.0)
             value = None if likelihood.is_quasi(dispersion) else constants.saturated - deviance / 2
-            statistics = FitStatistics(moments.rows, len(shift), deviance, constants.outcome, value)
+            statistics = FitStatistics.of(moments, len(shift), deviance, constants.outcome, value)
         return Laplace(
             RegressionPosterior(coefficients, likelihood, dispersion, unbounded, statistics),
             replace(coefficients, correlated=len(shift) <= _MOST_CORRELATED),
