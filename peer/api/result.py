@@ -82,6 +82,7 @@ class Result:
         `decimal`, `missing`, `encoding` and `names` say how the table is written, as in `fit`.
         """
         features = input_columns(self.saved.columns, self.saved.posterior).features
+        features = None if self.saved.columns.formula else features
         return self.saved.predict(as_table(data, features), level, **reading)
 
     def save(self, path: str | PathLike[str]) -> None:

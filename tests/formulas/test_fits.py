@@ -133,6 +133,17 @@ def test_terms_are_coded_as_statsmodels_codes_them(terms):
     assert_equal(fit(frame, f"y ~ {terms}").estimates, found)
 
 
+def test_a_comparison_may_have_a_reference_level_and_an_array_keeps_its_usual_names():
+    frame = generated("linear")
+    inputs, found = (
+        frame[["a", "c"]].to_numpy(),
+        pooled("y ~ np.log(c) + I(a <= 3)", frame, "linear"),
+    )
+    result = peer.fit((inputs, frame.y), formula="y ~ log(x2) + C(x1 > 3, ref='yes')")
+    assert result.estimates["C(x1 > 3)=no"].mean == pytest.approx(found.params["I(a <= 3)[T.True]"])
+    np.testing.assert_allclose(result.predict(inputs).prediction.mean, found.fittedvalues)
+
+
 def test_a_dot_is_the_other_columns_however_they_are_named():
     frame = generated("linear").assign(notes=["3", "x"] * 450, patient_id=range(900))
     named = frame.rename(columns={"c": "Dose (mg)", "a": "A"})

@@ -12,6 +12,7 @@ from peer.data.formulas.formula import Formula, Product, Variable, coded, name_o
 from peer.data.formulas.syntax import Node
 from peer.data.rows import Term
 from peer.data.values import key
+from peer.errors import BaygoError
 
 _OF_FORMULA = ("time", "event", "offset")
 
@@ -108,6 +109,12 @@ class Derivation:
         products = self.products(self.columns.features or ())
         return coded(products, lambda name: key(name) in categorical)
 
+    def require_knots(self) -> None:
+        """For a study that is set up with no rows at hand."""
+        for each in self.named:
+            if each.spline and not each.knots and each.name not in self.columns.knots:
+                raise lacking_knots(each)
+
     @property
     def specification(self) -> dict[str, object]:
         """What must be equal at all sites, however each has written it."""
@@ -117,3 +124,11 @@ class Derivation:
         found = {name: str(each) for name, each in texts.items() if each is not None}
         lists = {"unknown": sorted(map(key, columns.unknown)), "knots": dict(columns.knots)}
         return {**found, **{name: each for name, each in lists.items() if each}}
+
+
+def lacking_knots(spline: Variable) -> BaygoError:
+    return BaygoError(
+        f"All sites need the same knots for {spline.name}, and no site may see another's rows. "
+        f"Name {spline.spline + 1} of them, from end to end, as in ns({spline.node}, knots=[...]); "
+        "a study with --model describe gives the quartiles. `init` with DATA finds them by itself."
+    )

@@ -14,7 +14,7 @@ from peer.data.cleaning.reader import Typed
 from peer.data.cleaning.typed import clean
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Table
-from peer.data.formulas.derivation import Derivation
+from peer.data.formulas.derivation import Derivation, lacking_knots
 from peer.data.formulas.expressions import Evaluator, is_level, is_truth
 from peer.data.formulas.formula import Variable, name_of
 from peer.data.formulas.splines import natural_basis, quantile_knots
@@ -144,7 +144,7 @@ class _Part:
                 basis = natural_basis(numbers, knots[each.name])
                 values.update(zip(each.features, basis, strict=True))
             elif each.categorical:
-                values[each.name] = self._labels(each.name, is_truth(each.node))
+                values[each.name] = self._labels(each.name)
         if (target := self._derivation.target) is None:
             return
         name = name_of(target)
@@ -170,11 +170,11 @@ class _Part:
             return self.evaluate.columns[key(name)]
         return self.evaluate(node)
 
-    def _labels(self, name: str, truth: bool = False) -> Labels:
+    def _labels(self, name: str) -> Labels:
         if isinstance(column := self.typed.values[name], Labels):
             return column
         codes = np.full(len(column), -1, dtype=np.int32)
-        if truth:
+        if any(each.name == name and is_truth(each.node) for each in self._variables):
             codes[self.used] = column[self.used]
             return Labels(codes, BINARY)
         found, codes[self.used] = np.unique(column[self.used], return_inverse=True)
@@ -211,18 +211,16 @@ def _knots(
 ) -> tuple[float, ...]:
     if spline.knots:
         return spline.knots
-    advice = f"Name them in the formula, from end to end, as in ns({spline.node}, knots=[1, 3, 9])"
     if (knots := tuple(asked.knots.get(spline.name, ()))) == ():
         values = np.concatenate([np.asarray(p.typed.values[spline.name])[p.used] for p in parts])
         if alone or asked.settled or not len(values):
-            raise BaygoError(
-                f"All sites need the same knots for {spline.name}, which one site's rows cannot "
-                f"give. {advice}, or give `init` the data."
-            )
+            raise lacking_knots(spline)
         knots = quantile_knots(values, spline.spline)
     if len(knots) != spline.spline + 1 or any(low >= high for low, high in pairwise(knots)):
         found = ", ".join(f"{each:g}" for each in knots)
-        raise BaygoError(f"{spline.name} needs distinct, rising knots, but has {found}. {advice}.")
+        raise BaygoError(
+            f"{spline.name} needs distinct, rising knots, but has {found}: use knots=."
+        )
     return knots
 
 
