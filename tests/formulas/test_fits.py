@@ -245,6 +245,7 @@ def test_rows_excluded_and_rows_lost_are_counted_apart_by_site_and_column(comman
         ("y ~ I(1 + log(z))", {}, r"site B, row 8: log\(z\) has no finite value where z is 0"),
         ("y ~ a", {"where": "1 / z > 0"}, "1 / z has no finite value"),
         ("y ~ a", {"row_weights": "z - 1"}, "row 8: the weight -1 is negative"),
+        ("c ~ a", {"model": "gamma", "row_weights": "w / 1e8"}, r"1e\+08 \* \(w / 1e8\)"),
         ("y ~ log(b)", {}, "'p', which is not a number"),
         ("y ~ C(b, ref='k')", {}, "no usable row in which b is 'k'"),
         ("b ~ a", {"event": "k"}, "no usable row in which b is 'k'"),
@@ -263,6 +264,13 @@ def test_refusals_name_their_cause(formula, options, problem):
     frame = generated("linear").assign(z=1.0 * (np.arange(900) != 307))
     with pytest.raises(BaygoError, match=problem):
         fit(frame, formula, **options)
+
+
+def test_excluded_rows_cost_no_column_and_raise_no_question():
+    frame = generated("linear")[["y", "a", "c", "g"]]
+    frame = frame.assign(c=frame.c.where(frame.g == "u"), a=frame.a.where(frame.g == "u", -200))
+    found = pooled("y ~ a + c", frame[frame.g == "u"], "linear")
+    assert_equal(peer.fit(thirds(frame), "y", where="g == 'u'").estimates, found)
 
 
 def test_agents_refuse_another_formula_but_not_another_spelling(tmp_path):

@@ -68,7 +68,7 @@ def _costly(
 
 
 def _otherwise_usable(table: Typed, optional: Sequence[str]) -> np.ndarray:
-    rows = np.ones(table.count, dtype=bool) if table.blank is None else ~table.blank
+    rows = table.asked_for
     for name, column in table.values.items():
         if name not in optional:
             rows &= ~gaps(column)

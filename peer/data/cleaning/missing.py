@@ -40,11 +40,9 @@ def fill_gaps(typed: Typed, names: Sequence[str]) -> None:
 
 def usable(typed: Typed) -> np.ndarray:
     """Which rows have every value."""
-    complete = np.ones(typed.count, dtype=bool) if typed.blank is None else ~typed.blank
+    complete = typed.asked_for
     for column in typed.values.values():
         complete &= ~gaps(column)
-    for rows in typed.excluded.values():
-        complete &= ~rows
     return complete
 
 

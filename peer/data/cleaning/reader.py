@@ -32,6 +32,14 @@ class Typed:
     lacking: dict[str, np.ndarray] | None = None
     terms: tuple[Term, ...] = ()
 
+    @property
+    def asked_for(self) -> np.ndarray:
+        """Which rows are neither blank nor excluded."""
+        rows = np.ones(self.count, dtype=bool) if self.blank is None else ~self.blank
+        for each in self.excluded.values():
+            rows &= ~each
+        return rows
+
 
 class Reader:
     """Holds the cells of every table, and lets go of each column once it is converted.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from peer.data.cleaning import levels
@@ -20,12 +20,17 @@ _NUMERIC_ROLES = ("time", "offset", "weight")
 
 
 def clean(
-    tables: Sequence[Table], asked: Columns, alone: bool = False, unused: Collection[str] = ()
+    tables: Sequence[Table],
+    asked: Columns,
+    alone: bool = False,
+    unused: Collection[str] = (),
+    exclude: Callable[[Table, Typed], None] | None = None,
 ) -> tuple[list[Typed], Columns, list[str]]:
     """The tables' typed columns, the settled `Columns`, and notes on what was dropped or merged.
 
     `alone`: other sites settle their columns on their own, so nothing is guessed that their rows
     could overturn unnoticed. `unused` are the keys of columns that are no features by default.
+    `exclude` marks the rows that are not asked for, whose gaps and odd values then do not count.
     """
     columns, optional = _resolve(tables, asked, unused)
     outcomes = _distinct([columns.target, *columns.roles.values()])
@@ -68,6 +73,9 @@ def clean(
     where = tables[0].name if len(tables) == 1 else "The data"
     if not columns.settled:
         refuse_doubtful_na(where, {name: reader.words[name] for name in merges}, columns.missing)
+    for table, each in zip(tables, typed, strict=True):
+        if exclude:
+            exclude(table, each)
     # A column that was declared categorical has been named too.
     spare = [name for name in kinds if name in optional and key(name) not in declared]
     spare = [] if columns.incomplete else spare
@@ -84,7 +92,10 @@ def clean(
     checked = [name for name in kinds if name not in merges]
     if columns.target in merges and not tables[0].is_categorical_target(columns.target):
         checked.append(columns.target)
-    values = {name: [each.values[name] for each in typed] for name in checked}
+    rows = [each.asked_for if each.excluded else slice(None) for each in typed]
+    values = {
+        n: [each.values[n][at] for each, at in zip(typed, rows, strict=True)] for n in checked
+    }
     refuse_sentinels(where, values, columns.missing, columns.settled)
     if optional and not optional & kinds.keys():
         notes.append("No column is left as a feature.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -51,7 +53,8 @@ def _derived(
     derivation = Derivation(asked)
     for name in () if asked.settled else derivation.removed:
         tables[0].position(name)
-    typed, read, notes = clean(tables, _inputs(derivation), alone, derivation.not_features)
+    exclude = partial(_exclude, derivation)
+    typed, read, notes = clean(tables, _inputs(derivation), alone, derivation.not_features, exclude)
     alone = alone and not (typed[0].site and typed[0].site.levels[1:])
     derivation = derivation if asked.formula else Derivation(replace(read, extra=asked.extra))
     products = derivation.products(read.features or ())
@@ -95,6 +98,35 @@ def _inputs(derivation: Derivation) -> Columns:
     )
 
 
+def _exclude(derivation: Derivation, table: Table, typed: Typed) -> None:
+    """Unknown levels come first, so that `where` can name them."""
+    for name in filter(
+        None, map(_spellings(table, typed).get, map(key, derivation.columns.unknown))
+    ):
+        typed.values[name] = _with_unknown(name, typed.values[name])
+    if derivation.where:
+        with _naming(table):
+            typed.excluded[EXCLUDED] = _evaluator(table, typed)(derivation.where) == 0
+
+
+def _spellings(table: Table, typed: Typed) -> dict[str, str]:
+    """The names in `typed`, by the keys of all that they may be called."""
+    spelt = {key(name): name for name in typed.values}
+    return spelt | {alias: spelt[key(n)] for alias, n in table.aliases.items() if key(n) in spelt}
+
+
+def _evaluator(table: Table, typed: Typed) -> Evaluator:
+    return Evaluator({alias: typed.values[n] for alias, n in _spellings(table, typed).items()})
+
+
+@contextmanager
+def _naming(table: Table) -> Iterator[None]:
+    try:
+        yield
+    except BaygoError as error:
+        raise BaygoError(f"{table.name}: {error}.") from None
+
+
 class _Part:
     """One table's derived columns, which take the place of those in `typed`."""
 
@@ -103,22 +135,14 @@ class _Part:
     ) -> None:
         self._table, self.typed, self._derivation = table, typed, derivation
         self._variables, own, asked = variables, typed.values, derivation.columns
-        spelt = {key(name): name for name in own}
-        spelt |= {alias: spelt[key(n)] for alias, n in table.aliases.items() if key(n) in spelt}
-        for name in filter(None, (spelt.get(key(each)) for each in asked.unknown)):
-            own[name] = _with_unknown(name, own[name])
-        self.evaluate = Evaluator({alias: own[name] for alias, name in spelt.items()})
+        spelt, self.evaluate = _spellings(table, typed), _evaluator(table, typed)
         nodes = {each.name: each.node for each in variables}
         nodes |= dict(derivation.roles.values())
         nodes |= {name_of(derivation.target): derivation.target} if derivation.target else {}
         nodes |= {n: Node("column", n) for n in (*asked.extra, *derivation.plain_roles.values())}
         nodes |= {_WHERE: derivation.where} if derivation.where else {}
-        try:
+        with _naming(table):
             typed.values = {name: self._value(name, node) for name, node in nodes.items()}
-        except BaygoError as error:
-            raise BaygoError(f"{table.name}: {error}.") from None
-        if derivation.where:
-            typed.excluded[EXCLUDED] = np.asarray(typed.values[_WHERE]) == 0
         if "weight" in derivation.roles:
             typed.excluded[WEIGHTLESS] = self._weights == 0
         # A row is put down to the table's own column, and only if it was lost for want of that.

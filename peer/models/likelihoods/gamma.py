@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from peer.data.rows import Column, Rows
+from peer.data.schema import Schema
 from peer.errors import BaygoError
 from peer.models.coefficients import Coefficients
+from peer.models.design import weights_of
 from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion, LogLink
 from peer.models.posterior import Numbers
+
+# The prior is weighed at a dispersion of 1, where it would count against far smaller weights.
+_LEAST_MEAN_WEIGHT = 0.01
 
 
 class Gamma(LogLink):
@@ -47,3 +54,12 @@ class Gamma(LogLink):
 
 class GammaRegression(GeneralisedLinearModel):
     family = Gamma
+
+    def schema_for(self, schema: Schema, batches: Sequence[Rows]) -> Schema:
+        means = [weights_of(rows).mean() for rows in batches if len(rows)]
+        if max(means, default=1) < _LEAST_MEAN_WEIGHT:
+            raise BaygoError(
+                f"a gamma model's weights must average at least {_LEAST_MEAN_WEIGHT:g}. Only their "
+                f"ratios matter, so give --row-weights '{1 / max(means):.0e} * ({schema.row_weights})'"
+            )
+        return super().schema_for(schema, batches)
