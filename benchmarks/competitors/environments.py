@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+TORCH = "torch==2.13.0"
 
 # p2pfl is GPL-3.0: it runs as a separate program. Its own bounds admit releases that it fails on.
 REQUIREMENTS = {
-    "flower": ["flwr==1.42.0"],
+    "flower": [TORCH, "flwr==1.42.0"],
+    "nvflare": ["nvflare==2.9.0"],
     "p2pfl": [
+        TORCH,
         "p2pfl==0.4.4",
         "opendp==0.16.0",
         "pyarrow==20.0.0",
@@ -17,11 +20,10 @@ REQUIREMENTS = {
         "numpy==1.26.4",
     ],
 }
-TORCH = "torch==2.13.0"
 
 
 def python_of(name):
-    folder, wanted = ROOT / ".venvs" / name, [TORCH, *REQUIREMENTS[name]]
+    folder, wanted = ROOT / ".venvs" / name, REQUIREMENTS[name]
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
     if not stamp.exists() or stamp.read_text().split() != wanted:
         print(f"Installing {name} in {folder}", file=sys.stderr)

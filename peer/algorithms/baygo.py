@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from peer.algorithms.algorithm import Algorithm, Following
 from peer.algorithms.evidence import EvidenceRule
+from peer.algorithms.masked import MaskedRule
 from peer.algorithms.neural.budget import Budget
 from peer.algorithms.neural.rule import TemperedRule, TemperedSettings
 from peer.algorithms.rule import Rule
@@ -41,6 +42,9 @@ class Baygo(Algorithm, Following):
             make_model = partial(model.evidence_model, study.schema)
             if staged := isinstance(model, DescriptiveModel):
                 make_model = partial(model.at_site, study, site.id, len(roster.members))
+            if study.masked:
+                scope, expands = f"{roster.keyring.network} {study.digest}", model.expansions > 0
+                return MaskedRule(make_model, site, roster, study.guard, scope, expands)
             return EvidenceRule(make_model, site.rows, roster, study.guard, staged)
         assert isinstance(model, Neural)
         from peer.models.neural.training import TemperedTrainer, TrainingOptions

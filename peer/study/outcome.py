@@ -118,7 +118,7 @@ class Outcome:
             "ending": self.ending.value,
             "model": study.model.name,
             "algorithm": study.algorithm.name,
-            "privacy": "masked" if study.masked else "open",
+            "privacy": study.privacy,
             "rows_read": self.rows_read,
             "rows_used": self.rows_used,
             "contrast": contrast_in(best.posterior if best else None),

@@ -47,7 +47,8 @@ class Participant:
     def specification(self) -> str:
         """The study's, with the network's name and how this site codes its two-valued columns."""
         whole = {"network": self._network, **self.study.specification}
-        if self._site.codings:
+        # Under masks they would tell of this site's values, so the stages compare them.
+        if self._site.codings and not self.study.masked:
             whole["codings"] = dict(self._site.codings)
         return json.dumps(whole, sort_keys=True)
 

@@ -58,9 +58,16 @@ def algorithm_of(settings: Settings) -> Algorithm:
 
 
 def plan_network(
-    settings: Settings, tables: Any = None, test: Any = None, factory: Any = None
+    settings: Settings,
+    tables: Any = None,
+    test: Any = None,
+    factory: Any = None,
+    separate: bool = False,
 ) -> Plan:
-    """Reads every site's rows. `tables` and `test`, in memory, stand in for the files."""
+    """Reads every site's rows. `tables` and `test`, in memory, stand in for the files.
+
+    One user holds these rows, so `auto` is open, unless the plan is for `separate` agents.
+    """
     algorithm, network = algorithm_of(settings), settings.network
     reader = Reader(with_choices_of_run(settings), tables, None, algorithm.vertical)
     found = examine(reader, algorithm, factory)
@@ -73,8 +80,8 @@ def plan_network(
     ids = list(network.members or sites)
     sites = {name: sites.get(name) or Site(name, found.schema.no_rows()) for name in ids}
     test = reader.test_rows(found.dataset, test, notes)
-    # One user holds all these rows, so there is nobody to hide them from unless that is asked for.
-    masked = settings.learning.privacy == "masked"
+    chosen = settings | {"model": found.model.name} if factory is None else settings
+    masked = privacy.resolve(chosen, len(ids) if separate else 1) == "masked"
     plan = _plan(settings, algorithm, found, ids, algorithm.holders(sites), test, notes, masked)
     _require_passing(plan)
     return plan

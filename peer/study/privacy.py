@@ -26,3 +26,13 @@ def of_network(settings: Settings) -> Literal["open", "masked"]:
     """`init` writes the key. A file without it predates masks, so its records are out."""
     given = settings.learning.privacy is not None
     return resolve(settings, len(settings.network.members)) if given else "open"
+
+
+def pinned(settings: Settings) -> Settings:
+    """Of a network file, with an `auto` settled before its members change or are deployed."""
+    if settings.learning.privacy != "auto":
+        return settings
+    sites = settings.network.members or settings.sites.agents or ()
+    # Where only the data says how many sites there are, masks wait for enough of them.
+    count = sites if isinstance(sites, int) else len(sites) or FEWEST_SITES
+    return settings | {"privacy": resolve(settings, count)}

@@ -46,6 +46,10 @@ class Study:
         )
 
     @property
+    def privacy(self) -> str:
+        return "masked" if self.masked else "open"
+
+    @property
     def is_exact(self) -> bool:
         """Whether the posterior is a function of the sites' records, so rows can come and go."""
         return self.algorithm.is_exact(self.model)
