@@ -60,6 +60,6 @@ class GammaRegression(GeneralisedLinearModel):
         if max(means, default=1) < _LEAST_MEAN_WEIGHT:
             raise BaygoError(
                 f"a gamma model's weights must average at least {_LEAST_MEAN_WEIGHT:g}. Only their "
-                f"ratios matter, so give --row-weights '{1 / max(means):.0e} * ({schema.row_weights})'"
+                f"ratios matter: give --row-weights '{1 / max(means):.0e} * ({schema.row_weights})'"
             )
         return super().schema_for(schema, batches)
