@@ -14,6 +14,7 @@ from peer.algorithms.rule import Rule
 from peer.data.rows import Site
 from peer.errors import BaygoError
 from peer.membership.members import Roster
+from peer.models.descriptive.procedure import Disclosure
 from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import ExactModel, Model
 from peer.models.neural.model import Neural
@@ -41,7 +42,8 @@ class Baygo(Algorithm, Following):
         if isinstance(model := study.model, ExactModel):
             make_model = partial(model.evidence_model, study.schema)
             if staged := isinstance(model, DescriptiveModel):
-                make_model = partial(model.at_site, study, site.id, len(roster.members))
+                disclosure = Disclosure(study.min_rows, study.masked, site.id, len(roster.members))
+                make_model = partial(model.at_site, study.schema, disclosure)
             if study.masked:
                 scope, expands = f"{roster.keyring.network} {study.digest}", model.expansions > 0
                 return MaskedRule(make_model, site, roster, study.guard, scope, expands)

@@ -83,7 +83,7 @@ def line_chart(
 
 
 def survival_chart(x_label: str, curves: Mapping[str, Mapping[str, Sequence[float]]]) -> Markup:
-    """Steps over `time` of `survival`, each in its band from `lower` to `upper`."""
+    """Steps over `time` of `survival`, each in its band from `lowest` to `upper`."""
     xs = _Axis.over(
         [0, *(time for each in curves.values() for time in each["time"])], _LEFT, _RIGHT
     )
@@ -98,7 +98,7 @@ def survival_chart(x_label: str, curves: Mapping[str, Mapping[str, Sequence[floa
         return [f"{xs.at(x):.1f},{ys.at(y):.1f}" for x, y in corners]
 
     for number, curve in enumerate(curves.values()):
-        band = " ".join(steps(curve, "upper") + steps(curve, "lower")[::-1])
+        band = " ".join(steps(curve, "upper") + steps(curve, "lowest")[::-1])
         line = tag("polyline", points=" ".join(steps(curve, "survival")))
         parts.append(tag("g", tag("polygon", points=band), line, class_=f"curve series{number}"))
     keys = (tag("span", f" ━ {name}", class_=f"series{at}") for at, name in enumerate(curves))

@@ -104,7 +104,7 @@ def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
         left = points["at_risk"][place] - points["events"][place] - points["censored"][place]
         if not left and time > points["time"][place] + step / 2 and points["survival"][place]:
             return _WITHHELD
-        survival, lower, upper = (points[key][place] for key in ("survival", "lower", "upper"))
+        survival, lower, upper = (points[key][place] for key in ("survival", "lowest", "upper"))
         return f"{mark}{survival:.3f} ({lower:.3f} to {upper:.3f}); {left:,}"
 
     for part in _in_parts(views_of(curves)):

@@ -45,7 +45,7 @@ class Disclosure:
     min_rows: int
     masked: bool
     site: str
-    by_site: bool = False  # a result may show this site's own sums
+    members: int
 
 
 class ProceduralModel:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
 
@@ -17,12 +17,6 @@ from peer.models.evidence import EvidenceModel, Fit, OpenTotals
 from peer.models.model import ExactModel
 from peer.models.posterior import Estimate, Prediction
 from peer.options import Options
-
-if TYPE_CHECKING:
-    from peer.study.study import Study
-
-# Beyond this, a table has no column for each site.
-_MOST_SITES = 100
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,5 @@ class DescriptiveModel(ExactModel, Grouping):
     def on(self, schema: Schema, disclosure: Disclosure) -> ProceduralModel:
         raise NotImplementedError
 
-    def at_site(self, study: Study, site: str, members: int) -> EvidenceModel:
-        named = not study.masked and 1 < members <= _MOST_SITES
-        disclosure = Disclosure(study.min_rows, study.masked, site, named)
-        return OpenTotals(self.on(study.schema, disclosure))
+    def at_site(self, schema: Schema, disclosure: Disclosure) -> EvidenceModel:
+        return OpenTotals(self.on(schema, disclosure))

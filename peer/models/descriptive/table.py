@@ -33,7 +33,7 @@ from peer.models.evidence import Fit
 from peer.models.size import Shape, too_large
 
 # Sites announce their ids as the levels of this feature, and so agree on a place for each.
-_SITE = "(site)"
+_SITE, _MOST_SITES = "(site)", 100
 # As the guard: a column that is one of these in all but a few rows gives those rows away.
 _CODES = (0, 1, 2)
 
@@ -123,9 +123,8 @@ class Describe(ProceduralModel):
 
         features = [feature(*each) for each in self.rows.features.items()]
         if not self.disclosure.masked:
-            features.append(
-                Feature(_SITE, (f"site {self.disclosure.site}",) * self.disclosure.by_site)
-            )
+            shown = 1 < self.disclosure.members <= _MOST_SITES
+            features.append(Feature(_SITE, (f"site {self.disclosure.site}",) * shown))
         return Shape(Layout(tuple(features)), ())
 
     def codes(self, name: str, levels: Sequence[str]) -> np.ndarray:

@@ -6,21 +6,22 @@ it is. Their intercept cancels from it, so it stays at its prior and is not repo
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import NormalDist
+from typing import ClassVar
 
 import numpy as np
 
 from peer.beliefs.gaussian import Gaussian
-from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.beliefs.parcel import Parcel
 from peer.data.rows import Rows
 from peer.data.schema import Schema
 from peer.errors import BaygoError
+from peer.models import regression
 from peer.models.coefficients import Coefficients
 from peer.models.design import Layout
 from peer.models.evidence import EvidenceModel, Fit, OpenTotals, Totals
 from peer.models.generalised.model import Generalised, Laplace
-from peer.models.generalised.records import parse_totals
 from peer.models.generalised.separation import unbounded_directions
 from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion, LogLink
@@ -69,32 +70,18 @@ class ProportionalHazards(LogLink):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class CoxPosterior(RegressionPosterior):
-    """Its estimates are log hazard ratios. `log_likelihood` is the partial one, at the mode."""
-
-    log_likelihood: float
-    events: int
+    """Its estimates are log hazard ratios. Its statistics are of the partial likelihood."""
 
     def estimates(self) -> dict[str, Estimate]:
         return dict(list(super().estimates().items())[1:])
 
     def pack(self) -> Parcel:
-        facts = {"kind": "cox", "log_likelihood": self.log_likelihood, "events": self.events}
-        return self.coefficients.pack() | Parcel(facts)
+        return super().pack() | Parcel({"kind": "cox"})
 
 
 def unpack_posterior(parcel: Parcel) -> CoxPosterior:
-    if len((coefficients := Coefficients.unpack(parcel)).equations) != 1:
-        raise InvalidParcel("a Cox model has one equation")
-    return _posterior(
-        coefficients, parcel.fact("log_likelihood", float), parcel.fact("events", int)
-    )
-
-
-def _posterior(coefficients: Coefficients, log_likelihood: float, count: int) -> CoxPosterior:
-    parts = coefficients, ProportionalHazards(), Dispersion()
-    return CoxPosterior(*parts, log_likelihood=log_likelihood, events=count)
+    return CoxPosterior(**vars(regression.unpack_posterior(parcel)))
 
 
 class Cox(Generalised):
@@ -106,31 +93,32 @@ class Cox(Generalised):
 
     def is_stale(self, fit: Fit) -> bool:
         assert isinstance(fit, Laplace)
-        unbounded = unbounded_directions(fit.mode.root[1:, 1:], fit.coordinates.prior[1:, 1:])
-        return super().is_stale(replace(fit, posterior=replace(fit.posterior, unbounded=unbounded)))
+        posterior = replace(fit.posterior, unbounded=_unbounded(fit))
+        return super().is_stale(replace(fit, posterior=posterior))
 
     def fit(self, totals: Totals) -> Fit:
         fit = super().fit(totals)
         assert isinstance(fit, Laplace)
-        coordinates, mode, coefficients = fit.coordinates, fit.mode, fit.posterior.coefficients
-        count = round(coordinates.moments.mean[-1] * coordinates.moments.weight)
-        constant = sum(header.chi_square(total) for header, total in parse_totals(totals))
-        value = float(mode.mean @ (fit.precision + coordinates.prior) @ mode.mean - constant) / 2
-        root = coefficients.belief.root.copy()
-        root[0] = _PINNED * np.eye(len(root))[0]
-        pinned = replace(coefficients, belief=Gaussian(coefficients.belief.mean, root))
-        return replace(
-            fit,
-            posterior=_posterior(pinned, value, count),
-            quality={"events": count, "log_likelihood": value},
-            notes=coordinates.notes + (_unbounded(fit) if count else ("no row has the event",)),
+        found, moments = fit.posterior, fit.coordinates.moments
+        belief, count = found.coefficients.belief, round(moments.mean[-1] * moments.weight)
+        root = np.vstack([_PINNED * np.eye(1, len(belief.root)), belief.root[1:]])
+        posterior = CoxPosterior(
+            replace(found.coefficients, belief=Gaussian(belief.mean, root)),
+            found.likelihood,
+            found.dispersion,
+            statistics=found.statistics and replace(found.statistics, parameters=len(root) - 1),
         )
+        notes = fit.coordinates.notes + (_notes(fit) if count else ("no row has the event",))
+        return replace(fit, posterior=posterior, quality={"events": count}, notes=notes)
 
 
-def _unbounded(fit: Laplace) -> tuple[str, ...]:
-    """A note on each term that owes most of its variance to the prior."""
-    directions = unbounded_directions(fit.mode.root[1:, 1:], fit.coordinates.prior[1:, 1:])
-    if directions is None:
+def _unbounded(fit: Laplace) -> np.ndarray | None:
+    return unbounded_directions(fit.mode.root[1:, 1:], fit.coordinates.prior[1:, 1:])
+
+
+def _notes(fit: Laplace) -> tuple[str, ...]:
+    """On each term that owes most of its variance to the prior."""
+    if (directions := _unbounded(fit)) is None:
         return ()
     belief = fit.posterior.coefficients.belief
     loose = np.square(belief.root[1:, 1:] @ directions).sum(axis=1) > belief.variances[1:] / 2
@@ -143,6 +131,7 @@ def _unbounded(fit: Laplace) -> tuple[str, ...]:
 
 
 class CoxRegression(ExactModel):
+    family: ClassVar[type[ProportionalHazards]] = ProportionalHazards
     roles, takes_terms = ("time", "event", "offset"), True
     expansions = GeneralisedLinearModel.expansions
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import cache
 from math import ceil, floor, log10
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,15 @@ _LEAST_STEPS = 100
 _Z = NormalDist().inv_cdf(0.975)
 
 
+class _Counts(NamedTuple):
+    """At each time of the grid, and last for all later times."""
+
+    events: np.ndarray
+    censored: np.ndarray
+    censored_early: np.ndarray  # at the start of their intervals, not the end
+    merged: np.ndarray  # not 0 where some events may be counted only later
+
+
 class Curves(ProceduralModel):
     def __init__(self, no_rows: Rows, disclosure: Disclosure, time: str) -> None:
         super().__init__(no_rows, disclosure)
@@ -53,30 +62,34 @@ class Curves(ProceduralModel):
         cells = yield from Cells.agreed(self)
         by, notes = next(iter(layout.features), None), list(layout.notes)
         if by and len(by.levels or ()) > MOST_GROUPS:
-            by, notes = None, [*notes, f"{by.name} has over {MOST_GROUPS} groups, too many to show"]
+            notes.append(f"{by.name} has over {MOST_GROUPS} groups, too many to show")
+            by = None
         if by and not (yield from self._passes(by, cells)):
             why = "a group could have too few events or censorings"
-            by, notes = None, [*notes, f"there are no curves by {by.name}: {why}"]
+            notes.append(f"there are no curves by {by.name}: {why}")
+            by = None
         if not by and not (yield from self._passes(None, cells)):
             few = f"a sum would have fewer than {cells.min_rows} events or censorings"
             return Fit(empty := Summary({}), empty, problems=(f"no curve can be shown: {few}",))
         mean = yield Request((), lambda: times(self.rows).sum() / cells.rows)
         variance = yield Request((), lambda: np.square(times(self.rows) - mean).sum() / cells.rows)
         grid = round_times(float(mean + _SDS * np.sqrt(variance)))
-        counts, merged = yield from self._counts(by, grid, cells)
-        if merged.any():
+        counts = yield from self._counts(by, grid, cells)
+        overall = _Counts(*counts.sum(axis=0))
+        if overall.merged.any() or (overall.censored != overall.censored_early).any():
             notes.append(
                 f"times are merged until each interval has none or at least {cells.min_rows} "
-                "events, and censorings likewise. A row counts at the end of its interval"
+                "events, and censorings likewise. A row counts at the end of its interval, which "
+                "raises the curve, so the band reaches down to where it might be"
             )
         names = (*(by.levels or ()), RARE) if by else ()
         whole = {
             "time": self._time,
             "step": float(grid[1]),
-            "overall": curve(grid, counts.sum(axis=0), merged.any(axis=0)),
+            "overall": curve(grid, overall),
             "by": by and by.name,
             "groups": {
-                name: curve(grid, counts[at], merged[at])
+                name: curve(grid, _Counts(*counts[at]))
                 for at, name in enumerate(names)
                 if counts[at].any()
             },
@@ -97,32 +110,31 @@ class Curves(ProceduralModel):
         passed = yield from cells.approved(own, np.zeros(shape, int), by, noisy=bool(by))
         return bool(passed[0])
 
-    def _counts(
-        self, by: Feature | None, grid: np.ndarray, cells: Cells
-    ) -> Procedure[tuple[np.ndarray, np.ndarray]]:
-        """Shape (groups, 2, times + 1): censorings and events at each time, and after the last.
-
-        Then, for each group, the times at which some of its events may not have been counted yet.
-        """
+    def _counts(self, by: Feature | None, grid: np.ndarray, cells: Cells) -> Procedure[np.ndarray]:
+        """Shape (groups, 4, times + 1), in the order of `_Counts`."""
         totals = (yield self._totals(by)).round().astype(int).tolist()
-        counts = np.zeros((len(totals), len(grid) + 1), dtype=int)
-        merged = np.zeros((len(totals) // 2, len(grid) + 1), dtype=bool)
-        ends = {series: np.arange(len(grid) + 1) for series in range(len(totals))}
+        counts = np.zeros((len(totals) // 2, len(_Counts._fields), len(grid) + 1), dtype=int)
+        groups = [_Counts(*each) for each in counts]
+
+        def ends(series: int) -> np.ndarray:
+            """The times to which its rows may be rounded."""
+            return np.flatnonzero((groups[series // 2].merged == 0) | (series % 2 == 1))
 
         @cache
         def values(series: int) -> np.ndarray:
             own = times(self.rows)[self._series(by) == series]
-            return np.sort(ends[series].searchsorted(grid.searchsorted(own)))
+            return np.sort(ends(series).searchsorted(grid.searchsorted(own)))
 
-        for kind in (1, 0):
+        def intervals(kind: int) -> Procedure[list[Interval]]:
             own = range(kind, len(totals), 2)
-            roots = [Interval(each, 0, len(ends[each]) - 1, totals[each]) for each in own]
-            for series, low, high, rows, _ in (yield from cells.refined(values, roots)):
-                counts[series, ends[series][high]] = rows
-                if kind:
-                    merged[series // 2, low:high] = True
-                    ends[series - 1] = np.flatnonzero(~merged[series // 2])
-        return counts.reshape(-1, 2, len(grid) + 1), merged
+            return cells.refined(values, [Interval(n, 0, len(ends(n)) - 1, totals[n]) for n in own])
+
+        for series, low, high, rows, _ in (yield from intervals(1)):
+            groups[series // 2].events[high], groups[series // 2].merged[low:high] = rows, 1
+        for series, low, high, rows, _ in (yield from intervals(0)):
+            groups[series // 2].censored[ends(series)[high]] = rows
+            groups[series // 2].censored_early[ends(series)[low - 1] + 1 if low else 0] = rows
+        return counts
 
 
 def round_times(horizon: float) -> np.ndarray:
@@ -134,25 +146,32 @@ def round_times(horizon: float) -> np.ndarray:
     return np.array([float(f"{step * each}e{power}") for each in steps])
 
 
-def curve(grid: np.ndarray, counts: np.ndarray, merged: np.ndarray) -> dict[str, Any]:
-    """With Greenwood's standard error, and 95% bands on the log(-log) scale."""
-    leaving = counts.sum(axis=0)
-    at = np.flatnonzero(leaving[:-1])
-    at_risk, (censored, died) = leaving[::-1].cumsum()[::-1][at], counts[:, at]
-    survival = np.cumprod(1 - died / at_risk)
-    variance = np.cumsum(died / at_risk / np.maximum(at_risk - died, 1))
+def curve(grid: np.ndarray, counts: _Counts) -> dict[str, Any]:
+    """`lowest` is the lower band had each censoring come at the start of its interval."""
+    found, early = (
+        _product_limit(counts.events, c) for c in (counts.censored, counts.censored_early)
+    )
+    at = np.flatnonzero((counts.events + counts.censored)[:-1])
+    columns = {"time": grid, "events": counts.events, "censored": counts.censored, **found}
+    columns["lowest"] = np.minimum(found["lower"], early["lower"])
+    return {
+        "rows": int(found["at_risk"][0]),
+        "events": int(counts.events.sum()),
+        "median": next(iter(grid[found["survival"][:-1] <= 0.5 + 1e-12].tolist()), None),
+        "merged_times": grid[counts.merged[:-1] > 0].tolist(),
+        "points": {name: column[at].tolist() for name, column in columns.items()},
+    }
+
+
+def _product_limit(died: np.ndarray, censored: np.ndarray) -> dict[str, np.ndarray]:
+    """With Greenwood's standard error, and a 95% band on the log(-log) scale."""
+    at_risk = (died + censored)[::-1].cumsum()[::-1]
+    hazard = died / np.maximum(at_risk, 1)
+    survival, variance = np.cumprod(1 - hazard), np.cumsum(hazard / np.maximum(at_risk - died, 1))
     inner = (survival > 0) & (survival < 1)
     stretch = np.exp(_Z * np.sqrt(variance) / -np.log(np.where(inner, survival, 0.5)))
-    columns = {"time": grid[at], "at_risk": at_risk, "events": died, "censored": censored}
-    columns |= {"survival": survival, "se": survival * np.sqrt(variance)}
-    columns |= {"lower": survival**stretch, "upper": survival ** (1 / stretch)}
-    return {
-        "rows": int(counts.sum()),
-        "events": int(counts[1].sum()),
-        "median": next(iter(grid[at][survival <= 0.5 + 1e-12].tolist()), None),
-        "merged_times": grid[merged[:-1]].tolist(),
-        "points": {name: column.tolist() for name, column in columns.items()},
-    }
+    band = {"lower": survival**stretch, "upper": survival ** (1 / stretch)}
+    return {"at_risk": at_risk, "survival": survival, "se": survival * np.sqrt(variance), **band}
 
 
 class KaplanMeier(DescriptiveModel):

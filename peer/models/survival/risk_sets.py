@@ -38,7 +38,6 @@ class RiskSets(SiteRows):
         return died, died[firsts], np.diff(firsts, append=len(died))
 
     def expand(self, likelihood: Likelihood, at: np.ndarray) -> Expansion:
-        """In place of a chi-square it has -2 times the quadratic's constant, which also adds up."""
         (died, starts, counts), width = self._ties, len(at)
         score, information = np.zeros(width), np.zeros((width, width))
         if not len(died):
@@ -82,9 +81,7 @@ class RiskSets(SiteRows):
             whole, rest = sums[ends[ties] - first] * factor, sums[starts[ties] - first] * factor
             information -= (whole.T * both[ties] + rest.T * 2 * mixed[ties]) @ whole
             information -= (rest.T * prior[ties]) @ rest
-        information = (information + information.T) / 2
-        constant = value - score @ at - at @ information @ at / 2
-        return Expansion(at, value, score, information, float(np.clip(-2 * constant, 0, 1e90)))
+        return Expansion(at, value, score, (information + information.T) / 2, 0.0)
 
     def _matrix(self, block: slice) -> np.ndarray:
         """Measured from the row that is in every risk set, so that what is constant is zero."""
