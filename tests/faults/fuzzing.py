@@ -45,6 +45,8 @@ RULES = {
     "linear": ("levels", {}),
     "linear, known noise": ("number", {"noise": 1, "prior_variance": 2}),
     "logistic": ("classes", {}),
+    "masked": ("levels", {"privacy": "masked", "min_rows": 9}),
+    "masked logistic": ("classes", {"privacy": "masked"}),
     "poisson": ("counts", {"model": "poisson"}),
     "discrete": ("number", {"hypotheses": _LINES, "noise": 4}),
     "baygo-paper": ("number", {"algorithm": "baygo-paper", "rounds": 6}),

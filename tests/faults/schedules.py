@@ -11,6 +11,7 @@ from scipy.special import expit
 
 from peer.data.rows import Labels, Rows, concatenate
 from peer.sim.simulator import Faults, Simulation
+from tests.faults.watching import watching_masks
 from tests.problems import GRAPHS, moments_of, plan_for
 
 # Relative error for least squares. For logistic regression, errors in posterior sds: a site is
@@ -24,6 +25,7 @@ class Verdict:
     error: float
     counted_once: bool
     happened: Counter
+    refusal: str = ""  # why the guard let no result be made
 
 
 def draw_rows(random, model, count, centre):
@@ -44,7 +46,7 @@ def _rows(block, like):
 class _Schedule:
     """Faults come at times drawn on a log scale, so most strike while records are in flight."""
 
-    def __init__(self, seed, model, streams):
+    def __init__(self, seed, model, streams, options):
         self.chance, self.random = Random(seed), np.random.default_rng(seed)
         self.model, self.happened = model, Counter()
         chance, least = self.chance, 4 if model == "linear" else 25
@@ -59,7 +61,7 @@ class _Schedule:
             for name, (first,) in self.blocks.items()
         }
         graph = chance.choice(GRAPHS if len(tables) > 4 else ["ring", "line", "star"])
-        options = {"graph": graph, "lockstep": chance.random() < 0.15, "timeout": 100}
+        options = {"graph": graph, "lockstep": chance.random() < 0.15, "timeout": 100, **options}
         self.plan = plan_for(tables, model=model, seed=seed, **options)
         self.first = dict(self.plan.sites)
         self.stored = dict.fromkeys(tables, 1)  # how many of its blocks a site has on disk
@@ -132,9 +134,13 @@ def error_of(model, agent, expected):
     return max(np.abs((mean - expected.params) / expected.bse).max(), spread)
 
 
-def run_schedule(seed, model="linear", streams=False):
-    schedule = _Schedule(seed, model, streams)
-    outcome = schedule.play()
+def run_schedule(seed, model="linear", streams=False, **options):
+    schedule = _Schedule(seed, model, streams, options)
+    with watching_masks():
+        outcome = schedule.play()
+    if len(outcome.problems) == 1 and "--min-rows 1" in (refusal := outcome.problems[0]):
+        assert all(each.report.problems and not each.posterior for each in outcome.agents.values())
+        return Verdict(False, 0.0, False, schedule.happened, refusal)
     rows = np.concatenate([block for blocks in schedule.blocks.values() for block in blocks])
     matrix = sm.add_constant(rows[:, :2])
     fitter = sm.OLS if model == "linear" else partial(sm.GLM, family=sm.families.Binomial())

@@ -21,6 +21,7 @@ from peer.errors import BaygoError
 from peer.runtime.intake import Intake
 from peer.sim.simulator import Faults, Simulation
 from tests.faults.schedules import Verdict, draw_rows, error_of
+from tests.faults.watching import watching_masks
 from tests.problems import plan_for, with_data
 
 HEADER = "x0,x1,y\n"
@@ -123,7 +124,7 @@ class Cluster(Simulation):
 
 
 class _Schedule:
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, options):
         self.chance, self.random = Random(seed), np.random.default_rng(seed)
         self.happened, chance = Counter(), self.chance
         self.sites = {
@@ -139,7 +140,7 @@ class _Schedule:
             for name, site in self.sites.items()
         }
         graph = chance.choice(["ring", "line", "star"])
-        plan = plan_for(tables, model="linear", seed=seed, graph=graph, timeout=100)
+        plan = plan_for(tables, model="linear", seed=seed, graph=graph, timeout=100, **options)
         faults = Faults(chance.uniform(0, 0.3), chance.uniform(0, 0.3), 10 ** chance.uniform(-3, 0))
         self.cluster = Cluster(plan, faults, self.sites)
 
@@ -270,9 +271,9 @@ class _Schedule:
         yield verdict
 
 
-def run_stream_schedule(seed):
-    with TemporaryDirectory() as folder:
-        schedule = _Schedule(seed, Path(folder))
+def run_stream_schedule(seed, **options):
+    with TemporaryDirectory() as folder, watching_masks():
+        schedule = _Schedule(seed, Path(folder), options)
         verdicts = [verdict for _ in range(2) for verdict in schedule.episode()]
     return Verdict(
         all(each.complete for each in verdicts),

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import zstandard
@@ -9,6 +11,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.wire.frames import FrameReader, InvalidFrame
 from peer.wire.parcels import decode_parcel, encode_parcel
 from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule, unchecked
+from tests.faults.masked_fuzzing import fuzz_masked
 
 facts = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**64), 2**64) | st.text() | st.floats(-1e308, 1e308),
@@ -58,6 +61,12 @@ def test_every_rule_survives_a_neighbour_that_sends_damaged_messages(rule, tmp_p
     if "hidden" in RULES[rule][1]:
         pytest.importorskip("torch")
     assert sum(fuzz_rule(rule, seed, tmp_path)["rejected"] for seed in range(8)) > 0
+
+
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+def test_every_masked_stage_survives_a_damaged_state_under_the_right_key(model):
+    counts = sum((fuzz_masked(model, seed) for seed in range(60)), Counter())
+    assert 10 < counts["accepted"] < counts["messages"] / 2
 
 
 def test_quantised_weights_come_back_and_are_smaller_than_zstd_alone_makes_them():

@@ -24,6 +24,22 @@ def test_every_schedule_of_faults_ends_at_the_pooled_fit(model, streams, count):
         assert verdict.error <= TOLERANCES[model], seed
 
 
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+def test_under_masks_every_schedule_ends_exact_or_with_the_guards_reason(model):
+    seeds, options = range(FIRST, FIRST + 10), {"model": model, "privacy": "masked"}
+    verdicts = [run_schedule(seed, min_rows=3, **options) for seed in seeds]
+    verdicts += [run_schedule(seed, streams=True, **options) for seed in seeds[:4]]
+    made = [each for each in verdicts if not each.refusal]
+    assert len(made) > 10 and all(each.complete and each.counted_once for each in made)
+    assert max(each.error for each in made) <= (1e-8 if model == "linear" else 1e-3)
+
+
+def test_under_masks_lost_rows_are_reported_and_count_again_once_mended():
+    verdicts = [run_stream_schedule(seed, privacy="masked") for seed in range(FIRST, FIRST + 4)]
+    assert all(each.complete and each.counted_once and each.error <= 1e-8 for each in verdicts)
+    assert sum(each.happened["losses reported"] for each in verdicts)
+
+
 def test_each_row_counts_once_or_is_reported_lost_whatever_befalls_files_and_state():
     happened = Counter()
     for seed in range(FIRST, FIRST + 12):

@@ -1,4 +1,4 @@
-"""Fault schedules under masks, watched for any mask that serves two values."""
+"""Watches every masked addend, for any mask that serves two values."""
 
 from collections import defaultdict
 from contextlib import contextmanager
