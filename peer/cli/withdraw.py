@@ -15,6 +15,11 @@ def command(network_path: str, name: str, yes: bool, insecure: bool | None) -> N
     from peer.runtime.client import Client
 
     client = Client(live_network(network_path, insecure), name)
+    click.echo(
+        f"The totals with and without {name} differ by its own sums, so every member can work "
+        "those out. If they were masked and are of few rows or rare values, that can show a row.",
+        err=True,
+    )
     if not yes:
         click.confirm(f"{name} can never add rows again under this id. Go on?", abort=True)
     asyncio.run(client.withdraw())

@@ -81,6 +81,12 @@ class Member(Options):
     privacy: Literal["open", "masked"] | None = None
 
     @property
+    def floor_arguments(self) -> list[str]:
+        """For `baygo agent`, which lets no network file lower a floor."""
+        floors = {"min-rows": self.min_rows, "privacy": self.privacy}
+        return [f"--{name}={value}" for name, value in floors.items() if value]
+
+    @property
     def bind(self) -> str | None:
         if self.listen or self.address is None or is_loopback(self.address):
             return self.listen or self.address

@@ -164,6 +164,7 @@ def _pod(
 ) -> Manifest:
     arguments = ["agent", "/etc/baygo", f"--id={agent}", "--state=/state/agent"]
     arguments += [f"--data={data}"] * bool(data)
+    arguments += deployment.network.members[agent].floor_arguments
     state = {"name": "state", "mountPath": "/state"}
     confined = {
         "image": image,

@@ -107,6 +107,7 @@ def _unit(deployment: Deployment, agent: str, name: str) -> str:
         f"--id={agent}",
         f"--state=/var/lib/baygo/{name}",
         *[f"--data={data}"] * bool(data),
+        *deployment.network.members[agent].floor_arguments,
     ]
     start = [f"/opt/baygo/{name}/bin/baygo", "agent", str(settings), *map(_word, arguments)]
     sections = {

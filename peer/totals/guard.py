@@ -113,16 +113,31 @@ class Guard:
         columns |= {f"the {role}": column for role, column in rows.roles.items()}
         if rows.target is not None:
             columns[self.target.casefold()] = rows.target
-        for term in (each for each in rows.terms if len(each) > 1):
-            names = [factor.name.casefold() for factor in term]
-            columns |= _crossed(":".join(names), [columns[name] for name in names])
+        for name, combination, product in _interactions(rows):
+            columns |= {name: combination}
+            columns |= {} if product is None else {f"the product {name}": product}
         return dict(sorted(columns.items()))
 
-    def cells(self, rows: Rows) -> Iterator[tuple[Cell, np.ndarray]]:
-        """Each cell, with which rows are in it."""
+    def cells(self, rows: Rows, unused: bool = False) -> Iterator[tuple[Cell, np.ndarray]]:
+        """Each cell, with which rows are in it. With `unused`, also of levels that no row has."""
         yield ALL, np.ones(len(rows), bool)
-        for name, column in self.named(rows).items() if self.cross_products else ():
-            yield from _cells(name, column)
+        if not self.cross_products:
+            return
+
+        def levels(column: Labels) -> Iterator[tuple[str, np.ndarray]]:
+            for code in np.flatnonzero(column.counts() + unused).tolist():
+                yield level_key(column.levels[code]), column.codes == code
+
+        for name, column in self.named(rows).items():
+            if isinstance(column, Labels):
+                yield from ((Cell(name, True, level), within) for level, within in levels(column))
+            else:
+                yield from ((Cell(name, False, str(code)), column != code) for code in _CODES)
+        for name, combination, product in _interactions(rows):
+            for level, within in levels(combination) if product is not None else ():
+                for code in _CODES:
+                    cell = Cell(f"the product {name}", False, f"{code} {level}")
+                    yield cell, within & (product != code)
 
     def counts(
         self,
@@ -144,14 +159,7 @@ class Guard:
             target=None if rows.target is None else recoded(rows.target, classes),
             roles={n: each for n, each in rows.roles.items() if isinstance(each, np.ndarray)},
         )
-        counts = {ALL: float(len(rows))}
-        for name, column in self.named(rows).items() if self.cross_products else ():
-            if isinstance(column, Labels):
-                found = zip(column.levels, column.counts().tolist(), strict=True)
-                counts |= {Cell(name, True, level): count for level, count in found}
-            else:
-                counts |= {cell: float(members.sum()) for cell, members in _cells(name, column)}
-        return counts
+        return {cell: float(members.sum()) for cell, members in self.cells(rows, unused=True)}
 
     def _rare(self, column: str, is_level: bool) -> Objection:
         few = f"fewer than {self.min_rows} rows"
@@ -167,24 +175,19 @@ def columns_of(counts: Mapping[Cell, float]) -> int:
     return len(numeric) + levels.total() - len(levels)
 
 
-def _crossed(name: str, factors: Sequence[Column]) -> dict[str, Column]:
-    """An interaction has sums over each combination of levels, and of zero or another number."""
-    numbers = [each for each in factors if isinstance(each, np.ndarray)]
-    codes, levels = np.zeros(len(factors[0]), np.int64), [""]
-    for each in factors:
-        labels = each if isinstance(each, Labels) else Labels(each != 0, ("0", "1"))
-        codes = codes * len(labels.levels) + labels.codes
-        levels = [f"{one}:{level_key(two)}" for one in levels for two in labels.levels]
-    product = {f"the product {name}": np.prod(numbers, axis=0)} if len(numbers) > 1 else {}
-    return {name: Labels(codes, tuple(levels)), **product}
-
-
-def _cells(name: str, column: Column) -> Iterator[tuple[Cell, np.ndarray]]:
-    if isinstance(column, np.ndarray):
-        yield from ((Cell(name, False, str(code)), column != code) for code in _CODES)
-        return
-    for code in np.flatnonzero(column.counts()).tolist():
-        yield Cell(name, True, level_key(column.levels[code])), column.codes == code
+def _interactions(rows: Rows) -> Iterator[tuple[str, Labels, np.ndarray | None]]:
+    """Each one's name, the combination of its levels, and the product of its numbers."""
+    features = {name.casefold(): column for name, column in rows.features.items()}
+    for term in (each for each in rows.terms if len(each) > 1):
+        names = [factor.name.casefold() for factor in term]
+        codes, levels, product = np.zeros(len(rows), np.int64), [""], None
+        for each in (features[name] for name in names):
+            if isinstance(each, Labels):
+                codes = codes * len(each.levels) + each.codes
+                levels = [f"{one}:{level_key(two)}" for one in levels for two in each.levels]
+            else:
+                product = each if product is None else product * each
+        yield ":".join(names), Labels(codes, tuple(levels)), product
 
 
 def _effective(weights: np.ndarray) -> float:

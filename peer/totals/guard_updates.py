@@ -124,8 +124,11 @@ class Updates:
             return rows[:0]
         whole = Tally.of(guard, rows)
 
-        def is_close_without(out: np.ndarray) -> Objection | None:
-            return too_close(guard, whole.plus(Tally.of(guard, rows[out]), -1), earlier)
+        def is_close_without(out: np.ndarray) -> bool:
+            tally = whole.plus(Tally.of(guard, rows[out]), -1)
+            # As many rows as in a record that is known by its count alone may yet be others.
+            unsure = any(each.rows == tally.rows > 0 and not each.hashed for each in earlier)
+            return unsure or too_close(guard, tally, earlier) is not None
 
         most = int(MOST_PADDING * (others + len(rows)))
         out = padding(guard, rows, is_close_without, key, most, alone=not self._masked)

@@ -76,7 +76,7 @@ async def test_frames_and_arrays_give_least_squares_inside_a_running_loop(argume
         (lambda: peer.fit(FRAME, FRAME.y), "has a column 'y'"),
         (lambda: peer.fit(FRAME, "y", grahp="ring"), "did you mean graph"),
         (lambda: peer.fit(None, "y"), "not a table"),
-        (lambda: peer.fit(X[:2], Y[:2]), "min_rows"),
+        (lambda: peer.fit(X[:2], Y[:2], min_rows=3), "give a row away"),
         (lambda: peer.fit(X, Y).predict(X[:, :1]), "1 columns, but the model has 2"),
         (lambda: peer.fit(X, Y).predict(X, level=95), "between 0 and 1"),
         (lambda: peer.fit(X, Y).at("nobody"), "no agent nobody"),

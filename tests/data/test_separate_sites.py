@@ -13,6 +13,7 @@ import statsmodels.formula.api as smf
 import peer
 from peer.errors import BaygoError
 from peer.provision.folder import create, settle
+from peer.study.floor import ONE_OWNER
 from peer.study.plan import plan_agent, plan_network
 from peer.study.results import claim_folder
 from peer.study.settings import parse
@@ -126,7 +127,7 @@ async def test_on_real_sockets_with_0_and_1_at_one_site_and_no_and_yes_at_anothe
 def test_each_agent_takes_its_own_rows_of_the_file_that_init_read(sharing, tmp_path):
     clinics().to_csv(path := tmp_path / "all.csv", index=False)
     settings, _ = settle(parse({"target": "y", "data": str(path), **sharing}))
-    plans = [plan_agent(with_data(settings, name, path), name) for name in "abc"]
+    plans = [plan_agent(with_data(settings, name, path), name, floor=ONE_OWNER) for name in "abc"]
     taken = [site.rows.features["x"] for plan in plans for site in plan.sites.values()]
     np.testing.assert_allclose(np.sort(np.concatenate(taken)), np.sort(clinics().x))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -21,6 +22,8 @@ from tests.regressions import assert_matches, reference, table
 
 FRAME = table("binary", 600, seed=1, strength=0.5)
 NETWORK = "net/network.toml"
+# For tests that bring a few rows at a time.
+unguarded = partial(peer.serve, min_rows=1)
 
 
 @pytest.fixture
@@ -111,7 +114,7 @@ async def test_rows_to_add_can_be_given_the_decimal_mark_that_the_message_asks_f
     initialise(command)
     Path("more.csv").write_text("u;v;kind;y\n" + "1,234;2;a;c0\n" * 3)
     adding = "add-rows", NETWORK, "more.csv", "--id", "a"
-    async with peer.serve(NETWORK, "a") as a, peer.serve(NETWORK, "b") as b:
+    async with unguarded(NETWORK, "a") as a, unguarded(NETWORK, "b") as b:
         with pytest.raises(peer.BaygoError, match="--decimal"):
             await ask(*adding)
         await ask(*adding, "--decimal", ",")
@@ -121,7 +124,7 @@ async def test_rows_to_add_can_be_given_the_decimal_mark_that_the_message_asks_f
 
 async def test_rows_of_other_sites_and_ever_more_classes_are_kept_out(command):
     FRAME[:200].assign(site=["a", "b"] * 100).to_csv("all.csv", index=False)
-    command("init", "net", "all.csv", "--target", "y", "--site", "site", "--min-rows", 500)
+    command("init", "net", "all.csv", "--target", "y", "--site", "site")
     on_free_ports(NETWORK)
     async with peer.serve(NETWORK, "a") as a:
         assert await a.add_rows(FRAME[:9].assign(site=["A", "b", "b"] * 3)) == 3
@@ -158,7 +161,7 @@ async def test_any_grpc_client_can_find_and_call_predict_and_roles_are_kept(comm
         return caught.value.code().name
 
     async with (
-        peer.serve(NETWORK, "a") as a,
+        unguarded(NETWORK, "a") as a,
         channel(Role.PREDICTOR) as predictor,
         channel(Role.AGENT, "b") as neighbour,
         channel(Role.OPERATOR) as operator,

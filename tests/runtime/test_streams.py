@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -35,6 +36,8 @@ from tests.problems import regression_sites
 FRAME = regression_sites([500])["s0"]
 OTHER, FIRST = FRAME[:20], FRAME[20:60]
 NETWORK, STATE = "net/network.toml", Path("net/state/a")
+# For tests that bring a few rows at a time.
+unguarded = partial(peer.serve, min_rows=1)
 
 
 @pytest.fixture
@@ -146,7 +149,7 @@ async def test_batches_in_the_parts_of_format_1_count_as_sent(initialise, ask, m
         for name, start in (("whole/0", 60), ("whole/1", 70), ("half/0", 80)):
             body = encode_parcel(pack_rows(rows_of(FRAME[start : start + 10])))
             database.execute("INSERT INTO batches VALUES (?, ?, '{}')", (name, body))
-    async with peer.serve(NETWORK, "a") as a, peer.serve(NETWORK, "b") as b:
+    async with unguarded(NETWORK, "a") as a, unguarded(NETWORK, "b") as b:
         for name, start, stored in (("whole", 60, 0), ("half", 80, 10), ("half", 80, 0)):
             done = await ask("add-rows", saved(FRAME[start : start + 20]), "--batch", name)
             assert f"stored {stored} rows" in done.stdout
@@ -157,15 +160,15 @@ async def test_batches_in_the_parts_of_format_1_count_as_sent(initialise, ask, m
 
 async def test_a_follower_outlasts_rotation_deletion_and_a_wipe(initialise):
     initialise("--follow")
-    async with peer.serve(NETWORK, "b") as b:
-        async with peer.serve(NETWORK, "a") as a:
+    async with unguarded(NETWORK, "b") as b:
+        async with unguarded(NETWORK, "a") as a:
             await reach([a, b], FIRST)
         shutil.rmtree(STATE)
         saved(FRAME[60:70], "a.csv", append=True)
-        async with peer.serve(NETWORK, "a") as a:
+        async with unguarded(NETWORK, "a") as a:
             await reach([a, b], FRAME[20:70])
         os.rename(saved(FRAME[70:80], "a.csv", append=True), "a.csv.1")
-        async with peer.serve(NETWORK, "a") as a:
+        async with unguarded(NETWORK, "a") as a:
             await reach([a, b], FRAME[20:80])
             saved(FRAME[80:90], "a.csv", append=True)
             await reach([a, b], FRAME[20:90])
@@ -177,11 +180,11 @@ async def test_a_follower_keeps_the_columns_that_its_first_file_showed(command):
     text = Path(NETWORK).read_text().replace("[members.a]", '[members.a]\ndata = "../a.csv"')
     Path(NETWORK).write_text(text)
     saved(FIRST, "a.csv")
-    async with peer.serve(NETWORK, "b", OTHER) as b:
-        async with peer.serve(NETWORK, "a") as a:
+    async with unguarded(NETWORK, "b", OTHER) as b:
+        async with unguarded(NETWORK, "a") as a:
             await reach([a, b], FIRST)
         os.unlink("a.csv")
-        async with peer.serve(NETWORK, "a") as a:
+        async with unguarded(NETWORK, "a") as a:
             saved(FRAME[60:70], "a.csv", append=True)
             await reach([a, b], FRAME[20:70])
 
@@ -190,16 +193,16 @@ async def test_a_follower_keeps_the_columns_that_its_first_file_showed(command):
 async def test_corrections_to_a_followed_file_need_the_command(initialise, ask, given):
     initialise("--follow")
     corrected = FRAME[20:70].drop(index=30)
-    async with peer.serve(NETWORK, "b") as b:
-        async with peer.serve(NETWORK, "a") as a:
+    async with unguarded(NETWORK, "b") as b:
+        async with unguarded(NETWORK, "a") as a:
             await reach([a, b], FIRST)
         saved(corrected, "a.csv")
-        async with peer.serve(NETWORK, "a") as a:
+        async with unguarded(NETWORK, "a") as a:
             assert "a.csv has changed" in await problem(a) and a.report().stalled
             assert "now has 49 rows" in (await ask("replace-rows", *given, "--yes")).stdout
             saved(FRAME[70:80], "a.csv", append=True)
             await reach([a, b], corrected, FRAME[70:80])
-        async with peer.serve(NETWORK, "a") as a:
+        async with unguarded(NETWORK, "a") as a:
             await reach([a, b], corrected, FRAME[70:80])
 
 
@@ -223,15 +226,15 @@ async def test_a_lost_store_is_not_made_up_for_by_other_rows(initialise):
 
 async def test_a_data_file_may_grow_but_is_replaced_only_by_command(initialise, ask):
     initialise()
-    async with peer.serve(NETWORK, "b") as b:
+    async with unguarded(NETWORK, "b") as b:
         for end in (60, 90):
             saved(FRAME[20:end], "a.csv")
-            async with peer.serve(NETWORK, "a") as a:
+            async with unguarded(NETWORK, "a") as a:
                 await a.add_rows(FRAME[400:410], "sent")
                 await reach([a, b], FRAME[20:end], FRAME[400:410])
         shutil.rmtree(STATE)
         saved(FRAME[100:300], "a.csv")
-        async with peer.serve(NETWORK, "a") as a:
+        async with unguarded(NETWORK, "a") as a:
             assert "record of 80 rows stands" in await problem(a)
             with pytest.raises(peer.BaygoError, match="no usable rows"):
                 await ask("replace-rows", saved(FRAME[:0]), "--yes")
@@ -239,9 +242,9 @@ async def test_a_data_file_may_grow_but_is_replaced_only_by_command(initialise, 
             await reach([a, b], FRAME[300:310])
         # The old file and the new one each count only for what has been appended.
         for frame in (pd.concat([FRAME[100:300], FRAME[310:320]]), FRAME[300:320]):
-            async with peer.serve(NETWORK, "a", frame) as a:
+            async with unguarded(NETWORK, "a", frame) as a:
                 await reach([a, b], FRAME[300:320])
-        async with peer.serve(NETWORK, "a", FRAME[305:310]) as a:
+        async with unguarded(NETWORK, "a", FRAME[305:310]) as a:
             assert "is not used" in await problem(a)
             assert await a.replace_rows() == 5
             await reach([a, b], FRAME[305:310])
@@ -253,18 +256,18 @@ async def test_a_member_that_does_not_listen_replaces_its_rows_after_a_wipe(init
     Path(NETWORK).write_text(
         text.replace(f'address = "{read_network(NETWORK).members["a"].address}"', "")
     )
-    async with peer.serve(NETWORK, "b") as b:
-        async with peer.serve(NETWORK, "a") as a:
+    async with unguarded(NETWORK, "b") as b:
+        async with unguarded(NETWORK, "a") as a:
             await reach([a, b], FIRST)
             await ask("replace-rows", saved(FRAME[60:90]), "--yes")
             await reach([a, b], FRAME[60:90])
         shutil.rmtree(STATE)
         await ask("replace-rows", "--state", STATE, "--yes")
-        async with peer.serve(NETWORK, "a", FRAME[:5]) as a:
+        async with unguarded(NETWORK, "a", FRAME[:5]) as a:
             await reach([a, b], FRAME[:5])
             await until(lambda: not RowStore(STATE, None).load()["replacing"])
         # The order was for once.
-        async with peer.serve(NETWORK, "a", FRAME[:4]) as a:
+        async with unguarded(NETWORK, "a", FRAME[:4]) as a:
             assert "has lost rows" in await problem(a)
 
 
