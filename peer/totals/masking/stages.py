@@ -97,6 +97,11 @@ class MaskedStages(Stages):
         return self.cohort.pledge.sites
 
     @property
+    def own_version(self) -> int:
+        """An addend need not be saved before it is told, since its key dies with the process."""
+        return self.own.digest if self.own else 0
+
+    @property
     def _agreed(self) -> bool:
         return self.stage.state.facts.get("agreed") is True
 
