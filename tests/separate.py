@@ -6,6 +6,7 @@ from peer.protocol.handshake import PROTOCOL, Hello, objection
 from peer.protocol.settings import NodeSettings
 from peer.provision.folder import settle
 from peer.sim.simulator import Simulation
+from peer.study.floor import ONE_OWNER
 from peer.study.participant import Participant
 from peer.study.plan import plan_agent
 from peer.study.results import SavedPosterior
@@ -25,7 +26,10 @@ class Separate(Simulation):
 
 def plans_of(files, **options):
     settings, _ = settle(parse({"target": "y", "agents": list(files), **options}))
-    return {name: plan_agent(with_data(settings, name, path), name) for name, path in files.items()}
+    return {
+        name: plan_agent(with_data(settings, name, path), name, floor=ONE_OWNER)
+        for name, path in files.items()
+    }
 
 
 def separately(files, **options):

@@ -11,6 +11,7 @@ from peer.algorithms.seals import AT_LEAST, EXACTLY, RowLog, Seal
 from peer.data.rows import Rows, concatenate
 from peer.models.evidence import EvidenceModel
 from peer.totals.guard import LOWER_THE_FLOOR, PADDING, Guard
+from peer.totals.guard_differences import Tally
 from peer.totals.guard_updates import Published, Updates
 
 # A long backlog goes into the model in blocks, so that it is never in memory as a whole.
@@ -108,6 +109,8 @@ class OwnRows:
         if self.log:
             self.owed.append(self.log.opened(public_seal, rows))
             self._checked = False
+            if not self.log.covers(self.owed[-1]):
+                self.published.note(Tally.of_count(rows))
         self.published.note_count(rows)
         self._judged = False
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from math import ceil, log
 
 from peer.data.rows import Labels, Rows, Site
 from peer.errors import BaygoError, Declined
 from peer.membership.members import Member
+from peer.membership.network import Network
 from peer.study.study import Study
-from peer.totals.guard import DEFAULT_FLOOR, Guard, columns_of
+from peer.totals.guard import DEFAULT_FLOOR, ROWS_A_COLUMN, Guard, columns_of
 
-PRIVACY_FLOORS = ("open", "masked")
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Floor:
     def __post_init__(self) -> None:
         if self.min_rows is not None and not (type(self.min_rows) is int and self.min_rows >= 1):
             raise BaygoError(f"min_rows is a whole number from 1 up, not {self.min_rows!r}")
-        if self.privacy not in (None, *PRIVACY_FLOORS):
+        if self.privacy not in (None, "open", "masked"):
             raise BaygoError(f"a site's floor for privacy is open or masked, not {self.privacy!r}")
 
     def rows(self, member: Member) -> int:
@@ -86,3 +88,22 @@ def rows_an_update(study: Study, site: Site) -> int:
     """If it has all the levels of the site's rows."""
     counts = {cell: members.sum() for cell, members in study.guard.cells(site.rows)}
     return study.guard.rows_needed(columns_of(counts))
+
+
+def advice(study: Study | None, sites: Mapping[str, Site], network: Network) -> tuple[str, ...]:
+    """What the guard will ask of separate agents. `study` is None if no data is at hand."""
+    floors = {name: each.min_rows or DEFAULT_FLOOR for name, each in network.members.items()}
+    if max(floors.values()) == 1 or (study and study.algorithm.vertical):
+        return ()
+    offer = "If one owner holds every site, --min-rows 1 turns the guard off."
+    if study is None:
+        return (f"An update will need {ROWS_A_COLUMN} rows for each column and level. {offer}",)
+    own = {n: replace(study, min_rows=max(study.min_rows, floors[n])) for n in sites if n in floors}
+    reasons = [reason for name, each in own.items() if (reason := refusal(each, sites[name]))]
+    notes = [f"An agent will not start: {reason}." for reason in reasons[:_MOST_NAMED]]
+    if len(reasons) > _MOST_NAMED:
+        notes.append(f"Nor will {len(reasons) - _MOST_NAMED:,} more.")
+    if study.is_exact:
+        needed = max(rows_an_update(each, sites[name]) for name, each in own.items())
+        notes.append(f"An update will need {needed:,} rows or more. {offer}")
+    return tuple(notes)

@@ -42,6 +42,7 @@ class Fleet:
     def start(self, *names):
         for name in names or self.network.members:
             command = ["agent", self.folder, "--id", name, "--metrics", next(self.ports)]
+            command.append("--min-rows=1")
             with open(self.folder / f"{name}.log", "a") as log:
                 self.processes[name] = subprocess.Popen(
                     [*self.prefixes.get(name, ()), *COMMAND, *command], stdout=log, stderr=log

@@ -35,7 +35,7 @@ class Pair:
     def __init__(self, table, other, floor=DEFAULT, folder=None, **options):
         keys = {"target": "y", "agents": ["site", "member"], "model": "linear", **options}
         self._settings, self._floor, self._folder = settle(parse(keys))[0], floor, folder
-        self.held, self.site = [], None
+        self.held, self.site, self._said = [], None, {}
         self.member = self._rule(plan_agent(self._settings, "member", other, floor=OFF), "member")
         self.start(table)
 
@@ -63,7 +63,7 @@ class Pair:
         return read_own_rows(table, self.plan.study.schema.columns, "site")[0]
 
     def exchange(self):
-        rules, said = {"site": self.site, "member": self.member}, {}
+        rules, said = {"site": self.site, "member": self.member}, self._said
         for number in range(1, 200):
             busy = False
             for name, other in (("site", "member"), ("member", "site")):
