@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import cast
 
 from peer.algorithms.evidence import EvidenceRule
-from peer.algorithms.masked_sums import MaskedSums
+from peer.algorithms.masked_sums import MaskedSums, points_in
 from peer.algorithms.own_rows import OwnRows
 from peer.algorithms.rule import Offer, Reload, Round, Status, StreamInstruction
 from peer.beliefs.parcel import InvalidParcel, Parcel
@@ -48,6 +48,8 @@ class MaskedRule(EvidenceRule):
         self._has_heard = False
         self._released_at: Parcel | None = None  # the result that stood when rows last came in
         self._deferred = False
+        # The points at which the rows were expanded: for earlier totals, and for the latest.
+        self._earlier, self._subject, self._points = 0, "", 0
         self._fit_of: Parcel | Stage | None = None
 
     @property
@@ -56,7 +58,12 @@ class MaskedRule(EvidenceRule):
 
     def _sums(self, cohort: Cohort) -> MaskedSums:
         guard = replace(self._guard, min_rows=cohort.min_rows)
-        return MaskedSums(self._site, guard, cohort, self._expands)
+        return MaskedSums(
+            self._site, guard, cohort, self._spent_before(cohort) if self._expands else None
+        )
+
+    def _spent_before(self, cohort: Cohort) -> int:
+        return self._earlier + (self._points if cohort.subject != self._subject else 0)
 
     def _keyed(self, data: bytes) -> int:
         return int.from_bytes(blake2b(data, key=self._secret, digest_size=16).digest())
@@ -128,8 +135,11 @@ class MaskedRule(EvidenceRule):
 
     def _refit(self) -> None:
         stages = self._masked
+        if points := points_in(stages.stage.state):
+            self._earlier = self._spent_before(stages.cohort)
+            self._subject, self._points = stages.cohort.subject, points
         latest = stages.result if stages.result.facts and not stages.stage.final else stages.stage
-        if isinstance(latest, Stage) and "refused" in latest.state.facts:
+        if isinstance(latest, Stage) and "refused" in latest.state.facts and stages.result.facts:
             latest = stages.result
         if self._fit_of is not latest:
             state = latest.state if isinstance(latest, Stage) else latest.part("state")
@@ -167,12 +177,15 @@ class MaskedRule(EvidenceRule):
         return replace(status, problems=problems)
 
     def state(self) -> Parcel:
-        return super().state() | Parcel({"secret": self._secret.hex()})
+        spent = {"earlier": self._earlier, "subject": self._subject, "points": self._points}
+        return super().state() | Parcel({"secret": self._secret.hex()} | spent)
 
     def restore(self, state: Parcel) -> None:
         try:
             secret = bytes.fromhex(state.fact("secret", str))[:32]
         except ValueError:
             raise InvalidParcel("its secret is malformed") from None
+        spent = state.fact("earlier", int), state.fact("subject", str), state.fact("points", int)
         super().restore(state)
+        self._earlier, self._subject, self._points = spent
         self._secret, self._restored = secret, True

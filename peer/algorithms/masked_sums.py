@@ -31,12 +31,18 @@ _MOST_SIZE = 1 << 15
 _MORE_ROWS = f"Add rows, use fewer columns, or {LOWER_ALL_FLOORS}"
 
 
+def points_in(state: Parcel) -> int:
+    """Each stage after the model's first is at a new point, unless the model counts them itself."""
+    is_under_way = state.facts.get("step") == "model"
+    return int(state.facts.get("model.points", state.facts["sums"])) if is_under_way else 0
+
+
 @dataclass(frozen=True)
 class MaskedSums:
     site: MaskedSite
     guard: Guard  # the strictest of any site's
     cohort: Cohort
-    expands: bool
+    spent: int | None  # points at which earlier totals expanded the rows; None if there is no need
 
     def _step(self, state: Parcel) -> str:
         if state.facts:
@@ -93,15 +99,13 @@ class MaskedSums:
                 return np.array([*self._counts(state).values()]).astype(np.int64)[:, None]
             case "vote":
                 vetoes = np.zeros(self.shape(state), np.int64)
-                if objection := self._objection(state, 0):
+                if objection := self._objection(state, self.spent or 0):
                     column = (objection.column or "").casefold()
                     at = self._columns.index(column) if column in self._columns else 0
                     vetoes[at] = ring.uniform((1, ring.LIMBS))
                 return vetoes
-        # Each stage after the first is at a new point, unless the model counts its points itself.
-        points = state.facts.get("model.points", state.facts["sums"])
-        objects = self.expands and self._objection(state, points) is not None
-        vetoes = ring.uniform((1, ring.LIMBS)) * objects
+        objects = self.spent is not None and self._objection(state, self.spent + points_in(state))
+        vetoes = ring.uniform((1, ring.LIMBS)) * bool(objects)
         return np.vstack([ring.encode(self._model(state).addend(state.part("model"))), vetoes])
 
     def _objection(self, state: Parcel, expansions: int) -> Objection | None:
@@ -128,14 +132,16 @@ class MaskedSums:
             case "vote":
                 return state | Parcel({"step": "model", "sums": 0})
         model = self._model(state).advance(state.part("model"), ring.decode(total[:-1]))
-        if not (final := model.facts.get("final") is True) and total[-1].any():
-            return _refused(
-                "the fit needs more steps than are safe: each gives more equations about the rows "
-                f"outside the largest site. {_MORE_ROWS}"
-            )
+        final = model.facts.get("final") is True
         facts = {name: state.facts[name] for name in ("step", "names", "agreed")}
         arrays = {name: state.arrays[name] for name in state.arrays.keys() & {"counts"}}
         kept = Parcel(facts | {"sums": state.facts["sums"] + 1, "final": final}, arrays)
+        if not final and total[-1].any():
+            reason = (
+                "the fit has stopped short: each further step would give more equations about the "
+                f"rows outside the largest site. {_MORE_ROWS}"
+            )
+            kept |= Parcel({"refused": reason, "final": True})
         return kept | model.under("model")
 
     def _after_rare(self, state: Parcel, total: np.ndarray) -> Parcel:
@@ -165,12 +171,12 @@ class MaskedSums:
     def check(self, state: Parcel) -> None:
         step, facts = state.fact("step", str), state.facts
         agreed = step in ("counts", "vote", "model")
-        if facts.get("agreed", False) is not agreed or ("refused" in facts) != (step == "refused"):
+        if facts.get("agreed", False) is not agreed:
             raise InvalidParcel("a stage's state is malformed")
         sound = facts.get("final", False) is False
-        if step == "refused":
+        if refused := step == "refused" or "refused" in facts:
             sound = state.fact("refused", str) != "" and facts.get("final") is True
-        elif step in _FIRST_SIZE:
+        if step in _FIRST_SIZE:
             size = state.fact("size", int) if "size" in facts else _FIRST_SIZE[step]
             sound &= 0 < size <= _MOST_SIZE and size % _FIRST_SIZE[step] == 0
             columns = len(self.site.labelled)
@@ -188,8 +194,11 @@ class MaskedSums:
                 model.check(part)
                 if "points" in part.facts:
                     part.fact("points", int)
-                sound = step == "model" and facts.get("final") == (part.facts.get("final") is True)
+                final = refused or part.facts.get("final") is True
+                sound = step == "model" and facts.get("final") is final
             sound &= 0 <= facts["sums"] < 2**32
+        if not agreed and (state.part("model").facts or state.part("model").arrays):
+            sound = False
         if not sound or not (agreed or step in ("refused", "rare", "names")):
             raise InvalidParcel("a stage's state is malformed")
 

@@ -209,6 +209,18 @@ def test_no_sum_is_made_if_one_site_could_take_its_rows_out_and_be_left_with_one
     assert "model" not in {parcel.facts.get("stage.state.step") for parcel in parcels}
 
 
+def test_newton_steps_stop_when_the_rows_outside_one_site_have_paid_for_no_more():
+    frame = regressions.table("binary", 300, seed=7, strength=0.3)[["u", "y"]]
+    simulation = masked({"a": frame[:20], "b": frame[20:42], "c": frame[42:200]})
+    assert simulation.run().complete
+    more = plan_for({"a": frame[200:]}).sites["a"].rows
+    for start in range(0, 100, 25):
+        simulation.instruct("c", more[start : start + 25])
+        outcome = settled(simulation)
+    # 42 rows of three columns allow 11 further points, and each fit has taken about four.
+    assert "--min-rows 1" in outcome.shortfall() and outcome.best_informed
+
+
 def test_two_sites_with_rows_wait_for_a_third():
     outcome = masked(regression_sites([30, 0, 30])).run()
     assert outcome.best_informed is None and "wait for 3 sites" in outcome.shortfall()

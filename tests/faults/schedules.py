@@ -25,7 +25,7 @@ class Verdict:
     error: float
     counted_once: bool
     happened: Counter
-    refusal: str = ""  # why the guard let no result be made
+    refusal: str = ""  # why the guard stopped the stages
 
 
 def draw_rows(random, model, count, centre):
@@ -139,7 +139,7 @@ def run_schedule(seed, model="linear", streams=False, **options):
     with watching_masks():
         outcome = schedule.play()
     if len(outcome.problems) == 1 and "--min-rows 1" in (refusal := outcome.problems[0]):
-        assert all(each.report.problems and not each.posterior for each in outcome.agents.values())
+        assert all(each.report.problems for each in outcome.agents.values())
         return Verdict(False, 0.0, False, schedule.happened, refusal)
     rows = np.concatenate([block for blocks in schedule.blocks.values() for block in blocks])
     matrix = sm.add_constant(rows[:, :2])

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -105,11 +105,11 @@ class Cohort:
         unpledged = tuple(name for name in sites if announced[name][0] != header)
         return cls(sites, pledge, unpledged, tuple(sorted(announced - sites.keys())), obstacle)
 
-    @property
+    @cached_property
     def min_rows(self) -> int:
         return max((each.min_rows for each in self.sites.values()), default=1)
 
-    @property
+    @cached_property
     def subject(self) -> str:
         """A hash of all that the totals depend on. Keys and pledges have no part in it."""
         parts = [(name, *each[:-1]) for name, each in self.sites.items()]

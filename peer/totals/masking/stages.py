@@ -26,7 +26,7 @@ class MaskedComputation(Protocol):
     """A `Computation` on vectors of the ring. A true fact "agreed" ends its opening stages.
 
     Those tell nothing of any row, so they need no pledge. They may use `Masks.noise`, so they start
-    again with any new key. A fact "refused" gives the reason why there will be no result.
+    again with any new key. A fact "refused" gives the reason why the stages have ended early.
     """
 
     def shape(self, state: Parcel) -> tuple[int, int]: ...
@@ -76,7 +76,7 @@ class MaskedStages(Stages):
 
     def _enter(self, stage: Stage) -> None:
         super()._enter(stage)
-        if stage.final and self._agreed:
+        if stage.final and "refused" not in stage.state.facts:
             order = sum(self._table.counters.tolist())
             self._keep(
                 stage.state.under("state") | Parcel({"order": order, "sites": [*self.sites]})
