@@ -17,11 +17,12 @@ import numpy as np
 
 from peer.models.descriptive.procedure import ProceduralModel, Procedure, Request
 
-# Where an interval is cut. If a cut is refused, the next is tried.
-_FRACTIONS = (1 / 2, 1 / 4, 3 / 4, 1 / 8)
+# Where an interval is cut. If a cut is refused, the next is tried. Times and sizes trail off to the
+# right, where a cut leaves too few rows.
+_FRACTIONS = (1 / 2, 1 / 4, 3 / 4, 1 / 8, 3 / 8, 1 / 16, 1 / 32, 1 / 64)
 # With the guard off nothing is refused, and an interval is cut into this many at once.
 _PARTS = 16
-_MOST_ROUNDS = 24
+_MOST_ROUNDS = 32
 # A yes is sent as a whole number of up to this many bits, so that a total does not count the yeses.
 _YES_BITS = 36
 # A site tells its floor by the first of these that is as high.
@@ -120,10 +121,12 @@ class Cells:
 
     def _cut(self, interval: Interval) -> list[Interval]:
         """Its parts in the next proposal, if there is one. No cut is proposed twice."""
-        series, low, high, _, refusals = interval
+        series, low, high, rows, refusals = interval
         width = high - low + 1
         if self.min_rows > 1:
-            places = [*dict.fromkeys(max(int(width * each), 1) for each in _FRACTIONS)]
+            # Each refusal says a little of where the rows are, which matters if they are few.
+            fractions = _FRACTIONS[: rows // self.min_rows]
+            places = [*dict.fromkeys(max(int(width * each), 1) for each in fractions)]
             places = places[refusals : refusals + 1]
         else:
             places = sorted({width * part // _PARTS for part in range(_PARTS)} - {0})
