@@ -117,7 +117,12 @@ def test_no_member_can_form_a_small_count_of_events_or_censorings(privacy, sites
         exact = sm.SurvfuncRight(rows.t, rows.e)
         truth = exact.surv_prob[exact.surv_times.searchsorted(points.time, "right") - 1]
         assert len(points) > 10 and abs(points.survival - truth)[truth > 0.5].max() < 0.02
-        assert ((points.lowest <= truth) & (truth <= points.upper)).all()
+        every = pd.DataFrame(found["groups"][arm]["points"]).set_index("time")
+        band = every.reindex(np.arange(1.0, points.time.max()), method="ffill")
+        truth = exact.surv_prob[exact.surv_times.searchsorted(band.index, "right") - 1]
+        assert ((band.lowest <= truth) & (truth <= band.upper)).all()
+        earliest, latest = found["groups"][arm]["median_bounds"]
+        assert earliest <= np.ceil(exact.quantile(0.5)) <= latest
 
 
 def test_a_group_with_two_events_has_no_curve_and_all_rows_have():
@@ -152,10 +157,12 @@ def assert_view(view, frame, exact=True):
             assert (found["mean"], found["sd"]) == pytest.approx((column.mean(), column.std()))
             expected, sd = column.quantile([0.25, 0.5, 0.75]).to_numpy(), column.std()
             if exact:
-                np.testing.assert_allclose(found["quartiles"], expected, atol=1e-8 * sd, rtol=1e-15)
+                np.testing.assert_allclose(
+                    found["quartiles"], expected, atol=1e-12 * sd, rtol=1e-15
+                )
             elif "quartiles" in found:
                 low, high = np.transpose(found["quartile_bounds"])
-                assert (low - sd / 1000 <= expected).all() and (expected <= high + sd / 1000).all()
+                assert (low <= expected).all() and (expected <= high).all()
                 np.testing.assert_allclose(found["quartiles"], expected, atol=sd / 4, rtol=0)
 
 
@@ -176,6 +183,17 @@ def test_a_table_with_gaps_a_timestamp_and_a_column_that_a_site_lacks():
     found = content(simulation(frame, BAD_LINKS, model="describe", by="kind").run(), "description")
     assert_described(found, frame, "kind")
     assert found["sites"].keys() == {"s0", "s1", "s2"}
+
+
+def test_quartiles_of_tied_values_beside_outliers():
+    def described(outliers, min_rows):
+        frame = pd.DataFrame({"x": np.append(np.resize([0.1, 2.25, 3.3, 7, 7.5], 300), outliers)})
+        return peer.describe(frame, min_rows=min_rows).description["overall"]["columns"]["x"]
+
+    assert described([1e11], 1)["quartiles"] == [2.25, 3.3, 7]
+    assert described([1e4] * 3, 3)["quartiles"] == [2.25, 3.3, 7]
+    # Every cut that is tried would set the one outlier apart.
+    assert "quartiles" not in described([1e6], 3)
 
 
 def test_a_public_table_by_a_column_of_numbers_and_only_some_rows():

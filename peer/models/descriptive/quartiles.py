@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import ceil, floor, log10
+from math import ceil, log10
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,35 +15,30 @@ from peer.models.descriptive.cells import Cells, Interval
 from peer.models.descriptive.procedure import Procedure
 
 SHARES = (0.25, 0.5, 0.75)
-# Values are rounded this many digits below their sd's first. Under the guard each halving of an
-# interval takes up to three stages, and few intervals could be cut much finer.
-_DIGITS, _GUARDED_DIGITS = 9, 3
+# A column's range has this many cells, so that the rest keep their digits beside an outlier.
+_CELLS = 2**48
+# Under the guard each halving takes up to three stages, so they end at this share of the
+# distance between the outer quartiles.
+CLOSE_ENOUGH = 1e-3
 
 
 @dataclass(frozen=True)
 class Lattice:
-    """The multiples of 10 ** `power`, from `origin` for `size` steps."""
-
     origin: float
-    power: int
-    size: int
+    step: float
 
     @classmethod
-    def over(cls, moments: np.ndarray, guarded: bool) -> Lattice:
-        """From rows of a mean and an sd, the whole's first. Quartiles are within two sds."""
+    def over(cls, moments: np.ndarray) -> Lattice:
+        """From rows of a mean and an sd. By Cantelli's inequality, quartiles are within two sds."""
         means, sds = moments.T
         low, high = float((means - 2 * sds).min()), float((means + 2 * sds).max())
-        scale = max(sds[0], (high - low) / 100, abs(low) * 1e-9, 1e-200)
-        power = floor(log10(scale)) - (_GUARDED_DIGITS if guarded else _DIGITS)
-        power = max(power, floor(log10(max(abs(low), abs(high), 1e-200))) - 14)
-        origin = round(low - 10.0**power, -power)
-        return cls(origin, power, ceil((high - origin) / 10.0**power) + 1)
+        return cls(low, max((high - low) / _CELLS, abs(low) / 2**52, 1e-300))
 
     def cells(self, values: np.ndarray) -> np.ndarray:
-        return np.rint(((values - self.origin) / 10.0**self.power).clip(0, self.size)).astype(int)
+        return np.rint(((values - self.origin) / self.step).clip(0, _CELLS)).astype(np.int64)
 
-    def value(self, cell: float) -> float:
-        return round(self.origin + cell * 10.0**self.power, -self.power)
+    def values(self, cells: np.ndarray) -> np.ndarray:
+        return self.origin + cells * self.step
 
 
 class Sample(NamedTuple):
@@ -61,7 +56,7 @@ def add_quartiles(cells: Cells, samples: Sequence[Sample]) -> Procedure[None]:
     for sample in samples:
         groups = {at: each for at, each in sample.groups.items() if each["count"]}
         moments = [(each["mean"], each["sd"] or 0) for each in (sample.overall, *groups.values())]
-        lattice, first = Lattice.over(np.array(moments), cells.min_rows > 1), len(series)
+        lattice, first = Lattice.over(np.array(moments)), len(series)
         series += [(sample, at, lattice) for at in groups]
         views += [(each, [first + at]) for at, each in enumerate(groups.values())]
         views.append((sample.overall, [*range(first, len(series))]))
@@ -78,38 +73,58 @@ def add_quartiles(cells: Cells, samples: Sequence[Sample]) -> Procedure[None]:
             by_series[each.series].append(each)
         return [[each for number in own for each in by_series[number]] for _, own in views]
 
+    def wanted(intervals: Sequence[Interval]) -> set[Interval]:
+        closeness = CLOSE_ENOUGH * (cells.min_rows > 1)
+        return set().union(*(_undecided(each, closeness) for each in by_view(intervals)))
+
     roots = [
-        Interval(number, 0, lattice.size, sample.groups[group]["count"])
-        for number, (sample, group, lattice) in enumerate(series)
+        Interval(number, 0, _CELLS, sample.groups[group]["count"])
+        for number, (sample, group, _) in enumerate(series)
     ]
-    found = yield from cells.refined(
-        values, roots, lambda intervals: set().union(*map(_undecided, by_view(intervals)))
-    )
+    found = yield from cells.refined(values, roots, wanted)
     for (figures, own), intervals in zip(views, by_view(found), strict=True):
         figures |= _quartiles(intervals, series[own[0]][2])
 
 
-def _undecided(intervals: Sequence[Interval]) -> set[Interval]:
+def _undecided(intervals: Sequence[Interval], closeness: float) -> set[Interval]:
     """Those that may hold an order statistic of the quartiles of all their rows."""
     lows, highs = _brackets(intervals)
-    return {each for each in intervals if ((each.low <= highs) & (each.high >= lows)).any()}
+    wide = highs - lows > closeness * (lows.max() - highs.min())
+    return {e for e in intervals if (wide & (e.low <= highs) & (e.high >= lows)).any()}
 
 
-def _quartiles(intervals: Sequence[Interval], lattice: Lattice) -> dict[str, list[object]]:
-    """As R's and pandas' defaults, with the rows of an interval spread evenly over it."""
+def _quartiles(intervals: Sequence[Interval], lattice: Lattice) -> dict[str, Any]:
+    """As R's and pandas' defaults, with the rows of a wide interval spread evenly over it.
+
+    Where one such interval may hold all three, there are only their bounds.
+    """
     low, high, rows = np.array([each[1:4] for each in intervals], dtype=float).T
     edges = np.unique([low - 0.5, high + 0.5])
     below = ((edges[:, None] - low + 0.5) / (high - low + 1)).clip(0, 1) @ rows
     ranks, weight = _ranks(int(rows.sum()))
     lows, highs = _brackets(intervals)
+    least, most = lattice.values(lows - 2), lattice.values(highs + 2)
+    spread = lattice.values(np.interp(ranks + 0.5, below, edges))
+    # An interval that could be cut so far most likely holds one value, many times.
+    narrow = highs - lows <= CLOSE_ENOUGH * max(lows.max() - highs.min(), _CELLS * 1e-4)
+    found = np.where(narrow, [*map(_roundest, least.tolist(), most.tolist())], spread)
 
-    def interpolated(cells: np.ndarray) -> list[float]:
-        first, second = np.reshape([lattice.value(each) for each in cells.tolist()], (2, -1))
-        return list((first + weight * (second - first)).tolist())
+    def interpolated(values: np.ndarray) -> np.ndarray:
+        first, second = values.reshape(2, -1)
+        return np.asarray(first + weight * (second - first))
 
-    found = interpolated(np.rint(np.interp(ranks + 0.5, below, edges)).clip(lows, highs))
-    bounds = zip(interpolated(lows), interpolated(highs), strict=True)
-    return {"quartiles": [*found], "quartile_bounds": [list(pair) for pair in bounds]}
+    bounds = np.column_stack([interpolated(least), interpolated(most)])
+    if ((highs[:2] >= lows[1:3]) & ~narrow[:2] & ~narrow[1:3]).all():
+        return {"quartile_bounds": bounds.tolist()}
+    return {"quartiles": interpolated(found).tolist(), "quartile_bounds": bounds.tolist()}
+
+
+def _roundest(low: float, high: float) -> float:
+    """The number between them that has the fewest digits."""
+    middle, digits = (low + high) / 2, -ceil(log10(max(high - low, 1e-300)))
+    return (
+        next((r for n in range(2) if low <= (r := round(middle, digits + n)) <= high), middle) + 0.0
+    )
 
 
 def _ranks(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from peer.data.formulas.syntax import Node
 from peer.data.rows import Labels, Rows
 from peer.data.schema import Schema
 from peer.errors import BaygoError
@@ -147,19 +148,25 @@ def round_times(horizon: float) -> np.ndarray:
 
 
 def curve(grid: np.ndarray, counts: _Counts) -> dict[str, Any]:
-    """`lowest` is the lower band had each censoring come at the start of its interval."""
-    found, early = (
-        _product_limit(counts.events, c) for c in (counts.censored, counts.censored_early)
-    )
-    at = np.flatnonzero((counts.events + counts.censored)[:-1])
+    """`lowest` is the lower band had each row left at the start of its interval."""
+    found = _product_limit(counts.events, counts.censored)
+    early = _product_limit(counts.events, counts.censored_early)
+    ends = np.append(np.flatnonzero(counts.events), len(grid))
+    ahead = np.where(counts.merged, ends[ends.searchsorted(now := np.arange(len(grid) + 1))], now)
+    lowest = np.minimum(found["lower"], early["lower"])[ahead]
     columns = {"time": grid, "events": counts.events, "censored": counts.censored, **found}
-    columns["lowest"] = np.minimum(found["lower"], early["lower"])
+    at = np.flatnonzero((counts.events + counts.censored + abs(np.diff(lowest, prepend=1)))[:-1])
+
+    def median(survival: np.ndarray) -> float | None:
+        return next(iter(grid[survival[:-1] <= 0.5 + 1e-12].tolist()), None)
+
     return {
         "rows": int(found["at_risk"][0]),
         "events": int(counts.events.sum()),
-        "median": next(iter(grid[found["survival"][:-1] <= 0.5 + 1e-12].tolist()), None),
+        "median": median(found["survival"]),
+        "median_bounds": [median(early["survival"][ahead]), median(found["survival"])],
         "merged_times": grid[counts.merged[:-1] > 0].tolist(),
-        "points": {name: column[at].tolist() for name, column in columns.items()},
+        "points": {n: each[at].tolist() for n, each in {**columns, "lowest": lowest}.items()},
     }
 
 
@@ -182,10 +189,10 @@ class KaplanMeier(DescriptiveModel):
         if not (formula := schema.derivation.formula):
             check_outcome(self.name, schema, Rows({}))
         assert formula is not None
-        by = [self.by] if self.by else []
+        text, by = str(schema.formula), [self.by] if self.by else []
         named = (each.node.value for each in schema.derivation.named if each.node.kind == "column")
         return schema.knowing(
-            formula=" + ".join([str(schema.formula), *(f"`{each}`" for each in by)]),
+            formula=" + ".join([text, *(str(Node("column", each)) for each in by)]),
             categorical=(*(schema.categorical or ()), *named, *by),
         )
 
