@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from peer.data.rows import Labels, Rows, merge_levels
 from peer.data.schema import Schema
@@ -14,10 +14,14 @@ from peer.models.generalised.model import Generalised
 from peer.models.likelihoods.base import Likelihood
 from peer.models.model import ExactModel, Forgetting
 from peer.models.moments import WEIGHT_RANGE
+from peer.models.site_effects.options import SiteOptions
 from peer.models.size import Shape, too_large
 
+if TYPE_CHECKING:
+    from peer.study.study import Study
 
-class GeneralisedLinearModel(ExactModel, Forgetting):
+
+class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
     family: ClassVar[type[Likelihood]]
     expansions = 5
     roles, takes_terms = ("offset", "weight"), True
@@ -47,6 +51,12 @@ class GeneralisedLinearModel(ExactModel, Forgetting):
     def evidence_model(self, schema: Schema) -> EvidenceModel:
         # Levels come from the records alone, so that all agents have the same.
         return OpenTotals(Generalised(Layout.of(schema.no_rows()), self.family(), self.half_life))
+
+    def maker(self, study: Study, site: str, members: int) -> Callable[[], EvidenceModel]:
+        from peer.models.site_effects.records import SiteEffects
+
+        rules = self.rules(is_stream=study.is_stream or self.half_life is not None)
+        return lambda: SiteEffects(self.evidence_model(study.schema), rules, site)
 
 
 def _check_offset(schema: Schema, classes: Sequence[str]) -> None:

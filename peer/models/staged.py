@@ -31,6 +31,12 @@ class StagedModel(TotalModel, Protocol):
         """Over all sites' levels and classes. Once there is a total to fit, it is in the state."""
 
 
+@runtime_checkable
+class Amending(Protocol):
+    def amended(self, fit: Fit, state: Parcel) -> Fit:
+        """The fit of the state's total, with what the model's further stages have found."""
+
+
 def agree(shapes: Sequence[Shape]) -> Shape:
     """The union of the levels and classes, which every site has announced in the open."""
     if reason := too_large(shapes):
@@ -113,6 +119,8 @@ class InStages:
             return None
         total = addends_of(state.arrays["total"][None])[0]
         fit = self._model.fit({state.fact("header", str): total})
+        if isinstance(self._model, Amending):
+            fit = self._model.amended(fit, state)
         if state.facts.get("converged") is False:
             problem = "the fit has not converged in the most stages allowed"
             return replace(fit, problems=(*fit.problems, problem))

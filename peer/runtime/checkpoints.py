@@ -27,7 +27,9 @@ class Checkpoints:
         self.failures = 0
         self._agent = agent
         self._owner = {**json.loads(specification), "agent": agent}
-        self._owner.pop("codings", None)  # They may change as the site's rows grow.
+        # Codings may change as the site's rows grow. The records serve any kind of site effects.
+        for key in ("codings", "site_effects", "cluster_errors"):
+            self._owner.pop(key, None)
         self._good: Path | None = None
         self._lock: int | None = None
         try:

@@ -18,6 +18,7 @@ from peer.models.choice import choose_model, two_classes
 from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import Model
 from peer.models.own import OWN, Own
+from peer.models.site_effects.options import SiteOptions
 from peer.study.settings import Settings
 from peer.study.sources import Reader
 
@@ -78,7 +79,19 @@ def examine(
         model = Own.of({}, name=OWN, factory=factory).loaded()
     schema, model = asked.settled_as(dataset.columns), algorithm.model_for(model, settings.keys)
     _check_formula(schema, model, algorithm)
-    return Findings(dataset, schema, model)
+    return Findings(dataset, schema, _for_sites(model, algorithm, settings, dataset.dealt))
+
+
+def _for_sites(model: Model, algorithm: Algorithm, settings: Settings, dealt: bool) -> Model:
+    if isinstance(model, SiteOptions) and algorithm.is_exact(model):
+        return model.model_copy(update={"dealt": dealt})
+    asked = SiteOptions.of(settings.keys)
+    if asked.site_effects in ("random", "fixed") or asked.cluster_errors:
+        raise BaygoError(
+            "--site-effects and --cluster-errors need a linear, logistic, poisson or gamma model "
+            "under --algorithm baygo"
+        )
+    return model
 
 
 def _implied(settings: Settings) -> tuple[str | None, str]:

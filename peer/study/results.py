@@ -35,6 +35,7 @@ _MAY_DIFFER = {
     *("data", "test", "site", "agents", "split", "graph", "members", "edges", "removed"),
     *("decimal", "missing", "encoding", "names"),
     *("out", "timeout", "rounds", "until_accuracy", "threads", "max_message_mb", "selection"),
+    *("site_effects", "cluster_errors"),
     *("insecure", "credentials", "follow", "feed", "device"),
     *("local_steps", "learning_rate", "quantisation", "history", "history_every", "history_of"),
 }

@@ -9,6 +9,7 @@ import numpy as np
 
 from peer.beliefs.gaussian import qr_factor
 from peer.data.spelling import level_positions, merge_levels
+from peer.models.coefficients import recentred
 from peer.models.design import Design, Layout
 from peer.models.generalised.records import POWERS, ParsedTotals, Quadratic
 from peer.models.moments import Moments, pooled
@@ -76,6 +77,13 @@ class Coordinates:
         if self._whitening is None:
             return coefficients
         return _each(self.covariance_root, coefficients)
+
+    def moved(self, point: np.ndarray, source: Coordinates) -> np.ndarray | None:
+        """A point of other coordinates in these, if they have the same terms."""
+        if (source.design.terms, source.classes) != (self.design.terms, self.classes):
+            return None
+        shift = self.design.centre - source.design.centre
+        return self.to_point(recentred(source.to_coefficients(point), shift))
 
     @cached_property
     def metric(self) -> np.ndarray:

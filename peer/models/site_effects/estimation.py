@@ -6,7 +6,6 @@ step needs the sums at one variance ratio, so it can be a stage.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -126,7 +125,9 @@ class Solution:
         leverage = second @ squared[:-1, :-1]
         trace = float(sums.traces[1] - leverage.trace())
         self._by_ratio = leverage @ second
-        information = (sums.traces[2] - 2 * np.vdot(second, cubed) + np.vdot(leverage, leverage.T)) / 2
+        information = (
+            sums.traces[2] - 2 * np.vdot(second, cubed) + np.vdot(leverage, leverage.T)
+        ) / 2
         if len(sums.chi_square):
             used = within.degrees if fixed else min(ratio * trace, within.degrees)
             self.dispersion = frame.dispersion(float(sums.chi_square[0]), frame.degrees - used)

@@ -37,9 +37,7 @@ class Cavity:
         return cls(*widened, ratio if search.kind == "random" else 0.0, scale)
 
     @classmethod
-    def holding(
-        cls, point: np.ndarray, pooled: np.ndarray, search: Search, scale: float
-    ) -> Cavity:
+    def holding(cls, point: np.ndarray, pooled: np.ndarray, search: Search, scale: float) -> Cavity:
         """Holds the shared coefficients at `point`, and leaves the site only its intercept."""
         held = _HELD * pooled.diagonal()
         held[0] = 1 / (site_ratio(search) + 1 / held[0])

@@ -13,8 +13,8 @@ from peer.models.evidence import Fit
 from peer.models.generalised.model import Laplace
 from peer.models.generalised.records import Header, parse_header
 from peer.models.likelihoods.base import Dispersion
+from peer.models.linear import _layout as parse_layout
 from peer.models.moments import Moments
-from peer.models.linear import parse_layout
 from peer.models.regression import RegressionPosterior
 from peer.models.site_effects.reporting import OwnGram
 from peer.models.site_effects.sums import Frame
@@ -28,7 +28,9 @@ class Family(Protocol):
     def frame(self, fit: Fit) -> Frame | None:
         """None if the pooled fit leaves nothing to go by."""
 
-    def intercept_rows(self, fit: Fit, frame: Frame, header: str, addends: np.ndarray) -> np.ndarray:
+    def intercept_rows(
+        self, fit: Fit, frame: Frame, header: str, addends: np.ndarray
+    ) -> np.ndarray:
         """Of each site's Gram, from the high parts of the addends: much quicker than `gram`."""
 
     def gram(self, fit: Fit, frame: Frame, header: str, addend: DoubleDouble) -> OwnGram: ...
@@ -54,7 +56,9 @@ class LeastSquares:
             return Frame(pooled, prior, 0.0, 1e15, lambda *_: Dispersion(noise))
         return Frame(pooled, prior, noise * degrees, degrees, pooled.likelihood.dispersion)
 
-    def intercept_rows(self, fit: Fit, frame: Frame, header: str, addends: np.ndarray) -> np.ndarray:
+    def intercept_rows(
+        self, fit: Fit, frame: Frame, header: str, addends: np.ndarray
+    ) -> np.ndarray:
         layout = parse_layout(header)
         # The first row of the folded cross-products follows the count of rows.
         sums = addends[:, 1 : len(layout.terms) + 3]
@@ -91,7 +95,9 @@ class Expansions:
         gram = in_frame(fit, prior, -prior @ mode.mean)
         return Frame(pooled, gram, chi_square, degrees, pooled.likelihood.dispersion)
 
-    def intercept_rows(self, fit: Fit, frame: Frame, header: str, addends: np.ndarray) -> np.ndarray:
+    def intercept_rows(
+        self, fit: Fit, frame: Frame, header: str, addends: np.ndarray
+    ) -> np.ndarray:
         assert isinstance(fit, Laplace)
         parsed, coefficients = parse_header(header), frame.pooled.coefficients
         equations = fit.coordinates.equations
@@ -100,7 +106,9 @@ class Expansions:
             return np.array([frame.intercepts.T @ each.gram[:-1] for each in grams])
         rows, shifts = _intercept_places(header, addends.shape[1])
         sums = addends[:, rows].reshape(-1, len(parsed.layout.terms) + 1)
-        terms = _centred(coefficients.design, parsed.layout, sums).reshape(len(addends), equations, -1)
+        terms = _centred(coefficients.design, parsed.layout, sums).reshape(
+            len(addends), equations, -1
+        )
         scores = addends[:, shifts] - terms @ coefficients.belief.mean
         return np.concatenate([terms @ frame.root, scores[..., None]], axis=-1)
 
@@ -138,5 +146,8 @@ def _centred(design: Design, layout: Layout, sums: np.ndarray) -> np.ndarray:
 def _intercept_places(header: str, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Where an addend has the intercepts' rows of the precision, and their shifts."""
     parsed = parse_header(header)
-    places, width = parsed.expansion(DoubleDouble.of(np.arange(length))), len(parsed.layout.terms) + 1
+    places, width = (
+        parsed.expansion(DoubleDouble.of(np.arange(length))),
+        len(parsed.layout.terms) + 1,
+    )
     return places.precision.high[::width].astype(int), places.shift.high[::width].astype(int)

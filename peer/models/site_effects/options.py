@@ -6,11 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from peer.models.site_effects.estimation import Rules
 from peer.options import Options, lower
+
+# Of the test of equal intercepts. A stream is tested again and again.
+_LEVEL, _STREAM_LEVEL = 0.01, 1e-6
 
 
 class SiteOptions(Options):
-    title = "Sites that differ"
+    title, harmless = "An intercept for each site", True
 
     site_effects: Annotated[Literal["auto", "none", "random", "fixed"], BeforeValidator(lower)] = (
         Field("auto", description="An intercept for each site. auto: if a test finds them unequal.")
@@ -24,6 +28,11 @@ class SiteOptions(Options):
     @property
     def effects_asked(self) -> str:
         return "none" if self.dealt and self.site_effects == "auto" else self.site_effects
+
+    def rules(self, is_stream: bool) -> Rules:
+        return Rules(
+            self.effects_asked, _STREAM_LEVEL if is_stream else _LEVEL, self.cluster_errors
+        )
 
     def as_keys(self) -> dict[str, Any]:
         """An agent that is handed its share cannot tell that it came from a split."""

@@ -13,20 +13,19 @@ from typing import Any
 import numpy as np
 
 from peer.data.rows import Rows
-from peer.models.coefficients import recentred
-from peer.models.evidence import Addend, Evidence, Fit, Groups, OpenTotals
+from peer.models.evidence import Addend, Evidence, EvidenceModel, Fit, Groups, OpenTotals
 from peer.models.generalised.model import Generalised, Laplace
 from peer.models.generalised.records import parse_header
+from peer.models.linear import Linear
 from peer.models.site_effects.conflicts import explained
-from peer.models.site_effects.estimation import Rules, Search, Within, advanced, tested
+from peer.models.site_effects.estimation import Rules, Within, advanced, tested
 from peer.models.site_effects.expansion import Cavity, OwnExpansion, site_ratio
-from peer.models.site_effects.families import Expansions, Family, LeastSquares
+from peer.models.site_effects.families import Expansions, LeastSquares
 from peer.models.site_effects.reporting import Findings, OwnGram, amended
 from peer.models.site_effects.stages import StagedEffects
 from peer.models.site_effects.sums import Frame, SiteMeans, Sums, score_products
-from peer.models.linear import Linear
 from peer.totals.double_double import DoubleDouble
-from peer.totals.records import addends_of, check_records, to_record, total_of
+from peer.totals.records import addends_of, check_records, to_record
 
 # Ends the header of a record that has both expansions.
 _BOTH = "+own"
@@ -45,8 +44,12 @@ class _Fit(Fit):
 class SiteEffects(OpenTotals):
     """`name` is this site's, for the notes."""
 
-    def __init__(self, model: Linear | Generalised, rules: Rules, name: str = "this site") -> None:
-        self._family = Expansions() if isinstance(model, Generalised) else LeastSquares(model.weighted)
+    def __init__(self, pooled: EvidenceModel, rules: Rules, name: str) -> None:
+        assert isinstance(pooled, OpenTotals)
+        assert isinstance(model := pooled.model, Linear | Generalised)
+        self._family = (
+            Expansions() if isinstance(model, Generalised) else LeastSquares(model._weighted)
+        )
         super().__init__(StagedEffects(model, self._family, rules, name))
         self._pooled, self._rules, self._name = model, rules, name
         self._expects_intercepts = False
@@ -84,7 +87,7 @@ class SiteEffects(OpenTotals):
         assert isinstance(self._pooled, Generalised) and isinstance(fit.pooled, Laplace)
         if self._expansion is None or (point := self._last_point(fit.pooled)) is None:
             return True
-        return not self._expansion.holds(self._pooled.own(fit.pooled.coordinates), cavity, point)
+        return not self._expansion.holds(self._pooled._own(fit.pooled.coordinates), cavity, point)
 
     def check(self, header: str, values: np.ndarray) -> None:
         check_records(values)
@@ -168,7 +171,7 @@ class SiteEffects(OpenTotals):
             return None
         assert isinstance(fit, _Fit) and isinstance(fit.pooled, Laplace) and self._first
         assert isinstance(self._pooled, Generalised)
-        own, last = self._pooled.own(fit.pooled.coordinates), self._last_point(fit.pooled)
+        own, last = self._pooled._own(fit.pooled.coordinates), self._last_point(fit.pooled)
         start = fit.pooled.mode.mean if last is None else last
         self._expansion = OwnExpansion.at_mode(own, cavity, start)
         header, found = parse_header(self._first.header), self._expansion.tilted()

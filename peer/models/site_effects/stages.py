@@ -13,16 +13,15 @@ import numpy as np
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.models.evidence import Addend, Fit, Totals
-from peer.models.linear import Linear
-from peer.models.size import Shape
 from peer.models.generalised.model import Generalised, Laplace
-from peer.models.generalised.stages import NewtonStages
+from peer.models.linear import Linear
 from peer.models.site_effects.conflicts import explained
 from peer.models.site_effects.estimation import Rules, Search, Within, advanced, tested
 from peer.models.site_effects.expansion import Cavity, OwnExpansion
 from peer.models.site_effects.families import Family, in_frame
 from peer.models.site_effects.reporting import Findings, OwnGram, amended
 from peer.models.site_effects.sums import Frame, SiteMeans, Sums, score_products
+from peer.models.size import Shape
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import addends_of
 from peer.totals.stages import Computation
@@ -85,7 +84,7 @@ class StagedEffects:
         """With Pearson's chi-square, if that is at the site's own intercept."""
         if not (isinstance(fit, Laplace) and isinstance(self.model, Generalised)):
             return self.family.gram(fit, frame, *self.model.addend({})), []
-        own, point = self.model.own(fit.coordinates), fit.mode.mean
+        own, point = self.model._own(fit.coordinates), fit.mode.mean
         if search.has_intercepts:
             point = point + fit.mode.root @ state.arrays["sites.point"]
             cavity = Cavity.holding(point, fit.precision, search, state.facts["sites.dispersion"])
@@ -106,7 +105,6 @@ class StagedEffects:
             sums = replace(sums, gram=frame.gram)
         sandwich = total[end:].reshape(2 * size, -1) if self.rules.clustered else None
         return Findings(search, Within(frame, sums), sums, sandwich, lambda: float(total[2]))
-
 
 
 @dataclass(frozen=True)
@@ -130,7 +128,9 @@ class _Stages:
         own, chi_square = self.site.own_gram(state, search, fit, frame)
         site = SiteMeans.of_gram(frame, own.gram)
         rows = self.site.rows
-        one_class = isinstance(self.site.model, Generalised) and len(self.site.model.shape().classes) == 1
+        one_class = (
+            isinstance(self.site.model, Generalised) and len(self.site.model.shape().classes) == 1
+        )
         parts = [
             np.array([rows, rows * one_class, explained(own.gram, site)]),
             Sums.of(own.gram, site, search.ratio, chi_square).flat(),
@@ -155,7 +155,9 @@ class _Stages:
             if self.site.is_expanded_again(search):
                 step = _damped(state, step, frame)
                 state |= Parcel(arrays={"sites.step": step})
-            if size > _TOLERANCE and (self.site.rules.clustered or self.site.is_expanded_again(search)):
+            if size > _TOLERANCE and (
+                self.site.rules.clustered or self.site.is_expanded_again(search)
+            ):
                 search = search._replace(done=False)
             if not search.done:
                 point, facts = point + step, {"sites.dispersion": solution.dispersion.value}
@@ -189,7 +191,9 @@ class _Stages:
         return self.site.model.fit({state.fact("header", str): total})
 
     def _fitted(self, state: Parcel) -> tuple[Fit, Frame]:
-        if "total" not in state.arrays or not (frame := self.site.family.frame(fit := self._fit(state))):
+        if "total" not in state.arrays or not (
+            frame := self.site.family.frame(fit := self._fit(state))
+        ):
             raise InvalidParcel("there is no pooled fit for the sites' intercepts to start from")
         return fit, frame
 
