@@ -64,15 +64,22 @@ class SiteEffects(OpenTotals):
 
     def evidence(self, others: Groups) -> Evidence:
         if not (self._first and self._only_second_is_stale and others):
+            header = self._first and self._first.header
             self._first = self._pooled.addend(_totals(_split(others)[0]))
-        header, first = self._first
-        self._only_second_is_stale, self._second = False, None
+            self._second = self._second if header == self._first.header else None
+        self._only_second_is_stale = False
         if others and self._expects_intercepts:
-            own = to_record(first)[None]
-            fit = self.fit({**others, header: np.vstack([others.get(header, own[:0]), own])})
-            self._second = self._expand(fit)
+            header, own = self._record()
+            records = np.vstack([others.get(header, own[None][:0]), own])
+            self._second = self._expand(self.fit({**others, header: records}))
+        else:
+            self._second = None
+        return self._record()
+
+    def _record(self) -> Evidence:
+        assert self._first is not None
+        header, first = self._first
         if self._second is None:
-            self._expansion = None
             return Evidence(header, to_record(first))
         tail = self._second[len(parse_header(header).described(first).high) :]
         return Evidence(header + _BOTH, to_record(DoubleDouble.joined(first, tail)))
@@ -85,7 +92,7 @@ class SiteEffects(OpenTotals):
         if not self._only_second_is_stale or cavity is None:
             return not self._only_second_is_stale
         assert isinstance(self._pooled, Generalised) and isinstance(fit.pooled, Laplace)
-        if self._expansion is None or (point := self._last_point(fit.pooled)) is None:
+        if self._second is None or self._expansion is None or (point := self._last_point(fit.pooled)) is None:
             return True
         return not self._expansion.holds(self._pooled._own(fit.pooled.coordinates), cavity, point)
 
