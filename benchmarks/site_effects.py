@@ -1,0 +1,101 @@
+"""Coverage of a treatment's 95% interval where sites differ: python -m benchmarks.site_effects
+
+Four sites of 300 rows give the treatment at rates of 0.2 to 0.8. Their intercepts rise in step
+with that rate, which is the worst case, or are shuffled. The models are driven directly.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from peer.data.rows import Labels, Rows
+from peer.models.design import Layout
+from peer.models.evidence import Evidence, Fit, Groups, OpenTotals
+from peer.models.generalised.model import Generalised
+from peer.models.likelihoods.logistic import Logistic
+from peer.models.likelihoods.poisson import Poisson
+from peer.models.linear import Linear
+from peer.models.site_effects.options import SiteOptions
+from peer.models.site_effects.records import SiteEffects
+
+EFFECT, ROWS, RATES = 0.3, 300, np.linspace(0.2, 0.8, 4)
+# From the lowest intercept to the highest, in log-odds. The other models get half of it, since
+# their rows hold four times the information.
+RANGES = (0.0, 0.2, 0.4, 0.6, 0.9, 3.0)
+# The rules were chosen on seeds below this.
+FIRST_SEED = 10_000
+
+
+def study(family: str, intercepts: np.ndarray, random: np.random.Generator) -> list[Rows]:
+    sites = []
+    for rate, intercept in zip(RATES, intercepts, strict=True):
+        treated = (random.random(ROWS) < rate).astype(float)
+        predictor = intercept + EFFECT * treated
+        if family == "logistic":
+            target = Labels((random.logistic(predictor) > 0).astype(np.int32), ("no", "yes"))
+        elif family == "poisson":
+            target = random.poisson(np.exp(predictor)).astype(float)
+        else:
+            target = random.normal(predictor)
+        sites.append(Rows({"treated": treated, "age": random.normal(60, 10, ROWS)}, target))
+    return sites
+
+
+def fitted(family: str, sites: Sequence[Rows], **options: object) -> Fit:
+    """The sites renew their records in turn, until none is stale."""
+    layout, rules = Layout.of(sites[0]), SiteOptions.of(options).rules(is_stream=False)
+    models, records = [], dict[int, Evidence]()
+    for rows in sites:
+        likelihood = {"logistic": Logistic(), "poisson": Poisson()}.get(family)
+        pooled = Generalised(layout, likelihood) if likelihood else Linear(layout)
+        models.append(SiteEffects(OpenTotals(pooled), rules, "a site"))
+        models[-1].add(rows)
+
+    def groups(without: int | None = None) -> Groups:
+        others = [record for at, record in records.items() if at != without]
+        headers = dict.fromkeys(record.header for record in others)
+        return {h: np.array([r.values for r in others if r.header == h]) for h in headers}
+
+    for _ in range(50):
+        renewed = False
+        for at, model in enumerate(models):
+            if at not in records or model.is_stale(fit := model.fit(groups())):
+                records[at], renewed = model.evidence(groups(without=at)), True
+        if not renewed:
+            return fit
+    raise RuntimeError("the records have not settled")
+
+
+def coverage(family: str, spread: float, in_step: bool, seeds: range) -> tuple[float, float, float]:
+    """Of the default and of the pooled fit, and the share of studies in which they are the same."""
+    counts = np.zeros(3)
+    for seed in seeds:
+        random = np.random.default_rng(seed)
+        intercepts = np.linspace(-0.5, 0.5, 4) * spread * (1 if family == "logistic" else 0.5)
+        sites = study(family, intercepts if in_step else random.permutation(intercepts), random)
+        posterior = fitted(family, sites).posterior
+        is_pooled = not hasattr(posterior, "pooled_estimates")
+        pooled = posterior.estimates() if is_pooled else posterior.pooled_estimates()
+        intervals = (each["treated"].interval() for each in (posterior.estimates(), pooled))
+        counts += [*(low < EFFECT < high for low, high in intervals), is_pooled]
+    default, pooled, same = 100 * counts / len(seeds)
+    return default, pooled, same
+
+
+def main(families: Sequence[str], studies: int = 500) -> None:
+    print("| Model | Intercepts | " + " | ".join(f"{each:g}" for each in RANGES) + " |")
+    print("| --- " * (2 + len(RANGES)) + "|")
+    seeds = range(FIRST_SEED, FIRST_SEED + studies)
+    for family in families:
+        for in_step in (True, False):
+            cells = [coverage(family, spread, in_step, seeds) for spread in RANGES[not in_step :]]
+            texts = [f"{default:.1f} ({pooled:.0f}; {same:.0f})" for default, pooled, same in cells]
+            order = "in step" if in_step else "shuffled | "
+            print(f"| {family} | {order} | {' | '.join(texts)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ("linear", "logistic", "poisson"))
