@@ -40,7 +40,7 @@ class Baygo(Algorithm, Following):
 
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
         if isinstance(model := study.model, ExactModel):
-            make_model = partial(model.evidence_model, study.schema)
+            make_model = partial(model.evidence_at, study, site.id)
             if staged := isinstance(model, DescriptiveModel):
                 disclosure = Disclosure(study.min_rows, study.masked, site.id, len(roster.members))
                 make_model = partial(model.at_site, study.schema, disclosure)

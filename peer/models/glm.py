@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from peer.data.rows import Labels, Rows, merge_levels
@@ -52,11 +52,11 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
         # Levels come from the records alone, so that all agents have the same.
         return OpenTotals(Generalised(Layout.of(schema.no_rows()), self.family(), self.half_life))
 
-    def maker(self, study: Study, site: str, members: int) -> Callable[[], EvidenceModel]:
+    def evidence_at(self, study: Study, site: str) -> EvidenceModel:
         from peer.models.site_effects.records import SiteEffects
 
         rules = self.rules(is_stream=study.is_stream or self.half_life is not None)
-        return lambda: SiteEffects(self.evidence_model(study.schema), rules, site)
+        return SiteEffects(self.evidence_model(study.schema), rules, site)
 
 
 def _check_offset(schema: Schema, classes: Sequence[str]) -> None:

@@ -34,7 +34,7 @@ _PAPER_NOISE, _PAPER_PRIOR_VARIANCE = 1.0, 0.5
 
 
 @lru_cache(maxsize=1024)
-def _layout(header: str) -> Layout:
+def parse_layout(header: str) -> Layout:
     try:
         return Layout.from_json(json.loads(header))
     except (ValueError, RecursionError) as error:
@@ -52,7 +52,7 @@ class Linear:
         half_life: float | None = None,
         weighted: bool = False,
     ) -> None:
-        self._weighted = weighted
+        self.weighted = weighted
         self._layout = layout
         self._noise = noise
         self._prior_variance = prior_variance
@@ -60,7 +60,7 @@ class Linear:
         self._own: Moments | None = None
 
     def add(self, rows: Rows) -> None:
-        later = Moments.of(Normal().without_offsets(rows), self._half_life, self._weighted)
+        later = Moments.of(Normal().without_offsets(rows), self._half_life, self.weighted)
         self._own = self._own.followed_by(later, self._half_life) if self._own else later
 
     def addend(self, others: Totals) -> Addend:
@@ -82,20 +82,20 @@ class Linear:
         return False
 
     def check(self, header: str, addends: np.ndarray) -> None:
-        if _layout(header).kinds != self._layout.kinds:
+        if parse_layout(header).kinds != self._layout.kinds:
             raise InvalidParcel("a record is about other features")
-        if Shape(_layout(header)).size > MOST_COEFFICIENTS:
+        if Shape(parse_layout(header)).size > MOST_COEFFICIENTS:
             raise InvalidParcel("a record has more coefficients than a model may have")
-        check_moments(_layout(header), addends, self._weighted)
+        check_moments(parse_layout(header), addends, self.weighted)
 
     def fit(self, totals: Totals) -> Fit:
         """Least squares by QR, with the prior as extra rows."""
-        totals, problems = within_limit(totals, lambda header: Shape(_layout(header)))
-        moments = pooled(self._layout, (Moments.read(_layout(h), totals[h]) for h in totals))
+        totals, problems = within_limit(totals, lambda header: Shape(parse_layout(header)))
+        moments = pooled(self._layout, (Moments.read(parse_layout(h), totals[h]) for h in totals))
         design, factor, notes = moments.design(identified_only=self._prior_variance is None)
         size = len(design.terms)
         triangle = qr_factor(np.vstack([factor, self._prior_rows(moments, design)]))
-        degrees = (moments.rows if self._weighted else moments.weight) - size
+        degrees = (moments.rows if self.weighted else moments.weight) - size
         dispersion = self._dispersion(moments, triangle[size, size] ** 2, degrees)
         if dispersion.degrees_of_freedom <= 0:
             notes += (f"{moments.rows} rows are too few to estimate {size} coefficients",)
@@ -118,7 +118,7 @@ class Linear:
             return None
         rows, value = moments.rows, None
         variance = squares / rows if self._noise is None else self._noise**2
-        if variance > 0 and rows > size and not self._weighted:
+        if variance > 0 and rows > size and not self.weighted:
             value = float(-rows * np.log(2 * np.pi * variance) - squares / variance) / 2
         return FitStatistics.of(moments, size, squares, moments.mean[-1] * moments.weight, value)
 

@@ -15,6 +15,7 @@ from peer.options import Options
 
 if TYPE_CHECKING:
     from peer.models.evidence import EvidenceModel
+    from peer.study.study import Study
 
 # Squares and sums of such values cannot overflow.
 _LARGEST_VALUE = 1e40
@@ -68,6 +69,10 @@ class ExactModel(Model):
     def evidence_model(self, schema: Schema) -> EvidenceModel:
         """What one agent adds to the total, and makes of it."""
         raise NotImplementedError
+
+    def evidence_at(self, study: Study, site: str) -> EvidenceModel:
+        """The same for an agent of a study, where the sites themselves matter."""
+        return self.evidence_model(study.schema)
 
     def check(self, schema: Schema, rows: Rows) -> None:
         for name, column in (

@@ -15,6 +15,7 @@ from peer.data.rows import Rows
 # Each module has `unpack_posterior`, and is imported only when a posterior of its kind is met.
 _KINDS = {
     "regression": "peer.models.regression",
+    "sites": "peer.models.site_effects.posterior",
     "linear": "peer.models.format_1",
     "generalised": "peer.models.format_1",
     "cox": "peer.models.survival.cox",

@@ -7,6 +7,7 @@ import numpy as np
 from peer.data.rows import Labels, Rows
 from peer.models.design import UnknownLevel, feature_of
 from peer.models.posterior import Classes, Numbers, Posterior, Prediction
+from peer.models.site_effects.posterior import at_new_site
 from peer.models.survival.outcome import concordance
 from peer.seeds import generator
 
@@ -17,7 +18,7 @@ _STANDARD_ERRORS = 2
 
 def score(posterior: Posterior, test: Rows) -> dict[str, float]:
     """Accuracy, NLL and ECE of classes; RMSE, NLL and coverage of 95% intervals for numbers."""
-    prediction, test = predict_known(posterior, test)
+    prediction, test = predict_known(at_new_site(posterior), test)
     if not len(test):
         return {"rows": 0}
     if isinstance(prediction, Classes):

@@ -103,6 +103,14 @@ def rule_groups() -> list[dict[str, Any]]:
             "`baygo status` says which, and how to mend that.",
         ),
         _alert(
+            "BaygoSiteConflict",
+            "warning",
+            "1m",
+            'max by (job, agent) (baygo_model_quality{measure="site_conflict"}) == 1',
+            f"The rows of {_AGENT} conflict with the rest of the network.",
+            "`baygo status` says how. Check its units, coding and instruments.",
+        ),
+        _alert(
             "BaygoPayloadsRejected",
             "warning",
             "0s",

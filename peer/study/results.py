@@ -5,21 +5,28 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.columns import Columns
 from peer.data.formats.opening import Source
+from peer.data.rows import Labels
 from peer.data.schema import Schema
 from peer.data.shards import digest
-from peer.data.sources import read_rows
+from peer.data.sources import header_of, read_rows
+from peer.data.values import key
 from peer.errors import BaygoError
 from peer.file_kinds import kind_of
 from peer.models.own import storable
 from peer.models.posterior import Posterior, unpack_posterior
 from peer.models.predictions import Answer, answer, input_columns
+from peer.models.site_effects.posterior import at_new_site, with_intercepts
+from peer.models.site_effects.predicting import SITE, BySite, SitePosteriors
 from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
 from peer.study.files import plain
 
@@ -48,14 +55,24 @@ class SavedPosterior:
     missing: tuple[str, ...] = ()  # members whose data it lacks
     notes: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()  # why rows of some site do not count in it
+    site: str | None = None  # the column that named the sites, if they have intercepts
+    # Where no agent was chosen, `posterior` is for a new site, and these are the known ones'.
+    sites: SitePosteriors = field(default_factory=dict)
 
     @classmethod
     def of(cls, posterior: Posterior, schema: Schema, missing: tuple[str, ...]) -> SavedPosterior:
-        return cls(posterior, replace(schema.columns, site=None), missing)
+        site = schema.site if with_intercepts(posterior) else None
+        return cls(posterior, replace(schema.columns, site=None), missing, site=site)
+
+    def for_any_site(self, sites: SitePosteriors) -> SavedPosterior:
+        if not with_intercepts(self.posterior):
+            return self
+        return replace(self, posterior=at_new_site(self.posterior), sites=sites)
 
     def pack(self) -> Parcel:
         facts = {"columns": asdict(self.columns), "missing": list(self.missing)}
         facts |= {"problems": list(self.problems)} if self.problems else {}
+        facts |= {"site": self.site} if self.site else {}
         return storable(self.posterior).under("posterior") | Parcel(facts)
 
     def with_model(self, factory: Callable[..., Any] | str | None) -> SavedPosterior:
@@ -68,9 +85,32 @@ class SavedPosterior:
 
     def predict(self, source: Source, level: float = 0.95, **reading: Any) -> Answer:
         columns = input_columns(self.columns, self.posterior)
-        rows, usable = read_rows(source, columns.for_another_table(**reading))
-        found = answer(self.posterior, rows, level, self.missing).over(usable)
-        return replace(found, notes=self.notes + found.notes, problems=self.problems)
+        rows, usable = read_rows(source, columns := columns.for_another_table(**reading))
+        posterior, notes = self.posterior, self.notes
+        if self.sites:
+            positions = self._sites_of(source, columns, len(usable))[usable]
+            posterior = BySite(posterior, self.sites)
+            rows = replace(rows, roles={**rows.roles, SITE: positions})
+            if count := int((positions < 0).sum()):
+                by = f"a column {self.site} or " if self.site else ""
+                notes += (
+                    f"{count:,} of the rows are predicted as at a new site, with the spread "
+                    f"between sites. Name a known site by {by}--id.",
+                )
+        found = answer(posterior, rows, level, self.missing).over(usable)
+        return replace(found, notes=notes + found.notes, problems=self.problems)
+
+    def _sites_of(self, source: Source, like: Columns, count: int) -> np.ndarray:
+        """Each row's position among the sites, or -1."""
+        positions = np.full(count, -1)
+        if self.site and key(self.site) in map(key, header_of(source, like)):
+            only = Columns(features=(self.site,), categorical=(self.site,), settled=True)
+            only = replace(only, encoding=like.encoding, names=like.names, decimal=like.decimal)
+            rows, named = read_rows(source, only)
+            (column,) = rows.features.values()
+            assert isinstance(column, Labels)
+            positions[named] = column.positions(list(self.sites))
+        return positions
 
 
 def claim_folders(plan: Plan, resumes: bool = False) -> None:
@@ -131,6 +171,9 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
     if chosen is None or chosen.posterior is None:
         raise BaygoError("no rows were used: no site has any that it may share")
     saved = SavedPosterior.of(chosen.posterior, study.schema, chosen.report.missing)
+    if agent is None:
+        held = {name: each.posterior for name, each in outcome.agents.items() if each.posterior}
+        saved = saved.for_any_site({name: partial(held.__getitem__, name) for name in held})
     return replace(saved, problems=tuple(outcome.problems))
 
 
@@ -151,16 +194,20 @@ def save_posterior(saved: SavedPosterior, path: Path) -> None:
 def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
     """From a posterior's file, or from a result: that of `agent`, or else of the best informed."""
     notes: tuple[str, ...] = ()
+    files: dict[str, Path] = {}
     try:
         if path.is_dir() or path.suffix.lower() == ".json":
-            path, notes = _choose(path / RESULT if path.is_dir() else path, agent)
+            path, notes, files = _choose(path / RESULT if path.is_dir() else path, agent)
         elif agent is not None:
             raise BaygoError(f"{path} holds one posterior, so there is no agent to choose")
         parcel = read_parcel(path)
         columns = Columns.from_json(parcel.fact("columns", dict))
         posterior = unpack_posterior(parcel.part("posterior"))
         problems = parcel.names("problems") if "problems" in parcel.facts else ()
-        return SavedPosterior(posterior, columns, parcel.names("missing"), notes, problems)
+        site = parcel.fact("site", str) if "site" in parcel.facts else None
+        saved = SavedPosterior(posterior, columns, parcel.names("missing"), notes, problems, site)
+        sites = {name: partial(_posterior_in, file) for name, file in files.items()}
+        return saved.for_any_site(sites) if sites and agent is None else saved
     except OSError as error:
         problem = error.strerror or str(error)
         if not (path.is_dir() and isinstance(error, FileNotFoundError)):
@@ -176,21 +223,25 @@ def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
     )
 
 
-def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...]]:
-    """The posterior's file, and a note if another agent's would have answered differently."""
+def _posterior_in(path: Path) -> Posterior:
+    return load_posterior(path).posterior
+
+
+def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...], dict[str, Path]]:
+    """The posterior's file, a note if another agent's has other estimates, and all their files."""
     whole = json.loads(result.read_bytes())
     ranks = {each["id"]: (len(each["missing"]), -each["rows"]) for each in whole["agents"]}
     if agent is not None and agent not in ranks:
         raise BaygoError(f"{result} has no agent {agent}: it has {', '.join(ranks)[:500]}")
     names = sorted(ranks, key=lambda name: ranks[name]) if agent is None else [agent]
-    chosen = next((name for name in names if _posterior_path(result.parent, name).exists()), None)
-    if chosen is None:
+    files = {n: file for n in names if (file := _posterior_path(result.parent, n)).exists()}
+    if (chosen := next(iter(files), None)) is None:
         whose = f" of {agent}" if agent else ""
         raise BaygoError(f"{result.parent / POSTERIORS} holds no posterior{whose}")
     estimates = [each["coefficients"] for each in whole["agents"]]
     alike = estimates[0] and all(each == estimates[0] for each in estimates)
     note = f"This is the posterior of {chosen}. The agents' differ: --id chooses another."
-    return _posterior_path(result.parent, chosen), () if alike or len(names) == 1 else (note,)
+    return files[chosen], () if alike or len(names) == 1 else (note,), files
 
 
 def _posterior_path(folder: Path, agent: str) -> Path:

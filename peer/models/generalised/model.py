@@ -16,7 +16,7 @@ from peer.beliefs.gaussian import Gaussian
 from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Labels, Rows, concatenate
 from peer.data.spelling import merge_levels
-from peer.models.coefficients import Coefficients, recentred
+from peer.models.coefficients import Coefficients
 from peer.models.design import Layout, used_levels
 from peer.models.evidence import Addend, Fit, Totals
 from peer.models.fit_statistics import FitStatistics
@@ -100,7 +100,7 @@ class Generalised:
             others = {}
         totals, unexpanded = parse_totals(others), Header(layout, self._classes, ())
         coordinates = Coordinates.of(self._layout, [*totals, (unexpanded, self._described)])
-        own, start = self._own(coordinates), self._start(coordinates, bool(others))
+        own, start = self.own(coordinates), self._start(coordinates, bool(others))
         point, found = find_mode(own, *coordinates.natural(totals), start)
         if self._extrapolations < _MOST_EXTRAPOLATIONS and (
             ahead := extrapolate(own, point, found)
@@ -126,7 +126,7 @@ class Generalised:
         moved = fit.mode.mean - last
         if is_rounding(moved, fit.mode.covariance, fit.precision, last):
             return False
-        own = self._own(fit.coordinates)
+        own = self.own(fit.coordinates)
         if own.is_small(moved, fit.precision / min(fit.posterior.dispersion.value, 1), TOLERANCE):
             return False
         # Under separation that bound is set by rows far from the boundary, which weigh nothing.
@@ -178,7 +178,7 @@ class Generalised:
             precision=precision,
         )
 
-    def _own(self, coordinates: Coordinates) -> SiteLikelihood:
+    def own(self, coordinates: Coordinates) -> SiteLikelihood:
         assert self._site is not None
         likelihood = replace(self._likelihood, classes=coordinates.classes)
         return SiteLikelihood(self._site, coordinates, likelihood)
@@ -203,10 +203,7 @@ class Generalised:
         if self._expanded_at is None:
             return None
         then, point = self._expanded_at
-        if (then.design.terms, then.classes) != (now.design.terms, now.classes):
-            return None
-        coefficients = then.to_coefficients(point)
-        return now.to_point(recentred(coefficients, now.design.centre - then.design.centre))
+        return now.moved(point, then)
 
 
 def _shape(header: str) -> Shape:

@@ -82,7 +82,7 @@ class Check:
         return f"has {times:.2g} times the noise of the rest of the network"
 
     def _level(self) -> str | None:
-        """Sites may well differ in their intercepts, but one alone among sites that agree is odd."""
+        """Intercepts may well differ, but one alone among sites that agree is odd."""
         frame, sums = self.within.frame, self.within.sums
         if self.within.degrees < 3 or tail(self.within.explained, 1, self.dispersion) >= _LEVEL:
             return None

@@ -22,6 +22,8 @@ _DISAGREEMENT = 0.01
 # With fewer sites to estimate the spread from, that test has no power. Random intercepts must
 # then leave every slope within this many standard errors of the fixed ones'.
 _FEW_DEGREES, _NEGLIGIBLE_SHIFT = 10, 0.25
+# From so many on, a generalised model's likelihood is not restricted, which is the usual practice.
+_MANY_DEGREES = 50
 # The search ends when a step is under this many standard errors.
 _TOLERANCE = 2e-3
 _MOST_STEPS = 60
@@ -122,9 +124,11 @@ class Solution:
 
         residual = np.append(-self.point, 1)
         squared, cubed = sums.between[2], sums.between[3, :-1, :-1]
+        self._by_ratio = second @ squared[:-1, :-1] @ second
+        if len(sums.chi_square) and within.degrees >= _MANY_DEGREES:
+            second = np.zeros_like(second)
         leverage = second @ squared[:-1, :-1]
         trace = float(sums.traces[1] - leverage.trace())
-        self._by_ratio = leverage @ second
         information = (
             sums.traces[2] - 2 * np.vdot(second, cubed) + np.vdot(leverage, leverage.T)
         ) / 2

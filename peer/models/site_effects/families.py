@@ -13,7 +13,7 @@ from peer.models.evidence import Fit
 from peer.models.generalised.model import Laplace
 from peer.models.generalised.records import Header, parse_header
 from peer.models.likelihoods.base import Dispersion
-from peer.models.linear import _layout as parse_layout
+from peer.models.linear import parse_layout
 from peer.models.moments import Moments
 from peer.models.regression import RegressionPosterior
 from peer.models.site_effects.reporting import OwnGram
@@ -44,7 +44,8 @@ class LeastSquares:
     _last: tuple[DoubleDouble, Moments, np.ndarray] | None = None
 
     def frame(self, fit: Fit) -> Frame | None:
-        assert isinstance(pooled := fit.posterior, RegressionPosterior)
+        pooled = fit.posterior
+        assert isinstance(pooled, RegressionPosterior)
         coefficients, (noise, degrees) = pooled.coefficients, pooled.dispersion
         mean, size = coefficients.belief.mean, len(coefficients.names)
         signal = np.abs(np.linalg.solve(coefficients.belief.root, mean)).max() * noise**0.5

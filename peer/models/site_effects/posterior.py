@@ -51,9 +51,6 @@ class SitePosterior(RegressionPosterior):
         own = self._at_site(self.coefficients.belief.root).estimates()
         return own["intercept"]
 
-    def at_new_site(self) -> SitePosterior:
-        return replace(self, deviation=None)
-
     @cached_property
     def _averaged(self) -> Coefficients:
         return self._at_site(self.coefficients.belief.root, self.unbounded)
@@ -92,5 +89,12 @@ def unpack_posterior(parcel: Parcel) -> SitePosterior:
 
 
 def with_intercepts(posterior: Posterior | None) -> SitePosterior | None:
-    has_them = isinstance(posterior, SitePosterior) and posterior.site_effects != "none"
-    return posterior if has_them and isinstance(posterior, SitePosterior) else None
+    if isinstance(posterior, SitePosterior) and posterior.site_effects != "none":
+        return posterior
+    return None
+
+
+def at_new_site(posterior: Posterior) -> Posterior:
+    """Without one site's intercept: predictions then have the spread between sites too."""
+    own = with_intercepts(posterior)
+    return replace(own, deviation=None) if own else posterior

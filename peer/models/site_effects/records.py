@@ -15,12 +15,12 @@ import numpy as np
 from peer.data.rows import Rows
 from peer.models.evidence import Addend, Evidence, EvidenceModel, Fit, Groups, OpenTotals
 from peer.models.generalised.model import Generalised, Laplace
-from peer.models.generalised.records import parse_header
+from peer.models.generalised.records import Constants, parse_header
 from peer.models.linear import Linear
 from peer.models.site_effects.conflicts import explained
 from peer.models.site_effects.estimation import Rules, Within, advanced, tested
 from peer.models.site_effects.expansion import Cavity, OwnExpansion, site_ratio
-from peer.models.site_effects.families import Expansions, LeastSquares
+from peer.models.site_effects.families import Expansions, Family, LeastSquares
 from peer.models.site_effects.reporting import Findings, OwnGram, amended
 from peer.models.site_effects.stages import StagedEffects
 from peer.models.site_effects.sums import Frame, SiteMeans, Sums, score_products
@@ -46,9 +46,10 @@ class SiteEffects(OpenTotals):
 
     def __init__(self, pooled: EvidenceModel, rules: Rules, name: str) -> None:
         assert isinstance(pooled, OpenTotals)
-        assert isinstance(model := pooled.model, Linear | Generalised)
-        self._family = (
-            Expansions() if isinstance(model, Generalised) else LeastSquares(model._weighted)
+        model = pooled.model
+        assert isinstance(model, Linear | Generalised)
+        self._family: Family = (
+            Expansions() if isinstance(model, Generalised) else LeastSquares(model.weighted)
         )
         super().__init__(StagedEffects(model, self._family, rules, name))
         self._pooled, self._rules, self._name = model, rules, name
@@ -92,16 +93,21 @@ class SiteEffects(OpenTotals):
         if not self._only_second_is_stale or cavity is None:
             return not self._only_second_is_stale
         assert isinstance(self._pooled, Generalised) and isinstance(fit.pooled, Laplace)
-        if self._second is None or self._expansion is None or (point := self._last_point(fit.pooled)) is None:
+        if (
+            self._second is None
+            or self._expansion is None
+            or (point := self._last_point(fit.pooled)) is None
+        ):
             return True
-        return not self._expansion.holds(self._pooled._own(fit.pooled.coordinates), cavity, point)
+        return not self._expansion.holds(self._pooled.own(fit.pooled.coordinates), cavity, point)
 
     def check(self, header: str, values: np.ndarray) -> None:
         check_records(values)
-        if not isinstance(self._pooled, Generalised):
-            return self._pooled.check(header, addends_of(values).high)
-        for part in _split({header: values})[: 1 + header.endswith(_BOTH)]:
-            self._pooled.check(part[0][0], part[0][1].high)
+        if not (isinstance(self._pooled, Generalised) and header.endswith(_BOTH)):
+            self._pooled.check(header, addends_of(values).high)
+            return
+        for ((text, addends),) in _split({header: values}):
+            self._pooled.check(text, addends.high)
 
     def fit(self, groups: Groups) -> Fit:
         firsts, seconds = _split(groups)
@@ -178,12 +184,12 @@ class SiteEffects(OpenTotals):
             return None
         assert isinstance(fit, _Fit) and isinstance(fit.pooled, Laplace) and self._first
         assert isinstance(self._pooled, Generalised)
-        own, last = self._pooled._own(fit.pooled.coordinates), self._last_point(fit.pooled)
+        own, last = self._pooled.own(fit.pooled.coordinates), self._last_point(fit.pooled)
         start = fit.pooled.mode.mean if last is None else last
         self._expansion = OwnExpansion.at_mode(own, cavity, start)
         header, found = parse_header(self._first.header), self._expansion.tilted()
-        described = header.described(self._first.values)
-        return header.addend(described, found.chi_square, own.site.about_origin(found)).values
+        parts = found.chi_square, own.site.about_origin(found), Constants()
+        return header.addend(header.described(self._first.values), *parts).values
 
     def _last_point(self, pooled: Laplace) -> np.ndarray | None:
         if self._expansion is None:

@@ -84,7 +84,7 @@ class StagedEffects:
         """With Pearson's chi-square, if that is at the site's own intercept."""
         if not (isinstance(fit, Laplace) and isinstance(self.model, Generalised)):
             return self.family.gram(fit, frame, *self.model.addend({})), []
-        own, point = self.model._own(fit.coordinates), fit.mode.mean
+        own, point = self.model.own(fit.coordinates), fit.mode.mean
         if search.has_intercepts:
             point = point + fit.mode.root @ state.arrays["sites.point"]
             cavity = Cavity.holding(point, fit.precision, search, state.facts["sites.dispersion"])
