@@ -55,6 +55,14 @@ groups:
         annotations:
           summary: Rows of {{ $labels.agent }} are lost, or cannot be used.
           description: '`baygo status` says which, and how to mend that.'
+      - alert: BaygoSiteConflict
+        expr: max by (job, agent) (baygo_model_quality{measure="site_conflict"}) == 1
+        for: '1m'
+        labels:
+          severity: warning
+        annotations:
+          summary: The rows of {{ $labels.agent }} conflict with the rest of the network.
+          description: '`baygo status` says how. Check its units, coding and instruments.'
       - alert: BaygoPayloadsRejected
         expr: sum by (job, agent, neighbour) (increase(baygo_rejected_total[10m])) > 0
         for: '0s'
