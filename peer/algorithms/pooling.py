@@ -102,7 +102,7 @@ class UniformPooling(Generic[B]):
     def instruct(self, instruction: Instruction) -> None:
         if not isinstance(instruction, Roster):
             raise BaygoError("only the algorithm baygo takes more rows or a withdrawal")
-        self._sites.ledger.set_roster(instruction)
+        self._sites.set_roster(instruction)
 
     def adapt(self, round: Round) -> int:
         updated = self._model.update(self._pooled, round.number)

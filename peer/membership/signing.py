@@ -82,9 +82,12 @@ class Keyring:
 
     def still_trusts(self, signer: Identity, signature: bytes) -> bool:
         """For a signature that has been verified, perhaps under an earlier list."""
-        certificate = signature[2 * _SCALAR_BYTES :]
         # A device can get a new key before it hears the list that names it.
-        return self.lists(signer, certificate) or certificate == self.certificate
+        return self.lists(signer, signature[2 * _SCALAR_BYTES :]) or self.made(signature)
+
+    def made(self, signature: bytes) -> bool:
+        """Whether a signature that has been verified is of this very key."""
+        return self.credentials is None or signature[2 * _SCALAR_BYTES :] == self.certificate
 
     def is_revoked(self, agent: str) -> bool:
         """Whether it has no key at all, as after its removal."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.membership.members import Roster
+from peer.membership.signing import NO_KEYS
 from peer.totals.ledger import Delivery, Ledger, alike
 
 HEADER = "values"
@@ -24,15 +25,21 @@ class Flood:
     """One record a site, of the rows and `size` - 1 more numbers, spread by flooding.
 
     Records go out beside the algorithm's own messages until all neighbours hold the same. With a
-    `size` of 0 they are empty, and only tell who has been heard from.
+    `size` of 0 they are empty and unsigned, and only tell who has been heard from.
     """
 
     def __init__(self, roster: Roster, size: int = 0) -> None:
         self._size, self._asked = size, True
-        self.ledger = Ledger(roster, self._check)
+        self.ledger = Ledger(self._signing(roster), self._check)
         self.quiet = False  # the last merge brought nothing, from neighbours that hold the same
         if not size:
             self.ledger.write(1)
+
+    def set_roster(self, roster: Roster) -> None:
+        self.ledger.set_roster(self._signing(roster))
+
+    def _signing(self, roster: Roster) -> Roster:
+        return roster if self._size else replace(roster, keyring=NO_KEYS)
 
     def _check(self, header: str, values: np.ndarray) -> None:
         if header != HEADER or values.shape[1] != self._size:
@@ -57,7 +64,14 @@ class Flood:
         digest = Parcel({"digest": f"{self.ledger.whole:016x}"})
         if not self._size and not self.missing:
             return Parcel({"everyone": len(self.ledger.roster.members)})
-        return digest | self.ledger.pack() if whole or self._asked or not self._size else digest
+        if whole:
+            return digest | self.ledger.pack()
+        return digest | self.ledger.pack_signed() if self._asked or not self._size else digest
+
+    def restore(self, state: Parcel) -> None:
+        """From `pack(whole=True)`. Raises InvalidParcel."""
+        if "origins" in state.facts:
+            self.ledger.restore(state)
 
     def read(self, parcel: Parcel) -> Heard:
         """Raises InvalidParcel, changing nothing."""
@@ -76,6 +90,8 @@ class Flood:
             wholes.add(each.whole)
             if each.delivery:
                 self.ledger.merge(each.delivery)
+        if (own := self.ledger.own) and not own.is_current:
+            self.ledger.renew(own.header, own.values)
         news = self.ledger.whole != before
         self._asked = news or bool(wholes - {f"{before:016x}"})
         self.quiet = not self._asked

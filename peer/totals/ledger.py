@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import repeat
+from zlib import crc32
 
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.membership.members import MOST_MEMBERS, Roster
+from peer.totals.provenance import judged_again, signed, verified
 from peer.totals.table import (
+    REVOKED,
     SEAL,
+    SIGNED,
     TOMBSTONE,
+    UNSIGNED,
     Check,
     RecordTable,
     SchemaIndex,
@@ -33,6 +38,7 @@ class Record:
     header: str
     values: np.ndarray
     seal: tuple[int, int]
+    is_current: bool  # signed with the key that the site has now
 
     @property
     def rows(self) -> int:
@@ -73,7 +79,8 @@ class Ledger:
     """A digest is a version vector in the order of the members, so it needs no names.
 
     It cannot show a conflict at one counter, nor serve agents whose lists of members differ. The
-    hash of the whole ledger shows both, and the request then spells out every version.
+    hash of the whole ledger shows both, and the request then spells out every version. A record
+    that is not passed on has the negative of its floor there.
     """
 
     def __init__(self, roster: Roster, check: Check) -> None:
@@ -86,14 +93,24 @@ class Ledger:
         self.set_roster(roster)
 
     def set_roster(self, roster: Roster) -> None:
-        self.roster = roster
+        before, self.roster = self.roster, roster
+        if roster.keyring != before.keyring:
+            self._table, self._spelt_out = judged_again(self._table, roster.keyring), {}
         held = (self._table.origins[slot] for slot in self._table.counters.nonzero()[0].tolist())
         self._reindex(frozenset([roster.me, *held, *roster.removed]).difference(roster.members))
         if roster.removed:
-            self._merge(alike(sorted(set(roster.removed)), TOMBSTONE))
+            # Every agent makes these tombstones from its own list, and takes none from others.
+            marks = alike(sorted(set(roster.removed)), TOMBSTONE)
+            if withdrawn := set(marks.origins).intersection(self._signed_tombstones()):
+                self._forget(sorted(withdrawn))
+            self._merge(replace(marks, trust=np.full_like(marks.trust, UNSIGNED)))
 
     def withdraw(self) -> None:
-        self._merge(alike([self.roster.me], TOMBSTONE))
+        if not (self.own and self.own.is_tombstone and self.own.is_current):
+            # Under a new key it has another seal, and so is news.
+            keyring = self.roster.keyring
+            seal = 0, crc32(keyring.certificate)
+            self._merge(signed(alike([self.roster.me], TOMBSTONE, seal=seal), keyring))
 
     def renew(self, header: str = "", values: np.ndarray = _NO_ROWS) -> bool:
         """Writes at the next counter, unless the site has departed."""
@@ -114,20 +131,35 @@ class Ledger:
         same = (
             own and (own.header, own.seal) == (header, seal) and np.array_equal(own.values, values)
         )
-        if same and not always:
+        if same and own and own.is_current and not always:
             return False
         record = alike([self.roster.me], counter, header, values.astype(float), seal)
-        self.merge(self.read(record.pack(record.by_schema)))
+        self._merge(signed(self._unpack(record.pack(record.by_schema)), self.roster.keyring))
         return True
 
     def read(self, parcel: Parcel) -> Delivery:
         """Of an answer or of `pack`. Raises InvalidParcel, changing nothing."""
+        records, table = self._unpack(parcel), self._table
+        if self.roster.keyring.credentials is not None:
+            slots = self._index.find(records.origins)
+            same = (slots >= 0) & (records.digests == table.digests[slots])
+            same &= records.signatures == table.signatures[slots]
+            records = replace(records, trust=np.where(same, table.trust[slots], SIGNED))
+            records = verified(records, self.roster.keyring, ~same)
+        # A site that has a new key and no state must learn what rows it had.
+        is_own = np.array([origin == self.roster.me for origin in records.origins], bool)
+        taken = (records.trust == SIGNED) | (is_own & (records.floors > 0))
+        all_of = parcel.facts.get("all_of") if taken.all() else None
+        return Delivery(records.only(taken), all_of[:16] if isinstance(all_of, str) else None)
+
+    def _unpack(self, parcel: Parcel) -> RecordTable:
         records = RecordTable.unpack(parcel, self._check)
         for header in records.by_schema.keys() & self._table.by_schema.keys():
             if records.length(header) != self._table.length(header):
                 raise InvalidParcel("records under one header differ in length")
-        all_of = parcel.facts.get("all_of")
-        return Delivery(records, all_of[:16] if isinstance(all_of, str) else None)
+        if removed := set(self.roster.removed):
+            return records.only(np.array([name not in removed for name in records.origins], bool))
+        return records
 
     def merge(self, delivery: Delivery, sender: str | None = None) -> None:
         self._merge(delivery.records)
@@ -142,6 +174,15 @@ class Ledger:
             slots = self._index.find(records.origins)
         self._hold(self._table.merged(records, slots))
 
+    def _signed_tombstones(self) -> list[str]:
+        return list(self._index.names[_told(self._table) == TOMBSTONE])
+
+    def _forget(self, origins: Sequence[str]) -> None:
+        kept = np.ones(len(self._table.origins), bool)
+        kept[self._index.find(origins)] = False
+        self._table = self._table.only(kept)
+        self._reindex(self._index.others)
+
     def _reindex(self, others: frozenset[str]) -> None:
         old, self._index = self._table, _index(self.roster.members, others)
         self._hold(
@@ -150,13 +191,22 @@ class Ledger:
 
     def _hold(self, table: RecordTable) -> None:
         self._table, self._counters = table, table.counters[self._index.members]
+        self._told = _told(table)[self._index.members]
         self.whole = int(np.bitwise_xor.reduce(table.digests))
         slot = self._index.slots[self.roster.me]
-        if (digest := int(table.digests[slot])) != (self.own.digest if self.own else 0):
+        is_current = table.trust[slot] == SIGNED and self.roster.keyring.made(
+            table.signatures[slot]
+        )
+        own = int(table.digests[slot]), bool(is_current)
+        if not table.counters[slot]:
+            self.own = None
+        elif not self.own or own != (self.own.digest, self.own.is_current):
             (header,) = table.among(np.arange(len(table.origins)) == slot)
             count, tag = table.seals[slot : slot + 1].view(np.uint64).tolist()
             values = np.frombuffer(table.bodies[slot])
-            self.own = Record(int(table.counters[slot]), digest, header, values, (count, tag))
+            self.own = Record(
+                int(table.counters[slot]), own[0], header, values, (count, tag), own[1]
+            )
         self._changed()
 
     def _changed(self) -> None:
@@ -201,37 +251,60 @@ class Ledger:
         }
 
     def restore(self, state: Parcel) -> None:
-        """From `pack`. Raises InvalidParcel."""
-        self.merge(self.read(state))
+        """From `pack`. It signs the own record again if the key is new. Raises InvalidParcel."""
+        records = self._unpack(state)
+        self._merge(verified(records, self.roster.keyring, records.counters > 0, stored=True))
+        if (own := self.own) is None or own.is_current:
+            self.merge(self.read(state))  # for what a subclass keeps beside the records
+        elif not own.is_tombstone:
+            self.write(own.counter + 1, own.header, own.values, own.seal)
+        elif self._table.trust[self._index.slots[self.roster.me]] == UNSIGNED:
+            self.withdraw()
+        else:
+            # A thief may have signed it. A site that has withdrawn says so again at each start.
+            self._forget([self.roster.me])
 
     def pack(self) -> Parcel:
         return self._table.pack(self._table.by_schema)
 
+    def pack_signed(self) -> Parcel:
+        """The records that may be passed on."""
+        return self._table.pack(self._table.among(self._table.trust == SIGNED))
+
     def digest(self) -> Parcel:
         facts = {"roster": self._index.roster, "whole": f"{self.whole:016x}"}
-        return Parcel(facts, {"counters": self._counters})
+        return Parcel(facts, {"counters": self._told})
 
     def has_news(self, neighbour: str, digest: Parcel) -> bool:
         whole, theirs = digest.fact("whole", str), _counters_in(digest, self._index)
         if whole == f"{self.whole:016x}":
             return False
-        if theirs is not None and (theirs > self._counters).any():
+        if theirs is not None and ((theirs > abs(self._told)).any() or self._has_own(theirs)):
             return True
-        is_behind = theirs is not None and (theirs < self._counters).any()
+        is_behind = theirs is not None and (abs(theirs) < self._told).any()
         return not is_behind and self._spelt_out.get(neighbour) != whole
 
     def is_own_as_new(self, digest: Parcel) -> bool:
         """Whether the digest shows that its sender has no later record of this site."""
         theirs, mine = _counters_in(digest, self._index), self.own.counter if self.own else 0
-        return theirs is not None and theirs[self.roster.members.index(self.roster.me)] <= mine
+        return theirs is not None and abs(theirs[self.roster.members.index(self.roster.me)]) <= mine
+
+    def _has_own(self, theirs: np.ndarray) -> bool:
+        """Whether they keep a later record of this site, under a key that it no longer has."""
+        if theirs.min(initial=0) >= 0 or self.roster.me not in self.roster.members:
+            return False
+        floor = -theirs[self.roster.members.index(self.roster.me)]
+        return bool(floor > (self.own.counter if self.own else 0))
 
     def request(self, digest: Parcel) -> Parcel:
         """For a digest that `has_news` has accepted."""
         theirs, table = _counters_in(digest, self._index), self._table
-        if theirs is not None and (theirs > self._counters).any():
+        if theirs is not None and self._has_own(theirs):
+            return self.digest() | Parcel({"own": self.roster.me})
+        if theirs is not None and (theirs > abs(self._told)).any():
             return self.digest()
-        held = table.counters > 0
-        versions = np.column_stack([table.counters.astype(np.uint64), table.digests])[held]
+        held, digests = table.counters > 0, table.digests * (table.trust == SIGNED)
+        versions = np.column_stack([table.floors.astype(np.uint64), digests])[held]
         return Parcel({"origins": self._index.names[held].tolist()}, {"versions": versions})
 
     def server(self) -> Callable[[Parcel], Parcel]:
@@ -248,9 +321,16 @@ def _answer(table: RecordTable, index: _Index, whole: str, request: Parcel) -> P
         held[slots[slots >= 0]] = versions[slots >= 0]
         wanted = (own > held[:, 0]) | ((own == held[:, 0]) & (table.digests > held[:, 1]))
     elif (theirs := _counters_in(request, index)) is not None:
-        wanted[index.members] = table.counters[index.members] > theirs
+        wanted[index.members] = table.counters[index.members] > abs(theirs)
+    wanted &= table.trust == SIGNED
+    if "own" in request.facts and (slot := index.slots.get(request.fact("own", str))) is not None:
+        wanted[slot] |= table.trust[slot] == REVOKED
     sent, is_all = _within_limit(table, table.among(wanted))
     return table.pack(sent) | Parcel({"all_of": whole} if spelt_out and is_all else {})
+
+
+def _told(table: RecordTable) -> np.ndarray:
+    return np.where(table.trust == SIGNED, table.counters, -table.floors)
 
 
 def _counters_in(digest: Parcel, index: _Index) -> np.ndarray | None:

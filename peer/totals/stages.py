@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
 from typing import Protocol
@@ -111,7 +111,17 @@ class Stages(Ledger):
                 raise InvalidParcel("a stage holds a record that is no addend")
             self._check_addends(stage.state, records)
 
-        return Ledger(Roster(self.roster.me, (), self.sites), check)
+        return Ledger(self._roster_of(stage), check)
+
+    def _roster_of(self, stage: Stage) -> Roster:
+        """An addend's signature holds in one stage alone."""
+        keyring = self.roster.keyring
+        keyring = replace(keyring, study=f"{keyring.study} {stage.key}")
+        return Roster(self.roster.me, (), self.sites, keyring=keyring)
+
+    def set_roster(self, roster: Roster) -> None:
+        super().set_roster(roster)
+        self._addends.set_roster(self._roster_of(self.stage))
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -239,8 +249,3 @@ class Stages(Ledger):
             if delivery.stage.rank == self.stage.rank:
                 self._addends.merge(delivery.addends, sender)
                 self._close()
-
-    def restore(self, state: Parcel) -> None:
-        super().restore(state)
-        # Only now are the announcements held, without which the stage was passed over.
-        super().restore(state)

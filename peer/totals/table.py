@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from hashlib import blake2b
 from itertools import pairwise
 
@@ -18,10 +19,15 @@ TOMBSTONE = 2**62
 
 SEAL = np.dtype("V16")
 
+# How far a record can be trusted. Only a signed one is passed on.
+SIGNED, REVOKED, UNSIGNED = range(3)
+
 # Called with a header and its records' values. Raises InvalidParcel if a model cannot use them.
 Check = Callable[[str, np.ndarray], None]
 # The ascending slots of the records under each header. The empty header is for sites without rows.
 SchemaIndex = Mapping[str, np.ndarray]
+
+_COLUMNS = "counters", "digests", "bodies", "seals", "signatures", "trust"
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,14 @@ class RecordTable:
     bodies: np.ndarray  # of bytes, which tables share: float64 values, the count of rows first
     seals: np.ndarray  # of bytes that only the origin can read, all zero for none
     by_schema: SchemaIndex
+    signatures: np.ndarray  # of bytes
+    trust: np.ndarray
 
     @classmethod
     def empty(cls, origins: Sequence[str]) -> RecordTable:
         kinds = np.int64, np.uint64, object, SEAL
         counters, digests, bodies, seals = (np.zeros(len(origins), kind) for kind in kinds)
-        return cls(origins, counters, digests, bodies, seals, {})
+        return cls(origins, counters, digests, bodies, seals, {}, *_unsigned(len(origins)))
 
     @classmethod
     def of(
@@ -64,7 +72,20 @@ class RecordTable:
             )
             hashes = [blake2b(content, digest_size=8).digest() for content in contents]
             digests[slots] = np.frombuffer(b"".join(hashes), ">u8")
-        return cls(origins, counters, digests, np.array(bodies, object), seals, by_schema)
+        held = np.array(bodies, object)
+        return cls(origins, counters, digests, held, seals, by_schema, *_unsigned(len(origins)))
+
+    @cached_property
+    def floors(self) -> np.ndarray:
+        """The counter that a newer record must reach.
+
+        A site with a new key goes on from its last record. One that leaves no room to go on, as a
+        thief might sign, or that nobody can show to its origin, gives way to any.
+        """
+        holds = (self.trust == SIGNED) | (
+            (self.trust == REVOKED) & (self.counters < TOMBSTONE // 2)
+        )
+        return np.where(holds, self.counters, 0)
 
     def values(self, slots: np.ndarray) -> np.ndarray:
         """Of records under one header, one a row."""
@@ -76,24 +97,35 @@ class RecordTable:
 
     def merged(self, other: RecordTable, slots: np.ndarray) -> RecordTable:
         """With the newer records of `other`, whose origins have `slots` here, or -1 for none."""
-        held = self.counters[slots]
-        tied = (other.counters == held) & (other.digests > self.digests[slots])
+        held, better = self.floors[slots], other.trust < self.trust[slots]
+        greater = (other.trust == self.trust[slots]) & (other.digests > self.digests[slots])
+        tied = (other.counters == held) & (better | greater)
         newer = ((other.counters > held) | tied) & (slots >= 0)
         if not newer.any():
             return self
         taken, by_schema = slots[newer], dict(self.by_schema)
-        counters, digests, bodies = self.counters.copy(), self.digests.copy(), self.bodies.copy()
-        counters[taken], digests[taken] = other.counters[newer], other.digests[newer]
-        seals = self.seals.copy()
-        bodies[taken], seals[taken] = other.bodies[newer], other.seals[newer]
-        if held[newer].any():
-            kept = np.ones(len(counters), bool)
+        columns = {name: getattr(self, name).copy() for name in _COLUMNS}
+        for name, column in columns.items():
+            column[taken] = getattr(other, name)[newer]
+        if self.counters[taken].any():
+            kept = np.ones(len(self.origins), bool)
             kept[taken] = False
             by_schema = self.among(kept)
         for header, theirs in other.among(newer).items():
             joined = np.concatenate([by_schema.get(header, taken[:0]), slots[theirs]])
             by_schema[header] = np.sort(joined, kind="stable")
-        return RecordTable(self.origins, counters, digests, bodies, seals, by_schema)
+        return RecordTable(self.origins, by_schema=by_schema, **columns)
+
+    def only(self, wanted: np.ndarray) -> RecordTable:
+        """A table of the slots that are true in `wanted`."""
+        if wanted.all():
+            return self
+        moved = wanted.cumsum() - 1
+        return RecordTable(
+            [self.origins[at] for at in wanted.nonzero()[0].tolist()],
+            by_schema={header: moved[slots] for header, slots in self.among(wanted).items()},
+            **{name: getattr(self, name)[wanted] for name in _COLUMNS},
+        )
 
     def among(self, wanted: np.ndarray) -> dict[str, np.ndarray]:
         """The index with only the slots that are true in `wanted`."""
@@ -113,7 +145,8 @@ class RecordTable:
                 "headers": list(by_schema),
             },
             {"table": table, "values": np.frombuffer(b"".join(bodies))}
-            | ({"seals": seals} if seals.any() else {}),
+            | ({"seals": seals} if seals.any() else {})
+            | _packed(self.signatures[slots].tolist()),
         )
 
     @classmethod
@@ -139,9 +172,31 @@ class RecordTable:
         if "seals" in parcel.arrays:
             seals = parcel.array("seals", (len(origins), 2), np.uint64).ravel().view(SEAL)
         records = cls.of(origins, counters, bodies, seals, by_schema)
+        if "signatures" in parcel.arrays:
+            records = replace(records, signatures=_unpacked(parcel, len(origins)))
         for header, slots in by_schema.items():
             if (lengths[slots] != (records.length(header) if header else 8)).any():
                 raise InvalidParcel("records under one header differ in length")
             if header:
                 check(header, records.values(slots))
         return records
+
+
+def _unsigned(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Empty signatures, which pass where there are no keys."""
+    return np.full(count, b"", object), np.full(count, SIGNED, np.int8)
+
+
+def _packed(signatures: list[bytes]) -> dict[str, np.ndarray]:
+    if not any(signatures):
+        return {}
+    sizes = np.array(list(map(len, signatures)), np.int64)
+    return {"signatures": np.frombuffer(b"".join(signatures), np.uint8), "signature_sizes": sizes}
+
+
+def _unpacked(parcel: Parcel, count: int) -> np.ndarray:
+    data = parcel.array("signatures", (None,), np.uint8).tobytes()
+    sizes = parcel.array("signature_sizes", (count,), np.int64)
+    if ((sizes < 0) | (sizes > len(data))).any() or sizes.sum() != len(data):
+        raise InvalidParcel("its signatures are malformed")
+    return np.array([data[a:b] for a, b in pairwise([0, *sizes.cumsum().tolist()])], object)

@@ -59,7 +59,7 @@ class AdaptThenCombine(Generic[D]):
 
     def instruct(self, instruction: Instruction) -> None:
         self._roster = roster_in(instruction)
-        self._site_moments.ledger.set_roster(self._roster)
+        self._site_moments.set_roster(self._roster)
         if self._begun:
             self._precondition()
 
@@ -79,12 +79,13 @@ class AdaptThenCombine(Generic[D]):
         return Publication(self._pack(self._adapted, whole=False))
 
     def read(self, neighbour: str, parcel: Parcel) -> NeighbourState:
-        weights, own = None, self._weights
-        if "weights" in parcel.arrays:
-            weights = parcel.array("weights", own.shape, own.dtype.type)
-        return NeighbourState(
-            weights, degree_in(parcel), self._site_moments.read(parcel.part("sites")), parcel
-        )
+        moments = self._site_moments.read(parcel.part("sites"))
+        return NeighbourState(self._weights_in(parcel), degree_in(parcel), moments, parcel)
+
+    def _weights_in(self, parcel: Parcel) -> np.ndarray | None:
+        if "weights" not in parcel.arrays:
+            return None
+        return parcel.array("weights", self._weights.shape, self._weights.dtype.type)
 
     def combine(self, round: Round, heard: Mapping[str, NeighbourState]) -> None:
         begun = {name: each for name, each in heard.items() if each.weights is not None}
@@ -134,15 +135,15 @@ class AdaptThenCombine(Generic[D]):
         return self._pack(self._weights, whole=True)
 
     def restore(self, state: Parcel) -> None:
-        saved = self.read(self._roster.me, state)
-        self._site_moments.merge([saved.site_moments])
+        weights = self._weights_in(state)
+        self._site_moments.restore(state.part("sites"))
         self._write_moments()
-        if saved.weights is not None:
+        if weights is not None:
             self._precondition()
-            self._weights = self._adapted = saved.weights
+            self._weights = self._adapted = weights
             self._stepped = True
             if self._convergence:
-                self._convergence.reference = saved.weights
+                self._convergence.reference = weights
 
     def _pack(self, weights: np.ndarray, whole: bool) -> Parcel:
         own = Parcel({"degree": self._degree}, {"weights": weights} if self._begun else {})

@@ -81,7 +81,7 @@ class MultitaskRule(AdaptThenCombine[Regression]):
 
     def instruct(self, instruction: Instruction) -> None:
         super().instruct(instruction)
-        self._losses.ledger.set_roster(self._roster)
+        self._losses.set_roster(self._roster)
 
     def read(self, neighbour: str, parcel: Parcel) -> NeighbourState:
         if (losses := parcel.part("losses")).facts:
@@ -111,7 +111,8 @@ class MultitaskRule(AdaptThenCombine[Regression]):
 
     def restore(self, state: Parcel) -> None:
         super().restore(state)
-        self._take_losses([state])
+        self._losses.restore(state.part("losses"))
+        self._take_losses([])
 
     def _take_losses(self, parcels: Sequence[Parcel]) -> None:
         parts = [part for parcel in parcels if (part := parcel.part("losses")).facts]

@@ -62,7 +62,7 @@ class SocialRule:
         self._degree = self._decided = self._judged = self._right = 0
 
     def instruct(self, instruction: Instruction) -> None:
-        self._sites.ledger.set_roster(roster_in(instruction))
+        self._sites.set_roster(roster_in(instruction))
 
     def adapt(self, round: Round) -> int:
         if self._evidence is None:

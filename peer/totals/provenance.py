@@ -1,0 +1,60 @@
+"""Origins sign their records and all check them, so a relay can neither forge nor erase one.
+
+A record whose key is revoked after it was taken stays in the sums, so that the site keeps its rows,
+but it is not passed on. Nor is one from a checkpoint that had no signatures.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+
+import numpy as np
+
+from peer.membership.credentials import Identity, Role
+from peer.membership.signing import Forged, Keyring, Revoked
+from peer.totals.table import REVOKED, SIGNED, TOMBSTONE, UNSIGNED, RecordTable
+
+
+def signed(record: RecordTable, keyring: Keyring) -> RecordTable:
+    """A table of one record, by the keyring's holder."""
+    (header,) = record.by_schema
+    signature = keyring.sign(*_content(record, header, 0))
+    return replace(record, signatures=np.array([signature], object))
+
+
+def verified(
+    records: RecordTable, keyring: Keyring, which: np.ndarray, stored: bool = False
+) -> RecordTable:
+    """With the trust in those records set. Raises Forged, unless they are the agent's `stored`."""
+    if keyring.credentials is None:
+        return records
+    trust = records.trust.copy()
+    for header, slots in records.among(which).items():
+        for at in slots.tolist():
+            origin = Identity(Role.AGENT, records.origins[at])
+            try:
+                keyring.verify(origin, *_content(records, header, at), records.signatures[at])
+            except Revoked:
+                trust[at] = REVOKED
+            except Forged:
+                if not stored:
+                    raise
+                trust[at] = UNSIGNED
+    return replace(records, trust=trust)
+
+
+def judged_again(table: RecordTable, keyring: Keyring) -> RecordTable:
+    """For a new list of members."""
+    trust = table.trust.copy()
+    for at in ((table.counters > 0) & (trust != UNSIGNED)).nonzero()[0].tolist():
+        holds = keyring.still_trusts(Identity(Role.AGENT, table.origins[at]), table.signatures[at])
+        trust[at] = SIGNED if holds else REVOKED
+    return replace(table, trust=trust)
+
+
+def _content(records: RecordTable, header: str, at: int) -> tuple[str, bytes]:
+    counter = int(records.counters[at])
+    head = f"{json.dumps([records.origins[at], counter, header])}\n".encode()
+    label = "withdrawal" if counter == TOMBSTONE else "record"
+    return label, head + records.seals[at].tobytes() + records.bodies[at]
