@@ -237,7 +237,8 @@ class EvidenceRule:
             self._ledger.merge(delivery, neighbour)
             self._catch_up.merged(neighbour)
         if (own := self._ledger.own) and own.digest != before:
-            self._rows.owe(own.seal, self._rows_published)
+            # A seal under an earlier key cannot be read, so the count of rows must do.
+            self._rows.owe(own.seal if own.is_current else NO_SEAL, self._rows_published)
             self._outdated = True
         self._deferrals = self._deferrals + 1 if heard else 0
         self._refit()

@@ -46,7 +46,7 @@ def command(
     insecure: bool | None,
     **own: str | None,
 ) -> None:
-    """Run one agent until Ctrl-C or SIGTERM. Changes to the members in NETWORK apply at once."""
+    """Run one agent until Ctrl-C or SIGTERM."""
     from peer.runtime.agent import Agent
     from peer.runtime.process import save_result, serve, state_folder, watch_file
     from peer.study.floor import Floor
@@ -55,6 +55,9 @@ def command(
 
     log = logging.getLogger("peer")
     log.setLevel(logging.INFO)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z", force=True
+    )
     path = network_file(network_path)
     options = {"credentials": credentials, "follow": follow, "insecure": insecure}
     settings = read_settings(path, {key: value for key, value in options.items() if value})

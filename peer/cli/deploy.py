@@ -90,7 +90,8 @@ def kubernetes(path: Path, out: Path | None, image: str | None, monitoring: str)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 def keys(path: Path, folder: Path) -> None:
     """What a Compose project runs before its agents."""
-    issued = issue_missing(read_settings(path).network.members, folder)
+    settings = read_settings(path)
+    issued = issue_missing(settings.network.linked(settings.learning.seed), folder)
     names = ", ".join(map(str, issued))
     click.echo(f"Issued credentials to {names}." if issued else "All credentials are in order.")
 
@@ -104,6 +105,8 @@ def _prepared(path: Path, out: Path | None, kind: str) -> tuple[Deployment, Path
             "cannot link with any that were deployed before.",
             err=True,
         )
+    if kind != "compose":
+        deployment = deployment.with_credentials()
     return deployment, out or network_file(path).parent / kind
 
 

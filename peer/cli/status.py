@@ -3,6 +3,7 @@ from __future__ import annotations
 import asyncio
 import json
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -27,17 +28,10 @@ def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
 
     With an agent's credentials in place of the operator's, only that agent is asked.
     """
-    from peer.limits import reserve_descriptors
-    from peer.runtime.client import statuses
-    from peer.runtime.health import examine
-    from peer.runtime.transport import require_grpc_threads
+    from peer.runtime.health import versions_of
 
-    network = live_network(network_path, insecure)
-    asked = _callable(network)
-    at_once = reserve_descriptors(1, "status", wanted=_MOST_CALLS_AT_ONCE)
-    require_grpc_threads()
-    health = asyncio.run(examine(lambda: statuses(network, asked, at_once), network.members))
-    unasked = sorted(network.members.keys() - set(asked))
+    network, health = asyncio.run(_examine(live_network(network_path, insecure)))
+    unasked = sorted(network.members.keys() - set(_callable(network)))
     if as_json:
         reports = health.reports.values()
         whole = {
@@ -46,12 +40,38 @@ def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
             "bytes": sum(each.bytes for each in reports),
             "down": health.down,
             "not_asked": unasked,
+            "versions": {
+                name: {"software": software, "list": version}
+                for name, (software, version) in versions_of(health.reports).items()
+            },
             "agents": [json.loads(each.to_json()) | {"bytes": each.bytes} for each in reports],
         }
         click.echo(json.dumps(whole))
     else:
         _print(health, network, unasked, read_settings(network_path).schema.target)
     sys.exit(bool(health.reasons))
+
+
+async def _examine(network: Network) -> tuple[Network, Health]:
+    """By the newest list of members, which may be an agent's and not the file's."""
+    from peer.limits import reserve_descriptors
+    from peer.membership.member_list import list_in
+    from peer.membership.signing import NO_KEYS
+    from peer.runtime.client import Client, statuses
+    from peer.runtime.health import examine
+    from peer.runtime.transport import require_grpc_threads
+
+    asked = _callable(network)
+    at_once = reserve_descriptors(1, "status", wanted=_MOST_CALLS_AT_ONCE)
+    require_grpc_threads()
+    version = listed.version if (listed := list_in(network, NO_KEYS)) else 0
+    ask = partial(statuses, network, asked, at_once)
+    health = await examine(ask, network.members, list_version=version)
+    ahead = max(health.reports.values(), key=lambda each: each.list_version, default=None)
+    if ahead is None or ahead.list_version <= version:
+        return network, health
+    newer = await Client(network, ahead.id).newest_network()
+    return (network, health) if newer is network else await _examine(newer)
 
 
 def _callable(network: Network) -> list[str]:
@@ -71,6 +91,19 @@ def _callable(network: Network) -> list[str]:
     raise BaygoError(f"{allowed[0]} has no address, so it cannot be asked: its log says how it is")
 
 
+def _version_lines(health: Health) -> list[str]:
+    from peer.runtime.health import versions_of
+
+    groups: dict[tuple[str, int], list[str]] = {}
+    for name, versions in sorted(versions_of(health.reports).items()):
+        groups.setdefault(versions, []).append(name)
+    return [
+        f"BayGO {software}, {f'list version {version}' if version else 'no signed list'}: "
+        f"{', '.join(names)}."
+        for (software, version), names in groups.items()
+    ]
+
+
 def _print(health: Health, network: Network, unasked: list[str], target: str | None) -> None:
     from peer.report.terminal import console, contrast_sentence, printable, reports_table, table
 
@@ -79,6 +112,7 @@ def _print(health: Health, network: Network, unasked: list[str], target: str | N
         lines.append(f"Not asked, since they do not listen: {', '.join(silent)}.")
     if others := [name for name in unasked if network.members[name].bind]:
         lines.append(f"Not asked, which takes the operator's credentials: {', '.join(others)}.")
+    lines += _version_lines(health)
     for report in health.reports.values():
         lines += [f"{report.id} left out {n:,} rows: {why}." for why, n in report.left_out.items()]
         seen = report.neighbours.items()

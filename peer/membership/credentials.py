@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from hashlib import sha256
@@ -19,6 +19,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from peer.errors import BaygoError
 from peer.storage import file_name, write_atomically
 
+_PEM, _DER = serialization.Encoding.PEM, serialization.Encoding.DER
 VALID_DAYS = 825
 REMINDER_DAYS = 30
 _AUTHORITY_DAYS = 20 * 365
@@ -71,13 +72,37 @@ def authority_files(folder: Path) -> tuple[Path, Path]:
     return folder / "authority.crt", folder / "authority.key"
 
 
+def next_key_file(key: Path) -> Path:
+    """Where `baygo join` puts a new key while the old is in use."""
+    return key.with_suffix(".new")
+
+
+def is_key_of(certificate: Path, key: Path) -> bool:
+    try:
+        public = serialization.load_pem_private_key(key.read_bytes(), None).public_key()
+        return public == x509.load_pem_x509_certificate(certificate.read_bytes()).public_key()
+    except (OSError, ValueError, TypeError, UnsupportedAlgorithm):
+        return False
+
+
+def issued_certificate(folder: Path, identity: Identity) -> bytes | None:
+    """In DER, if the folder has one that its authority issued to that holder."""
+    try:
+        paths = identity.files(folder)[0], authority_files(folder)[0]
+        parsed, issuer = (x509.load_pem_x509_certificate(path.read_bytes()) for path in paths)
+        parsed.verify_directly_issued_by(issuer)
+    except (OSError, ValueError, TypeError, InvalidSignature):
+        return None
+    return parsed.public_bytes(_DER) if holder_of(parsed) == identity else None
+
+
 @dataclass(frozen=True)
 class Credentials:
     """PEM bytes that have been checked against each other."""
 
     authority: bytes
     certificate: bytes
-    key: bytes
+    key: bytes = field(repr=False)
     expires: datetime
 
     @classmethod
@@ -85,6 +110,8 @@ class Credentials:
         if folder is None:
             raise BaygoError(f"{identity} has no credentials: set `credentials` to their folder")
         paths = authority_files(folder)[0], *identity.files(folder)
+        if is_key_of(paths[1], following := next_key_file(paths[2])):
+            paths = paths[0], paths[1], following
         authority, certificate, key = (_read(path) for path in paths)
         try:
             parsed = x509.load_pem_x509_certificate(certificate)
@@ -122,7 +149,11 @@ class Authority:
     """Its key is needed only to issue certificates, and belongs on no device."""
 
     def __init__(self, folder: Path) -> None:
-        certificate, key = (_read(path) for path in authority_files(folder))
+        if (paths := authority_files(folder))[0].exists() and not paths[1].exists():
+            raise BaygoError(
+                f"only the holder of authority.key can change the members, and {folder} has none"
+            )
+        certificate, key = (_read(path) for path in paths)
         try:
             parsed = x509.load_pem_x509_certificate(certificate)
             loaded = serialization.load_pem_private_key(key, None)
@@ -132,11 +163,12 @@ class Authority:
         if not paired or not isinstance(loaded, ec.EllipticCurvePrivateKey):
             raise BaygoError(f"authority.key in {folder} is not the key of authority.crt")
         self._folder, self._subject, self._key = folder, parsed.subject, loaded
+        self._certificate = certificate
 
     @classmethod
     def create(cls, folder: Path) -> Authority:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        key, name = _new_key(), _name(f"BayGO network {x509.random_serial_number():x}")
+        key, name = new_key(), _name(f"BayGO network {x509.random_serial_number():x}")
         _write(authority_files(folder), _self_signed(name, key), key)
         return cls(folder)
 
@@ -145,21 +177,47 @@ class Authority:
         pem = _self_signed(self._subject, self._key).public_bytes(serialization.Encoding.PEM)
         write_atomically(authority_files(self._folder)[0], pem, mode=0o644)
 
-    def issue(self, identity: Identity, days: float = VALID_DAYS) -> None:
+    def issue(
+        self,
+        identity: Identity,
+        days: float = VALID_DAYS,
+        public_key: ec.EllipticCurvePublicKey | None = None,
+    ) -> bytes:
+        """For a new key, unless the holder keeps its own. Returns the certificate in DER."""
+        paths = identity.files(self._folder)
+        if public_key is None:
+            key = new_key()
+            _write(paths, certificate := self._certify(identity, key.public_key(), days), key)
+        else:
+            certificate = self._certify(identity, public_key, days)
+            write_atomically(paths[0], certificate.public_bytes(_PEM), mode=0o644)
+            if not is_key_of(*paths):
+                paths[1].unlink(missing_ok=True)
+        return certificate.public_bytes(_DER)
+
+    def courier(self) -> Credentials:
+        """For handing out the list of members. Agents allow them nothing else."""
+        key = new_key()
+        certificate = self._certify(AUTHORITY, key.public_key(), VALID_DAYS)
+        pem, expires = certificate.public_bytes(_PEM), certificate.not_valid_after_utc
+        return Credentials(self._certificate, pem, key_pem(key), expires)
+
+    def _certify(
+        self, identity: Identity, key: ec.EllipticCurvePublicKey, days: float
+    ) -> x509.Certificate:
         names: list[x509.GeneralName] = [x509.UniformResourceIdentifier(identity.uri)]
         purposes = [ExtendedKeyUsageOID.CLIENT_AUTH]
         if identity.role is Role.AGENT:
             names += [x509.DNSName(host_name(identity.agent)), x509.DNSName(ANY_AGENT)]
             purposes += [ExtendedKeyUsageOID.SERVER_AUTH]
-        key = _new_key()
-        certificate = (
+        return (
             _certificate(_name(f"BayGO {identity.role}"), key, self._subject, self._key, days)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_usage(signs_certificates=False), critical=True)
             .add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .sign(self._key, hashes.SHA256())
         )
-        _write(identity.files(self._folder), certificate.sign(self._key, hashes.SHA256()), key)
 
 
 def issue_network(folder: Path, agents: Iterable[str]) -> None:
@@ -194,7 +252,7 @@ def _read(path: Path) -> bytes:
         ) from None
 
 
-def _new_key() -> ec.EllipticCurvePrivateKey:
+def new_key() -> ec.EllipticCurvePrivateKey:
     # gRPC fails the handshake with an Ed25519 server certificate.
     return ec.generate_private_key(ec.SECP256R1())
 
@@ -205,7 +263,7 @@ def _name(text: str) -> x509.Name:
 
 def _self_signed(name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
     return (
-        _certificate(name, key, name, key, _AUTHORITY_DAYS)
+        _certificate(name, key.public_key(), name, key, _AUTHORITY_DAYS)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(_usage(signs_certificates=True), critical=True)
         .sign(key, hashes.SHA256())
@@ -214,7 +272,7 @@ def _self_signed(name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.Certi
 
 def _certificate(
     subject: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
+    key: ec.EllipticCurvePublicKey,
     issuer: x509.Name,
     issuers_key: ec.EllipticCurvePrivateKey,
     days: float,
@@ -225,11 +283,11 @@ def _certificate(
         x509.CertificateBuilder()
         .subject_name(subject)
         .issuer_name(issuer)
-        .public_key(key.public_key())
+        .public_key(key)
         .serial_number(x509.random_serial_number())
         .not_valid_before(_VALID_FROM)
         .not_valid_after(datetime.now(UTC) + timedelta(days=days))
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
         .add_extension(signer, critical=False)
     )
 
@@ -251,9 +309,9 @@ def _usage(signs_certificates: bool) -> x509.KeyUsage:
 def _write(
     paths: tuple[Path, Path], certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey
 ) -> None:
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    write_atomically(paths[1], private, mode=0o600)
-    write_atomically(paths[0], certificate.public_bytes(pem), mode=0o644)
+    write_atomically(paths[1], key_pem(key), mode=0o600)
+    write_atomically(paths[0], certificate.public_bytes(_PEM), mode=0o644)
+
+
+def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
@@ -19,9 +21,13 @@ from peer.membership.members import AgentId, Edge, Member
 from peer.membership.network import Network
 from peer.membership.signing import Keyring
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 LIST = Key("members", "", Role.AUTHORITY, "")
+# In the folder of credentials, for a network file that has no `signed_list`.
+LIST_FILE = "members.signed"
 _MOST_BYTES = MOST_BATCH_BYTES - (4 << 20)
 
 
@@ -52,7 +58,7 @@ class MemberList(BaseModel):
         }
         by_uri = {
             holder.uri: certificate
-            for holder, certificate in certificates.items()
+            for holder, certificate in sorted(certificates.items(), key=lambda pair: pair[0].uri)
             if holder.agent not in network.removed
         }
         return cls(
@@ -64,9 +70,11 @@ class MemberList(BaseModel):
         """Raises InvalidParcel."""
         return _parse(document.body)
 
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_defaults=True).encode()
+
     def signed(self, authority: Keyring, version: int) -> Document:
-        body = self.model_dump_json(exclude_defaults=True).encode()
-        return Document.signed(authority, AUTHORITY, LIST.kind, LIST.name, body, version)
+        return Document.signed(authority, AUTHORITY, LIST.kind, LIST.name, self.encode(), version)
 
     @cached_property
     def trusted(self) -> dict[Identity, bytes]:
@@ -117,22 +125,43 @@ def as_text(document: Document) -> str:
 
 
 def list_in(network: Network, keyring: Keyring) -> Document | None:
-    """The list that came with a network's file, checked."""
-    if network.signed_list is None:
-        return None
+    """The list that came with a network's file, unless it is forged or damaged."""
     try:
-        data = zlib.decompressobj().decompress(b64decode(network.signed_list), MOST_BATCH_BYTES)
+        return checked_list_in(network, keyring)
+    except BaygoError as error:
+        log.warning("%s", error)
+        return None
+
+
+def checked_list_in(network: Network, keyring: Keyring) -> Document | None:
+    """For the authority, which would bring revoked keys back if it went on without its list."""
+    beside = network.credentials and network.credentials / LIST_FILE
+    try:
+        if (text := network.signed_list) is None:
+            if not (beside and os.path.isfile(beside)):
+                return None
+            text = beside.read_text()
+        data = zlib.decompressobj().decompress(b64decode(text), MOST_BATCH_BYTES)
         (document,) = Batch.decode(data).documents
         if document.key != LIST:
             raise InvalidParcel("it is no list of members")
         document.verify(keyring)
         MemberList.read(document)
-    except (ValueError, zlib.error, InvalidParcel):
+    except (OSError, ValueError, zlib.error):
+        place = "`signed_list` in the network file" if network.signed_list else beside
         raise BaygoError(
-            "`signed_list` in the network file is damaged, or is not of this network's name and "
-            "authority: take the file from the operator again"
+            f"{place} is damaged, or was not signed for the network {network.name} by the "
+            "authority of these credentials: take it from the operator again. For a network with "
+            "a new name or authority, delete it and run `baygo member sync`"
         ) from None
     return document
+
+
+def with_list(network: Network, newer: Document) -> Network:
+    """A linked network as a later list, which has been checked, has it."""
+    base = list_in(network, Keyring())
+    merged = MemberList.read(newer).over(network, MemberList.read(base) if base else None)
+    return merged.model_copy(update={"signed_list": as_text(newer)})
 
 
 def trusting(keyring: Keyring, document: Document | None) -> Keyring:

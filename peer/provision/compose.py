@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from ipaddress import IPv4Network
 from typing import Any
 from zlib import crc32
@@ -38,6 +39,8 @@ def compose_project(
     for agent, path in deployment.in_place.items():
         if not path.is_file():
             raise BaygoError(f"{path}, the data of {agent}, is not a file on this machine")
+    # The project has an authority of its own, which signs the list when it issues the keys.
+    deployment = replace(deployment, settings=deployment.settings | {"signed_list": None})
     agents = list(deployment.network.members)
     base = Inherited(
         image=f"{deployment.name}:{deployment.extras or 'small'}",

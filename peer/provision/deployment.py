@@ -19,6 +19,7 @@ from peer.membership.network import Network
 from peer.models.design import used_levels
 from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, settle
 from peer.provision.output import HEADER, File
+from peer.provision.signed_list import sign_into_folder
 from peer.study.files import FILE_NAME, settings_text
 from peer.study.plan import algorithm_of, check_streams, plan_network
 from peer.study.settings import Settings
@@ -97,12 +98,31 @@ class Deployment:
             return {}
         folder, identity = self.credentials, Identity(Role.AGENT, agent)
         assert folder is not None  # a file always has a default
-        if not folder.exists():
-            issue_network(folder, self.network.members)
-        held = Credentials.load(folder, identity)
         paths = authority_files(folder)[0], *identity.files(folder)
+        if self._has_joined(agent):
+            return {path.name: path.read_bytes() for path in paths[:2]}
+        held = Credentials.load(folder, identity)
         contents = held.authority, held.certificate, held.key
         return {path.name: content for path, content in zip(paths, contents, strict=True)}
+
+    def with_credentials(self) -> Deployment:
+        """Issues them if there are none, and signs the list of members if the file has none."""
+        folder, network, settings = self.credentials, self.network, self.settings
+        if network.insecure or folder is None:
+            return self
+        if not folder.exists():
+            issue_network(folder, network.members)
+        if network.signed_list is None and authority_files(folder)[1].exists():
+            settings |= {"signed_list": sign_into_folder(network, folder)}
+        notes = (
+            f"{agent} keeps its own key: put it beside its certificate where it runs."
+            for agent in filter(self._has_joined, network.members)
+        )
+        return replace(self, settings=settings, notes=(*self.notes, *notes))
+
+    def _has_joined(self, agent: str) -> bool:
+        certificate, key = Identity(Role.AGENT, agent).files(self.credentials or Path())
+        return certificate.exists() and not key.exists()
 
 
 def prepare(settings: Settings) -> Deployment:

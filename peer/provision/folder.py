@@ -7,11 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+
 from peer.errors import BaygoError
 from peer.graph.topologies import reach
-from peer.membership.credentials import Authority, Identity, Role, issue_network
+from peer.membership.credentials import VALID_DAYS, Authority, Identity, Role, issue_network
+from peer.membership.documents import Document
+from peer.membership.member_list import with_list
 from peer.membership.members import Member
 from peer.membership.network import Network
+from peer.provision.signed_list import sign_list
 from peer.study.files import FILE_NAME, read_network, read_settings, write_settings
 from peer.study.plan import plan_network
 from peer.study.settings import Settings, with_member
@@ -44,6 +49,8 @@ def create(
     _check_addresses(network)
     try:
         issue_network(folder / "credentials", network.members)
+        settings |= {"signed_list": None}
+        settings |= {"signed_list": sign_list(settings.network, folder / "credentials")}
         write_settings(settings, folder / FILE_NAME)
     except OSError as error:
         raise BaygoError(f"cannot write to {folder}: {error.strerror}") from None
@@ -69,12 +76,21 @@ def settle(settings: Settings, named: Sequence[str] = ()) -> tuple[Settings, tup
     return plan.spelt_out() | pinned, plan.notes
 
 
-def add_member(path: Path, name: str, changes: Mapping[str, Any], days: float) -> bool:
-    """Adds a member, or renews its certificate and applies `changes`. Returns whether it is new."""
+def add_member(
+    path: Path,
+    name: str,
+    changes: Mapping[str, Any],
+    days: float | None,
+    public_key: EllipticCurvePublicKey | None = None,
+) -> tuple[bool, bool]:
+    """Adds or changes a member. Returns whether it is new, and whether its certificate is.
+
+    A member that only moves keeps its key, since a new one shuts the running agent out.
+    """
     network = (settings := _spelt_out(path)).network
     if name in network.removed:
         raise BaygoError(f"{name} was removed for good, and can only return under a new id")
-    authority, old = Authority(_credentials(network)), network.members.get(name)
+    authority, old = Authority(credentials_of(network)), network.members.get(name)
     if old is None and not changes.get("neighbours"):
         raise BaygoError(f"{name} is not a member yet, so it needs --neighbours")
     members = dict(network.members)
@@ -84,18 +100,46 @@ def add_member(path: Path, name: str, changes: Mapping[str, Any], days: float) -
     changed = changed.linked(settings.learning.seed)
     if changes:
         _check_addresses(changed)
-    authority.issue(Identity(Role.AGENT, name), days)
-    if changed != network:
-        _rewrite(settings.with_network(changed), path)
-    return old is None
+    holder, keys = Identity(Role.AGENT, name), {}
+    sign_list(changed, credentials_of(network))  # what it refuses must not cost the member its key
+    if old is None or not changes or days or public_key:
+        keys[holder] = authority.issue(holder, days or VALID_DAYS, public_key)
+    _rewrite(settings.with_network(changed), path, keys)
+    return old is None, bool(keys)
+
+
+def revoke(path: Path, name: str, is_client: bool = False) -> Identity:
+    network = (settings := _spelt_out(path)).network
+    if name in network.members and not is_client:
+        holder = Identity(Role.AGENT, name)
+    elif name in (Role.OPERATOR, Role.PREDICTOR):
+        holder = Identity(Role(name))
+    else:
+        raise BaygoError(f"{name} is not among the members in {path}, nor operator or predictor")
+    _rewrite(settings, path, {holder: b""})
+    return holder
+
+
+def sign_file(path: Path) -> None:
+    settings = _spelt_out(path)
+    _check_addresses(settings.network)
+    _rewrite(settings, path)
+
+
+def take_list(path: Path, newer: Document) -> None:
+    """Rewrites the file as a list that has been checked has it."""
+    settings = _spelt_out(path)
+    _write(settings.with_network(with_list(settings.network, newer)), path)
 
 
 def renew_client(path: Path, role: Role, days: float) -> None:
-    Authority(_credentials(read_settings(path).network)).issue(Identity(role), days)
+    network = (settings := _spelt_out(path)).network
+    certificate = Authority(credentials_of(network)).issue(Identity(role), days)
+    _rewrite(settings, path, {Identity(role): certificate})
 
 
 def renew_authority(path: Path) -> None:
-    Authority(_credentials(read_settings(path).network)).renew()
+    Authority(credentials_of(read_settings(path).network)).renew()
 
 
 def remove_member(path: Path, name: str) -> list[tuple[str, str]]:
@@ -152,12 +196,20 @@ def _spelt_out(path: Path) -> Settings:
     return settings.with_network(network.linked(settings.learning.seed))
 
 
-def _rewrite(settings: Settings, path: Path) -> None:
+def _rewrite(settings: Settings, path: Path, keys: Mapping[Identity, bytes] | None = None) -> None:
+    network = settings.network
+    _write(settings | {"signed_list": sign_list(network, credentials_of(network), keys)}, path)
+
+
+def _write(settings: Settings, path: Path) -> None:
     beside = settings.network.credentials == path.parent / "credentials"
-    write_settings(settings | {"credentials": None} if beside else settings, path)
+    try:
+        write_settings(settings | {"credentials": None} if beside else settings, path)
+    except OSError as error:
+        raise BaygoError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _credentials(network: Network) -> Path:
+def credentials_of(network: Network) -> Path:
     assert network.credentials is not None  # a file always has a default
     return network.credentials
 

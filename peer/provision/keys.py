@@ -14,7 +14,11 @@ from peer.membership.credentials import (
     Identity,
     Role,
     authority_files,
+    der,
 )
+from peer.membership.member_list import LIST_FILE
+from peer.membership.network import Network
+from peer.provision.signed_list import sign_into_folder
 from peer.storage import write_atomically
 
 
@@ -24,13 +28,16 @@ def holders(members: Iterable[str]) -> dict[str, Identity]:
     return {"operator": Identity(Role.OPERATOR), **agents}
 
 
-def issue_missing(members: Iterable[str], top: Path) -> list[Identity]:
-    """Returns those who had no usable credentials, or ones near their end."""
+def issue_missing(network: Network, top: Path) -> list[Identity]:
+    """Returns those who had no usable credentials, or ones near their end.
+
+    Each holder also gets the signed list of the linked network.
+    """
     home = top / "authority"
     certificate = authority_files(home)[0]
     authority = Authority(home) if certificate.exists() else Authority.create(home)
-    issued = []
-    for name, identity in holders(members).items():
+    issued, certificates = [], {}
+    for name, identity in holders(network.members).items():
         if _will_last(folder := top / name, identity, certificate.read_bytes()):
             continue
         authority.issue(identity)
@@ -40,6 +47,11 @@ def issue_missing(members: Iterable[str], top: Path) -> list[Identity]:
         for path in identity.files(home):
             path.unlink()
         issued.append(identity)
+    for name, identity in holders(network.members).items():
+        certificates[identity] = der(identity.files(top / name)[0].read_bytes())
+    listed = sign_into_folder(network, home, certificates)
+    for name in holders(network.members):
+        write_atomically(top / name / LIST_FILE, listed.encode())
     return issued
 
 

@@ -17,7 +17,7 @@ from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.documents import Document
-from peer.membership.member_list import list_in, trusting
+from peer.membership.member_list import LIST, list_in, trusting, with_list
 from peer.membership.network import Network
 from peer.membership.signing import Keyring
 from peer.models.posterior import Classes, Numbers
@@ -112,6 +112,18 @@ class Client:
             return [each async for batch in batches_in(call) for each in batch.documents]
 
         return await self.over_channel(fetch)
+
+    async def newest_network(self) -> Network:
+        """The network as this agent's list of members has it, if that is later than the file's."""
+        keyring = Keyring(self._network.name, self._credentials(""))
+        for listed in await self.documents(LIST.kind):
+            try:
+                listed.verify(keyring)
+                if not self._list or listed.rank > self._list.rank:
+                    return with_list(self._network.linked(seed=0), listed)
+            except InvalidParcel as error:
+                raise BaygoError(f"{self._agent} sent a bad list of members: {error}") from None
+        return self._network
 
     async def _call(self, method: str, request: Any, seconds: float = _CALL_SECONDS) -> Any:
         return await self.over_channel(

@@ -32,6 +32,7 @@ async def examine(
     ask: Callable[[], Awaitable[Mapping[str, AgentReport | str]]],
     members: Collection[str],
     patience: float = CATCH_UP_SECONDS,
+    list_version: int = 0,
 ) -> Health:
     """`ask` calls some or all of `members`. The others are judged by what those say of them."""
     first: Reports = {}
@@ -40,10 +41,16 @@ async def examine(
         answers = await ask()
         now = {name: each for name, each in answers.items() if isinstance(each, AgentReport)}
         down = {name: each for name, each in answers.items() if isinstance(each, str)}
+        unaware = tuple(_unaware(now, members, list_version))
         if faults := (*(f"Down: {why}" for why in down.values()), *_faults(now, members, down)):
-            return Health(now, down, tuple(dict.fromkeys(faults)))
+            return Health(now, down, tuple(dict.fromkeys((*unaware, *faults))))
         if not first:
             first, deadline = now, time.monotonic() + patience
+        if unaware:
+            if time.monotonic() >= deadline:
+                return Health(now, down, unaware)
+            await asyncio.sleep(_LONGEST_PAUSE_SECONDS / 4)
+            continue
         if is_complete(now, now) and (len(now) == len(members) or _are_idle(first, now)):
             return Health(now, down, ())
         streaming = _is_streaming(first, now)
@@ -55,6 +62,23 @@ async def examine(
             return Health(now, down, reasons or ("The agents have yet to agree.",))
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def versions_of(reports: Reports) -> dict[str, tuple[str, int]]:
+    """Each member's software and list, as it says itself or else as others last heard."""
+    heard = [(n, (each[0], each[1])) for one in reports.values() for n, each in one.heard.items()]
+    told = dict(sorted(heard, key=lambda pair: pair[1][1]))
+    return told | {name: (each.software, each.list_version) for name, each in reports.items()}
+
+
+def _unaware(reports: Reports, members: Collection[str], newest: int) -> Iterator[str]:
+    versions = {name: version for name, (_, version) in versions_of(reports).items()}
+    newest = max([newest, *versions.values()])
+    if reports and (behind := [name for name in members if versions.get(name, 0) < newest]):
+        yield (
+            f"Version {newest} of the list of members is not known to have reached "
+            f"{_some(behind)}, where a removed device or a revoked key may still be served."
+        )
 
 
 def _faults(reports: Reports, members: Collection[str], down: Collection[str]) -> Iterator[str]:
@@ -87,8 +111,8 @@ def _other_lists(reports: Reports, members: Collection[str]) -> Iterator[str]:
         gaps = {"lacks": set(members) - set(theirs), "also has": set(theirs) - set(members)}
         if told := " and ".join(f"{how} {_some(sorted(ids))}" for how, ids in gaps.items() if ids):
             yield (
-                f"The network file at {_some(names)} {told}, unlike this one: every member needs "
-                "the newest file."
+                f"The list of members at {_some(names)} {told}, unlike this one: "
+                "`baygo member sync` hands out the authority's."
             )
 
 

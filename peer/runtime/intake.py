@@ -30,6 +30,8 @@ from peer.study.study import Study
 
 log = logging.getLogger(__name__)
 
+# A stream's rows are logged no more often than this.
+_LOG_SECONDS = 60.0
 _POLL_SECONDS = 0.25
 _REQUEST = "replace-rows.json"
 
@@ -117,7 +119,10 @@ class Intake:
     def add_upload(self, batch: str, upload: Upload) -> int | None:
         """Returns how many rows were new, once they are on disk, or None for a repeated batch."""
         with self._changing():
-            return self._rows.add(batch, upload)
+            stored = self._rows.add(batch, upload)
+        told = self._agent, upload.fingerprint.rows, self.study.name, stored or 0
+        log.info("%s was sent %d rows for the study %s, of which %d were new", *told)
+        return stored
 
     def add(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> int | None:
         with self.upload() as upload:
@@ -129,6 +134,8 @@ class Intake:
         with self._changing():
             self._replace(upload)
         self.poll()
+        told = self._agent, self._rows.count, self.study.name
+        log.info("%s has made %d rows its record in the study %s", *told)
         return self._rows.count
 
     def withdraw(self) -> None:
@@ -139,6 +146,7 @@ class Intake:
             except OSError as error:
                 raise BaygoError(f"cannot write {self._withdrawal}: {error.strerror}") from None
             self._instruct(Withdrawal())
+        log.info("%s has withdrawn from the study %s", self._agent, self.study.name)
 
     def poll(self) -> None:
         """Takes what has been written to the followed file or the state folder."""
@@ -152,9 +160,14 @@ class Intake:
             self._stall = str(error)
 
     async def run(self) -> None:
+        logged, clock = None, asyncio.get_running_loop().time
+        due = clock()
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             await asyncio.to_thread(self.poll)
+            if clock() >= due and logged != (logged := self._rows.count):
+                log.info("%s has %d rows for the study %s", self._agent, logged, self.study.name)
+                due = clock() + _LOG_SECONDS
 
     def _step(self) -> bool:
         with self._lock:

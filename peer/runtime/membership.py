@@ -59,7 +59,10 @@ VERSIONS = Kind("versions", [Role.AGENT], 200, 1, _read_versions)
 
 
 class Membership:
-    """`file` is the linked network of the agent's own file. Without `state` nothing is stored."""
+    """`file` is the linked network of the agent's own file.
+
+    Without `state`, as in `baygo run`, that file alone says who is a member.
+    """
 
     def __init__(
         self,
@@ -101,7 +104,7 @@ class Membership:
 
     def read_file(self, file: Network) -> None:
         """Raises BaygoError, changing nothing."""
-        self._base, self._file = list_in(file, self.gossip.keyring), file
+        self._base, self._file = list_in(file, self.gossip.keyring) if self._store else None, file
         if not (self._base and self.gossip.submit(self._base)):
             self._merge()
         odd = ", ".join(sorted(file.members.keys() ^ self.network.members.keys())[:10])

@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 
 from peer.errors import BaygoError
 from peer.membership.credentials import Authority, Credentials, Identity, Role
+from peer.membership.member_list import list_in, trusting
+from peer.membership.network import Network
+from peer.membership.signing import Keyring
 from peer.provision.deployment import prepare, safe_name
 from peer.provision.folder import add_member, remove_member
 from peer.provision.keys import holders, issue_missing
@@ -167,14 +170,19 @@ def test_only_its_own_files_are_overwritten(init, deploy, kind):
 
 def test_keys_are_issued_once_and_renewed_near_their_end(tmp_path):
     a, b, c = (Identity(Role.AGENT, name) for name in "abc")
-    assert issue_missing("ab", tmp_path) == [Identity(Role.OPERATOR), a, b]
-    assert issue_missing("ab", tmp_path) == []
+    assert issue_missing(Network().linked(0, "ab"), tmp_path) == [Identity(Role.OPERATOR), a, b]
+    assert issue_missing(Network().linked(0, "ab"), tmp_path) == []
     Authority(tmp_path / "authority").issue(b, days=10)
     for path in b.files(tmp_path / "authority"):
         path.replace(tmp_path / "2" / path.name)
-    assert issue_missing("abc", tmp_path) == [b, c]
+    grown = Network().linked(0, "abc")
+    assert issue_missing(grown, tmp_path) == [b, c]
     held = {Credentials.load(tmp_path / n, each).authority for n, each in holders("abc").items()}
     assert len(held) == 1
+    for name, holder in holders("abc").items():
+        own = Keyring(grown.name, Credentials.load(tmp_path / name, holder))
+        listed = list_in(grown.model_copy(update={"credentials": tmp_path / name}), own)
+        assert listed.version == 2 and trusting(own, listed).certificates[holder] == own.certificate
     assert all(len(list(folder.glob("*.key"))) == 1 for folder in tmp_path.iterdir())
 
 

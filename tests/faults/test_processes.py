@@ -171,9 +171,9 @@ def test_renewal_changes_the_certificate_alone_and_removal_is_for_good(network):
     def expiry():
         return Credentials.load(network.parent / "credentials", Identity(Role.AGENT, "b")).expires
 
-    before, first = network.read_text(), expiry()
-    assert not add_member(network, "b", {}, days=2000)
-    assert network.read_text() == before and (expiry() - first).days > 1000
+    before, first = read_network(network), expiry()
+    assert add_member(network, "b", {}, days=2000) == (False, True)
+    assert read_network(network).members == before.members and (expiry() - first).days > 1000
     assert remove_member(network, "b") == [("c", "a")]
     with pytest.raises(BaygoError, match="removed for good"):
         add_member(network, "b", {"neighbours": "a"}, days=1)

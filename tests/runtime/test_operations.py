@@ -20,6 +20,7 @@ from click.testing import CliRunner
 import peer
 from peer.cli import status as status_command
 from peer.membership.credentials import ANY_AGENT, Authority, Credentials, Identity, Role
+from peer.provision.folder import add_member
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network
 from peer.wire import baygo_pb2 as messages
@@ -112,9 +113,10 @@ async def test_status_names_the_class_and_the_agents_with_an_old_list_of_members
     shutil.copytree("net", "new")
     async with peer.serve(NETWORK, "a") as a, peer.serve(NETWORK, "b") as b:
         await settle(a, b)
-        command("member", "add", "new", "c", "--neighbours", "a")
+        add_member(Path("new/network.toml"), "c", {"neighbours": "a"}, None)  # and tells no agent
         told = await status(path="new")
-    assert told.exit_code == 1 and "The network file at a, b lacks c" in told.stdout
+    assert told.exit_code == 1 and "The list of members at a, b lacks c" in told.stdout
+    assert "Version 2 of the list of members is not known to have reached a, b, c" in told.stdout
     assert re.findall(r"\d/\d", told.stdout) == ["2/3", "2/3"]
     assert 'y = "yes", against the reference "no"' in told.stdout
 
@@ -206,12 +208,13 @@ async def test_released_certificates_mix_with_new_ones_and_can_be_made_strict(in
     shutil.rmtree("net/credentials")
     shutil.copytree(released / "credentials", "net/credentials")
     Authority(Path("net/credentials")).issue(Identity(Role.AGENT, "a"))
-    shutil.copytree("net", "old")
+    Path(NETWORK).write_text(re.sub("signed_list = .*", "", Path(NETWORK).read_text()))
     with pytest.raises(ssl.SSLCertVerificationError, match="Key Identifier"):
         shake_hands_strictly(Path("net/credentials"), "a")
 
-    command("member", "authority", NETWORK)
     command("member", "add", NETWORK, "b")
+    shutil.copytree("net", "old")
+    command("member", "authority", NETWORK)
     command("member", "client", NETWORK, "predictor")
     shake_hands_strictly(Path("net/credentials"), "b")
     # One has the released authority.crt and one the renewed. The operator's is as released.

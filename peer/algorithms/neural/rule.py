@@ -300,10 +300,10 @@ class TemperedRule:
         belief, progress = self._belief.unpack(state), _progress(state)
         version, averaged = state.fact("version", int), state.fact("averaged", int)
         round_number = state.fact("round", int)
-        records = self._ledger.read(state.part("ledger"))
+        ledger = Ledger(self._ledger.roster, self._check)
+        ledger.restore(state.part("ledger"))
         self._trainer.restore(state.part(_TRAINER_KEY))
-        self._ledger = Ledger(self._ledger.roster, self._check)
-        self._ledger.merge(records)
+        self._ledger = ledger
         self._global = GlobalStatistics.of(self._ledger, self._trainer.encoding)
         self._ledger_hash = None
         self._belief, self._averaged = self._rescaled(belief), max(averaged, 0)
