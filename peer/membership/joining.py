@@ -62,7 +62,5 @@ def read_request(path: Path, identity: Identity) -> ec.EllipticCurvePublicKey:
 
 def fingerprint(key: ec.EllipticCurvePublicKey) -> str:
     """Short enough for two people to compare by telephone."""
-    point = key.public_bytes(
-        serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint
-    )
+    form = serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint
     return sha256(key.public_bytes(*form)).digest()[:12].hex("-", 2)
