@@ -255,7 +255,7 @@ class Ledger:
         records = self._unpack(state)
         self._merge(verified(records, self.roster.keyring, records.counters > 0, stored=True))
         if (own := self.own) is None or own.is_current:
-            self.merge(self.read(state))  # for what a subclass keeps beside the records
+            self._restore_rest(state)
         elif not own.is_tombstone:
             self.write(own.counter + 1, own.header, own.values, own.seal)
         elif self._table.trust[self._index.slots[self.roster.me]] == UNSIGNED:
@@ -263,6 +263,9 @@ class Ledger:
         else:
             # A thief may have signed it. A site that has withdrawn says so again at each start.
             self._forget([self.roster.me])
+
+    def _restore_rest(self, state: Parcel) -> None:
+        """What is kept beside the records, and holds only while they are unchanged."""
 
     def pack(self) -> Parcel:
         return self._table.pack(self._table.by_schema)

@@ -249,3 +249,6 @@ class Stages(Ledger):
             if delivery.stage.rank == self.stage.rank:
                 self._addends.merge(delivery.addends, sender)
                 self._close()
+
+    def _restore_rest(self, state: Parcel) -> None:
+        self.merge(self.read(state))

@@ -188,8 +188,8 @@ def test_keys_are_issued_once_and_renewed_near_their_end(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_nothing_of_a_removed_member_stays(tmp_path, table, init, deploy, monkeypatch, kind):
-    monkeypatch.setattr("peer.provision.kubernetes._MOST_INLINE_BYTES", 1000)
-    table.loc[table.index.repeat(3)].to_csv(tmp_path / "table.csv", index=False)
+    monkeypatch.setattr("peer.provision.kubernetes._MOST_INLINE_BYTES", 6000)
+    table.loc[table.index.repeat(30)].to_csv(tmp_path / "table.csv", index=False)
     path = init(data=[str(tmp_path / "table.csv")], target="y", agents=["kept", "gone", "other"])
     folder = deploy(kind, path)
     assert any(folder.rglob("gone*"))
