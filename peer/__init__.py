@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from peer.errors import BaygoError
     from peer.models.posterior import Estimate
     from peer.models.predictions import Answer
+    from peer.study.comparison import Comparison
 
 __all__ = [
     "Answer",
     "BaygoError",
+    "Comparison",
     "Estimate",
     "LiveAgent",
     "Result",
@@ -26,6 +28,7 @@ __all__ = [
 _HOMES = {
     "Answer": "models.predictions",
     "BaygoError": "errors",
+    "Comparison": "study.comparison",
     "Estimate": "models.posterior",
     "LiveAgent": "api.embedding",
     "Result": "api.result",

@@ -10,13 +10,16 @@ from typing import Any
 
 from peer.api.tables import as_table
 from peer.errors import BaygoError
-from peer.models.posterior import Estimate
+from peer.models.inference import coefficient_rows, fit_measures, validation_json
+from peer.models.posterior import Estimate, Posterior
 from peer.models.predictions import Answer, input_columns
+from peer.report.estimates import estimates_csv
 from peer.report.folder import save_run
 from peer.report.history import History
-from peer.report.terminal import console, contrast_sentence, estimates_table, print_summaries
+from peer.report.terminal import console, print_estimates, print_summaries, printable
+from peer.storage import write_atomically
+from peer.study.comparison import Comparison, compare
 from peer.study.outcome import Outcome
-from peer.study.reports import contrast_in
 from peer.study.results import (
     SavedPosterior,
     claim_folder,
@@ -57,6 +60,50 @@ class Result:
         if key not in (content := getattr(self.saved.posterior, "content", {})):
             raise BaygoError(f"only a complete result of the model {model} has a {key}")
         return dict(content[key])
+
+    @property
+    def log_likelihood(self) -> float | None:
+        """Of a regression, with its constants. None under a quasi-likelihood."""
+        return fit_measures(self.saved.posterior)["log_likelihood"]
+
+    @property
+    def aic(self) -> float | None:
+        return fit_measures(self.saved.posterior)["aic"]
+
+    @property
+    def validation(self) -> dict[str, Any]:
+        """The AUC and the calibration, as in the result's JSON. Empty unless asked for."""
+        return validation_json(self.saved.posterior)
+
+    def compare(self, other: Result) -> Comparison:
+        """The likelihood-ratio or F test of two nested regressions of the same rows."""
+        return compare(self.saved, other.saved)
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """A pandas data frame by term: intervals, p-values, and odds, rate or hazard ratios."""
+        try:
+            import pandas
+        except ImportError:
+            raise BaygoError("a data frame needs pandas: install it, or use `to_csv`") from None
+        rows = coefficient_rows(self._tabulated(level), level)
+        return pandas.DataFrame.from_dict(rows, orient="index").rename_axis("term")
+
+    def to_csv(self, path: str | PathLike[str] | None = None, level: float = 0.95) -> str:
+        """The same table as text, which is also written to `path` if that is given."""
+        text = estimates_csv(self._tabulated(level), level)
+        if path is not None:
+            try:
+                write_atomically(Path(path).expanduser(), text.encode(), 0o644)
+            except OSError as error:
+                raise BaygoError(f"cannot write {path}: {error.strerror}") from None
+        return text
+
+    def _tabulated(self, level: float) -> Posterior:
+        if not 0 < level < 1:
+            raise BaygoError(f"the level must be between 0 and 1, not {level}")
+        if not self.estimates:
+            raise BaygoError("this result has no coefficients to make a table of")
+        return self.saved.posterior
 
     @property
     def complete(self) -> bool:
@@ -103,12 +150,12 @@ class Result:
         out, state = console(), "complete" if self.complete else "not complete"
         state += f": {self.outcome.coverage()}" if self.outcome else ""
         target = self.saved.columns.target
-        lines = contrast_sentence(target, contrast_in(self.saved.posterior)) + self.notes
         with out.capture() as captured:
             subject = target or self.saved.columns.formula
             out.print(f"The posterior for {subject}, {state}" if subject else f"The rows, {state}")
             print_summaries(self.saved.posterior, out)
-            out.print(*[estimates_table(self.estimates)] * bool(self.estimates), *lines, sep="\n")
+            print_estimates(target, self.saved.posterior, out)
+            out.print(*map(printable, self.notes), sep="\n")
         return captured.get().rstrip()
 
 

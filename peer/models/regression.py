@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +16,7 @@ from peer.models.coefficients import Coefficients
 from peer.models.fit_statistics import FitStatistics
 from peer.models.likelihoods.base import Dispersion, Likelihood
 from peer.models.posterior import Estimate, Prediction
+from peer.models.validation.scores import Scores, pack_scores, unpack_scores
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class RegressionPosterior:
     dispersion: Dispersion
     unbounded: np.ndarray | None = None
     statistics: FitStatistics | None = None  # None where rows fade
+    validation: Mapping[str, Scores] = field(default_factory=dict)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -60,6 +63,7 @@ class RegressionPosterior:
             numbers["degrees_of_freedom"] = float(self.dispersion.degrees_of_freedom)
         arrays = {} if self.unbounded is None else {"unbounded": self.unbounded}
         own = Parcel({**facts, **numbers, "classes": list(self.classes)}, arrays)
+        own |= pack_scores(self.validation)
         return (
             self.coefficients.pack()
             | own
@@ -80,4 +84,6 @@ def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
     if "unbounded" in parcel.arrays:
         unbounded = parcel.array("unbounded", (len(coefficients.names), None))
     statistics = FitStatistics.unpack(parcel, len(coefficients.design.layout.terms))
-    return RegressionPosterior(coefficients, likelihood, dispersion, unbounded, statistics)
+    return RegressionPosterior(
+        coefficients, likelihood, dispersion, unbounded, statistics, unpack_scores(parcel)
+    )

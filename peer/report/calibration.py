@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from peer.data.rows import Rows, concatenate
 from peer.errors import BaygoError
+from peer.models.inference import validation_of
 from peer.models.posterior import Classes
 from peer.models.regression import RegressionPosterior
 from peer.models.scoring import calibration, predict_known
+from peer.models.validation.scores import Scores
 from peer.report.charts import line_chart
-from peer.report.markup import Markup, tag
+from peer.report.markup import Markup, table, tag
+from peer.report.validation import NAMES, validation_cells
 from peer.seeds import generator
 from peer.study.outcome import AgentOutcome, Outcome
 
@@ -25,6 +30,13 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
     assert posterior is not None
     if getattr(posterior, "adaptation", None):
         return [tag("p", "A launch model is judged after it has adapted to a task, not as it is.")]
+    if validation := validation_of(posterior):
+        return _validation(validation)
+    if outcome.plan.test is None and not any(
+        len(site.rows) for site in outcome.plan.sites.values()
+    ):
+        advice = "With --validation the sites compute an AUC and check the predicted risks."
+        return [tag("p", advice)] * (len(getattr(posterior, "classes", ())) == 2 and study.is_exact)
     rows, which = _rows(outcome, agent)
     try:
         if getattr(posterior, "needs_factory", False):
@@ -56,8 +68,30 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
         title, label = "How often the interval held the value", "the level of the interval"
         if isinstance(posterior, RegressionPosterior):
             about = f"{about} {posterior.likelihood.coverage_note}".strip()
-    chart = line_chart(title, label, {"": points.tolist()}, "{:.0%}".format, square=True)
+    chart = line_chart(title, label, {"": points.tolist()}, _percent, square=True)
     return [tag("p", f"{about} {reading}"), tag("div", chart, class_="charts")]
+
+
+def _validation(validation: Mapping[str, Scores]) -> list[Markup]:
+    series = {}
+    for kind, scores in validation.items():
+        others, events, expected = scores.groups.T
+        series[NAMES[kind]] = (np.stack([expected, events]) / (others + events)).T.tolist()
+    about = (
+        "Each site scored its own rows. The fit of all sites has seen them, which flatters it; "
+        "that of the other sites shows what a new site can expect. A dot is about a tenth of the "
+        "rows: on the diagonal their risks are right, and above it too low."
+    )
+    chart = line_chart("Observed risk", "predicted risk", series, _percent, square=True)
+    return [
+        tag("p", about),
+        table(*validation_cells(validation)),
+        tag("div", chart, class_="charts"),
+    ]
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def _rows(outcome: Outcome, agent: AgentOutcome) -> tuple[Rows, str]:

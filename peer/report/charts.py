@@ -9,8 +9,8 @@ from math import ceil, floor, isfinite, log10, nan
 import numpy as np
 
 from peer.models.posterior import Estimate
+from peer.report.figures import figure
 from peer.report.markup import Markup, shortened, tag
-from peer.report.terminal import figure
 
 _WIDTH, _HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72.0, 424.0, 12.0, 204.0
@@ -20,14 +20,14 @@ Points = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     low: float
     high: float
     start: float
     end: float
 
     @classmethod
-    def over(cls, values: Sequence[float], start: float, end: float, pad: float = 0.0) -> _Axis:
+    def over(cls, values: Sequence[float], start: float, end: float, pad: float = 0.0) -> Axis:
         low, high = min(values), max(values)
         if high - low <= 1e-12 * abs(high):
             low, high = low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2
@@ -56,18 +56,20 @@ def line_chart(
     logarithmic: bool = False,
     square: bool = False,
 ) -> Markup:
-    """A `square` chart runs from 0 to 1 both ways, with its diagonal and a dot at each point."""
+    """A `square` chart is of shares, on one scale both ways, with its diagonal and dots."""
     lines = {
         name: [(x, log10(y) if logarithmic else y) for x, y in points if isfinite(y)]
         for name, points in series.items()
     }
     every = [point for points in lines.values() for point in points] or [(0, 0)]
-    xs = _Axis.over([0, 1] if square else [0, *(x for x, _ in every)], _LEFT, _RIGHT)
-    heights = [0, 1] if square else [y for _, y in every]
+    both = [0, min(1.05 * max(map(max, every)), 1) or 1]
+    xs = Axis.over(both if square else [0, *(x for x, _ in every)], _LEFT, _RIGHT)
+    heights = both if square else [y for _, y in every]
     ends = [floor(min(heights)), ceil(max(heights) + 1e-9)] if logarithmic else [0, *heights]
-    ys = _Axis.over(ends if any(ends) else [0, 1], _BOTTOM, _TOP)
+    ys = Axis.over(ends if any(ends) else [0, 1], _BOTTOM, _TOP)
     parts = _grid(ys, (lambda y: f"{10.0**y:g}") if logarithmic else y_text, float(logarithmic))
-    parts += [_label(xs.label(x), xs.at(x), _BOTTOM + 17) for x in xs.ticks()]
+    x_text = y_text if square and y_text else xs.label
+    parts += [_label(x_text(x), xs.at(x), _BOTTOM + 17) for x in xs.ticks()]
     parts.append(_label(x_label, (_LEFT + _RIGHT) / 2, _BOTTOM + 38))
     if square:
         parts.append(tag("line", x1=_LEFT, y1=_BOTTOM, x2=_RIGHT, y2=_TOP, class_="ideal"))
@@ -84,10 +86,8 @@ def line_chart(
 
 def survival_chart(x_label: str, curves: Mapping[str, Mapping[str, Sequence[float]]]) -> Markup:
     """Steps over `time` of `survival`, each in its band from `lowest` to `upper`."""
-    xs = _Axis.over(
-        [0, *(time for each in curves.values() for time in each["time"])], _LEFT, _RIGHT
-    )
-    ys = _Axis(0, 1, _BOTTOM, _TOP)
+    xs = Axis.over([0, *(time for each in curves.values() for time in each["time"])], _LEFT, _RIGHT)
+    ys = Axis(0, 1, _BOTTOM, _TOP)
     parts = _grid(ys, "{:.0%}".format)
     parts += [_label(xs.label(x), xs.at(x), _BOTTOM + 17) for x in xs.ticks()]
     parts.append(_label(x_label, (_LEFT + _RIGHT) / 2, _BOTTOM + 38))
@@ -111,7 +111,7 @@ def interval_chart(title: str, sites: Mapping[str, Estimate], band: Estimate | N
     whole = band.interval() if band else (nan, nan)
     tame = _tame([(sites[name].mean, *ends) for name, ends in intervals.items()], band)
     shown = [each for each in (*tame, *whole, *([band.mean] if band else ())) if isfinite(each)]
-    ys = _Axis.over(shown or [0], _BOTTOM, _TOP, pad=0.05)
+    ys = Axis.over(shown or [0], _BOTTOM, _TOP, pad=0.05)
     parts = _grid(ys, None)
     if band:
         top, bottom = ys.at(whole[1]), ys.at(whole[0])
@@ -147,7 +147,7 @@ def _tame(sites: list[tuple[float, float, float]], band: Estimate | None) -> lis
     return [value for site in sites if site[2] - site[1] <= widest for value in site]
 
 
-def _grid(ys: _Axis, text: Callable[[float], str] | None, least_step: float = 0.0) -> list[Markup]:
+def _grid(ys: Axis, text: Callable[[float], str] | None, least_step: float = 0.0) -> list[Markup]:
     parts = []
     for value in ys.ticks(least_step):
         y = ys.at(value)

@@ -12,7 +12,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from peer.report.terminal import printable, reports_table, size
+from peer.report.figures import size
+from peer.report.terminal import printable, reports_table
 from peer.study.outcome import Watcher
 from peer.study.reports import AgentReport, is_complete
 

@@ -12,45 +12,49 @@ from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 from peer.report.calibration import calibration_section
 from peer.report.charts import interval_chart, line_chart
+from peer.report.description import description_section
+from peer.report.figures import figure, size
+from peer.report.forest import forest_table
 from peer.report.graph import MOST_WITH_ALL_ARROWS, graph_figure
 from peer.report.history import MOST_TRACED_AGENTS, History, Moment
 from peer.report.markup import Markup, table, tag
+from peer.report.overview import overview, title_of
 from peer.report.summary_sections import summary_sections
-from peer.report.terminal import ESTIMATE_HEADER, contrast_sentence, estimate_row, figure, size
+from peer.report.terminal import sentences_on
 from peer.study.baseline import estimates_alone
 from peer.study.outcome import AgentOutcome, Outcome
-from peer.study.reports import contrast_in
 
 _MOST_SITES_DRAWN = 60
 _MOST_COEFFICIENTS_DRAWN = 24
-_MOST_NOTES = 100
 # The least distance that the chart of convergence shows.
 _FLOOR = 1e-4
 
 
 def report_page(outcome: Outcome, history: History) -> str:
-    study = outcome.plan.study
-    best = outcome.best_informed
-    nothing = [tag("p", "No agent has a posterior.")]
-    if best and isinstance(best.posterior, Summary):
-        sections = summary_sections(best.posterior)
+    study, best = outcome.plan.study, outcome.best_informed
+    posterior = best.posterior if best else None
+    if isinstance(posterior, Summary):
+        sections = summary_sections(posterior)
+    elif best:
+        sections = {
+            "Description": description_section(study.schema, posterior),
+            "Estimates": _estimates(outcome, best),
+            "Calibration": calibration_section(outcome, best) if study.schema.target else [],
+            "Site by site": _site_by_site(outcome, best),
+        }
     else:
-        sections = {"Estimates": _estimates(outcome, best) if best else nothing}
-        if study.schema.target:
-            sections["Calibration"] = calibration_section(outcome, best) if best else nothing
+        sections = {"Estimates": [tag("p", "No agent has a posterior.")]}
     sections |= {
-        "Who followed whom": _graph(outcome),
-        "Convergence": _convergence(outcome, history.moments),
-        "Bytes": _bytes(history.moments),
         "Agents": [_agents(outcome)],
+        "Convergence": _convergence(outcome, history.moments),
+        "Who followed whom": _graph(outcome),
     }
-    subject = study.schema.target or study.schema.formula or "The sites' rows"
-    title = f"{subject}: {study.model.name} model, by {study.algorithm.name}"
+    title = title_of(study, posterior)
     body = tag(
         "body",
         tag("h1", title),
-        *_summary(outcome),
-        *(tag("section", tag("h2", name), *parts) for name, parts in sections.items()),
+        *overview(outcome),
+        *(tag("section", tag("h2", name), *parts) for name, parts in sections.items() if parts),
     )
     style = Markup(files(__package__).joinpath("report.css").read_text(encoding="utf-8"))
     return (
@@ -62,45 +66,33 @@ def report_page(outcome: Outcome, history: History) -> str:
     )
 
 
-def _summary(outcome: Outcome) -> list[Markup]:
-    state = "Complete" if outcome.complete else "Not complete"
-    facts = {
-        "result": state,
-        "agents": f"{len(outcome.plan.network.members):,}",
-        "rows used": f"{outcome.rows_used:,}",
-        "rows left out": f"{outcome.rows_read - outcome.rows_used:,}",
-        "seconds": f"{outcome.seconds:.2f}",
-        "sent": size(outcome.bytes),
-    }
-    tiles = (tag("div", tag("b", value), name) for name, value in facts.items())
-    notes = [tag("li", each.removesuffix(".") + ".") for each in outcome.notes[:_MOST_NOTES]]
-    if len(outcome.notes) > _MOST_NOTES:
-        notes.append(tag("li", "The other notes are in result.json."))
-    warning = [tag("p", shortfall, class_="warning")] if (shortfall := outcome.shortfall()) else []
-    closing = tag("p", f"{state}: {outcome.coverage()}.")
-    return [tag("div", *tiles, class_="tiles"), closing, *warning, tag("ul", *notes)]
-
-
 def _estimates(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
     assert best.posterior is not None
-    if not (estimates := best.posterior.estimates()):
+    if not best.posterior.estimates():
         return [tag("p", "This model has too many weights to read one by one.")]
-    plan, agreed = outcome.plan, outcome.complete and best.report.agreement
-    parts = [tag("p", f"The posterior of {'every agent' if agreed else best.report.id}.")]
+    agreed = outcome.complete and best.report.agreement
+    parts = [] if agreed else [tag("p", f"The posterior of {best.report.id}.")]
     if isinstance(best.posterior, DiscretePosterior):
         likeliest = sorted(best.posterior.probabilities.items(), key=lambda each: -each[1])
         parts.append(table(["hypothesis", "probability"], [(n, figure(p)) for n, p in likeliest]))
-    parts.append(table(ESTIMATE_HEADER, map(estimate_row, estimates, estimates.values())))
-    sentences = contrast_sentence(plan.study.schema.target, contrast_in(best.posterior))
-    parts += [tag("p", each) for each in sentences]
-    if len(plan.sites) == 1:
-        return parts
+    sentences = sentences_on(outcome.plan.study.schema.target, best.posterior)
+    return [*parts, forest_table(best.posterior), tag("p", " ".join(sentences))]
+
+
+def _site_by_site(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
+    """A site alone can be fitted only by one who holds its rows."""
+    assert best.posterior is not None
+    plan, estimates = outcome.plan, best.posterior.estimates()
+    if len(plan.sites) == 1 or not estimates:
+        return []
+    if plan.study.is_exact and not any(len(site.rows) for site in plan.sites.values()):
+        return []
     by_size = sorted(outcome.agents, key=lambda name: -outcome.agents[name].report.rows)
     names = by_size[:: (len(by_size) - 1) // _MOST_SITES_DRAWN + 1]
     sites: Mapping[str, Mapping[str, Estimate]]
     if plan.study.is_exact:
         sites = estimates_alone(plan, names, best.posterior)
-        about = "Grey: the 95% interval that each site would have had alone. Blue: the network's."
+        about = "Grey: each site's 95% interval for the coefficient, alone. Blue: the network's."
     else:
         sites = {n: each.estimates() for n in names if (each := outcome.agents[n].posterior)}
         about = "Where each agent ended, with its 95% interval if the algorithm gives one."
@@ -118,7 +110,7 @@ def _estimates(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
         )
         for name in drawn
     )
-    return [*parts, tag("p", about), tag("div", *charts, class_="charts")]
+    return [tag("p", about), tag("div", *charts, class_="charts")]
 
 
 def _graph(outcome: Outcome) -> list[Markup]:
@@ -140,6 +132,8 @@ def _graph(outcome: Outcome) -> list[Markup]:
 
 
 def _convergence(outcome: Outcome, moments: list[Moment]) -> list[Markup]:
+    if len(moments) < 2:
+        return []
     count = len(outcome.plan.network.members)
     heard = [(each.seconds, (each.agents * count - each.lacking) / count**2) for each in moments]
     charts = [line_chart("How far the data had spread", "seconds", {"": heard}, "{:.0%}".format)]
@@ -163,7 +157,10 @@ def _convergence(outcome: Outcome, moments: list[Moment]) -> list[Markup]:
     else:
         rounds = [(each.seconds, each.rounds) for each in moments]
         charts.append(line_chart("Rounds of the slowest agent", "seconds", {"": rounds}))
-    return [tag("div", *charts, class_="charts")]
+    sent = [(each.seconds, each.bytes) for each in moments]
+    charts.append(line_chart("Bytes sent, summaries included", "seconds", {"": sent}, size))
+    cost = f"The run took {outcome.seconds:.2f} s, and the agents sent {size(outcome.bytes)}."
+    return [tag("p", cost), tag("div", *charts, class_="charts")]
 
 
 def _distances(outcome: Outcome, moment: Moment) -> list[float]:
@@ -177,12 +174,6 @@ def _distances(outcome: Outcome, moment: Moment) -> list[float]:
                 gaps.append(abs(mean - end["mean"]) / (sd if sd and isfinite(sd) else 1))
         distances += [max(gaps)] if gaps else []
     return distances
-
-
-def _bytes(moments: list[Moment]) -> list[Markup]:
-    sent = [(each.seconds, each.bytes) for each in moments]
-    chart = line_chart("Sent between agents, summaries included", "seconds", {"": sent}, size)
-    return [tag("div", chart, class_="charts")]
 
 
 def _agents(outcome: Outcome) -> Markup:

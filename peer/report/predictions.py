@@ -19,12 +19,16 @@ _BLOCK_ROWS = 10_000
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r\uff0b\uff0d\uff1d\uff20]")
 
 
+def as_text(name: str) -> str:
+    """With a quote before what a spreadsheet would run as a formula."""
+    return f"'{name}" if _FORMULA.match(name) else name
+
+
 def write_csv(answer: Answer, out: IO[str]) -> None:
     """`row` counts the rows of the input from 1. What cannot be predicted is blank."""
     columns = answer.columns()
     if isinstance(answer.prediction, Classes):
-        # A spreadsheet would run such a class name as a formula.
-        quoted = {name: f"'{name}" for name in answer.prediction.classes if _FORMULA.match(name)}
+        quoted = {name: as_text(name) for name in answer.prediction.classes}
         columns["class"] = np.array([quoted.get(name, name) for name in columns["class"]], object)
     csv.writer(out, lineterminator="\n").writerow(["row", *columns])
     for start in range(0, len(next(iter(columns.values()))), _BLOCK_ROWS):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from peer.models.descriptive.summary import Summary
 from peer.models.posterior import Posterior
-from peer.report.terminal import figure
+from peer.report.figures import figure
 
 _MOST_VIEWS, _MOST_TIMES = 8, 12
 _WITHHELD = "-"

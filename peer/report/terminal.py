@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import floor, isfinite, isnan, log10
+from math import isnan
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -12,13 +12,16 @@ from rich.table import Table
 from rich.text import Text
 
 from peer.models.discrete import DiscretePosterior
+from peer.models.inference import validation_of
 from peer.models.posterior import Estimate, Posterior
+from peer.report.estimates import estimate_cells, fit_sentence
+from peer.report.figures import figure, size
+from peer.report.validation import validation_cells
 from peer.study.reports import AgentReport, contrast_in
 
 if TYPE_CHECKING:
     from peer.study.outcome import Outcome
 
-ESTIMATE_HEADER = ("coefficient", "mean", "sd", "95% interval")
 _MOST_AGENTS = 60
 
 
@@ -48,23 +51,6 @@ def table(
     return made
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.2f} GB"
-
-
-def figure(value: float | None, scale: float = 0.0) -> str:
-    """With four digits, or as many as an uncertainty of `scale` makes meaningful."""
-    if value is None or isnan(value):
-        return "-"
-    if isfinite(value) and 0 < scale < abs(value) / 100:
-        return f"{value:.{min(floor(log10(abs(value) / scale)) + 3, 10)}g}"
-    return f"{value:.4g}"
-
-
 def plus_minus(estimate: Estimate | None) -> str:
     """The mean, and half the width of the 95% interval."""
     if estimate is None:
@@ -72,16 +58,6 @@ def plus_minus(estimate: Estimate | None) -> str:
     low, high = estimate.interval()
     half_width = (high - low) / 2
     return f"{estimate.mean:.4g}" + ("" if isnan(half_width) else f" ± {half_width:.2g}")
-
-
-def estimate_row(name: str, estimate: Estimate) -> list[str]:
-    ends = " to ".join(figure(end, estimate.scale) for end in estimate.interval())
-    interval = "-" if isnan(estimate.scale) else ends
-    return [name, figure(estimate.mean, estimate.scale), figure(estimate.sd), interval]
-
-
-def estimates_table(estimates: Mapping[str, Estimate]) -> Table:
-    return table(ESTIMATE_HEADER, map(estimate_row, estimates, estimates.values()))
 
 
 def contrast_sentence(target: str | None, contrast: Mapping[str, Any] | None) -> list[str]:
@@ -94,6 +70,20 @@ def contrast_sentence(target: str | None, contrast: Mapping[str, Any] | None) ->
         f"The coefficients are log-odds of {name} = {modelled},{each} against the reference "
         f'"{contrast["reference"]}".'
     ]
+
+
+def sentences_on(target: str | None, posterior: Posterior) -> list[str]:
+    """What stands under the table of coefficients."""
+    return contrast_sentence(target, contrast_in(posterior)) + fit_sentence(posterior)
+
+
+def print_estimates(target: str | None, posterior: Posterior, out: Console) -> None:
+    if posterior.estimates():
+        out.print(table(*estimate_cells(posterior)), "")
+    for line in sentences_on(target, posterior):
+        out.print(printable(line), soft_wrap=True)
+    if validation := validation_of(posterior):
+        out.print("", table(*validation_cells(validation)), "")
 
 
 def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> None:
@@ -110,9 +100,7 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
             out.print(
                 table(["hypothesis", "probability"], [(n, f"{p:.4g}") for n, p in likeliest]), ""
             )
-        out.print(estimates_table(estimates), "")
-        for line in contrast_sentence(outcome.plan.study.schema.target, contrast_in(posterior)):
-            out.print(printable(line), soft_wrap=True)
+        print_estimates(outcome.plan.study.schema.target, posterior, out)
     print_summaries(best.posterior if best else None, out)
     for note in outcome.notes[len(outcome.plan.notes) :]:
         out.print(printable(f"Note: {note}."), soft_wrap=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from peer.models.descriptive.summary import Summary
 from peer.models.discrete import DiscretePosterior
+from peer.models.inference import coefficient_rows, fit_measures, ratio_name, validation_json
 from peer.models.posterior import Posterior
 from peer.study.plan import Plan
 from peer.study.reports import (
@@ -111,6 +112,7 @@ class Outcome:
 
     def as_json(self) -> dict[str, Any]:
         study, best = self.plan.study, self.best_informed
+        posterior = best.posterior if best else None
         whole = {
             "complete": self.complete,
             "seconds": self.seconds,
@@ -121,7 +123,11 @@ class Outcome:
             "privacy": study.privacy,
             "rows_read": self.rows_read,
             "rows_used": self.rows_used,
-            "contrast": contrast_in(best.posterior if best else None),
+            "contrast": contrast_in(posterior),
+            "ratio": ratio_name(posterior),
+            "coefficients": coefficient_rows(posterior) if posterior else {},
+            **fit_measures(posterior),
+            "validation": validation_json(posterior),
             "missing": self.missing,
             "problems": self.problems,
             "notes": self.notes,

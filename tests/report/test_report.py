@@ -22,7 +22,21 @@ HYPOTHESES = {"fair": {"c0": 0.5, "c1": 0.5}, "bent": {"c0": 0.2, "c1": 0.8}}
 TAGS = {
     *("body", "h1", "h2", "p", "b", "ul", "li", "div", "span", "section", "figure", "figcaption"),
     *("table", "thead", "tbody", "tr", "th", "td"),
-    *("svg", "g", "title", "text", "line", "rect", "circle", "path", "polygon", "polyline"),
+    *(
+        "dl",
+        "dt",
+        "dd",
+        "svg",
+        "g",
+        "title",
+        "text",
+        "line",
+        "rect",
+        "circle",
+        "path",
+        "polygon",
+        "polyline",
+    ),
 }
 
 
@@ -70,7 +84,10 @@ def text(body):
 def test_every_model_and_algorithm_has_a_report(frame, settings, expected, tmp_path):
     body = report(tmp_path, frame, "y", **settings)
     assert expected in text(body)
-    assert len(body.findall("section")) == 6
+    headings = [each[0].text for each in body.findall("section")]
+    assert {"Estimates", "Calibration", "Agents"} < {*headings} and headings[
+        -1
+    ] == "Who followed whom"
 
 
 def test_names_from_the_data_stay_text(tmp_path):

@@ -39,7 +39,7 @@ _PINNED = 1e-50
 class ProportionalHazards(LogLink):
     """A row has no likelihood of its own: `RiskSets` has that of a whole site."""
 
-    name = "cox"
+    name, ratio = "cox", "hazard ratio"
 
     def start(self, mean: float) -> float:
         return 0.0

@@ -1,0 +1,1 @@
+"""How well a logistic model tells its classes apart, and how true its risks are, from totals."""

@@ -1,0 +1,58 @@
+"""The table of coefficients: as text for the terminal and the report, and as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+from math import isnan
+
+from peer.models.inference import coefficient_rows, ratio_name, statistics_of
+from peer.models.posterior import Posterior
+from peer.report.figures import figure, p_figure, ratio_figure
+from peer.report.predictions import as_text
+
+
+def estimate_cells(posterior: Posterior) -> tuple[list[str], list[list[str]]]:
+    """A header and rows. Where coefficients are logarithms, the interval is their ratio's."""
+    ratio, rows, estimates = (
+        ratio_name(posterior),
+        coefficient_rows(posterior),
+        posterior.estimates(),
+    )
+    tested = any(not isnan(row["p_value"]) for row in rows.values())
+
+    def cells(name: str, row: dict[str, float]) -> list[str]:
+        scale = estimates[name].scale
+        if not ratio:
+            ends = " to ".join(figure(row[end], scale) for end in ("lower", "upper"))
+            middle = ["-" if isnan(scale) else ends]
+        elif isnan(row["ratio"]):
+            middle = ["", ""]
+        else:
+            ends = " to ".join(ratio_figure(row[e], scale) for e in ("ratio_lower", "ratio_upper"))
+            middle = [ratio_figure(row["ratio"], scale), ends]
+        p_value = [p_figure(row["p_value"])] * tested
+        return [name, figure(row["mean"], scale), figure(row["sd"]), *middle, *p_value]
+
+    header = ["coefficient", "mean", "sd", *filter(None, [ratio]), "95% interval", *["p"] * tested]
+    return header, list(map(cells, rows, rows.values()))
+
+
+def fit_sentence(posterior: Posterior) -> list[str]:
+    """One sentence for a regression with a deviance, and none for another model."""
+    if (found := statistics_of(posterior)) is None:
+        return []
+    size = f"{found.parameters:,} coefficient{'s' * (found.parameters != 1)}"
+    if found.log_likelihood is None:
+        return [f"Deviance {figure(found.deviance, 1)}, with {size}."]
+    return [f"Log-likelihood {found.log_likelihood:,.2f}, AIC {found.aic:,.2f}, with {size}."]
+
+
+def estimates_csv(posterior: Posterior, level: float = 0.95) -> str:
+    """What does not apply is blank."""
+    rows = coefficient_rows(posterior, level)
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(["term", *next(iter(rows.values()), ())])
+    for name, row in rows.items():
+        writer.writerow([as_text(name), *(None if isnan(each) else each for each in row.values())])
+    return text.getvalue()

@@ -1,0 +1,100 @@
+"""The head of the report: what a reader must know before trusting any figure."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from peer.models.descriptive.summary import Summary
+from peer.models.inference import ratio_name, statistics_of
+from peer.models.posterior import Posterior
+from peer.report.figures import figure, p_figure
+from peer.report.markup import Markup, tag
+from peer.study.outcome import Outcome
+from peer.study.reports import contrast_in
+from peer.study.study import Study
+
+_MOST_NOTES, _MOST_FEATURES = 100, 30
+_PRIVACY = {
+    "masked": "Masked: the members saw only totals over all sites, and no site's own sums.",
+    "open": "Open: each site's own sums went to every member.",
+}
+
+
+def title_of(study: Study, posterior: Posterior | None) -> str:
+    schema, name = study.schema, study.model.name
+    subject = schema.target or (schema.formula or "").partition("~")[0].strip()
+    if not subject:
+        return "Description of the sites' rows"
+    if ":" in name:
+        return f"{subject}, by {name}"
+    kind = "curves" if isinstance(posterior, Summary) else "model"
+    return f"{name.upper() if name == 'mlp' else name.title()} {kind} of {subject}"
+
+
+def overview(outcome: Outcome) -> list[Markup]:
+    study, best = outcome.plan.study, outcome.best_informed
+    posterior = best.posterior if best else None
+    state = "Complete" if outcome.complete else "Not complete"
+    verdict = tag("b", f"{state}: "), f"{outcome.coverage()}. {outcome.shortfall() or ''}"
+    facts = {
+        "Model": _model(study, posterior),
+        "Left out": _left_out(outcome),
+        "Sites": _sites(outcome, posterior),
+        "Privacy": _privacy(study),
+    }
+    pairs = (
+        part for name, text in facts.items() if text for part in (tag("dt", name), tag("dd", text))
+    )
+    notes = [tag("li", each.removesuffix(".") + ".") for each in outcome.notes[:_MOST_NOTES]]
+    if len(outcome.notes) > _MOST_NOTES:
+        notes.append(tag("li", "The other notes are in result.json."))
+    warnings = [tag("dt", "Notes"), tag("dd", tag("ul", *notes))] * bool(notes)
+    return [
+        tag("p", *verdict, class_="verdict" if outcome.complete else "verdict warning"),
+        tag("dl", *pairs, *warnings),
+    ]
+
+
+def _model(study: Study, posterior: Posterior | None) -> str:
+    schema, features = study.schema, study.schema.features or ()
+    listed = ", ".join(features[:_MOST_FEATURES]) + " and more" * (len(features) > _MOST_FEATURES)
+    parts = [schema.formula or " on ".join(filter(None, [schema.target, listed]))]
+    if schema.where:
+        parts.append(f"Only rows where {schema.where}")
+    if schema.row_weights:
+        parts.append(f"Rows are weighted by {schema.row_weights}")
+    if (contrast := contrast_in(posterior)) and len(contrast["modelled"]) == 1:
+        parts.append(f'The event is "{contrast["modelled"][0]}", against "{contrast["reference"]}"')
+    if ratio := ratio_name(posterior):
+        parts.append(f"Each effect is given as its {ratio}, adjusted for the other terms")
+    if not study.is_exact:
+        parts.append(f"It was learned by {study.algorithm.name}, in rounds")
+    return " ".join(f"{each}." for each in parts if each)
+
+
+def _left_out(outcome: Outcome) -> str:
+    reasons = sum((Counter(each.report.left_out) for each in outcome.agents.values()), Counter())
+    if not (count := outcome.rows_read - outcome.rows_used):
+        return "No rows."
+    why = ", ".join(f"{rows:,} {reason}" for reason, rows in reasons.most_common())
+    return f"{count:,} rows ({count / outcome.rows_read:.1%})" + (f": {why}." if why else ".")
+
+
+def _sites(outcome: Outcome, posterior: Posterior | None) -> str:
+    best, study = outcome.best_informed, outcome.plan.study
+    if best is None or len(outcome.plan.sites) == 1 or not statistics_of(posterior):
+        return ""
+    if "time" in study.schema.roles:
+        return "Stratified: each site has its own baseline hazard."
+    p_value = best.report.quality.get("site_p_value")
+    test = "" if p_value is None else f" Test of equal intercepts: p = {p_figure(p_value)}."
+    if (kind := getattr(posterior, "site_effects", "none")) == "none":
+        return f"Pooled: all sites share one intercept.{test}".replace("= <", "< ")
+    spread = f"with an sd of {figure(getattr(posterior, 'site_sd', None))} between sites"
+    return f"Each site has its own intercept ({kind}), {spread}.{test}".replace("= <", "< ")
+
+
+def _privacy(study: Study) -> str:
+    if not study.is_exact:
+        return "The agents exchanged their models, and no rows."
+    return _PRIVACY[study.privacy]
