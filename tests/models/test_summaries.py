@@ -15,7 +15,12 @@ from peer.data.rows import Rows
 from peer.models.descriptive.cells import Cells
 from peer.models.descriptive.procedure import Disclosure
 from peer.models.descriptive.table import Describe
-from tests.separate import separately
+from peer.provision.folder import settle
+from peer.study.floor import Floor
+from peer.study.plan import plan_agent
+from peer.study.settings import parse
+from tests.problems import with_data
+from tests.separate import Separate, separately
 from tests.survival import BAD_LINKS, files_of, patients, simulation
 
 CURVES = {"formula": "Surv(t, e) ~ 1", "by": "arm"}
@@ -25,7 +30,7 @@ def content(outcome, key):
     assert outcome.complete, outcome.shortfall()
     first, *others = (agent.posterior.content for agent in outcome.agents.values())
     assert all(each == first for each in others)
-    return json.loads(json.dumps(outcome.as_json()))[key]
+    return json.loads(json.dumps(first))[key]
 
 
 def rounded(frame, curve):
@@ -225,16 +230,31 @@ def test_a_rare_level_costs_its_column_and_is_never_named(privacy):
     assert b"hospice" not in b"".join(sent)
 
 
-def test_separate_agents_with_the_default_floor(tmp_path):
-    files = files_of(
-        frame := with_gaps(patients(700, seed=6, sites=3)).drop(columns="stamp"), tmp_path
-    )
+def test_separate_agents(tmp_path):
+    frame = with_gaps(patients(150, seed=6, sites=3))
+    files = files_of(frame, tmp_path)
     for result in separately(files, target=None, **CURVES):
         assert_curves(result.survival, frame)
     for result in separately(files, target=None, model="describe", by="arm", features="x,kind"):
-        assert_described(
-            result.description, frame[["site", "x", "kind", "arm"]], "arm", exact=False
-        )
+        assert_described(result.description, frame[["site", "x", "kind", "arm"]], "arm")
+
+
+def test_the_highest_floor_holds_for_all_sites_through_a_crash(tmp_path):
+    files = files_of(frame := patients(900, seed=8, sites=3), tmp_path)
+    settings, _ = settle(parse({"agents": list(files), "privacy": "open", **CURVES}))
+    running = Separate(
+        {
+            name: plan_agent(with_data(settings, name, files[name]), name, floor=Floor(floor))
+            for name, floor in zip(files, (1, 7, None), strict=True)
+        }
+    )
+    running.run_until(0.2)
+    assert not any(each.agreement and not each.missing for each in running.reports().values())
+    running.crash("s1")
+    running.run_until(running.now + 1)
+    running.start("s1")
+    times = assert_curves(content(running.run(), "survival"), frame)
+    assert times.groupby(["arm", "e", "t"]).size().min() >= 7
 
 
 def test_a_state_that_does_not_follow_from_its_totals_is_refused():
@@ -258,6 +278,9 @@ def test_the_command_the_report_and_the_saved_result(tmp_path):
     page = (tmp_path / "one/report.html").read_text()
     assert "arm=&lt;b&gt;" in page and "age, median (quartiles)" in page
     saved = peer.load(tmp_path / "one")
+    assert (
+        json.loads((tmp_path / "one/result.json").read_text())["description"] == saved.description
+    )
     assert_described(saved.description, frame, "arm")
     with pytest.raises(peer.BaygoError, match="no model to predict with"):
         saved.predict(frame)
