@@ -166,7 +166,14 @@ class MaskedRule(EvidenceRule):
             note = f"{self._rows.waiting:,} new rows of {self._me} wait for the total under way"
             status = replace(status, left_out={}, pending=True, notes=(*status.notes, note))
         if not self._is_informed:
-            status = replace(status, left_out={})
+            status = replace(status, rows=status.rows or self._rows.waiting, left_out={})
+        # Only a site itself can tell whether it is the odd one.
+        own = (
+            f"at {self._me}, {column} is {coding!r}"
+            for column, coding in self._site.codings.items()
+            if f": {column} is " in (stages.obstacle or "")
+        )
+        status = replace(status, notes=(*status.notes, *own))
         if self._me in stages.cohort.held_out:
             problems += (
                 f"the rows of {self._me} wait: totals with and without them would differ by just "

@@ -232,7 +232,9 @@ def test_codings_are_compared_in_the_union_and_not_in_the_handshake(tmp_path):
         site["sex"] = low + np.arange(30) % 2
     simulation = Separate(plans_of(files_of(sites, tmp_path)))
     assert len({agent.specification() for agent in simulation.agents.values()}) == 1
-    assert "'0 and 1' at some but '1 and 2' at others" in simulation.run().shortfall()
+    outcome = simulation.run()
+    assert "'0 and 1' at some but '1 and 2' at others" in outcome.shortfall()
+    assert "at s2, values of sex is '1 and 2'" in outcome.agents["s2"].report.notes
 
 
 @pytest.mark.parametrize("backup", [False, True])

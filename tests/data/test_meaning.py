@@ -140,7 +140,7 @@ def test_every_way_in_refuses_what_is_ambiguous(case, written):
     for way in (
         lambda: peer.fit(whole, "y", site="site"),
         lambda: peer.fit(list(files.values()), "y"),
-        lambda: separately(files),
+        lambda: separately(files, privacy="open"),  # only then is the odd site named to others
         lambda: separately(dict.fromkeys("abc", whole), site="site"),
     ):
         with pytest.raises(BaygoError, match=cause):

@@ -145,7 +145,7 @@ def ratings():
 
 
 async def test_an_agent_keeps_the_model_and_features_of_its_checkpoint(tmp_path):
-    network = new_network(tmp_path / "net")
+    network = new_network(tmp_path / "net", privacy="open")  # one agent alone has a result
     text = (path := network / "network.toml").read_text()
     path.write_text('model = "poisson"\nfeatures = "x,firm,scan"\n' + text)
     async with peer.serve(network, "a", ratings()) as agent:
