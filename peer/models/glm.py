@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
+
 from peer.data.rows import Labels, Rows, merge_levels
 from peer.data.schema import Schema
 from peer.errors import BaygoError
-from peer.models.design import Layout, used_levels, weights_of
+from peer.models.design import Layout, offsets_of, used_levels, weights_of
 from peer.models.evidence import EvidenceModel, OpenTotals
 from peer.models.generalised.model import Generalised
-from peer.models.likelihoods.base import Likelihood
+from peer.models.likelihoods.base import Likelihood, LogLink
 from peer.models.model import ExactModel, Forgetting
 from peer.models.moments import WEIGHT_RANGE
 from peer.models.site_effects.options import SiteOptions
@@ -19,6 +21,9 @@ from peer.models.size import Shape, too_large
 
 if TYPE_CHECKING:
     from peer.study.study import Study
+
+# An exposure of 10^21 in any unit. Much more would be clipped by the link.
+_LARGEST_LOG_OFFSET = 50.0
 
 
 class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
@@ -37,6 +42,12 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
         if reason := too_large([shape := Shape.of(rows)]):
             raise BaygoError(reason)
         _check_offset(schema, shape.classes)
+        offset = np.abs(offsets_of(rows)).max(initial=0)
+        if issubclass(self.family, LogLink) and offset > _LARGEST_LOG_OFFSET:
+            raise BaygoError(
+                f"{schema.roles['offset']} reaches {offset:g}, but an offset is on the log scale: "
+                "for an exposure t, write offset(log(t))"
+            )
         (least, most), weights = WEIGHT_RANGE, weights_of(rows)
         if ((weights < least) | (weights > most)).any():
             raise BaygoError(f"a weight must be 0, or from {least:g} to {most:g}")

@@ -61,6 +61,7 @@ def settle(settings: Settings, named: Sequence[str] = ()) -> tuple[Settings, tup
     """Spells out what sites must agree on, from as much of the data as is at hand."""
     sites, network, has_column = settings.sites, settings.network, settings.schema.site is not None
     if not sites.data and not any(member.data for member in network.members.values()):
+        settings.schema.derivation.require_knots()
         linked = network.linked(settings.learning.seed, _ids(settings, named))
         return settings.with_network(linked) | {"agents": None}, ()
     plan = plan_network(settings)

@@ -114,6 +114,15 @@ def test_offsets_weights_and_a_filter_in_each_family(model, way, tmp_path):
     np.testing.assert_allclose(mean, found.fittedvalues, rtol=0.06, atol=1e-9)
 
 
+@pytest.mark.parametrize("privacy", ["open", "masked"])
+@pytest.mark.parametrize("model", ["linear", "logistic", "poisson"])
+def test_a_formula_beside_an_intercept_for_each_site(model, privacy):
+    frame = generated(model).assign(site=np.repeat(list("ABC"), 300))
+    result = fit(frame, FULL, model=model, row_weights="w", site_effects="fixed", privacy=privacy)
+    found = pooled(f"{THEIRS} + site", frame, model, offset=np.log(frame.t), var_weights=frame.w)
+    assert_equal(result.estimates, found, skipped="intercept|site")
+
+
 @pytest.mark.parametrize(
     "terms",
     [
@@ -246,6 +255,7 @@ def test_rows_excluded_and_rows_lost_are_counted_apart_by_site_and_column(comman
         ("y ~ a", {"where": "1 / z > 0"}, "1 / z has no finite value"),
         ("y ~ a", {"row_weights": "z - 1"}, "row 8: the weight -1 is negative"),
         ("c ~ a", {"model": "gamma", "row_weights": "w / 1e8"}, r"1e\+08 \* \(w / 1e8\)"),
+        ("z ~ offset(t)", {"model": "poisson"}, "on the log scale"),
         ("y ~ log(b)", {}, "'p', which is not a number"),
         ("y ~ C(b, ref='k')", {}, "no usable row in which b is 'k'"),
         ("b ~ a", {"event": "k"}, "no usable row in which b is 'k'"),
