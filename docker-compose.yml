@@ -51,6 +51,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a1
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -72,6 +73,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a2
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -93,6 +95,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a3
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -113,6 +116,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a4
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -134,6 +138,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a5
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -154,6 +159,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a6
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -175,6 +181,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a7
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -196,6 +203,7 @@ services:
       - /etc/baygo/network.toml
       - --id=a8
       - --state=/state
+      - --min-rows=1
     depends_on:
       keys:
         condition: service_completed_successfully

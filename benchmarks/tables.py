@@ -32,9 +32,7 @@ def weather():
     from tests.regressions import reference
 
     frame = pd.read_csv(weather_file(), usecols=[*FEATURES, "RainTomorrow", "Location"]).dropna()
-    # By default a site holds back the rows of a level of which it has fewer than three.
-    common = frame.groupby(["Location", "WindDir3pm"]).Location.transform("size") >= 3
-    frame = frame[common].drop(columns="Location")
+    frame = frame.drop(columns="Location")
     expected = reference(frame.rename(columns={"RainTomorrow": "y"}))
     options = "--site", "Location", "--target", "RainTomorrow", "--features", ",".join(FEATURES)
     print_header(

@@ -101,6 +101,11 @@ class EvidenceRule:
         return self._catch_up.step(self._ledger.roster.neighbours) if self._rows.log else STEP_ALONE
 
     @property
+    def _next_counter(self) -> int:
+        own = self._ledger.own
+        return ((own.counter if own else 0) // self._step + 1) * self._step
+
+    @property
     def _depth(self) -> int | None:
         return self._catch_up.depth(self._ledger.roster.neighbours) if self._rows.log else None
 
@@ -128,6 +133,8 @@ class EvidenceRule:
         refresh = self._stale and not 0 < self._deferrals <= patience
         if renewing := self._may_write and (self._outdated or refresh or self._step_is_due):
             self._renew()
+        elif self._may_write and not self._stages:
+            self._reseal()
         if (adding := self._addend_is_due) and self._stages:
             self._stages.contribute()
         self._refit()
@@ -144,7 +151,7 @@ class EvidenceRule:
 
     def _renew(self) -> None:
         own, rows, step = self._ledger.own, self._rows, self._step
-        counter = ((own.counter if own else 0) // step + 1) * step
+        counter = self._next_counter
         seal, always = rows.log.public_seal() if rows.log else NO_SEAL, self._step_is_due
 
         def write(with_others: bool) -> None:
@@ -175,6 +182,11 @@ class EvidenceRule:
             rows.replacing = None
         rows.may_be_asked &= step == STEP_ALONE
         self._outdated, self._deferrals, self._fitted = False, 0, None
+
+    def _reseal(self) -> None:
+        """The seal covers rows that wait too, so that their loss would be noticed."""
+        if (own := self._ledger.own) and (log := self._rows.log):
+            self._ledger.write(self._next_counter, own.header, own.values, log.public_seal())
 
     def _others(self) -> int:
         return self._ledger.whole ^ self._own_digest

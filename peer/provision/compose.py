@@ -119,6 +119,7 @@ def _keys(deployment: Deployment, in_checkout: bool) -> dict[str, Any]:
 def _agent(deployment: Deployment, agent: str) -> dict[str, Any]:
     name = safe_name(agent)
     command = ["agent", _NETWORK_FILE, f"--id={agent}", "--state=/state"]
+    command += deployment.network.members[agent].floor_arguments
     volumes: list[Any] = [_NETWORK_MOUNT, f"{name}_key:/credentials:ro", f"{name}_state:/state"]
     if agent in deployment.rows:
         command.append(f"--data=/data/{ROWS_FILE}")

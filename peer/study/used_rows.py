@@ -138,31 +138,29 @@ class UsedRows:
         key, uses = self._read()
         owner, guard, rows = f"{study.digest} {self._agent}", study.guard, site.rows
         own = [each for each in uses if each.owner == owner]
+        earlier, out, start = [u for u in uses if u.data_set == data_set], np.arange(0), 0
         if own and study.is_exact:
-            # From its first record on, the guard on updates answers for its changes.
-            return np.asarray(own[-1].padded[own[-1].padded < len(rows)])
-        keyed, earlier = _Keyed(guard, rows, key), [u for u in uses if u.data_set == data_set]
-        checks = [keyed.closeness(each) for each in earlier]
-        most = int(MOST_PADDING * study_rows)
-        out = (
-            padding(
-                guard,
-                rows,
-                lambda out: any(each(out) for each in checks),
-                key,
-                most,
-                not study.masked,
-            )
-            if any(each(np.arange(0)) for each in checks)
-            else np.arange(0)
-        )
-        if out is None:
-            close = next(u for u, each in zip(earlier, checks, strict=True) if each(np.arange(0)))
-            raise Declined(
-                f"{site.id} declines: its rows differ so little from those of {close.study} that "
-                f"the difference would show them, and to hide it would cost over {MOST_PADDING:.0%}"
-                f" of the rows. Use just the rows of that study, or {LOWER_THE_FLOOR}"
-            )
+            # The guard on updates answers for its own changes. Only appended rows can be padding.
+            out, start = own[-1].padded, own[-1].tally.rows + len(own[-1].padded)
+            earlier = [each for each in earlier if each.owner != owner]
+            if len(rows) <= start:
+                return np.asarray(out[out < len(rows)])
+        keyed = _Keyed(guard, rows, key)
+        checks = [(each, keyed.closeness(each)) for each in earlier]
+
+        def closest(more: np.ndarray) -> _Use | None:
+            without = np.concatenate([out, start + more])
+            return next((each for each, objection in checks if objection(without)), None)
+
+        if close := closest(np.arange(0)):
+            most, alone = int(MOST_PADDING * study_rows), not (study.masked or start)
+            if (more := padding(guard, rows[start:], closest, key, most, alone)) is None:
+                raise Declined(
+                    f"{site.id} declines: its rows differ so little from those of {close.study} "
+                    "that the difference would show them, and to hide it would cost over "
+                    f"{MOST_PADDING:.0%} of the rows. Use just that study's, or {LOWER_THE_FLOOR}"
+                )
+            out = np.concatenate([out, start + more])
         tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
         if not any(not any(tally.difference(each.tally).values()) for each in own):
             name = f"the study {study.name}" + (f" at {self._agent}" if self._agent else "")

@@ -90,8 +90,9 @@ class Updates:
     def release(self, unguarded: bool = False) -> Rows:
         """The waiting rows that may now be used. Those of the last record are out already."""
         if unguarded or not self.guard.is_on:
-            self.published.tallies, self.objection, self.refusal = [], None, None
-            return self._take(len(self.waiting))
+            rows, self.objection, self.refusal = self._take(len(self.waiting)), None, None
+            self.published.tallies = [self.tally] if self.tally.rows else []
+            return rows
         earlier = self.published.tallies
         known = self._take(max(self.published.rows - self.released, 0))
         self.objection = self.guard.objection(self.waiting)

@@ -20,6 +20,7 @@ from peer.provision.keys import holders, issue_missing
 from peer.provision.yaml_text import yaml_file
 from peer.sim.simulator import Simulation
 from peer.study.files import read_settings
+from peer.study.floor import ONE_OWNER
 from peer.study.plan import plan_agent, plan_network
 from tests.heterogeneous import cases
 from tests.problems import with_data
@@ -62,7 +63,8 @@ def test_an_agent_plans_the_same_without_the_table(tmp_path, table, init, deploy
     assert str(tmp_path) not in (folder / "network/network.toml").read_text()
     for agent, site in whole.sites.items():
         own = {"data": str(folder / "rows" / agent / "rows.safetensors")}
-        plan = plan_agent(with_data(read_settings(folder / "network"), agent, own["data"]), agent)
+        settings = with_data(read_settings(folder / "network"), agent, own["data"])
+        plan = plan_agent(settings, agent, floor=ONE_OWNER)
         np.testing.assert_array_equal(plan.sites[agent].rows.target, site.rows.target)
         assert plan.network.members[agent].neighbours == whole.network.members[agent].neighbours
     assert (folder / "rows").stat().st_mode & 0o077 == 0

@@ -193,9 +193,8 @@ def test_subspace_pauses_for_a_lost_neighbour_and_goes_on_when_it_is_back():
     assert_same_fits(plants(), coefficients(outcome), expected, 0.15)
 
 
-def test_a_level_whose_rows_were_all_held_back_is_neither_estimated_nor_predicted():
+def test_a_level_that_no_site_has_is_neither_estimated_nor_predicted():
     tables = {n: t.assign(fuel=np.resize(["gas", "oil"], len(t))) for n, t in plants().items()}
-    tables["east"].loc[:1, "fuel"] = ["coal", "wood"]
     point = unpack_posterior(
         learn(tables, "diffusion", rounds=10, levels={"fuel": "coal,gas,oil,wood"})
         .run()
