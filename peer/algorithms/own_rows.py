@@ -128,7 +128,7 @@ class OwnRows:
             return False
         self._dequeue(keeping=0)
         if self._may_differ and not unguarded:
-            rows = self.guard.replace(self._key, others())
+            rows = self.guard.replace(self._key, others(), ordered=self.replacing is not None)
         else:
             rows = self.guard.release(unguarded)
         # A replacement that was refused may become affordable as other sites' rows arrive.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,12 @@ from peer.membership.member_list import with_list
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.provision.signed_list import sign_list
+from peer.study import privacy
 from peer.study.files import FILE_NAME, read_network, read_settings, write_settings
-from peer.study.plan import plan_network
+from peer.study.floor import advice
+from peer.study.plan import Plan, plan_network
 from peer.study.settings import Settings, with_member
+from peer.totals.guard import DEFAULT_FLOOR
 
 FIRST_PORT, FIRST_METRICS_PORT = 7701, 9701
 
@@ -32,14 +36,15 @@ def create(
         if path.exists():
             raise BaygoError(f"{path} exists already; `baygo member add` changes a network")
     named = settings.keys.get("name") or f"baygo-{secrets.token_hex(4)}"
-    settings, notes = settle(settings, list(addresses))
-    network = settings.network
+    settings, plan = _settled(settings, list(addresses))
+    network, least = settings.network, settings.learning.min_rows
     if strangers := sorted(addresses.keys() - network.members.keys()):
         raise BaygoError(f"--address names {strangers[0]}, which is not a member")
     for index, (name, member) in enumerate(list(network.members.items())):
         local = {
             "address": f"127.0.0.1:{FIRST_PORT + index}",
             "metrics": f"127.0.0.1:{FIRST_METRICS_PORT + index}",
+            "min_rows": least if least and least < DEFAULT_FLOOR else None,
         }
         given = {"address": addresses[name] or None} if name in addresses else {}
         network = with_member(
@@ -54,16 +59,28 @@ def create(
         write_settings(settings, folder / FILE_NAME)
     except OSError as error:
         raise BaygoError(f"cannot write to {folder}: {error.strerror}") from None
-    return settings, notes
+    return settings, (*(plan.notes if plan else ()), *guard_advice(settings, plan))
 
 
 def settle(settings: Settings, named: Sequence[str] = ()) -> tuple[Settings, tuple[str, ...]]:
     """Spells out what sites must agree on, from as much of the data as is at hand."""
+    settings, plan = _settled(settings, named)
+    return settings, plan.notes if plan else ()
+
+
+def guard_advice(settings: Settings, plan: Plan | None) -> tuple[str, ...]:
+    if plan is None:
+        return advice(None, {}, settings.network)
+    study = replace(plan.study, masked=privacy.of_network(settings) == "masked")
+    return advice(study, plan.sites, settings.network)
+
+
+def _settled(settings: Settings, named: Sequence[str]) -> tuple[Settings, Plan | None]:
     sites, network, has_column = settings.sites, settings.network, settings.schema.site is not None
     if not sites.data and not any(member.data for member in network.members.values()):
         settings.schema.derivation.require_knots()
         linked = network.linked(settings.learning.seed, _ids(settings, named))
-        return settings.with_network(linked) | {"agents": None}, ()
+        return settings.with_network(linked) | {"agents": None}, None
     plan = plan_network(settings)
     members, pinned = dict(plan.network.members), dict[str, Any]()
     if len(sites.data) > 1 and not has_column:
@@ -74,7 +91,7 @@ def settle(settings: Settings, named: Sequence[str] = ()) -> tuple[Settings, tup
     elif sites.data and not has_column and sites.agents is None:
         # So that a later member does not change who holds which rows.
         pinned = {"agents": tuple(name for name in plan.sites if not members[name].data)}
-    return plan.spelt_out() | pinned, plan.notes
+    return plan.spelt_out() | pinned, plan
 
 
 def add_member(

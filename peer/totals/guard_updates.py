@@ -112,10 +112,11 @@ class Updates:
             return too_close(self.guard, self.tally, earlier)
         return self.objection if not earlier[-1].hashed else None
 
-    def replace(self, key: bytes, others: int) -> Rows:
+    def replace(self, key: bytes, others: int, ordered: bool) -> Rows:
         """As the first `release`, where rows may have gone or changed. Pads the difference.
 
-        `others` counts the other sites' rows. If nothing is released, `refusal` may say why.
+        `others` counts the other sites' rows. Unless a replacement was `ordered`, as many rows as a
+        record had are taken to be its own. If nothing is released, `refusal` may say why.
         """
         guard, rows, earlier = self.guard, self.waiting, self.published.tallies
         if not guard.is_on or not earlier or self.released or self._begins_as_published():
@@ -129,7 +130,7 @@ class Updates:
             tally = whole.plus(Tally.of(guard, rows[out]), -1)
             # As many rows as in a record that is known by its count alone may yet be others.
             unsure = any(each.rows == tally.rows > 0 and not each.hashed for each in earlier)
-            return unsure or too_close(guard, tally, earlier) is not None
+            return (ordered and unsure) or too_close(guard, tally, earlier) is not None
 
         most = int(MOST_PADDING * (others + len(rows)))
         out = padding(guard, rows, is_close_without, key, most, alone=not self._masked)
