@@ -89,8 +89,11 @@ class MaskedRule(EvidenceRule):
         return count if count < 2**64 else self._rows.guard.released + self._rows.waiting
 
     @property
-    def _has_pledged(self) -> bool:
-        own = self._ledger.own
+    def _is_guarded(self) -> bool:
+        """Whether a change of rows must pass the guard: only once a total may have had them."""
+        own, rows = self._ledger.own, self._rows
+        if rows.log is None and not any(each.hashed for each in rows.published.tallies):
+            return False  # with no seal and no memory, the rows at hand are taken to be the same
         return bool(own and own.header and self._me in read_pledge(own.header).sites)
 
     @property
@@ -117,11 +120,14 @@ class MaskedRule(EvidenceRule):
     def _release(self) -> bool:
         self._deferred = self._is_informed and self._must_defer and self._rows.waiting > 0
         may_release = self._is_informed and not self._must_defer
-        if may_release and self._rows.release(self._rows_of_others, not self._has_pledged):
+        if may_release and self._rows.release(self._rows_of_others, not self._is_guarded):
             self._released_at = self._masked.result
         own = self._announced
         changed = own.rows != self._sealed_rows() if own else self._site.fingerprint.rows > 0
-        return changed or self._masked.must_announce
+        # The seal covers rows that wait too. A new one would start the stage under way again.
+        log, record = self._rows.log, self._ledger.own
+        reseals = self._masked.stage.final and log and record and record.seal != log.public_seal()
+        return changed or bool(reseals) or self._masked.must_announce
 
     def _rows_of_others(self) -> int:
         counts = self._masked.result.arrays.get("state.counts", [0])
@@ -193,6 +199,10 @@ class MaskedRule(EvidenceRule):
         except ValueError:
             raise InvalidParcel("its secret is malformed") from None
         spent = state.fact("earlier", int), state.fact("subject", str), state.fact("points", int)
-        super().restore(state)
-        self._earlier, self._subject, self._points = spent
-        self._secret, self._restored = secret, True
+        before, self._secret = self._secret, secret  # it reads the count in the own record
+        try:
+            super().restore(state)
+        except InvalidParcel:
+            self._secret = before
+            raise
+        (self._earlier, self._subject, self._points), self._restored = spent, True

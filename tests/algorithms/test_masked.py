@@ -103,7 +103,9 @@ def test_logistic_regression_with_sites_of_nine_rows_or_one_event():
 def test_sites_that_each_hold_other_classes(model):
     frame = regressions.table(model, 600, seed=1, strength=0.5)
     family = "poisson" if model == "poisson" else "logistic"
-    outcome = masked(regressions.share(frame, "by class", 5), model=family).run()
+    outcome = masked(
+        regressions.share(frame, "by class", 5), model=family, site_effects="none"
+    ).run()
     assert_likelihood_fit(outcome, frame)
 
 
@@ -243,13 +245,12 @@ def test_a_kill_after_any_step_reuses_no_mask_and_the_study_resumes(backup):
     sites = regression_sites([30, 2, 30])
     for site in sites.values():
         site["kind"] = np.resize(["a", "b"], len(site))
-    for victim, steps in ((name, steps) for steps in range(1, 22) for name in ["s0", "s1"]):
-        if (victim == "s1") != backup:
-            continue
+    victim = "s1" if backup else "s0"
+    for steps in range(1, 28):
         with watching_masks():
             simulation, saved = masked(sites, Faults()), []
 
-            def kill(agent, simulation=simulation, saved=saved, victim=victim, steps=steps):
+            def kill(agent, simulation=simulation, saved=saved, steps=steps):
                 if agent.id == victim and len(saved) < steps:
                     saved.append(simulation._checkpoints.get(victim))
                     if len(saved) == steps:
@@ -288,6 +289,19 @@ def test_a_site_that_is_away_is_named_and_resumes_without_the_earlier_stages():
     assert min(each.facts.get("stage.state.sums", 9) for each in parcels) >= 3
     simulation.crash("s0"), simulation.crash("s1"), simulation.start("s1")
     assert not any(each.report.missing for each in settled(simulation).agents.values())
+
+
+def test_a_restart_with_rows_waiting_keeps_the_record_and_needs_no_new_total():
+    sites = regression_sites([30, 30, 30])
+    simulation = masked(sites, Faults())
+    settled(simulation)
+    site = simulation.plan.sites["s0"]
+    simulation.crash("s0")
+    simulation.plan.sites["s0"] = replace(site, rows=site.rows[np.arange(31) % 30])
+    with watching_masks() as sent:
+        simulation.start("s0")
+        outcome = settled(simulation)
+    assert outcome.complete and outcome.agents["s0"].report.left_out == {"min_rows": 1} and not sent
 
 
 def remove(simulation, name):

@@ -98,8 +98,8 @@ class MaskedStages(Stages):
 
     @property
     def own_version(self) -> int:
-        """An addend need not be saved before it is told, since its key dies with the process."""
-        return self.own.digest if self.own else 0
+        """A result is saved at once. An addend need not be, as its key dies with the process."""
+        return (self.own.digest if self.own else 0) ^ _order(self.result)
 
     @property
     def _agreed(self) -> bool:
