@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.commands import print_header, print_row
-from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule
+from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule, fuzz_signed
 
 
 def main(seconds, names):
-    targets = {"decoders": fuzz_decoders} | {rule: partial(fuzz_rule, rule) for rule in RULES}
+    targets = {"decoders": fuzz_decoders, "signed": fuzz_signed}
+    targets |= {rule: partial(fuzz_rule, rule) for rule in RULES}
     counts = {name: Counter() for name in names or targets}
     ends_at, places = time.monotonic() + seconds, set()
     with tempfile.TemporaryDirectory() as folder:

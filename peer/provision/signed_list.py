@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,5 +118,6 @@ class Courier:
             called = [(n, each.address) for n, each in members if not keyring.is_revoked(n)]
             await asyncio.gather(*(call_one(name, address) for name, address in called if address))
 
-        asyncio.run(call_all())
+        with ThreadPoolExecutor(1) as thread:  # the caller may be running a loop of its own
+            thread.submit(asyncio.run, call_all()).result()
         return dict(sorted(answers.items()))

@@ -13,6 +13,8 @@ from itertools import count
 from math import inf
 
 from peer.algorithms.rule import Instruction
+from peer.membership.documents import Document, Key
+from peer.membership.gossip import Gossip
 from peer.protocol import effects, events
 from peer.protocol.handshake import Hello
 from peer.protocol.jobs import Stepped
@@ -51,6 +53,7 @@ class _Process:
 
     id: str
     core: Multiplexer
+    gossip: Gossip
     studies: dict[str, Participant] = field(default_factory=dict)
     timer: float = inf
 
@@ -81,6 +84,7 @@ class Simulation:
         self._processes: dict[str, _Process] = {}
         self._added: dict[str, dict[str, Plan]] = {name: {} for name in self._rosters}
         self._checkpoints: dict[str, dict[str, bytes]] = {name: {} for name in self._rosters}
+        self._documents: dict[str, dict[Key, Document]] = {name: {} for name in self._rosters}
         self._in_order: dict[tuple[str, str], deque[bytes]] = {}
         self._reader = FrameReader(lambda channel: 0)  # no message is cut into chunks here
         for name in self._rosters:
@@ -119,6 +123,9 @@ class Simulation:
     def participant(self, name: str, study: str) -> Participant:
         return self._processes[name].studies[study]
 
+    def gossip(self, name: str) -> Gossip:
+        return self._processes[name].gossip
+
     def reports(self, study: str = FOUNDING) -> dict[str, AgentReport]:
         """Their bytes are those of the links, which all studies share."""
         running = (self._processes[name] for name in self._rosters if name in self._processes)
@@ -131,7 +138,8 @@ class Simulation:
         return reports
 
     def start(self, name: str) -> None:
-        self._processes[name] = process = _Process(name, Multiplexer(name, self._timing, FOUNDING))
+        core = Multiplexer(name, self._timing, FOUNDING)
+        self._processes[name] = process = _Process(name, core, self._open_gossip(name))
         for plan in (self.plan, *self._added[name].values()):
             self._start_study(process, plan)
         self.agents[name] = process.studies[FOUNDING]
@@ -142,6 +150,7 @@ class Simulation:
         del self.agents[name], self._processes[name]
         if wipe:
             self._checkpoints[name].clear()
+            self._documents[name].clear()
         for other in self._rosters[name].neighbours:
             self._hang_up(name, other)
 
@@ -167,6 +176,19 @@ class Simulation:
         process = self._processes[name]
         self._tell(process, study, process.studies[study], events.Instructed(instruction))
 
+    def _open_gossip(self, name: str) -> Gossip:
+        stored = self._documents[name]
+        gossip = Gossip(
+            name,
+            self._rosters[name].keyring,
+            lambda neighbour, message: self._send(name, neighbour, message, 0),
+            lambda *rejected: self.agents[name].learner.rejections.add(*rejected),
+            lambda document: stored.update({document.key: document}),
+        )
+        for document in stored.values():
+            gossip.restore(document)
+        return gossip
+
     def _start_study(self, process: _Process, plan: Plan) -> None:
         name, study = process.id, plan.study.name
         if study == FOUNDING:
@@ -187,6 +209,7 @@ class Simulation:
     def _handle(self, name: str, event: events.LinkEvent) -> None:
         process = self._processes[name]
         self._perform_all(process, process.core.handle(event, self.now))
+        process.gossip.handle(event)
 
     def _tell(self, process: _Process, study: str, agent: Participant, event: events.Event) -> None:
         if self._processes.get(process.id) is process and process.studies.get(study) is agent:

@@ -13,7 +13,14 @@ import pandas as pd
 import zstandard
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.protocol.events import Received
+from peer.membership.credentials import AUTHORITY, Credentials, Identity, Role, issue_network
+from peer.membership.documents import Batch, Document, Kind
+from peer.membership.gossip import Gossip
+from peer.membership.member_list import MemberList
+from peer.membership.members import Roster
+from peer.membership.network import Network
+from peer.membership.signing import NO_KEYS, Keyring
+from peer.protocol.events import ControlReceived, LinkOpened, Received
 from peer.protocol.handshake import PROTOCOL, Hello, objection
 from peer.protocol.messages import (
     Accept,
@@ -22,12 +29,15 @@ from peer.protocol.messages import (
     Heartbeat,
     Offer,
     Payload,
+    Piece,
     Subscribe,
     Summary,
+    Taken,
     Unsubscribe,
 )
 from peer.sim.simulator import Simulation
 from peer.storage import read_parcel, write_parcel
+from peer.totals.ledger import Ledger
 from peer.wire.frames import CHUNK_BYTES, FrameReader, InvalidFrame, cut
 from peer.wire.parcels import decode_parcel, encode_parcel, lay_out
 from tests.problems import plan_for, regression_sites
@@ -210,7 +220,7 @@ _PARCEL = Parcel(
 _HELLO = Hello(PROTOCOL, "a", "b", 1, '{"model": "linear", "levels": {"kind": ["é"]}}', 1.0)
 _MESSAGES = [_HELLO, Summary(3, 2, 1, b"body"), Ack(2), Subscribe(1, 2, b""), Unsubscribe(1)]
 _MESSAGES += [Payload(1, bytes(2 * CHUNK_BYTES + 1)), Heartbeat(), Offer("é", 1), Close("é", 1)]
-_MESSAGES += [Accept("é", 1, 2, _HELLO.specification)]
+_MESSAGES += [Accept("é", 1, 2, _HELLO.specification), Piece(b"[]", True), Taken()]
 
 
 def fuzz_decoders(seed, folder):
@@ -244,4 +254,44 @@ def fuzz_decoders(seed, folder):
         if (stored := attempt(read_parcel, path)) is not None:
             assert stored.facts == _PARCEL.facts
             np.testing.assert_equal(stored.arrays, _PARCEL.arrays)
+    return counts
+
+
+@cache
+def _keyrings(folder):
+    issue_network(folder / "keys", "ab")
+    holders = AUTHORITY, Identity(Role.AGENT, "a"), Identity(Role.AGENT, "b")
+    return [Keyring("net", Credentials.load(folder / "keys", each)) for each in holders]
+
+
+def fuzz_signed(seed, folder):
+    """Documents and signed records. With keys, nothing may be taken that its origin did not say."""
+    chance, counts, has_keys = Random(seed), Counter(), seed % 4 > 0
+    authority, a, b = _keyrings(folder) if has_keys else [NO_KEYS] * 3
+    listed = MemberList.of(Network().linked(0, "ab"), {}).signed(authority, 2)
+    note = Document.signed(a, Identity(Role.AGENT, "a"), "note", "é", b"text")
+    batch = Batch((listed, note), ((note.key, note.rank),), (listed.key, note.key)).encode()
+    head, _, rest = batch.partition(b"\n")
+
+    def keep(document):
+        said = [replace(each, signature=document.signature) for each in (listed, note)]
+        assert document in said or not has_keys
+
+    origin = Ledger(Roster("a", (), ("a", "b"), keyring=a), lambda *_: None)
+    origin.write(3, "h", np.array([5.0, 1.5]), (1, 2))
+    for _ in range(20):
+        gossip = Gossip("b", b, lambda *_: None, lambda *_: counts.update(["rejected"]), keep)
+        gossip.register(Kind("note", [Role.AGENT]))
+        gossip.handle(LinkOpened("a"))
+        odd = json.dumps(_damaged_fact(chance, json.loads(head))).encode() + b"\n" + rest
+        for message in (Piece(odd, True), Taken(), Piece(damaged_bytes(chance, batch), True)):
+            gossip.handle(ControlReceived("a", message))
+        ledger = Ledger(Roster("b", (), ("a", "b"), keyring=b), lambda *_: None)
+        counts["messages"] += 3
+        try:
+            parcel = decode_parcel(damaged_body(chance, encode_parcel(origin.pack())), 1 << 20)
+            ledger.merge(ledger.read(parcel))
+        except InvalidParcel:
+            counts["rejected"] += 1
+        assert ledger.whole in (0, origin.whole) or not has_keys
     return counts

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.wire.frames import FrameReader, InvalidFrame
 from peer.wire.parcels import decode_parcel, encode_parcel
-from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule, unchecked
+from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule, fuzz_signed, unchecked
 from tests.faults.masked_fuzzing import fuzz_masked
 
 facts = st.recursive(
@@ -87,3 +87,8 @@ def test_a_finite_record_with_an_impossible_curvature_stops_nobody(rule, seed, t
 def test_finite_weights_that_overflow_the_papers_update_are_left_out(tmp_path):
     pytest.importorskip("torch")
     assert fuzz_rule("neural baygo-paper", 26, tmp_path)["messages"] > 0
+
+
+def test_damaged_documents_and_signed_records_are_never_taken(tmp_path):
+    counts = sum((fuzz_signed(seed, tmp_path) for seed in range(12)), Counter())
+    assert counts["rejected"] > counts["messages"] / 2
