@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from peer.api.embedding import LiveAgent, serve
     from peer.api.fitting import describe, fit
     from peer.api.result import Result, load
+    from peer.api.studies import Studies, connect
     from peer.errors import BaygoError
     from peer.models.posterior import Estimate
     from peer.models.predictions import Answer
@@ -19,6 +20,8 @@ __all__ = [
     "Estimate",
     "LiveAgent",
     "Result",
+    "Studies",
+    "connect",
     "describe",
     "fit",
     "load",
@@ -32,6 +35,8 @@ _HOMES = {
     "Estimate": "models.posterior",
     "LiveAgent": "api.embedding",
     "Result": "api.result",
+    "Studies": "api.studies",
+    "connect": "api.studies",
     "describe": "api.fitting",
     "fit": "api.fitting",
     "load": "api.result",

@@ -43,8 +43,10 @@ def flag(key: str) -> str:
 
 
 def locate(path: str | Path, info: ValidationInfo) -> Path:
-    """A path in a network file starts from that file's folder."""
-    folder: Path = (info.context or {}).get("folder", Path())
+    """A path in a network file starts from that file's folder. A study has no folder."""
+    folder: Path | None = (info.context or {}).get("folder", Path())
+    if folder is None:
+        raise ValueError("a study cannot name a path")
     return folder / Path(path).expanduser()
 
 

@@ -63,7 +63,12 @@ def sync_folder(folder: Path) -> None:
 
 
 def write_parcel(path: Path, parcel: Parcel, durable: bool = True) -> None:
-    """The facts are JSON in the file's metadata. Raises OSError."""
+    """Raises OSError."""
+    write_atomically(path, parcel_bytes(parcel, str(path)), durable=durable)
+
+
+def parcel_bytes(parcel: Parcel, name: str = "") -> bytes:
+    """The content of its file, with the facts as JSON in the metadata. Raises OSError."""
     from safetensors import SafetensorError
     from safetensors.numpy import save
 
@@ -72,10 +77,9 @@ def write_parcel(path: Path, parcel: Parcel, durable: bool = True) -> None:
     metadata = {"format": str(FORMAT), "facts": facts}
     metadata["crc32"] = _checksum(metadata, arrays)
     try:
-        content = save(arrays, metadata)
+        return save(arrays, metadata)
     except SafetensorError as error:  # such as for a header of over 100 MB
-        raise OSError(errno.EFBIG, f"safetensors cannot hold it ({error})", str(path)) from None
-    write_atomically(path, content, durable=durable)
+        raise OSError(errno.EFBIG, f"safetensors cannot hold it ({error})", name) from None
 
 
 def read_parcel(path: Path) -> Parcel:

@@ -288,6 +288,7 @@ class EvidenceRule:
             quality=fit.quality if fit else {},
             notes=notes,
             problems=problems,
+            written=self._ledger.written,
             withdrawn=self._withdrawn,
         )
 

@@ -92,6 +92,7 @@ class Status:
     quality: Mapping[str, float] = field(default_factory=dict)  # few, fixed names
     notes: tuple[str, ...] = ()  # sentences for the user
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
+    written: int = 0  # bytes of the sums of its own rows that it has made since it started
     withdrawn: bool = False  # this site has withdrawn or been removed
     versions: Iterable[int] = ()  # of the records held, in the order of the members
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -15,13 +15,17 @@ from peer.api.tables import as_table
 from peer.data.rows import Rows
 from peer.data.sources import read_own_rows
 from peer.errors import BaygoError
+from peer.options import split_commas
 from peer.runtime.agent import Agent
-from peer.runtime.process import state_folder, watch_file
+from peer.runtime.process import prepare, state_folder, watch_file
+from peer.runtime.study_runner import StudyRunner
 from peer.study.files import network_file, read_settings
 from peer.study.floor import Floor
-from peer.study.plan import plan_agent
+from peer.study.offer import UNNAMED, Offer
+from peer.study.policy import Policy
 from peer.study.reports import AgentReport
 from peer.study.results import SavedPosterior
+from peer.study.study import FOUNDING
 from peer.study.used_rows import UsedRows
 
 _GLANCE_SECONDS = 0.05
@@ -31,18 +35,23 @@ _GLANCE_SECONDS = 0.05
 class LiveAgent:
     agent: Agent
     _serving: asyncio.Task[None]
+    _study: str = FOUNDING
+
+    def study(self, name: str) -> LiveAgent:
+        """The same agent, with every method about this submitted study, which must be running."""
+        return replace(self, _study=self.agent.runner(name).study.name)
 
     def report(self) -> AgentReport:
         """What `baygo status` shows of this agent."""
-        return self.agent.status()
+        return self.agent.status(self._study)
 
     async def result(self) -> Result:
         """The posterior as it is now. It stays the same while the agent learns on."""
         self._check()
-        report, posterior = self.report(), await self.agent.posterior()
+        report, posterior = self.report(), await self.agent.posterior(self._study)
         if posterior is None:
             raise BaygoError(f"{self.agent.id} has learned from no rows yet")
-        saved = SavedPosterior.of(posterior, self.agent.study.schema, report.missing)
+        saved = SavedPosterior.of(posterior, self._runner.study.schema, report.missing)
         return Result(replace(saved, notes=report.notes, problems=report.problems))
 
     async def settled(self) -> Result:
@@ -61,7 +70,7 @@ class LiveAgent:
     async def add_rows(self, data: Any, batch: str = "") -> int:
         """Returns how many rows were stored, once all are on disk. A named batch counts once."""
         self._check()
-        intake = self.agent.intake
+        intake = self._runner.intake
         return await asyncio.to_thread(lambda: intake.add(batch, *self._read(data))) or 0
 
     async def replace_rows(self, data: Any = None) -> int:
@@ -69,23 +78,27 @@ class LiveAgent:
         self._check()
 
         def replace_rows() -> int:
-            with self.agent.intake.upload() as upload:
+            with self._runner.intake.upload() as upload:
                 if data is not None:
                     upload.add(*self._read(data))
-                return self.agent.intake.replace(None if data is None else upload)
+                return self._runner.intake.replace(None if data is None else upload)
 
         return await asyncio.to_thread(replace_rows)
 
     async def withdraw(self) -> None:
         """Takes this site's rows out of every posterior, for good."""
-        await asyncio.to_thread(self.agent.intake.withdraw)
+        await asyncio.to_thread(self._runner.intake.withdraw)
 
     async def serve_forever(self) -> None:
         """Raises whatever stops the agent from going on."""
         await asyncio.shield(self._serving)
 
+    @property
+    def _runner(self) -> StudyRunner:
+        return self.agent.runner(self._study)
+
     def _read(self, data: Any) -> tuple[Rows, dict[str, int]]:
-        columns = self.agent.study.schema.columns
+        columns = self._runner.study.schema.columns
         return read_own_rows(as_table(data, columns.features), columns, self.agent.id)
 
     def _check(self) -> None:
@@ -104,16 +117,25 @@ async def serve(
     min_rows: int | None = None,
     privacy: str | None = None,
     used_rows: str | PathLike[str] | None = None,
+    data_sets: Mapping[str, Any] | None = None,
+    approve: str | PathLike[str] = "manual",
+    allow_modules: Sequence[str] = (),
 ) -> AsyncIterator[LiveAgent]:
-    """What `baygo agent` does, until the block is left. `data` stands in for the member's file."""
+    """What `baygo agent` does, until the block is left. `data` stands in for the member's file.
+
+    `data_sets` are further files or tables, by the names under which studies may ask for them.
+    """
     path = network_file(Path(network))
     settings = read_settings(path)
-    table = None if data is None else as_table(data, settings.schema.features)
+    tables = {name: as_table(each, None) for name, each in (data_sets or {}).items()}
+    tables |= {} if data is None else {UNNAMED: as_table(data, settings.schema.features)}
     folder = state_folder(settings, path, id) if state is None else Path(state)
     floor, network_name = Floor(min_rows, privacy), settings.network.name
     memory = UsedRows(Path(used_rows), f"{id} in {network_name}") if used_rows else UsedRows(folder)
-    plan = await asyncio.to_thread(plan_agent, settings, id, table, factory, folder, floor, memory)
-    async with await asyncio.to_thread(Agent, plan, id, folder) as agent:
+    policy, modules = Policy.named(str(approve)), tuple(split_commas(allow_modules))
+    offer = Offer(id, settings, tables, policy, modules, floor, memory)
+    make, _ = await asyncio.to_thread(prepare, offer, folder, factory)
+    async with await asyncio.to_thread(make) as agent:
         agent.spawn(watch_file(agent, path))
         serving = asyncio.create_task(agent.serve_forever())
         try:

@@ -2,7 +2,7 @@ import asyncio
 
 import click
 
-from peer.cli.options import insecure_option, live_network, table_options
+from peer.cli.options import insecure_option, live_network, study_option, table_options
 
 
 @click.command("add-rows")
@@ -11,12 +11,14 @@ from peer.cli.options import insecure_option, live_network, table_options
 @click.option("--id", "name", required=True, help="The agent whose site the rows are from.")
 @click.option("--batch", help="A name for these rows. Default: a hash of them.")
 @table_options
+@study_option
 @insecure_option
 def command(
     network_path: str,
     data: str,
     name: str,
     batch: str | None,
+    study: str,
     insecure: bool | None,
     **reading: str | None,
 ) -> None:
@@ -28,7 +30,7 @@ def command(
     from peer.data.sources import read_own_rows
     from peer.runtime.client import Client
 
-    client = Client(live_network(network_path, insecure), name)
+    client = Client(live_network(network_path, insecure), name, study)
     columns = asyncio.run(client.columns())
     rows, left_out = read_own_rows(data, columns.for_another_table(**reading), name)
     added = asyncio.run(client.add_rows(rows, batch or digest(rows)))

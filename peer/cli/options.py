@@ -13,11 +13,18 @@ from peer.membership.network import Network
 from peer.options import flag
 from peer.study.files import is_network_file, read_network, read_settings
 from peer.study.settings import Settings, groups, parse
+from peer.study.study import FOUNDING
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 insecure_option = click.option("--insecure", is_flag=True, default=None, help="Use plaintext.")
+study_option = click.option(
+    "--study",
+    default=FOUNDING,
+    metavar="NAME",
+    help="Default: the one that the network file names.",
+)
 
 
 class SectionedCommand(click.Command):

@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
-from peer.cli.options import insecure_option, json_option, live_network, table_options
+from peer.cli.options import insecure_option, json_option, live_network, study_option, table_options
 from peer.errors import BaygoError
 from peer.study.files import is_network_file
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 @click.option("--force", is_flag=True, help="Replace the file that --out names.")
 @click.option("--model", metavar="MODULE:FACTORY", help="The code of your own model.")
 @table_options
+@study_option
 @insecure_option
 @json_option
 def command(
@@ -39,6 +40,7 @@ def command(
     out: Path | None,
     force: bool,
     model: str | None,
+    study: str,
     insecure: bool | None,
     as_json: bool,
     **reading: str | None,
@@ -60,7 +62,7 @@ def command(
         raise BaygoError(f"the predictions would replace {new_data}: give --out another name")
     with reading_bar():
         if is_network_file(result) and not (result / RESULT).exists():
-            answer = _ask(result, name, new_data, level, insecure, reading)
+            answer = _ask(result, name, study, new_data, level, insecure, reading)
         else:
             saved = load_posterior(result, name).with_model(model)
             answer = saved.predict(new_data, level, **reading)
@@ -88,6 +90,7 @@ def command(
 def _ask(
     path: Path,
     name: str | None,
+    study: str,
     new_data: str,
     level: float,
     insecure: bool | None,
@@ -102,7 +105,7 @@ def _ask(
     network = live_network(str(path), insecure)
     if name is None:
         raise BaygoError(f"say which agent to ask, with --id: {', '.join(network.members)[:500]}")
-    client = Client(network, name)
+    client = Client(network, name, study)
     columns = input_columns(asyncio.run(client.columns()))
     rows, usable = read_rows(new_data, columns.for_another_table(**reading))
     return asyncio.run(client.predict(rows, level)).over(usable)

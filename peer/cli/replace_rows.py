@@ -3,8 +3,10 @@ from pathlib import Path
 
 import click
 
-from peer.cli.options import insecure_option, live_network, table_options
+from peer.cli.options import insecure_option, live_network, study_option, table_options
+from peer.storage import file_name
 from peer.study.files import network_file, read_settings
+from peer.study.study import FOUNDING
 
 
 @click.command("replace-rows")
@@ -18,6 +20,7 @@ from peer.study.files import network_file, read_settings
 )
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 @table_options
+@study_option
 @insecure_option
 def command(
     network_path: str,
@@ -25,6 +28,7 @@ def command(
     name: str,
     state: Path | None,
     yes: bool,
+    study: str,
     insecure: bool | None,
     **reading: str | None,
 ) -> None:
@@ -40,11 +44,15 @@ def command(
     from peer.runtime.process import state_folder
 
     network = live_network(network_path, insecure)
-    client = Client(network, name)
+    client = Client(network, name, study)
     if state is None and network.members[name].bind is None:
         state = state_folder(read_settings(network_path), network_file(network_path), name)
         if not state.is_dir():
             raise BaygoError(f"{name} does not listen: run this on its machine, with its --state")
+    if state and study != FOUNDING:
+        folders = state.glob(f"studies/{file_name(study.partition('@')[0])}-{'?' * 32}/*/")
+        if (state := max(folders, key=lambda each: each.stat().st_mtime, default=None)) is None:
+            raise BaygoError(f"the study {study} has not run in that state folder")
     if not yes:
         kept = f"not in {data}" if data else "that it no longer has"
         click.confirm(f"Rows of {name} {kept} will leave every posterior. Go on?", abort=True)

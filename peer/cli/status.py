@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from peer.cli.options import insecure_option, json_option, live_network
+from peer.cli.options import insecure_option, json_option, live_network, study_option
 from peer.errors import BaygoError
 from peer.study.files import read_settings
+from peer.study.study import FOUNDING
 
 if TYPE_CHECKING:
     from peer.membership.network import Network
@@ -21,16 +22,23 @@ _MOST_CALLS_AT_ONCE = 64
 
 @click.command("status")
 @click.argument("network_path", metavar="NETWORK")
+@study_option
 @json_option
 @insecure_option
-def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
+def command(network_path: str, study: str, as_json: bool, insecure: bool | None) -> None:
     """Ask the agents of NETWORK how they stand. Exit with 1, and say why, unless all is well.
 
     With an agent's credentials in place of the operator's, only that agent is asked.
     """
     from peer.runtime.health import versions_of
 
-    network, health = asyncio.run(_examine(live_network(network_path, insecure)))
+    network, target = (
+        live_network(network_path, insecure),
+        read_settings(network_path).schema.target,
+    )
+    if study != FOUNDING:
+        network, target = asyncio.run(_of_study(network, study))
+    network, health = asyncio.run(_examine(network, study))
     unasked = sorted(network.members.keys() - set(_callable(network)))
     if as_json:
         reports = health.reports.values()
@@ -48,11 +56,25 @@ def command(network_path: str, as_json: bool, insecure: bool | None) -> None:
         }
         click.echo(json.dumps(whole))
     else:
-        _print(health, network, unasked, read_settings(network_path).schema.target)
+        _print(health, network, unasked, target)
     sys.exit(bool(health.reasons))
 
 
-async def _examine(network: Network) -> tuple[Network, Health]:
+async def _of_study(network: Network, study: str) -> tuple[Network, str | None]:
+    """The network of the members that run it, and its target."""
+    from peer.runtime.study_client import StudyClient
+
+    client = StudyClient(network)
+    network, dossier = await client.newest_network(), await client.dossier(study)
+    state, why = dossier.state(network.removed)
+    if state in ("failed", "stopped") or (state == "waiting" and not dossier.progress):
+        raise BaygoError(f"the study {study} does not run. It is {state} {why}".strip())
+    links = dossier.agreement(network.removed).links
+    members = {name: each for name, each in network.members.items() if name in links}
+    return network.with_members(members), dossier.submission.settings.schema.target
+
+
+async def _examine(network: Network, study: str) -> tuple[Network, Health]:
     """By the newest list of members, which may be an agent's and not the file's."""
     from peer.limits import reserve_descriptors
     from peer.membership.member_list import list_in
@@ -65,13 +87,13 @@ async def _examine(network: Network) -> tuple[Network, Health]:
     at_once = reserve_descriptors(1, "status", wanted=_MOST_CALLS_AT_ONCE)
     require_grpc_threads()
     version = listed.version if (listed := list_in(network, NO_KEYS)) else 0
-    ask = partial(statuses, network, asked, at_once)
+    ask = partial(statuses, network, asked, at_once, study)
     health = await examine(ask, network.members, list_version=version)
     ahead = max(health.reports.values(), key=lambda each: each.list_version, default=None)
-    if ahead is None or ahead.list_version <= version:
+    if study != FOUNDING or ahead is None or ahead.list_version <= version:
         return network, health
     newer = await Client(network, ahead.id).newest_network()
-    return (network, health) if newer is network else await _examine(newer)
+    return (network, health) if newer is network else await _examine(newer, study)
 
 
 def _callable(network: Network) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,20 +26,28 @@ from peer.models.posterior import Posterior
 from peer.protocol import effects, events
 from peer.protocol.multiplexer import Effects, Multiplexer
 from peer.protocol.settings import NodeSettings
+from peer.runtime.auditor import Auditor
 from peer.runtime.intake import Intake
 from peer.runtime.membership import Membership
 from peer.runtime.metrics import Metrics, Readings
 from peer.runtime.peer_connections import SERVICE, PeerConnections
 from peer.runtime.site_service import SiteService
+from peer.runtime.study_host import StudyHost
 from peer.runtime.study_runner import StudyRunner
+from peer.runtime.study_service import StudyService
 from peer.runtime.transport import open_server
 from peer.storage import file_name
+from peer.study.offer import Offer
 from peer.study.participant import Participant
 from peer.study.plan import Plan
-from peer.study.reports import AgentReport
+from peer.study.reports import AgentReport, NeighbourReport
 from peer.study.settings import Settings
 from peer.study.study import FOUNDING, Study
-from peer.wire.baygo_pb2_grpc import add_GossipServicer_to_server, add_SiteServicer_to_server
+from peer.wire.baygo_pb2_grpc import (
+    add_GossipServicer_to_server,
+    add_SiteServicer_to_server,
+    add_StudiesServicer_to_server,
+)
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +59,7 @@ class Agent:
 
     `plan` has the founding study, which the network file names; a bare, linked network has none.
     With `rows_are_fixed` a plan's rows always replace the site's record, as in `baygo run`.
+    With an `offer` it takes part in submitted studies, and keeps an audit log.
     """
 
     def __init__(
@@ -61,6 +70,7 @@ class Agent:
         *,
         timing: NodeSettings | None = None,
         rows_are_fixed: bool = False,
+        offer: Offer | None = None,
     ) -> None:
         self.id, self.network = id, plan.network if isinstance(plan, Plan) else plan
         self._state, self._timing = state, timing or NodeSettings()
@@ -90,6 +100,7 @@ class Agent:
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self._exits = AsyncExitStack()
         self._running = False
+        self.host = StudyHost(self, offer, state) if offer else None
 
     async def __aenter__(self) -> Self:
         try:
@@ -119,27 +130,34 @@ class Agent:
         task.add_done_callback(check)
         self._exits.callback(task.cancel)
 
-    async def add_study(self, plan: Plan) -> StudyRunner:
+    async def add_study(
+        self, plan: Plan, folder: Path | None = None, auditor: Auditor | None = None
+    ) -> StudyRunner:
         """Starts or resumes it among the members of `plan.network`, over this agent's links.
 
         If it fails later, it alone stops, and its report says why.
         """
-        name, sites = plan.study.name, plan.network.members
+        name = plan.study.name
         if name in ("", FOUNDING) or name in self.studies:
             raise BaygoError(f"{self.id} cannot take another study under the name {name!r}")
         if self.id not in plan.sites:
             raise BaygoError(f"{self.id} is not among the sites of the study {name}")
-        roster = self._roster(plan.study, sites)
-        folder = self._state / "studies" / file_name(name)
+        roster = self._roster(plan.study, plan.network.neighbours)
+        folder = folder or self._state / "studies" / file_name(name)
         runner = await asyncio.to_thread(StudyRunner, plan, roster, folder, self._timing, self._key)
         await asyncio.to_thread(runner.load)
         if not self._running:
             await runner.stop()
             raise BaygoError(f"{self.id} has stopped")
-        self.studies[name] = runner
+        self.studies[name], runner.auditor = runner, auditor
         self._start_study(name, polls=bool(plan.settings.streams.given()))
-        runner.set_roster(self._roster(runner.study, sites))  # it may have changed meanwhile
+        self.set_links(name, runner.links)  # the members may have changed meanwhile
         return runner
+
+    def set_links(self, study: str, links: Mapping[str, Collection[str]]) -> None:
+        """Says who is now in an added study."""
+        (runner := self.runner(study)).links = links
+        runner.set_roster(self._roster(runner.study, links))
 
     async def remove_study(self, name: str) -> None:
         """Saves it, and frees all that it holds. Adding it again resumes it."""
@@ -151,7 +169,9 @@ class Agent:
 
     def runner(self, study: str = FOUNDING) -> StudyRunner:
         if study not in self.studies:
-            raise BaygoError(f"{self.id} does not hold the study {study}")
+            others = ", ".join(self.studies)[:500]
+            hint = f": --study takes {others}" if others else ""
+            raise BaygoError(f"{self.id} does not hold the study {study}{hint}")
         return self.studies[study]
 
     @property
@@ -177,11 +197,14 @@ class Agent:
         return await self.runner(study).result()
 
     def report(self, study: str = FOUNDING) -> AgentReport:
-        """Its bytes are those of the links, which all studies share."""
-        report = self.runner(study).report()
+        """The founding study's bytes are all those of the links; another's are its own bodies."""
+        is_bare = study == FOUNDING and study not in self.studies
+        report = self._report_of_links() if is_bare else self.runner(study).report()
         for name, neighbour in report.neighbours.items():
-            neighbour.bytes = self._connections.traffic[name].sent.total()
-            shut = self._connections.problems.get(name) or self._core.problem(study, name)
+            total = self._connections.traffic[name].sent.total()
+            neighbour.bytes = total if study == FOUNDING else self.studies[study].sent[name]
+            shut = self._connections.problems.get(name)
+            shut = shut or (None if is_bare else self._core.problem(study, name))
             neighbour.problem = shut or neighbour.problem
         if self._credentials and (reminder := self._credentials.reminder(self.id)):
             report.notes += (reminder,)
@@ -191,10 +214,25 @@ class Agent:
 
     def status(self, study: str = FOUNDING) -> AgentReport:
         """The report with what grows with the network: its members and their version vector."""
-        runner = self.runner(study)
-        versions = tuple(map(int, runner.participant.learner.status.versions))
-        report = replace(self.report(study), members=runner.roster.members, versions=versions)
+        report = replace(self.report(study), members=tuple(sorted(self.network.members)))
+        if runner := self.studies.get(study):
+            versions = tuple(map(int, runner.participant.learner.status.versions))
+            report = replace(report, members=runner.roster.members, versions=versions)
         return self.membership.describe(report)
+
+    def _report_of_links(self) -> AgentReport:
+        """Of an agent whose network file names no study."""
+        down, rejections = set(self._connections.unlinked()), self._rejections
+        seen = {
+            n: NeighbourReport(
+                "down" if n in down else "up",
+                *(None, 0, 0, 0, rejections.counts[n], rejections.reasons.get(n)),
+            )
+            for n in self.network.members[self.id].neighbours or ()
+        }
+        return AgentReport(
+            self.id, 0, 0, "idle", None, 0, (), False, "", False, {}, {}, {}, (), seen
+        )
 
     def update(self, settings: Settings) -> None:
         """Takes over the members, edges and feed of `settings`; the rest needs a restart."""
@@ -222,15 +260,23 @@ class Agent:
             return
         self.network, founding = self.membership.network, self.studies.get(FOUNDING)
         for runner in self.studies.values():
-            sites = None if runner is founding else runner.sites
-            runner.set_roster(self._roster(runner.study, sites))
+            links = None if runner is founding else runner.links
+            runner.set_roster(self._roster(runner.study, links))
+        if self.host:
+            self.host.review()
         self._connections.connect(self.network, self.keyring)
 
-    def _roster(self, study: Study, sites: Collection[str] | None = None) -> Roster:
+    def _roster(self, study: Study, links: Mapping[str, Collection[str]] | None = None) -> Roster:
         # A network has one founding study for life, but another study's name could be used again.
         scope = FOUNDING if study.name == FOUNDING else f"{study.name} {study.digest}"
         keyring = replace(self.keyring, study=scope)
-        return replace(self.network.roster(self.id, sites), keyring=keyring)
+        roster = replace(self.network.roster(self.id, links), keyring=keyring)
+        if links is None or study.algorithm.asynchronous:
+            return roster
+        # The graph is a part of what such an algorithm computes.
+        return replace(
+            roster, neighbours=tuple(n for n in roster.neighbours if n in links[self.id])
+        )
 
     async def _start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -252,6 +298,9 @@ class Agent:
         self._metrics_url, stop_metrics = self._metrics.serve(member.metrics)
         self._exits.push_async_callback(asyncio.to_thread, stop_metrics)
         self._running = True
+        if self.host:
+            self.host.start(founding)
+            self._exits.push_async_callback(self.host.close)
         if founding:
             self._start_study(FOUNDING, polls=True)
         self.membership.start(self._follow_members)
@@ -267,11 +316,12 @@ class Agent:
         server.add_generic_rpc_handlers([self._connections.handler()])
         checks, names = health.aio.HealthServicer(), [SERVICE, "baygo.v1.Gossip"]
         add_GossipServicer_to_server(self.membership.service, server)
-        if FOUNDING in self.studies:
-            secure = self._credentials is not None
-            service = SiteService(self.id, secure, self.intake, self.status, self.posterior)
-            add_SiteServicer_to_server(service, server)
-            names.append("baygo.v1.Site")
+        service = SiteService(self.id, self._credentials is not None, self.runner, self.status)
+        add_SiteServicer_to_server(service, server)
+        names.append("baygo.v1.Site")
+        if self.host:
+            add_StudiesServicer_to_server(StudyService(self.host), server)
+            names.append("baygo.v1.Studies")
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         for name in names:
             await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
@@ -331,6 +381,8 @@ class Agent:
     def _perform(self, study: str, effect: effects.Effect) -> None:
         match effect:
             case effects.Send(neighbour, message, channel):
+                if study != FOUNDING and (body := getattr(message, "body", b"")):
+                    self.studies[study].sent[neighbour] += len(body)
                 self._connections.send(neighbour, study, message, channel)
             case effects.Disconnect(neighbour):
                 log.info("%s has heard nothing from %s, and counts it as down", self.id, neighbour)
@@ -357,7 +409,8 @@ class Agent:
 
         async def take() -> Readings:
             return Readings(
-                self.report() if FOUNDING in self.studies else None,
+                {name: self.report(name) for name in self.studies},
+                self.network.members[self.id].neighbours or (),
                 self._connections.traffic,
                 len(self.network.members),
                 self._connections.refusals + self.membership.gate.refusals,

@@ -6,6 +6,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -26,6 +27,7 @@ from peer.runtime.gossip_service import batches_in
 from peer.runtime.list_exchange import fetch_list, hand_over
 from peer.runtime.transport import UNLISTED, Unresolved, explain, open_channel
 from peer.study.reports import AgentReport
+from peer.study.study import FOUNDING
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import GossipStub, SiteStub
 from peer.wire.parcels import encode_parcel
@@ -42,12 +44,14 @@ _LONG_REPLIES = ("grpc.max_receive_message_length", 1 << 30)
 
 
 class Client:
-    """Uses the least powerful certificate that is at hand and allows each call."""
+    """Uses the least powerful certificate that is at hand and allows each call, or `caller`'s."""
 
-    def __init__(self, network: Network, agent: str) -> None:
+    def __init__(
+        self, network: Network, agent: str, study: str = FOUNDING, caller: Identity | None = None
+    ) -> None:
         if agent not in network.members:
             raise BaygoError(f"{agent} is not among the members in the network file")
-        self._network, self._agent = network, agent
+        self._network, self._agent, self._study, self._caller = network, agent, study, caller
         self._list: Document | None = None  # the newest list of members that it has seen
 
     async def status(self) -> AgentReport:
@@ -88,8 +92,9 @@ class Client:
     async def _send(self, method: str, rows: Rows | None, batch: str = "") -> Any:
         def parts() -> Iterator[messages.BatchPart]:
             tables = () if rows is None else _tables(rows)
-            yield from (messages.BatchPart(table=table, batch=batch) for table in tables)
-            yield messages.BatchPart(last=True)
+            part = partial(messages.BatchPart, study=self._study)
+            yield from (part(table=table, batch=batch) for table in tables)
+            yield part(last=True)
 
         seconds = _CALL_SECONDS * (1 + (0 if rows is None else len(rows) // _part_rows(rows)))
         return await self.over_channel(
@@ -126,6 +131,7 @@ class Client:
         return self._network
 
     async def _call(self, method: str, request: Any, seconds: float = _CALL_SECONDS) -> Any:
+        request.study = self._study
         return await self.over_channel(
             lambda channel: getattr(SiteStub(channel), method)(request, timeout=seconds), method
         )
@@ -172,11 +178,11 @@ class Client:
         able = [Identity(Role.PREDICTOR)] * (method in ("Describe", "Predict"))
         able += [operator, Identity(Role.AGENT, self._agent)]
         held = (each for each in able if folder and each.files(folder)[1].exists())
-        return Credentials.load(folder, next(held, operator))
+        return Credentials.load(folder, self._caller or next(held, operator))
 
 
 async def statuses(
-    network: Network, agents: Collection[str] = (), most_at_once: int = 64
+    network: Network, agents: Collection[str] = (), most_at_once: int = 64, study: str = FOUNDING
 ) -> dict[str, AgentReport | str]:
     """The report of each of `agents`, by default every member, or why there is none."""
     agents, at_once = agents or network.members, asyncio.Semaphore(most_at_once)
@@ -184,7 +190,7 @@ async def statuses(
     async def ask(agent: str) -> AgentReport | str:
         async with at_once:
             try:
-                return await Client(network, agent).status()
+                return await Client(network, agent, study).status()
             except BaygoError as error:
                 return str(error)
 

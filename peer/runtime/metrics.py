@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from math import nan
@@ -29,7 +29,8 @@ Samples = Iterable[tuple[tuple[str, ...], float | None]]
 
 @dataclass(frozen=True)
 class Readings:
-    report: AgentReport | None  # of the founding study, if there is one
+    reports: Mapping[str, AgentReport]  # by study
+    neighbours: Collection[str]
     traffic: Mapping[str, Traffic]
     members: int
     refusals: int
@@ -79,13 +80,23 @@ class Metrics:
         started = "start_timestamp_seconds", "When this agent started.", self._started
         for name, meaning, value in (started, *_of_agent(now)):
             yield self._family(name, meaning, (), [((), value)])
-        if now.report is None:
-            return
-        for name, meaning, value in _of_study(now.report):
-            yield self._family(name, meaning, (), [((), value)])
-        labelled = *_of_neighbours(now.report, now.traffic), *_of_model(now.report)
-        for name, meaning, labels, samples in labelled:
+        for name, meaning, labels, samples in _of_links(
+            {n: now.traffic[n] for n in now.neighbours}
+        ):
             yield self._family(name, meaning, labels, samples)
+        families: dict[str, Metric] = {}
+        for study, report in now.reports.items():
+            plain = ((name, text, (), [((), value)]) for name, text, value in _of_study(report))
+            for name, meaning, labels, samples in (
+                *plain,
+                *_of_neighbours(report),
+                *_of_model(report),
+            ):
+                own = (((study, *values), value) for values, value in samples)
+                family = self._family(name, meaning, ("study", *labels), own)
+                if families.setdefault(name, family) is not family:
+                    families[name].samples += family.samples
+        yield from families.values()
 
     def _family(self, name: str, meaning: str, labels: tuple[str, ...], samples: Samples) -> Metric:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -120,28 +131,32 @@ def _of_study(report: AgentReport) -> Iterator[tuple[str, str, float | None]]:
         yield "posterior_checksum", meaning, crc32(report.agreement.encode())
 
 
-def _of_neighbours(
-    report: AgentReport, links: Mapping[str, Traffic]
-) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
-    by = ("neighbour",)
-    seen, traffic = report.neighbours, {name: links[name] for name in report.neighbours}
+def _each(holders: Mapping[str, object], field: str) -> Samples:
+    return [((name,), getattr(holder, field)) for name, holder in holders.items()]
 
-    def each(holders: Mapping[str, object], field: str) -> Samples:
-        return [((name,), getattr(holder, field)) for name, holder in holders.items()]
 
+def _of_neighbours(report: AgentReport) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
+    by, seen = ("neighbour",), report.neighbours
     followed = [((name,), name == report.following) for name in seen]
     yield "following", "1 for the neighbour followed now.", by, followed
-    yield "kl_nats", "KL(own || neighbour) when it last had news.", by, each(seen, "kl")
-    yield "selections_total", "Subscriptions opened.", by, each(seen, "selections")
-    yield "stalls_total", "Subscriptions dropped as stalled.", by, each(seen, "stalls")
-    yield "rejected_total", "Messages dropped as invalid.", by, each(seen, "rejected")
-    yield "links_total", "Links opened.", by, each(traffic, "links")
-    waits = each(traffic, "subscription_seconds")
-    yield "subscription_seconds", "Time from the last request to its payload.", by, waits
+    yield "kl_nats", "KL(own || neighbour) when it last had news.", by, _each(seen, "kl")
+    yield "selections_total", "Subscriptions opened.", by, _each(seen, "selections")
+    yield "stalls_total", "Subscriptions dropped as stalled.", by, _each(seen, "stalls")
+    yield "rejected_total", "Messages dropped as invalid.", by, _each(seen, "rejected")
     states = [((n, state.value), seen[n].state == state) for n in seen for state in Liveness]
     yield "neighbour_state", "1 for the neighbour's state.", (*by, "state"), states
+
+
+def _of_links(
+    traffic: Mapping[str, Traffic],
+) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
+    """All studies share a link."""
+    by = ("neighbour",)
+    yield "links_total", "Links opened.", by, _each(traffic, "links")
+    waits = _each(traffic, "subscription_seconds")
+    yield "subscription_seconds", "Time from the last request to its payload.", by, waits
     for way in ("sent", "received"):
-        counts = [((n, kind), getattr(traffic[n], way)[kind]) for n in seen for kind in _KINDS]
+        counts = [((n, kind), getattr(traffic[n], way)[kind]) for n in traffic for kind in _KINDS]
         yield f"{way}_bytes_total", f"Bytes {way}, before TLS and HTTP/2.", (*by, "kind"), counts
 
 

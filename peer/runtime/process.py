@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
+from peer.data.formats.opening import is_path
 from peer.errors import BaygoError
 from peer.membership.members import Member
+from peer.options import NAMED_SOURCES
 from peer.protocol.node import Phase
 from peer.runtime.agent import LIVE_KEYS, Agent
 from peer.storage import file_name
 from peer.study.files import read_settings
+from peer.study.offer import UNNAMED, Offer
+from peer.study.plan import Plan, plan_agent, require_member
 from peer.study.results import SavedPosterior, save_posterior
 from peer.study.settings import Settings
 
@@ -29,6 +34,25 @@ Chore = Callable[[Agent], Coroutine[Any, Any, None]]
 def state_folder(settings: Settings, path: Path, agent: str) -> Path:
     own = settings.network.members.get(agent, Member()).state
     return own or (settings.run.out or path.parent) / "state" / file_name(agent)
+
+
+def prepare(
+    offer: Offer, state: Path, factory: Any = None
+) -> tuple[Callable[[], Agent], Plan | None]:
+    """Makes the site's agent. If its network file names a study, this reads the rows for it."""
+    settings, name, network = offer.settings, offer.site, offer.settings.network
+    asked = settings.schema.target or settings.schema.formula or settings.learning.model
+    # The target of a file of arrays needs no name, so only its checkpoints may show a study.
+    if asked or settings.sites.data or factory or any(state.glob("checkpoint-*")):
+        table = offer.data_sets.get(UNNAMED)
+        plan = plan_agent(settings, name, table, factory, state, offer.floor, offer.used_rows)
+        return lambda: Agent(plan, name, state, offer=offer), plan
+    require_member(network, name)
+    for source in (*offer.data_sets.values(), *network.members[name].data):
+        if is_path(source) and source not in NAMED_SOURCES and not os.path.exists(source):
+            raise BaygoError(f"cannot read {source}: there is no such file")
+    linked = network.linked(settings.learning.seed)
+    return lambda: Agent(linked, name, state, offer=offer), None
 
 
 async def watch_file(agent: Agent, path: Path) -> None:

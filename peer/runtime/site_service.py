@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+import logging
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 import numpy as np
@@ -23,11 +24,15 @@ from peer.models.posterior import Numbers, Posterior
 from peer.models.predictions import answer, input_columns
 from peer.runtime.intake import Intake
 from peer.runtime.row_store import Upload
+from peer.runtime.study_runner import StudyRunner
 from peer.runtime.transport import Context, abort, caller
 from peer.study.reports import AgentReport
+from peer.study.study import FOUNDING
 from peer.wire import baygo_pb2 as messages
 from peer.wire.parcels import decode_parcel
 from peer.wire.rows import unpack_rows
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -39,22 +44,21 @@ _MOST_TABLE_BYTES = 16 << 20
 class SiteService:
     agent: str
     secure: bool
-    intake: Intake
-    report: Callable[[], AgentReport]
-    posterior: Callable[[], Awaitable[Posterior | None]]
+    runner: Callable[[str], StudyRunner]
+    report: Callable[[str], AgentReport]
 
     async def Status(
         self, request: messages.StatusRequest, context: Context
     ) -> messages.StatusReply:
         async with self._call(context):
-            return messages.StatusReply(report=self.report().to_json())
+            return messages.StatusReply(report=self.report(_study(request)).to_json())
 
     async def Describe(
         self, request: messages.DescribeRequest, context: Context
     ) -> messages.DescribeReply:
         async with self._call(context, Role.PREDICTOR):
-            posterior = await self.posterior()
-            columns = self.intake.study.schema.columns
+            runner = self.runner(_study(request))
+            posterior, columns = await runner.posterior(), runner.study.schema.columns
             columns = replace(columns, features=input_columns(columns, posterior).features)
             return messages.DescribeReply(columns=json.dumps(asdict(columns)))
 
@@ -62,10 +66,11 @@ class SiteService:
         self, request: messages.PredictRequest, context: Context
     ) -> messages.PredictReply:
         async with self._call(context, Role.PREDICTOR):
-            report, posterior = self.report(), await self.posterior()
+            runner = self.runner(study := _study(request))
+            report, posterior = self.report(study), await runner.posterior()
             if posterior is None:
                 raise BaygoError(f"{self.agent} has learned from no rows yet")
-            reply = await asyncio.to_thread(self._predict, posterior, request)
+            reply = await asyncio.to_thread(_predict, runner.intake, posterior, request)
             # Rows of its own that do not count make the answer incomplete too.
             reply.missing.extend(sorted({*report.missing, *[self.agent] * bool(report.problems)}))
             reply.notes.extend(report.problems)
@@ -75,28 +80,28 @@ class SiteService:
         self, request: messages.AddRowsRequest, context: Context
     ) -> messages.AddRowsReply:
         async with self._call(context):
-            with self.intake.upload() as upload:
-                await asyncio.to_thread(self._add_part, upload, request.table)
-                return await self._store(request.batch, upload)
+            with (intake := self.runner(_study(request)).intake).upload() as upload:
+                await asyncio.to_thread(self._add_part, intake, upload, request.table)
+                return await _store(intake, request.batch, upload)
 
     async def AddBatch(
         self, parts: AsyncIterator[messages.BatchPart], context: Context
     ) -> messages.AddRowsReply:
-        async with self._call(context), self._received(parts) as (batch, upload, _):
-            return await self._store(batch, upload)
+        async with self._call(context), self._received(parts) as (intake, batch, upload, _):
+            return await _store(intake, batch, upload)
 
     async def ReplaceRows(
         self, parts: AsyncIterator[messages.BatchPart], context: Context
     ) -> messages.ReplaceRowsReply:
-        async with self._call(context), self._received(parts) as (_, upload, has_table):
-            rows = await _to_its_end(self.intake.replace, upload if has_table else None)
+        async with self._call(context), self._received(parts) as (intake, _, upload, has_table):
+            rows = await _to_its_end(intake.replace, upload if has_table else None)
             return messages.ReplaceRowsReply(rows=rows)
 
     async def Withdraw(
         self, request: messages.WithdrawRequest, context: Context
     ) -> messages.WithdrawReply:
         async with self._call(context):
-            await asyncio.to_thread(self.intake.withdraw)
+            await asyncio.to_thread(self.runner(_study(request)).intake.withdraw)
             return messages.WithdrawReply()
 
     @asynccontextmanager
@@ -104,10 +109,14 @@ class SiteService:
         allowed = Identity(Role.OPERATOR), Identity(also), Identity(Role.AGENT, self.agent)
         if self.secure and (holder := caller(context)) not in allowed:
             problem = f"the certificate of {holder} does not allow this call to {self.agent}"
+            log.warning("%s refused a call: %s", self.agent, problem)
             await abort(context, grpc.StatusCode.PERMISSION_DENIED, problem)
         try:
             yield
         except (BaygoError, InvalidParcel) as error:
+            log.warning(
+                "%s refused a call of %s: %s", self.agent, caller(context) or "someone", error
+            )
             await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except (MemoryError, RuntimeError) as error:
             if (limit := exhausted(error)) is None:
@@ -117,67 +126,74 @@ class SiteService:
     @asynccontextmanager
     async def _received(
         self, parts: AsyncIterator[messages.BatchPart]
-    ) -> AsyncIterator[tuple[str, Upload, bool]]:
-        """The batch's name, its rows, and whether any part had a table."""
-        batch, has_table, ended = "", False, False
+    ) -> AsyncIterator[tuple[Intake, str, Upload, bool]]:
+        """The study's intake, the batch's name, its rows, and whether any part had a table."""
+        batch, has_table, ended, parts = "", False, False, aiter(parts)
         try:
-            with self.intake.upload() as upload:
-                async for part in parts:
+            part: messages.BatchPart | None = await anext(parts, messages.BatchPart())
+            with (intake := self.runner(_study(part)).intake).upload() as upload:
+                while part is not None:
                     batch, ended = batch or part.batch, part.last
                     if part.HasField("table"):
                         has_table = True
-                        await asyncio.to_thread(self._add_part, upload, part.table)
+                        await asyncio.to_thread(self._add_part, intake, upload, part.table)
+                    part = await anext(parts, None)
                 if not ended:
                     raise BaygoError("the batch ended before its last part, so none is stored")
-                yield batch, upload, has_table
+                yield intake, batch, upload, has_table
         except (BaygoError, InvalidParcel):
             # A caller that is cut off while it writes may not get the reason.
             async for _ in parts:
                 pass
             raise
 
-    async def _store(self, batch: str, upload: Upload) -> messages.AddRowsReply:
-        stored = await _to_its_end(self.intake.add_upload, batch, upload)
-        return messages.AddRowsReply(
-            accepted=upload.fingerprint.rows,
-            left_out=upload.left_out.total(),
-            repeated=stored is None,
-            stored=stored,
-        )
-
-    def _add_part(self, upload: Upload, table: messages.Table) -> None:
-        upload.add(*self._rows_to_add(table))
-
-    def _rows_to_add(self, table: messages.Table) -> tuple[Rows, dict[str, int]]:
+    def _add_part(self, intake: Intake, upload: Upload, table: messages.Table) -> None:
         if table.HasField("parcel"):
-            return _unpack(table, self.intake.like), {}
-        columns = replace(self.intake.study.schema.columns, decimal=".")
-        return read_own_rows(table.csv.encode(), columns, self.agent)
+            upload.add(_unpack(table, intake.like), {})
+        else:
+            columns = replace(intake.study.schema.columns, decimal=".")
+            upload.add(*read_own_rows(table.csv.encode(), columns, self.agent))
 
-    def _rows_to_predict(
-        self, table: messages.Table, posterior: Posterior
-    ) -> tuple[Rows, np.ndarray]:
-        columns = input_columns(self.intake.study.schema.columns, posterior)
-        if not table.HasField("parcel"):
-            return read_rows(table.csv.encode(), replace(columns, decimal="."))
-        features = {name: feature_of(self.intake.like, name) for name in columns.features or ()}
-        like = Rows(features, roles={"offset": np.zeros(0)} if "offset" in columns.roles else {})
-        rows = _unpack(table, like if like.columns else featureless(0))
-        return rows, np.ones(len(rows), dtype=bool)
 
-    def _predict(
-        self, posterior: Posterior, request: messages.PredictRequest
-    ) -> messages.PredictReply:
-        rows, usable = self._rows_to_predict(request.table, posterior)
-        found = answer(posterior, rows, request.level or 0.95).over(usable)
-        prediction = found.prediction
-        if isinstance(prediction, Numbers):
-            numbers = {name: each.tolist() for name, each in vars(prediction).items()}
-            return messages.PredictReply(**numbers, notes=found.notes)
-        probabilities = prediction.probabilities.ravel().tolist()
-        return messages.PredictReply(
-            classes=prediction.classes, probabilities=probabilities, notes=found.notes
-        )
+def _study(request: Any) -> str:
+    return str(request.study).partition("@")[0] or FOUNDING
+
+
+async def _store(intake: Intake, batch: str, upload: Upload) -> messages.AddRowsReply:
+    stored = await _to_its_end(intake.add_upload, batch, upload)
+    return messages.AddRowsReply(
+        accepted=upload.fingerprint.rows,
+        left_out=upload.left_out.total(),
+        repeated=stored is None,
+        stored=stored,
+    )
+
+
+def _rows_to_predict(
+    intake: Intake, table: messages.Table, posterior: Posterior
+) -> tuple[Rows, np.ndarray]:
+    columns = input_columns(intake.study.schema.columns, posterior)
+    if not table.HasField("parcel"):
+        return read_rows(table.csv.encode(), replace(columns, decimal="."))
+    features = {name: feature_of(intake.like, name) for name in columns.features or ()}
+    like = Rows(features, roles={"offset": np.zeros(0)} if "offset" in columns.roles else {})
+    rows = _unpack(table, like if like.columns else featureless(0))
+    return rows, np.ones(len(rows), dtype=bool)
+
+
+def _predict(
+    intake: Intake, posterior: Posterior, request: messages.PredictRequest
+) -> messages.PredictReply:
+    rows, usable = _rows_to_predict(intake, request.table, posterior)
+    found = answer(posterior, rows, request.level or 0.95).over(usable)
+    prediction = found.prediction
+    if isinstance(prediction, Numbers):
+        numbers = {name: each.tolist() for name, each in vars(prediction).items()}
+        return messages.PredictReply(**numbers, notes=found.notes)
+    probabilities = prediction.probabilities.ravel().tolist()
+    return messages.PredictReply(
+        classes=prediction.classes, probabilities=probabilities, notes=found.notes
+    )
 
 
 async def _to_its_end(work: Callable[..., T], *arguments: object) -> T:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -14,8 +15,9 @@ from peer.algorithms.rule import StreamInstruction
 from peer.membership.members import Roster
 from peer.models.posterior import Posterior
 from peer.protocol import effects, events
-from peer.protocol.jobs import Step
+from peer.protocol.jobs import Job, Outcome, Step, Stepped
 from peer.protocol.settings import NodeSettings
+from peer.runtime.auditor import Auditor
 from peer.runtime.checkpoints import Checkpoints
 from peer.runtime.intake import Intake
 from peer.runtime.worker import Worker
@@ -36,7 +38,7 @@ class StudyRunner:
         self, plan: Plan, roster: Roster, folder: Path, timing: NodeSettings, key: bytes | None
     ) -> None:
         self.study, self.roster, self.limit = plan.study, roster, plan.max_message_bytes
-        self.sites = frozenset(plan.network.members)
+        self.links: Mapping[str, Collection[str]] = plan.network.neighbours
         self.participant = Participant(plan, roster, timing)
         self.failure: BaseException | None = None
         self._folder, learner = folder, self.participant.learner
@@ -54,6 +56,10 @@ class StudyRunner:
         self._server = Worker(f"{roster.me} {plan.study.name} serve")
         self._polling: asyncio.Task[None] | None = None
         self._started = self._stopped = False
+        self.auditor: Auditor | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self.seconds = 0.0  # from its start to its last publication
+        self.sent: Counter[str] = Counter()  # bytes of bodies, by neighbour
 
     def load(self) -> bool:
         """Locks and reads the state folder, and blocks. Returns whether the study has run there."""
@@ -77,6 +83,7 @@ class StudyRunner:
     ) -> None:
         """With `polls`, the intake looks for new rows and requests for as long as it runs."""
         self._loop, self._started = asyncio.get_running_loop(), True
+        self._started_at = time.monotonic()
         self._handle, self._observe, self._fail = handle, observe, fail
         if polls and self.study.is_exact:
             self._polling = asyncio.create_task(self.intake.run())
@@ -85,6 +92,8 @@ class StudyRunner:
     async def stop(self, keep: bool = True) -> None:
         """Waits for a running step, and saves. Without `keep`, deletes the checkpoints."""
         self._stopped = True
+        if self.auditor:
+            self.auditor.close()
         if self._polling:
             self._polling.cancel()
         try:
@@ -102,16 +111,17 @@ class StudyRunner:
         match effect:
             case effects.Compute(job):
                 step = "learn" if isinstance(job, Step) else "select"
-                work = partial(self.participant.learner.run, job)
-                self._offload(self._computer, step, work, events.Computed)
+                self._offload(self._computer, step, partial(self._run, job), events.Computed)
             case effects.Serve(neighbour, build):
-                self._offload(self._server, "serve", build, partial(events.Served, neighbour))
+                work = partial(self._serve, neighbour, build)
+                self._offload(self._server, "serve", work, partial(events.Served, neighbour))
             case effects.Save(rounds):
                 self._offload(self._computer, "save", partial(self._save, rounds), events.Saved)
 
     def tell(self, event: events.Event) -> None:
         if not self._stopped and self.failure is None:
             self._handle(event)
+            self.on_change()
 
     def set_roster(self, roster: Roster) -> None:
         if roster != self.roster:
@@ -125,6 +135,8 @@ class StudyRunner:
         report = self.participant.report()
         report.notes += tuple(filter(None, [self.checkpoints.problem]))
         self.intake.describe(report)
+        if self.auditor and self.auditor.problem:
+            report.problems += (f"at {report.id}, {self.auditor.problem}",)
         if self.failure:
             report.problems += (f"{self.study.name} has stopped at {report.id}: {self.failure}",)
         return report
@@ -136,6 +148,19 @@ class StudyRunner:
     async def result(self) -> tuple[Posterior | None, dict[str, float]]:
         learner = self.participant.learner
         return learner.passed or await self._compute(learner.result)
+
+    def _run(self, job: Job) -> Outcome:
+        outcome = (learner := self.participant.learner).run(job)
+        if isinstance(outcome, Stepped) and outcome.published:
+            self.seconds = time.monotonic() - self._started_at
+            if self.auditor:
+                self.auditor.published(outcome.published, learner.status)
+        return outcome
+
+    def _serve(self, neighbour: str, build: Callable[[], bytes | None]) -> bytes | None:
+        if (payload := build()) and self.auditor:
+            self.auditor.served(neighbour, payload, self.participant.learner.status)
+        return payload
 
     async def _compute(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._computer.submit(work))
@@ -171,6 +196,7 @@ class StudyRunner:
             self.failure = error
             if not self._stopped:
                 self._fail(error)
+                self.on_change()
         return not future.cancelled() and error is None
 
     def _save(self, rounds: int) -> bool:

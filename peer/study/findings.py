@@ -31,9 +31,16 @@ class Findings:
 
 
 def examine(
-    reader: Reader, algorithm: Algorithm, factory: Any = None, stays_numeric: bool = False
+    reader: Reader,
+    algorithm: Algorithm,
+    factory: Any = None,
+    stays_numeric: bool = False,
+    proposes: bool = False,
 ) -> Findings:
-    """Reads the rows. `stays_numeric`: stored work took a target of two values for a number."""
+    """Reads the rows. `stays_numeric`: stored work took a target of two values for a number.
+
+    A site that `proposes` chooses a model even where in doubt, as the sites then compare choices.
+    """
     if factory is not None and not callable(factory):
         raise BaygoError(
             f"`factory` takes a class or function that makes the model, not {factory!r:.80}"
@@ -44,7 +51,7 @@ def examine(
             f"the sites of {algorithm.name} have different columns, so it takes no --formula, "
             "--where, --row-weights, --event or --unknown"
         )
-    name, reason = _implied(settings)
+    name, reason = implied_model(settings)
     model = model_named(name, settings, factory) if name else None
     if isinstance(model, DescriptiveModel) and not asked.settled:
         asked = model.asks(asked)
@@ -67,7 +74,8 @@ def examine(
         )
     is_own = _is_own(factory, model, algorithm)
     if not settings.learning.model and not is_own:
-        chosen, reason = (name, reason) if name else _choose(settings, algorithm, dataset, alone)
+        is_final = alone and not proposes
+        chosen, reason = (name, reason) if name else _choose(settings, algorithm, dataset, is_final)
         note = f"The model is {chosen}: {target or 'the outcome'} {reason}. --model overrides."
         dataset = replace(dataset, notes=(*dataset.notes, note))
         model = model or model_named(chosen, settings, factory)
@@ -94,7 +102,7 @@ def _for_sites(model: Model, algorithm: Algorithm, settings: Settings, dealt: bo
     return model
 
 
-def _implied(settings: Settings) -> tuple[str | None, str]:
+def implied_model(settings: Settings) -> tuple[str | None, str]:
     """The model that is named, or that the options imply, and what about the target does."""
     formula = settings.schema.derivation.formula
     if settings.learning.model or not (formula and formula.event):

@@ -38,12 +38,13 @@ class Outcome:
     seconds: float
     bytes: int
     agents: Mapping[str, AgentOutcome]
+    absences: tuple[str, ...] = ()  # a sentence on each site that was asked for and took no part
 
     @property
     def complete(self) -> bool:
         reports = {name: agent.report for name, agent in self.agents.items()}
-        in_time = self.ending is not Ending.TIMEOUT
-        return in_time and is_complete(self.plan.network.members, reports)
+        in_time = self.ending not in (Ending.TIMEOUT, Ending.UNFINISHED)
+        return in_time and not self.absences and is_complete(self.plan.network.members, reports)
 
     @property
     def missing(self) -> list[str]:
@@ -56,7 +57,7 @@ class Outcome:
     @property
     def problems(self) -> list[str]:
         told = (each for agent in self.agents.values() for each in agent.report.problems)
-        return list(dict.fromkeys(told))
+        return list(dict.fromkeys([*self.absences, *told]))
 
     @property
     def rows_used(self) -> int:
@@ -100,6 +101,7 @@ class Outcome:
             return " ".join(f"{each.removesuffix('.')}." for each in self.problems[:20])
         cause = {
             Ending.TIMEOUT: f"The run timed out after {self.plan.run.timeout:g} s",
+            Ending.UNFINISHED: "This result was taken",
             Ending.ROUNDS: "The rounds ran out",
             Ending.ACCURACY: "The accuracy was reached",
         }.get(self.ending, "The run came to rest")
@@ -153,8 +155,10 @@ def _agent_json(agent: AgentOutcome) -> dict[str, Any]:
         "left_out": report.left_out,
         "missing": report.missing,
         "followed": {name: each.selections for name, each in report.neighbours.items()},
-        "coefficients": coefficients_of(posterior.estimates()) if posterior else {},
-        "contrast": contrast_in(posterior),
+        "coefficients": coefficients_of(posterior.estimates())
+        if posterior
+        else report.coefficients,
+        "contrast": contrast_in(posterior) if posterior else report.contrast,
         "quality": report.quality,
     }
     if isinstance(posterior, DiscretePosterior):

@@ -22,7 +22,7 @@ from peer.study.floor import Floor, refusal
 from peer.study.resuming import with_choices_of_agent, with_choices_of_follower, with_choices_of_run
 from peer.study.settings import Run, Settings
 from peer.study.sources import Reader
-from peer.study.study import Study
+from peer.study.study import FOUNDING, Study
 from peer.study.unused import unused_options
 from peer.study.used_rows import UsedRows
 
@@ -95,19 +95,19 @@ def plan_agent(
     state: Path | None = None,
     floor: Floor | None = None,
     used_rows: UsedRows | None = None,
+    *,
+    name: str = FOUNDING,
+    submission: str = "",
+    data_set: str = "",
 ) -> Plan:
     """Reads the rows of `agent` alone. `state` is its folder, whose choices it keeps.
 
     The rows that the study uses are compared with, and added to, `used_rows` or those in `state`.
     """
     algorithm, network = algorithm_of(settings), settings.network
-    if agent not in network.members:
-        others = f"they are {', '.join(network.members)[:500]}"
-        known = "it was removed" if agent in network.removed else others
-        raise BaygoError(f"{agent} is not among the members in the network file: {known}")
-    if (own := network.members[agent].data) and _is_the_shared_file(settings, own[0]):
-        own, member = (), Member.of(network.members[agent].given() | {"data": ()})
-        settings = settings.with_network(network.with_members(network.members | {agent: member}))
+    require_member(network, agent)
+    settings = _without_shared_file(settings, agent)
+    own = settings.network.members[agent].data
     tables, follows = None if table is None else {agent: table}, settings.streams.follow and own
     kept, codings = with_choices_of_follower(settings, state if follows else None)
     if follows and kept.schema.settled and (kept.learning.model or factory):
@@ -127,6 +127,7 @@ def plan_agent(
     plan = _plan(settings, algorithm, found, list(network.members), sites, test, notes, masked)
     if agent not in plan.network.members:
         raise BaygoError(f"{algorithm.name} pools the rows, so separate agents cannot run it")
+    plan = replace(plan, study=replace(plan.study, name=name, submission=submission))
     member, floor = network.members[agent], floor or Floor()
     floor.require_privacy(plan.study, agent, member)
     plan = _with_floor(plan, agent, floor.rows(member), said=floor.min_rows is not None)
@@ -134,8 +135,38 @@ def plan_agent(
     if not (state and any([*state.glob("checkpoint-*"), *state.glob("rows.sqlite")])):
         _require_passing(plan)
     if not follows and (memory := used_rows or (state and UsedRows(state))):
-        plan = replace(plan, sites={agent: memory.admit(plan.study, plan.sites[agent])})
+        plan = replace(plan, sites={agent: memory.admit(plan.study, plan.sites[agent], data_set)})
     return plan
+
+
+def require_member(network: Network, agent: str) -> None:
+    if agent not in network.members:
+        others = f"they are {', '.join(network.members)[:500]}"
+        known = "it was removed" if agent in network.removed else others
+        raise BaygoError(f"{agent} is not among the members in the network file: {known}")
+
+
+def examine_site(
+    settings: Settings, agent: str, table: Any, factory: Any, floor: Floor
+) -> tuple[Findings, Site]:
+    """What the rows of `agent` would settle by themselves. Raises Declined if they cannot pass."""
+    algorithm, learning = algorithm_of(settings), settings.learning
+    tables = None if table is None else {agent: table}
+    reader = Reader(_without_shared_file(settings, agent), tables, agent, algorithm.vertical)
+    found = examine(reader, algorithm, factory, proposes=True)
+    schema, model, member = found.schema, found.model, settings.network.members[agent]
+    site = next((s for s in found.dataset.sites if s.id == agent), Site(agent, schema.no_rows()))
+    min_rows = max(learning.min_rows or 1, floor.rows(member))
+    study = Study(schema, model, algorithm, min_rows=min_rows, masked=learning.privacy == "masked")
+    floor.require_privacy(study, agent, member)
+    if not algorithm.is_exact(model):
+        # The names of its levels are about to leave, so no rare one may be among them.
+        if reason := refusal(study, site):
+            raise Declined(reason)
+        schema = _with_levels(schema, [site.rows])
+        if not algorithm.vertical:
+            schema = algorithm.schema_for(model, schema, [site.rows])
+    return replace(found, schema=schema), site
 
 
 def _with_floor(plan: Plan, agent: str, floor: int, said: bool) -> Plan:
@@ -225,13 +256,16 @@ def _check_sharing(settings: Settings, found: Mapping[str, Site], in_memory: boo
         )
 
 
-def _is_the_shared_file(settings: Settings, source: str) -> bool:
+def _without_shared_file(settings: Settings, agent: str) -> Settings:
     """Of a table that a split shares out, an agent takes its share, however it came by the file."""
-    sites = settings.sites
-    if len(sites.data) != 1 or settings.schema.site is not None or sites.agents is None:
-        return False
-    files = Path(source), Path(sites.data[0])
-    return all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False)
+    sites, network, member = settings.sites, settings.network, settings.network.members[agent]
+    if len(sites.data) != 1 or settings.schema.site or sites.agents is None or not member.data:
+        return settings
+    files = Path(member.data[0]), Path(sites.data[0])
+    if not (all(file.is_file() for file in files) and filecmp.cmp(*files, shallow=False)):
+        return settings
+    member = Member.of(member.given() | {"data": ()})
+    return settings.with_network(network.with_members(network.members | {agent: member}))
 
 
 def _with_levels(schema: Schema, batches: Sequence[Rows]) -> Schema:

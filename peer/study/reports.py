@@ -100,6 +100,7 @@ class Ending(StrEnum):
     ACCURACY = "accuracy"
     STUCK = "stuck"  # nothing more will happen, and something is missing
     TIMEOUT = "timeout"
+    UNFINISHED = "unfinished"  # a network's study, fetched as it stood
 
 
 def is_complete(members: Collection[str], reports: Mapping[str, AgentReport]) -> bool:

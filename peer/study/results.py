@@ -151,15 +151,20 @@ def claim_folder(plan: Plan, folder: Path) -> None:
                     "another folder"
                 )
             return
-        for name in (RESULT, REPORT, POSTERIORS, "state"):
-            if (folder / name).exists():
-                raise BaygoError(f"{folder / name} would be overwritten: give --out another folder")
+        refuse_foreign(folder)
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(claim, indent=1).encode(), 0o644)
     except OSError as error:
         raise BaygoError(f"cannot use {folder} for results: {error.strerror}") from None
     except (ValueError, TypeError):
         raise BaygoError(f"{path} was not written by BayGO: give --out another folder") from None
+
+
+def refuse_foreign(folder: Path) -> None:
+    """Refuses a folder with files of a result's names that no run has claimed."""
+    for name in () if (folder / _CLAIM).exists() else (RESULT, REPORT, POSTERIORS, "state"):
+        if (folder / name).exists():
+            raise BaygoError(f"{folder / name} would be overwritten: give --out another folder")
 
 
 def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:

@@ -172,8 +172,8 @@ def grouped(keys: Mapping[str, Any]) -> Iterator[tuple[type[Options], dict[str, 
             yield group, own
 
 
-def parse(keys: Mapping[str, Any], where: str = "", folder: Path = Path()) -> Settings:
-    """Of options, or of the keys of the file `where`, whose paths start from `folder`."""
+def parse(keys: Mapping[str, Any], where: str = "", folder: Path | None = Path()) -> Settings:
+    """Of options, or of the file `where`. Paths start from `folder`; with None they are refused."""
     checked: dict[str, Any] = {}
     for group, own in grouped(keys):
         try:

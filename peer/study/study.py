@@ -32,6 +32,7 @@ class Study:
     name: str = FOUNDING
     masked: bool = False
     is_stream: bool = False
+    submission: str = ""  # a hash of the signed study and of what its sites agreed, if it has one
 
     @cached_property
     def guard(self) -> Guard:
@@ -70,6 +71,8 @@ class Study:
         if not self.algorithm.vertical:
             whole["model"] = self.model.name
             whole |= {f"column {name.casefold()}": kind(name) for name in schema.features or ()}
+        if self.submission:
+            whole["submission"] = self.submission
         if self.masked:
             whole["privacy"] = "masked"
         whole |= schema.derivation.specification

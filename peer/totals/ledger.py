@@ -83,6 +83,8 @@ class Ledger:
     that is not passed on has the negative of its floor there.
     """
 
+    written = 0  # bytes of what this site has said itself, for its audit log
+
     def __init__(self, roster: Roster, check: Check) -> None:
         self.roster = roster
         self.own: Record | None = None
@@ -135,6 +137,7 @@ class Ledger:
             return False
         record = alike([self.roster.me], counter, header, values.astype(float), seal)
         self._merge(signed(self._unpack(record.pack(record.by_schema)), self.roster.keyring))
+        self.written += len(header) + 8 * values.size
         return True
 
     def read(self, parcel: Parcel) -> Delivery:

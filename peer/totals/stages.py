@@ -173,7 +173,8 @@ class Stages(Ledger):
         """The site must hold just the rows that it has announced."""
         try:
             while self.is_due:
-                self._addends.write(1, _HEADER, self._own_addend())
+                self._addends.write(1, _HEADER, addend := self._own_addend())
+                self.written += addend.nbytes
                 self._close()
         except InvalidParcel as error:
             self.problem = str(error)

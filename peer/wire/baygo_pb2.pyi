@@ -186,9 +186,25 @@ class Tensor(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class StatusRequest(_message.Message):
+class ResultRequest(_message.Message):
+    __slots__ = ("study", "posterior", "wait_seconds")
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    POSTERIOR_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    study: str
+    posterior: bool
+    wait_seconds: float
+    def __init__(self, study: _Optional[str] = ..., posterior: _Optional[bool] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class AuditRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("study",)
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    study: str
+    def __init__(self, study: _Optional[str] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("report",)
@@ -197,8 +213,10 @@ class StatusReply(_message.Message):
     def __init__(self, report: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("study",)
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    study: str
+    def __init__(self, study: _Optional[str] = ...) -> None: ...
 
 class DescribeReply(_message.Message):
     __slots__ = ("columns",)
@@ -215,12 +233,14 @@ class Table(_message.Message):
     def __init__(self, csv: _Optional[str] = ..., parcel: _Optional[bytes] = ...) -> None: ...
 
 class PredictRequest(_message.Message):
-    __slots__ = ("table", "level")
+    __slots__ = ("table", "level", "study")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
     table: Table
     level: float
-    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., level: _Optional[float] = ...) -> None: ...
+    study: str
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., level: _Optional[float] = ..., study: _Optional[str] = ...) -> None: ...
 
 class PredictReply(_message.Message):
     __slots__ = ("mean", "sd", "lower", "upper", "classes", "probabilities", "missing", "notes")
@@ -243,22 +263,26 @@ class PredictReply(_message.Message):
     def __init__(self, mean: _Optional[_Iterable[float]] = ..., sd: _Optional[_Iterable[float]] = ..., lower: _Optional[_Iterable[float]] = ..., upper: _Optional[_Iterable[float]] = ..., classes: _Optional[_Iterable[str]] = ..., probabilities: _Optional[_Iterable[float]] = ..., missing: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class AddRowsRequest(_message.Message):
-    __slots__ = ("table", "batch")
+    __slots__ = ("table", "batch", "study")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
     table: Table
     batch: str
-    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., batch: _Optional[str] = ...) -> None: ...
+    study: str
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., batch: _Optional[str] = ..., study: _Optional[str] = ...) -> None: ...
 
 class BatchPart(_message.Message):
-    __slots__ = ("table", "batch", "last")
+    __slots__ = ("table", "batch", "last", "study")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
     table: Table
     batch: str
     last: bool
-    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., batch: _Optional[str] = ..., last: _Optional[bool] = ...) -> None: ...
+    study: str
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., batch: _Optional[str] = ..., last: _Optional[bool] = ..., study: _Optional[str] = ...) -> None: ...
 
 class AddRowsReply(_message.Message):
     __slots__ = ("accepted", "left_out", "repeated", "stored")
@@ -279,8 +303,10 @@ class ReplaceRowsReply(_message.Message):
     def __init__(self, rows: _Optional[int] = ...) -> None: ...
 
 class WithdrawRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("study",)
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    study: str
+    def __init__(self, study: _Optional[str] = ...) -> None: ...
 
 class WithdrawReply(_message.Message):
     __slots__ = ()

@@ -104,6 +104,7 @@ class Neighbour:
 
 class SiteStub:
     """For the people and programs at a site. An agent's own certificate makes an operator of that agent.
+    Each request may name a `study`. Without one it means the study that the network file names.
     """
 
     def __init__(self, channel):
@@ -151,6 +152,7 @@ class SiteStub:
 
 class SiteServicer:
     """For the people and programs at a site. An agent's own certificate makes an operator of that agent.
+    Each request may name a `study`. Without one it means the study that the network file names.
     """
 
     def Status(self, request, context):
@@ -251,6 +253,7 @@ def add_SiteServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Site:
     """For the people and programs at a site. An agent's own certificate makes an operator of that agent.
+    Each request may name a `study`. Without one it means the study that the network file names.
     """
 
     @staticmethod
@@ -432,6 +435,127 @@ class Site:
             '/baygo.v1.Site/Withdraw',
             peer_dot_wire_dot_baygo__pb2.WithdrawRequest.SerializeToString,
             peer_dot_wire_dot_baygo__pb2.WithdrawReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class StudiesStub:
+    """Studies, their approvals and their stops are signed documents, which go through Gossip.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Result = channel.unary_stream(
+                '/baygo.v1.Studies/Result',
+                request_serializer=peer_dot_wire_dot_baygo__pb2.ResultRequest.SerializeToString,
+                response_deserializer=peer_dot_wire_dot_baygo__pb2.Piece.FromString,
+                _registered_method=True)
+        self.Audit = channel.unary_stream(
+                '/baygo.v1.Studies/Audit',
+                request_serializer=peer_dot_wire_dot_baygo__pb2.AuditRequest.SerializeToString,
+                response_deserializer=peer_dot_wire_dot_baygo__pb2.Piece.FromString,
+                _registered_method=True)
+
+
+class StudiesServicer:
+    """Studies, their approvals and their stops are signed documents, which go through Gossip.
+    """
+
+    def Result(self, request, context):
+        """The agent's view of a study as a JSON object. Then, if it was asked for and the caller may have it,
+        the content of the posterior's file. Members and operators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Audit(self, request, context):
+        """The last hash of the site's audit log, and then its entries: a line of JSON each. Operators only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_StudiesServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Result': grpc.unary_stream_rpc_method_handler(
+                    servicer.Result,
+                    request_deserializer=peer_dot_wire_dot_baygo__pb2.ResultRequest.FromString,
+                    response_serializer=peer_dot_wire_dot_baygo__pb2.Piece.SerializeToString,
+            ),
+            'Audit': grpc.unary_stream_rpc_method_handler(
+                    servicer.Audit,
+                    request_deserializer=peer_dot_wire_dot_baygo__pb2.AuditRequest.FromString,
+                    response_serializer=peer_dot_wire_dot_baygo__pb2.Piece.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baygo.v1.Studies', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('baygo.v1.Studies', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Studies:
+    """Studies, their approvals and their stops are signed documents, which go through Gossip.
+    """
+
+    @staticmethod
+    def Result(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baygo.v1.Studies/Result',
+            peer_dot_wire_dot_baygo__pb2.ResultRequest.SerializeToString,
+            peer_dot_wire_dot_baygo__pb2.Piece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Audit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baygo.v1.Studies/Audit',
+            peer_dot_wire_dot_baygo__pb2.AuditRequest.SerializeToString,
+            peer_dot_wire_dot_baygo__pb2.Piece.FromString,
             options,
             channel_credentials,
             insecure,

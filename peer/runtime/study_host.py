@@ -1,0 +1,278 @@
+"""Takes an agent through each submitted study: approval, its answer, the run and the stop.
+
+What to do follows from the signed documents alone, so a restart or a late document needs no case
+of its own: `_advance` is called again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from peer.beliefs.parcel import InvalidParcel
+from peer.errors import BaygoError, Declined
+from peer.membership.credentials import Identity, Role
+from peer.membership.documents import Document, Kind
+from peer.runtime.auditor import Auditor
+from peer.runtime.checkpoints import Checkpoints
+from peer.runtime.study_results import Results
+from peer.storage import file_name
+from peer.study.agreement import Agreement
+from peer.study.audit import AuditLog
+from peer.study.offer import Offer
+from peer.study.register import (
+    ANSWER,
+    DECISION,
+    KINDS,
+    MOST_REASON_CHARACTERS,
+    PROGRESS,
+    Answer,
+    Decision,
+    Dossier,
+    Register,
+)
+from peer.study.study import FOUNDING
+from peer.study.submission import Body
+
+if TYPE_CHECKING:
+    from peer.runtime.agent import Agent
+    from peer.runtime.study_runner import StudyRunner
+
+log = logging.getLogger(__name__)
+
+# Open totals give partial results, so after this long they start without the sites yet to answer.
+GRACE_SECONDS = 3.0
+_RETRY_SECONDS = 5.0
+_WITHHELD = "its rows do not suit the study; `baygo study show --id` tells the site itself why"
+
+
+@dataclass
+class Part:
+    """This agent's part in one study."""
+
+    folder: Path
+    runner: StudyRunner | None = None
+    agreement: Agreement | None = None
+    since: float | None = None  # when it was first ready to start
+    problem: str | None = None  # for the site alone: it may quote a row
+    changed: bool = False
+    task: asyncio.Task[None] | None = None
+    told: set[str] = field(default_factory=set)
+
+
+class StudyHost:
+    """Made before the agent starts."""
+
+    def __init__(self, agent: Agent, offer: Offer, state: Path) -> None:
+        self.register, self.offer, self.audit = Register(), offer, AuditLog(state)
+        self.parts: dict[str, Part] = {}
+        self.agent, self.state = agent, state
+        self.results = Results(self)
+        self._me = Identity(Role.AGENT, agent.id)
+        # One table is read at a time, which bounds the memory that a restart takes.
+        self._reading = asyncio.Lock()
+        self._closed = False
+        self._lock: Checkpoints | None = None
+        for kind in KINDS:
+            agent.gossip.register(kind, self._on_document)
+
+    def start(self, founding: StudyRunner | None) -> None:
+        """Before anything is sent. A founding study's checkpoints lock the state folder."""
+        if founding is None:
+            self._lock = Checkpoints(self.state, self.agent.id, "{}")
+            return
+        approval = "starting its agent on the network file"
+        founding.auditor = Auditor(self.audit, founding.study, approval=approval)
+        self.results.watch(FOUNDING, founding)
+
+    def review(self) -> None:
+        """After a change to the members, whose removal a study may be waiting for."""
+        for dossier in self.register.studies:
+            self._schedule(dossier)
+
+    async def close(self) -> None:
+        self._closed = True
+        self.results.close()
+        tasks = [part.task for part in self.parts.values() if part.task]
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self._lock:
+            self._lock.close()
+
+    def publish(self, kind: Kind, name: str, body: Body) -> None:
+        if not self._closed:
+            self.agent.gossip.publish(kind.name, name, body.encode())
+
+    def _on_document(self, document: Document) -> None:
+        dossier = self.register.take(document)
+        if dossier.document and document.kind != PROGRESS.name:
+            self._schedule(dossier)
+
+    def _schedule(self, dossier: Dossier) -> None:
+        folder = self.state / "studies" / file_name(f"{dossier.submission.name}-{dossier.id}")
+        part = self.parts.setdefault(dossier.id, Part(folder))
+        part.changed = True
+        if part.task is None and not self._closed:
+            part.task = asyncio.create_task(self._attend(dossier, part))
+
+    async def _attend(self, dossier: Dossier, part: Part) -> None:
+        try:
+            while part.changed and not self._closed:
+                part.changed = False
+                await self._advance(dossier, part)
+        except Exception as error:
+            # No study may stop the agent. A full disk or a file that is away may come right.
+            part.problem = str(error)
+            is_expected = isinstance(error, BaygoError | OSError | InvalidParcel)
+            self._tell(dossier, f"cannot go on: {error}", logging.WARNING, not is_expected)
+            self._later(dossier, _RETRY_SECONDS)
+        finally:
+            part.task = None
+
+    def _later(self, dossier: Dossier, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, self._schedule, dossier)
+
+    async def _advance(self, dossier: Dossier, part: Part) -> None:
+        study, removed = dossier.submission, self.agent.network.removed
+        if dossier.is_stopped:
+            if part.runner:
+                await self.results.keep(part)
+                await self._record(dossier, "stop")
+            await self._leave(part)
+            self._tell(dossier, "is stopped")
+            return
+        assert dossier.document is not None
+        # What a revoked key submitted goes on only where it has begun.
+        if not (self.agent.gossip.is_current(dossier.document) or part.folder.exists()):
+            return
+        if self.agent.id in study.sites:
+            await self._answer(dossier, part)
+        if awaited := dossier.awaited(removed):
+            self._tell(dossier, f"from {dossier.submitter} waits for {', '.join(awaited)[:300]}")
+            starts_early = study.algorithm.is_exact(study.model) and not study.is_masked
+            if self.agent.id in awaited or not starts_early:
+                return
+            if part.since is None:
+                part.since = asyncio.get_running_loop().time()
+                self._later(dossier, GRACE_SECONDS + 0.01)
+            if asyncio.get_running_loop().time() < part.since + GRACE_SECONDS:
+                return
+        try:
+            agreement = dossier.agreement(removed)
+        except BaygoError as error:
+            self._tell(dossier, f"cannot run: {error}", logging.WARNING)
+            await self._leave(part)
+        else:
+            await self._run(dossier, part, agreement)
+
+    async def _answer(self, dossier: Dossier, part: Part) -> None:
+        """Opens the table for its rows only under an approval that bears this site's own key."""
+        me, study, gossip = self.agent.id, dossier.submission, self.agent.gossip
+        decision, answer = dossier.decisions.get(me), dossier.answers.get(me)
+        signed = gossip.find(DECISION.name, dossier.id, self._me)
+        if part.folder.exists():
+            # Under a new key, the site says again what it had said.
+            for kind, body in ((DECISION, decision), (ANSWER, answer)):
+                if body:
+                    self.publish(kind, dossier.id, body)
+        elif not (signed and gossip.is_current(signed)):
+            decision = None
+        if answer and (answer.declined or part.folder.exists()):
+            return
+        try:
+            if decision is None and (rule := await asyncio.to_thread(self._rule_for, dossier)):
+                self.publish(DECISION, dossier.id, decision := Decision(approved=True, by=rule))
+            if decision is None:
+                return
+            if not part.folder.exists():
+                event = "approval" if decision.approved else "rejection"
+                who = {"by": decision.by, "submitter": str(dossier.submitter)}
+                await self._record(dossier, event, **who, columns=study.columns)
+                part.folder.mkdir(mode=0o700, parents=True)
+                self._tell(dossier, f"has the {event} of {decision.by}")
+            if not decision.approved or answer:
+                return
+            async with self._reading:
+                reading = await asyncio.to_thread(self.offer.read, study)
+        except BaygoError as error:
+            await self._decline(dossier, part, error)
+            return
+        answer = Answer(reading=reading)
+        facts = {"columns": reading.found.get("features"), "bytes": len(answer.encode())}
+        await self._record(dossier, "release", kind="names and kinds of columns", **facts)
+        self.publish(ANSWER, dossier.id, answer)
+
+    def _rule_for(self, dossier: Dossier) -> str | None:
+        study, policy = dossier.submission, self.offer.policy
+        data_set = self.offer.data_set(study)
+        needs_header = not study.columns and any(rule.columns is not None for rule in policy.rules)
+        header = self.offer.header(study) if needs_header else ()
+        return policy.approval(study, dossier.submitter, data_set, header)
+
+    async def _decline(self, dossier: Dossier, part: Part, error: BaygoError) -> None:
+        """Only the reason of a `Declined` leaves: any other may quote a row."""
+        reason = str(error)[:MOST_REASON_CHARACTERS] if isinstance(error, Declined) else _WITHHELD
+        part.problem = str(error)
+        self._tell(dossier, f"is declined: {error}", logging.WARNING)
+        await self._record(dossier, "refusal", reason=reason)
+        reading = dossier.answers.get(self.agent.id, Answer()).reading
+        self.publish(ANSWER, dossier.id, Answer(reading=reading, declined=reason))
+
+    async def _run(self, dossier: Dossier, part: Part, agreement: Agreement) -> None:
+        me, study, old = self.agent.id, dossier.submission, part.agreement
+        # Gossip takes a change of members in its stride. Any other change is a new start.
+        links = None if study.algorithm.asynchronous else agreement.links
+        if part.runner and old and me in agreement.links:
+            same_role = (me in old.sites) == (me in agreement.sites)
+            if same_role and old.keys == agreement.keys and links in (None, old.links):
+                part.agreement = agreement
+                self.agent.set_links(study.name, agreement.links)
+                return
+        await self._leave(part)
+        takes_part, decision = me in agreement.sites, dossier.decisions.get(me)
+        if me not in agreement.links or (takes_part and not part.folder.exists()):
+            return
+        own = dossier.answers[me].reading if takes_part else None
+        content = json.dumps([dossier.id, agreement.keys, links], sort_keys=True).encode()
+        digest = blake2b(content, digest_size=16).hexdigest()
+        folder = part.folder / (digest[:12] if takes_part else f"{digest[:12]}-relay")
+        is_new = not folder.exists()
+        try:
+            async with self._reading:
+                plan = await asyncio.to_thread(
+                    self.offer.plan, study, agreement, own, digest, folder
+                )
+        except BaygoError as error:
+            if not (is_new and takes_part):
+                raise
+            await self._decline(dossier, part, error)
+            return
+        approval = {"study_hash": dossier.id, "approval": decision and decision.by}
+        auditor = Auditor(self.audit, plan.study, **approval) if own else None
+        part.runner = await self.agent.add_study(plan, folder, auditor)
+        part.agreement, part.problem = agreement, None
+        self.results.watch(dossier.id, part.runner)
+        self._tell(dossier, f"runs on {len(plan.sites[me].rows):,} rows here")
+
+    async def _leave(self, part: Part) -> None:
+        if runner := part.runner:
+            part.runner = part.agreement = None
+            await self.agent.remove_study(runner.study.name)
+            # Another study may be waiting for the name.
+            self.review()
+
+    async def _record(self, dossier: Dossier, event: str, **facts: Any) -> None:
+        name = dossier.submission.name
+        await asyncio.to_thread(self.audit.append, event, name, study_hash=dossier.id, **facts)
+
+    def _tell(
+        self, dossier: Dossier, news: str, level: int = logging.INFO, trace: bool = False
+    ) -> None:
+        if news not in (told := self.parts[dossier.id].told):
+            told.add(news)
+            name = dossier.submission.name
+            log.log(level, "%s: the study %s %s", self.agent.id, name, news, exc_info=trace)

@@ -1,0 +1,199 @@
+"""An agent's results: its progress for all members, and its posterior for those entitled."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from peer.beliefs.parcel import InvalidParcel
+from peer.errors import BaygoError
+from peer.membership.credentials import OPERATOR, Identity, Role
+from peer.models.site_effects.posterior import at_new_site
+from peer.storage import parcel_bytes, write_atomically
+from peer.study.files import plain
+from peer.study.register import PROGRESS, Dossier, Progress
+from peer.study.reports import AgentReport
+from peer.study.results import SavedPosterior
+from peer.study.study import FOUNDING
+from peer.study.view import Run, View
+
+if TYPE_CHECKING:
+    from peer.runtime.study_host import Part, StudyHost
+    from peer.runtime.study_runner import StudyRunner
+
+# How long a study must have been still before its progress is told. A live stream never is.
+_STILL_SECONDS, _STREAM_STILL_SECONDS = 0.1, 2.0
+_KEPT_VIEW = "stopped.json"
+_KEPT_POSTERIORS = {True: "result.safetensors", False: "result-for-others.safetensors"}
+
+
+def is_at_rest(report: AgentReport) -> bool:
+    return report.phase == "finished" or (
+        report.phase == "idle" and (bool(report.problems) or not report.pending)
+    )
+
+
+class Results:
+    def __init__(self, host: StudyHost) -> None:
+        self._host, self._agent = host, host.agent
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._told: dict[str, Progress] = {}
+        self._closed = False
+
+    def watch(self, id: str, runner: StudyRunner) -> None:
+        seconds = _STREAM_STILL_SECONDS if runner.study.is_stream else _STILL_SECONDS
+
+        def put_off() -> None:
+            if self._closed:
+                return
+            if timer := self._timers.get(id):
+                timer.cancel()
+            self._timers[id] = asyncio.get_running_loop().call_later(
+                seconds, partial(self._tell_progress, id, runner)
+            )
+
+        runner.on_change = put_off
+        put_off()
+
+    def close(self) -> None:
+        self._closed = True
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _tell_progress(self, id: str, runner: StudyRunner) -> None:
+        del self._timers[id]
+        if self._agent.studies.get(runner.study.name) is not runner:
+            return
+        report = _for_all(self._agent.report(runner.study.name))
+        if is_at_rest(report) or report.problems:
+            # Heartbeats count as bytes, and are no news.
+            seen = {name: replace(each, bytes=0) for name, each in report.neighbours.items()}
+            news = Progress(digest=runner.study.digest, report=replace(report, neighbours=seen))
+            if self._told.get(id) != news:
+                self._told[id] = news
+                with suppress(InvalidParcel):  # the store is full, and callers still get the report
+                    self._host.publish(PROGRESS, id, Progress(digest=news.digest, report=report))
+
+    def find(self, reference: str) -> tuple[Dossier, Part | None, StudyRunner | None]:
+        register = self._host.register
+        if reference == FOUNDING and FOUNDING not in self._agent.studies:
+            names = list(dict.fromkeys(each.submission.name for each in register.studies))
+            if len(names) != 1:
+                which = f"say which study, with --study: {', '.join(names)[:500]}"
+                raise BaygoError(which if names else "no study has been submitted")
+            reference = names[0]
+        if reference == FOUNDING:
+            runner = self._agent.runner()
+            return register.dossiers.get(FOUNDING, Dossier(FOUNDING)), None, runner
+        if (dossier := register.find(reference)) is None:
+            raise BaygoError(f"{self._agent.id} knows of no study {reference}")
+        part = self._host.parts.get(dossier.id)
+        return dossier, part, part.runner if part else None
+
+    def view(self, reference: str, caller: Identity) -> View:
+        dossier, part, runner = self.find(reference)
+        me, removed = self._agent.id, self._agent.network.removed
+        view, is_own = View(state="running"), caller == Identity(Role.AGENT, me)
+        if dossier.document:
+            state, why = dossier.state(removed)
+            study, absences = dossier.submission, dossier.absences(removed)
+            view = View(
+                state=state,
+                why=why,
+                sites=study.sites,
+                absences=tuple(absences),
+                chosen=study.chosen,
+                problem=part.problem if part and is_own else None,
+            )
+        run = self._run(runner, part) if runner else None
+        if part and dossier.is_stopped and (part.folder / _KEPT_VIEW).exists():
+            run = Run.model_validate_json((part.folder / _KEPT_VIEW).read_bytes())
+        if run is None or not self._may_fetch(dossier, run, caller):
+            return view
+        told = {n: each.report for n, each in dossier.progress.items() if each.digest == run.digest}
+        report = run.report
+        if not is_own and caller != OPERATOR:
+            report = replace(report, problems=_for_all(report).problems, metrics=None)
+        run = run.model_copy(update={"report": report, "others": told})
+        return view.model_copy(update={"run": run})
+
+    async def posterior(self, reference: str, caller: Identity) -> bytes:
+        """As a file's content, for a caller whose view has a run. It is entered in the log."""
+        dossier, part, runner = self.find(reference)
+        is_own = caller == Identity(Role.AGENT, self._agent.id)
+        if runner:
+            content = await _packed(runner, is_own)
+        else:
+            assert part is not None
+            content = await asyncio.to_thread((part.folder / _KEPT_POSTERIORS[is_own]).read_bytes)
+        if content:
+            name = dossier.submission.name if dossier.document else FOUNDING
+            facts = {"kind": "result", "bytes": len(content), "to": str(caller)}
+            await asyncio.to_thread(self._host.audit.append, "release", name, **facts)
+        return content
+
+    async def keep(self, part: Part) -> None:
+        """So that a stopped study's result can still be fetched."""
+        assert part.runner is not None
+        run = self._run(part.runner, part)
+        for is_own, name in _KEPT_POSTERIORS.items():
+            content = await _packed(part.runner, is_own)
+            await asyncio.to_thread(write_atomically, part.folder / name, content)
+        await asyncio.to_thread(write_atomically, part.folder / _KEPT_VIEW, run.encode())
+
+    def _run(self, runner: StudyRunner, part: Part | None) -> Run:
+        study, graph = runner.study, self._agent.network.neighbours
+        members = runner.roster.members
+        agreement = part.agreement if part else None
+        links = agreement.links if agreement else graph
+        keys = {key: value for key, value in study.keys.items() if value is not None}
+        keys = {key: value for key, value in keys.items() if key not in study.algorithm.private}
+        keys |= {"algorithm": study.algorithm.name, "seed": study.seed, "lockstep": study.lockstep}
+        return Run(
+            name=study.name,
+            digest=study.digest,
+            keys=plain(keys | {"min_rows": study.min_rows}),
+            links={n: tuple(o for o in links.get(n, ()) if o in members) for n in members},
+            notes=agreement.notes if agreement else (),
+            seconds=runner.seconds,
+            is_shared=study.algorithm.asynchronous,
+            report=self._agent.report(study.name),
+        )
+
+    def _may_fetch(self, dossier: Dossier, run: Run, caller: Identity) -> bool:
+        """Where the agents end with models of their own, a site gets no other site's."""
+        allowed = [OPERATOR, Identity(Role.AGENT, self._agent.id)]
+        allowed += [dossier.submitter] if dossier.document else []
+        return caller in allowed or (run.is_shared and caller.agent in run.links)
+
+
+async def _packed(runner: StudyRunner, is_own: bool) -> bytes:
+    if (posterior := (await runner.result())[0]) is None:
+        return b""
+    if runner.study.masked and not is_own:
+        posterior = at_new_site(posterior)  # the site's own intercept is no total
+    saved = SavedPosterior.of(posterior, runner.study.schema, ())
+    return await asyncio.to_thread(lambda: parcel_bytes(saved.pack()))
+
+
+def _for_all(report: AgentReport) -> AgentReport:
+    """Without the estimates, and without words, which may quote a row."""
+    problem = f"{report.id} has a problem with this study, which `baygo status` shows there"
+    seen = {n: replace(each, kl=None, problem=None) for n, each in report.neighbours.items()}
+    return AgentReport(
+        **{name: getattr(report, name) for name in _PUBLIC},
+        coefficients={},
+        quality={},
+        notes=(),
+        neighbours=seen,
+        problems=(problem,) * bool(report.problems),
+    )
+
+
+_PUBLIC = (
+    *("id", "rows", "rounds", "phase", "following", "published"),
+    *("missing", "pending", "agreement", "passed", "left_out"),
+)

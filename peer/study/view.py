@@ -1,0 +1,95 @@
+"""One agent's view of a study, and the outcome that such views make without any rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from peer.catalogue import model_class
+from peer.data.rows import Site
+from peer.data.sources import Dataset
+from peer.membership.members import AgentId, Member
+from peer.membership.network import Network
+from peer.models.own import OWN, Own, OwnPosterior
+from peer.models.scoring import score
+from peer.study.outcome import Outcome
+from peer.study.plan import Plan, algorithm_of
+from peer.study.reports import AgentReport
+from peer.study.settings import Settings, parse
+from peer.study.sources import Reader
+from peer.study.study import Study
+from peer.study.submission import Body
+
+
+class Run(Body):
+    name: str
+    digest: str
+    keys: dict[str, Any]  # of the settings, spelt out
+    links: dict[AgentId, tuple[AgentId, ...]]
+    notes: tuple[str, ...]
+    seconds: float  # from its start at this agent to the last change
+    is_shared: bool  # all agents end with one model
+    report: AgentReport
+    others: dict[str, AgentReport] = Field(default_factory=dict)  # as each last told all members
+
+
+class View(Body):
+    state: str  # as in `Dossier.state`
+    why: str = ""
+    sites: tuple[str, ...] = ()
+    absences: tuple[str, ...] = ()  # a sentence on each site that takes no part
+    chosen: bool = False  # as in `Submission`
+    problem: str | None = None  # only for the site itself
+    run: Run | None = None  # if it runs here, and the caller may have its result
+
+
+def plan_of(view: View, network: Network, own: Mapping[str, Any]) -> Plan:
+    """With no rows, and no code loaded. `own` are the caller's options, such as its timeout."""
+    run = view.run
+    assert run is not None
+    members = {name: Member(neighbours=others) for name, others in run.links.items()}
+    network = Network.of({}, name=network.name, members=members)
+    settings = Settings({**parse(run.keys, folder=None).keys, **own}).with_network(network)
+    learning, schema = settings.learning, settings.schema
+    model = (model_class(learning.model) if learning.model else Own).of(
+        settings.keys, name=learning.model or OWN
+    )
+    study = Study(schema, model, algorithm_of(settings), learning.seed, learning.rounds)
+    study = replace(study, name=run.name, masked=learning.privacy == "masked")
+    study = replace(study, min_rows=learning.min_rows or 1, lockstep=bool(learning.lockstep))
+    sites = {name: Site(name, schema.no_rows()) for name in members}
+    notes = (*run.notes, *(() if view.chosen else (f"{each}." for each in view.absences)))
+    return Plan(settings, network, study, sites, None, notes)
+
+
+def scored(outcome: Outcome) -> Outcome:
+    """On the caller's own table `test`, if it names one."""
+    plan, best = outcome.plan, outcome.best_informed
+    if plan.run.test is None or best is None:
+        return outcome
+    if isinstance(best.posterior, OwnPosterior) or ":" in plan.study.model.name:
+        note = "--test would run code that the study names: use `baygo predict --model`."
+        return replace(outcome, plan=replace(plan, notes=(*plan.notes, note)))
+    notes, columns = list(plan.notes), replace(plan.study.schema.columns, site=None)
+    test = Reader(plan.settings).test_rows(Dataset((), columns), None, notes)
+    assert test is not None
+    agents = {
+        name: replace(each, test=score(each.posterior, test)) if each.posterior else each
+        for name, each in outcome.agents.items()
+    }
+    return replace(outcome, plan=replace(plan, test=test, notes=tuple(notes)), agents=agents)
+
+
+def reports_of(runs: Sequence[Run]) -> dict[str, AgentReport]:
+    """Each member's own answer, or else its last progress with the estimates of one that agrees."""
+    live = {run.report.id: run.report for run in runs}
+    told = {name: each for run in runs for name, each in run.others.items() if name not in live}
+    agreeing = {each.agreement: each for each in live.values() if each.agreement}
+    for name, report in told.items():
+        if same := agreeing.get(report.agreement):
+            told[name] = replace(report, coefficients=same.coefficients, contrast=same.contrast)
+    known = told | live
+    return {name: known[name] for name in runs[0].links if name in known}
