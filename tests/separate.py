@@ -44,6 +44,8 @@ def separately(files, **options):
             if problem := objection(theirs, Hello(PROTOCOL, name, "", 0, hellos[name]), [other]):
                 raise BaygoError(problem)
     agents = Separate(plans).run().agents
+    for problem in (problem for each in agents.values() for problem in each.report.problems):
+        raise BaygoError(problem)
     assert not any(each.report.missing or each.report.pending for each in agents.values())
     return [
         Result(SavedPosterior.of(agents[name].posterior, plan.study.schema, ()))

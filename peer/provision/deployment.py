@@ -20,6 +20,7 @@ from peer.models.design import used_levels
 from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, settle
 from peer.provision.output import HEADER, File
 from peer.provision.signed_list import sign_into_folder
+from peer.study import privacy
 from peer.study.files import FILE_NAME, settings_text
 from peer.study.plan import algorithm_of, check_streams, plan_network
 from peer.study.settings import Settings
@@ -126,6 +127,7 @@ class Deployment:
 
 
 def prepare(settings: Settings) -> Deployment:
+    settings = privacy.pinned(settings)
     network, data, follow = settings.network, settings.sites.data, settings.streams.follow
     notes: tuple[str, ...] = ()
     if settings.run.test or settings.run.until_accuracy:
@@ -197,7 +199,7 @@ def _without_reading(settings: Settings) -> Settings:
                 f"{name} has no data: give the member `data`, the path of its file on its own "
                 "machine, or give the network `data` to share out"
             )
-    return spelt_out
+    return spelt_out | {"privacy": settings.learning.privacy}
 
 
 def _modules(settings: Settings) -> set[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +70,7 @@ def settle(settings: Settings, named: Sequence[str] = ()) -> tuple[Settings, tup
 def guard_advice(settings: Settings, plan: Plan | None) -> tuple[str, ...]:
     if plan is None:
         return advice(None, {}, settings.network)
-    study = replace(plan.study, masked=privacy.of_network(settings) == "masked")
-    return advice(study, plan.sites, settings.network)
+    return advice(plan.study, plan.sites, settings.network)
 
 
 def _settled(settings: Settings, named: Sequence[str]) -> tuple[Settings, Plan | None]:
@@ -80,8 +78,9 @@ def _settled(settings: Settings, named: Sequence[str]) -> tuple[Settings, Plan |
     if not sites.data and not any(member.data for member in network.members.values()):
         settings.schema.derivation.require_knots()
         linked = network.linked(settings.learning.seed, _ids(settings, named))
-        return settings.with_network(linked) | {"agents": None}, None
-    plan = plan_network(settings)
+        chosen = privacy.resolve(settings, len(linked.members))
+        return settings.with_network(linked) | {"agents": None, "privacy": chosen}, None
+    plan = plan_network(settings, separate=True)
     members, pinned = dict(plan.network.members), dict[str, Any]()
     if len(sites.data) > 1 and not has_column:
         # One table a site: each member names its own, so no device needs the others'.
@@ -91,7 +90,8 @@ def _settled(settings: Settings, named: Sequence[str]) -> tuple[Settings, Plan |
     elif sites.data and not has_column and sites.agents is None:
         # So that a later member does not change who holds which rows.
         pinned = {"agents": tuple(name for name in plan.sites if not members[name].data)}
-    return plan.spelt_out() | pinned, plan
+
+    return plan.spelt_out() | pinned | {"privacy": plan.study.privacy}, plan
 
 
 def add_member(
@@ -208,7 +208,7 @@ def _check_addresses(network: Network) -> None:
 
 
 def _spelt_out(path: Path) -> Settings:
-    settings, network = read_settings(path), read_network(path)
+    settings, network = privacy.pinned(read_settings(path)), read_network(path)
     if settings.sites.data and settings.schema.site is None and settings.sites.agents is None:
         settings |= {"agents": tuple(n for n, each in network.members.items() if not each.data)}
     return settings.with_network(network.linked(settings.learning.seed))
