@@ -15,6 +15,7 @@ from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.membership.network import Network
 from peer.models.model import Model
+from peer.models.validation.options import asks_validation
 from peer.options import Options, lower
 
 if TYPE_CHECKING:
@@ -101,6 +102,8 @@ class Algorithm(Options):
     def require(self, model: Model) -> None:
         if not self.takes(model):
             raise BaygoError(f"{self.name} takes {self.models}")
+        if asks_validation(model):
+            raise BaygoError(f"--validation is for baygo, not {self.name}")
 
 
 class Following(Options):

@@ -18,6 +18,7 @@ from peer.models.descriptive.procedure import Disclosure
 from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import ExactModel, Model
 from peer.models.neural.model import Neural
+from peer.models.validation.options import asks_validation, validated
 
 if TYPE_CHECKING:
     from peer.study.study import Study
@@ -41,9 +42,13 @@ class Baygo(Algorithm, Following):
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
         if isinstance(model := study.model, ExactModel):
             make_model = partial(model.evidence_at, study, site.id)
+            disclosure = Disclosure(study.min_rows, study.masked, site.id, len(roster.members))
             if staged := isinstance(model, DescriptiveModel):
-                disclosure = Disclosure(study.min_rows, study.masked, site.id, len(roster.members))
                 make_model = partial(model.at_site, study.schema, disclosure)
+            elif staged := asks_validation(model):
+                if study.is_stream or study.guard.half_life:
+                    raise BaygoError("--validation is for fixed data, not for a stream")
+                make_model = partial(validated, make_model, study.schema, disclosure)
             if study.masked:
                 scope, expands = f"{roster.keyring.network} {study.digest}", model.expansions > 0
                 return MaskedRule(make_model, site, roster, study.guard, scope, expands)

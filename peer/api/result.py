@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,7 @@ class Result:
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas data frame by term: intervals, p-values, and odds, rate or hazard ratios."""
         try:
-            import pandas
+            pandas = import_module("pandas")
         except ImportError:
             raise BaygoError("a data frame needs pandas: install it, or use `to_csv`") from None
         rows = coefficient_rows(self._tabulated(level), level)

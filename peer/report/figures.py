@@ -24,7 +24,7 @@ def figure(value: float | None, scale: float = 0.0) -> str:
 
 def ratio_figure(value: float, log_scale: float) -> str:
     """With three digits, or more if the sd of its logarithm is small."""
-    digits = min(max(2 - floor(log10(log_scale * 3 + 1e-12)), 3), 10)
+    digits = min(max(1 - floor(log10(log_scale * 3 + 1e-12)), 3), 10)
     return f"{value:#.{digits}g}".removesuffix(".")
 
 

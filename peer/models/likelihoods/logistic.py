@@ -10,6 +10,7 @@ from peer.models.design import blocks
 from peer.models.glm import GeneralisedLinearModel
 from peer.models.likelihoods.base import Dispersion, Likelihood
 from peer.models.posterior import Classes, Prediction
+from peer.models.validation.options import Validation
 
 _NODES = 65
 
@@ -103,5 +104,5 @@ def _two_classes(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     return np.where(mean[:, None] > 0, both[:, ::-1], both)
 
 
-class LogisticRegression(GeneralisedLinearModel):
+class LogisticRegression(GeneralisedLinearModel, Validation):
     family, is_smooth = Logistic, True
