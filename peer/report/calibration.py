@@ -12,6 +12,7 @@ from peer.models.inference import validation_of
 from peer.models.posterior import Classes
 from peer.models.regression import RegressionPosterior
 from peer.models.scoring import calibration, predict_known
+from peer.models.site_effects.posterior import with_intercepts
 from peer.models.validation.scores import Scores
 from peer.report.charts import line_chart
 from peer.report.markup import Markup, table, tag
@@ -23,6 +24,7 @@ _MOST_ROWS, _MOST_NEURAL_ROWS = 20_000, 2_000
 _LEVELS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 # A bin with fewer rows says too little to be drawn.
 _FEWEST_IN_A_BIN = 5
+_ADVICE = "With --validation the sites compute an AUC, and check the risks leaving each site out."
 
 
 def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
@@ -35,8 +37,9 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
     if outcome.plan.test is None and not any(
         len(site.rows) for site in outcome.plan.sites.values()
     ):
-        advice = "With --validation the sites compute an AUC and check the predicted risks."
-        return [tag("p", advice)] * (len(getattr(posterior, "classes", ())) == 2 and study.is_exact)
+        return [tag("p", _ADVICE)] * (
+            len(getattr(posterior, "classes", ())) == 2 and study.is_exact
+        )
     rows, which = _rows(outcome, agent)
     try:
         if getattr(posterior, "needs_factory", False):
@@ -56,6 +59,7 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
         if len(prediction.classes) == 2:
             title, label = f"How often the class was {prediction.classes[1]}", "its predicted risk"
             reading = "On the diagonal the risks are right; above it they are too low."
+            reading += f" {_ADVICE}" * study.is_exact
     elif np.isnan(prediction.sd).all():
         return [tag("p", f"{study.algorithm.name} gives no intervals, so there are none to check.")]
     else:
@@ -100,7 +104,7 @@ def _rows(outcome: Outcome, agent: AgentOutcome) -> tuple[Rows, str]:
         batches, which = [plan.test], "test rows."
     else:
         # Agents that may end with different models are each judged on their own site.
-        pooled = plan.study.algorithm.asynchronous
+        pooled = plan.study.algorithm.asynchronous and not with_intercepts(agent.posterior)
         sites = plan.sites.values() if pooled else [plan.sites[agent.report.id]]
         batches = [site.rows for site in sites]
         which = "rows that it learned from, which flatter it: --test gives a fair check."

@@ -41,4 +41,5 @@ def description_section(schema: Schema, posterior: Posterior | None) -> list[Mar
     about = (
         "The rows that the model used. For quartiles, groups and missing values: baygo describe."
     )
+    about += " For survival curves: --model kaplan-meier." * ("time" in schema.roles)
     return [tag("p", about), table(["", "all sites"], rows)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import exp, isfinite, log
+from math import isfinite, log
 
 from peer.models.inference import intercepts_of, ratio_name
 from peer.models.posterior import Posterior
@@ -13,7 +13,8 @@ from peer.report.markup import Markup, table, tag
 _WIDTH, _MARGIN, _HEIGHT = 320, 20.0, 28
 # An interval that reaches past this ratio, or its inverse, does not set the scale.
 _WIDEST_LOG = log(1000)
-_ROUND_RATIOS = (1.01, 1.02, 1.05, 1.1, 1.2, 1.5, 2, 3, 5, 10, 20, 50, 100, 1000)
+_ABOVE_ONE = (1.01, 1.02, 1.05, 1.1, 1.2, 1.5, 2, 3, 5, 10, 20, 50, 100, 1000)
+_BELOW_ONE = (0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01, 0.001)
 _TICK_GAP = 36
 
 
@@ -59,12 +60,12 @@ def forest_table(posterior: Posterior) -> Markup:
 def _ratio_ticks(axis: Axis) -> dict[float, str]:
     """Round ratios on a logarithmic axis, as many as have room."""
     ticks = {0.0: "1"}
-    for sign in (1, -1):
+    for ratios in (_ABOVE_ONE, _BELOW_ONE):
         last = 0.0
-        for ratio in _ROUND_RATIOS:
-            at = log(ratio if sign > 0 else float(f"{1 / ratio:.{1 + (ratio < 1.1)}g}"))
+        for ratio in ratios:
+            at = log(ratio)
             if axis.low <= at <= axis.high and abs(axis.at(at) - axis.at(last)) >= _TICK_GAP:
-                ticks[last := at] = f"{exp(at):.3g}" if at < log(999) else "1000"
+                ticks[last := at] = f"{ratio:g}"
     return ticks
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from peer.models.descriptive.summary import Summary
-from peer.models.inference import ratio_name, statistics_of
 from peer.models.posterior import Posterior
-from peer.report.figures import figure, p_figure
+from peer.models.regression import RegressionPosterior
+from peer.models.site_effects.posterior import with_intercepts
+from peer.report.figures import p_figure
 from peer.report.markup import Markup, tag
 from peer.study.outcome import Outcome
 from peer.study.reports import contrast_in
@@ -37,7 +38,9 @@ def overview(outcome: Outcome) -> list[Markup]:
     state = "Complete" if outcome.complete else "Not complete"
     verdict = tag("b", f"{state}: "), f"{outcome.coverage()}. {outcome.shortfall() or ''}"
     facts = {
-        "Model": _model(study, posterior),
+        "Columns" if not (study.schema.target or study.schema.formula) else "Model": _model(
+            study, posterior
+        ),
         "Left out": _left_out(outcome),
         "Sites": _sites(outcome, posterior),
         "Privacy": _privacy(study),
@@ -55,21 +58,19 @@ def overview(outcome: Outcome) -> list[Markup]:
     ]
 
 
-def _model(study: Study, posterior: Posterior | None) -> str:
+def _model(study: Study, posterior: Posterior | None) -> Markup:
     schema, features = study.schema, study.schema.features or ()
     listed = ", ".join(features[:_MOST_FEATURES]) + " and more" * (len(features) > _MOST_FEATURES)
-    parts = [schema.formula or " on ".join(filter(None, [schema.target, listed]))]
+    terms, parts = schema.formula or " ~ ".join(filter(None, [schema.target, listed])), []
     if schema.where:
         parts.append(f"Only rows where {schema.where}")
     if schema.row_weights:
         parts.append(f"Rows are weighted by {schema.row_weights}")
     if (contrast := contrast_in(posterior)) and len(contrast["modelled"]) == 1:
         parts.append(f'The event is "{contrast["modelled"][0]}", against "{contrast["reference"]}"')
-    if ratio := ratio_name(posterior):
-        parts.append(f"Each effect is given as its {ratio}, adjusted for the other terms")
     if not study.is_exact:
         parts.append(f"It was learned by {study.algorithm.name}, in rounds")
-    return " ".join(f"{each}." for each in parts if each)
+    return tag("div", tag("code", terms), " ".join(f"{each}." for each in parts))
 
 
 def _left_out(outcome: Outcome) -> str:
@@ -82,16 +83,22 @@ def _left_out(outcome: Outcome) -> str:
 
 def _sites(outcome: Outcome, posterior: Posterior | None) -> str:
     best, study = outcome.best_informed, outcome.plan.study
-    if best is None or len(outcome.plan.sites) == 1 or not statistics_of(posterior):
+    if best is None or len(outcome.plan.sites) == 1 or not study.is_exact:
+        return ""
+    if not isinstance(posterior, RegressionPosterior):
         return ""
     if "time" in study.schema.roles:
         return "Stratified: each site has its own baseline hazard."
-    p_value = best.report.quality.get("site_p_value")
-    test = "" if p_value is None else f" Test of equal intercepts: p = {p_figure(p_value)}."
-    if (kind := getattr(posterior, "site_effects", "none")) == "none":
-        return f"Pooled: all sites share one intercept.{test}".replace("= <", "< ")
-    spread = f"with an sd of {figure(getattr(posterior, 'site_sd', None))} between sites"
-    return f"Each site has its own intercept ({kind}), {spread}.{test}".replace("= <", "< ")
+    told = "Pooled: all sites share one intercept."
+    if apart := with_intercepts(posterior):
+        told = (
+            f"Each site has its own intercept ({apart.site_effects} effects), with an sd of "
+            f"{apart.site_sd:.3g} between sites."
+        )
+    if (p_value := best.report.quality.get("site_p_value")) is not None:
+        shown = p_figure(p_value).replace("<", "< ")
+        told += f" Test of equal intercepts: p {shown if '<' in shown else f'= {shown}'}."
+    return told + " Errors are clustered by site." * getattr(study.model, "cluster_errors", False)
 
 
 def _privacy(study: Study) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from importlib.resources import files
+from itertools import pairwise
 from math import isfinite
 from statistics import median
 
@@ -13,6 +14,7 @@ from peer.models.posterior import Estimate
 from peer.report.calibration import calibration_section
 from peer.report.charts import interval_chart, line_chart
 from peer.report.description import description_section
+from peer.report.estimates import reading_sentence
 from peer.report.figures import figure, size
 from peer.report.forest import forest_table
 from peer.report.graph import MOST_WITH_ALL_ARROWS, graph_figure
@@ -76,14 +78,15 @@ def _estimates(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
         likeliest = sorted(best.posterior.probabilities.items(), key=lambda each: -each[1])
         parts.append(table(["hypothesis", "probability"], [(n, figure(p)) for n, p in likeliest]))
     sentences = sentences_on(outcome.plan.study.schema.target, best.posterior)
-    return [*parts, forest_table(best.posterior), tag("p", " ".join(sentences))]
+    about = tag("p", " ".join([*reading_sentence(best.posterior), *sentences]))
+    return [*parts, forest_table(best.posterior), about]
 
 
 def _site_by_site(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
-    """A site alone can be fitted only by one who holds its rows."""
+    """A site alone can be fitted only by one who holds its rows, and is not shown under masks."""
     assert best.posterior is not None
     plan, estimates = outcome.plan, best.posterior.estimates()
-    if len(plan.sites) == 1 or not estimates:
+    if len(plan.sites) == 1 or not estimates or plan.study.masked:
         return []
     if plan.study.is_exact and not any(len(site.rows) for site in plan.sites.values()):
         return []
@@ -102,6 +105,8 @@ def _site_by_site(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
             f" Drawn are {len(names):,} of {len(by_size):,} sites, and {len(drawn):,} of "
             f"{len(estimates):,} coefficients."
         )
+    if not any(sites.values()):
+        return []
     charts = (
         interval_chart(
             name,
@@ -136,7 +141,9 @@ def _convergence(outcome: Outcome, moments: list[Moment]) -> list[Markup]:
         return []
     count = len(outcome.plan.network.members)
     heard = [(each.seconds, (each.agents * count - each.lacking) / count**2) for each in moments]
-    charts = [line_chart("How far the data had spread", "seconds", {"": heard}, "{:.0%}".format)]
+    spread = line_chart("How far the data had spread", "seconds", {"": heard}, "{:.0%}".format)
+    # In stages it starts again with every total.
+    charts = [spread] * all(before <= after for (_, before), (_, after) in pairwise(heard))
     found = [(each.seconds, _distances(outcome, each)) for each in moments]
     if any(distances for _, distances in found):
         series = {

@@ -16,6 +16,7 @@ from peer.report.live import live_view
 from peer.study.baseline import estimates_alone
 from tests.problems import pooled, regression_sites
 from tests.regressions import assert_matches, reference, share, table
+from tests.report.test_inference import patients
 
 NUMBERS, CLASSES = pooled(regression_sites([60, 60])), table("binary", 200, 1)
 HYPOTHESES = {"fair": {"c0": 0.5, "c1": 0.5}, "bent": {"c0": 0.2, "c1": 0.8}}
@@ -23,6 +24,7 @@ TAGS = {
     *("body", "h1", "h2", "p", "b", "ul", "li", "div", "span", "section", "figure", "figcaption"),
     *("table", "thead", "tbody", "tr", "th", "td"),
     *(
+        "code",
         "dl",
         "dt",
         "dd",
@@ -88,6 +90,34 @@ def test_every_model_and_algorithm_has_a_report(frame, settings, expected, tmp_p
     assert {"Estimates", "Calibration", "Agents"} < {*headings} and headings[
         -1
     ] == "Who followed whom"
+
+
+def test_a_report_leads_with_what_was_modelled_and_describes_the_rows_used(tmp_path):
+    frame = patients().assign(ill=lambda each: each.ill.where(each.index >= 30))
+    body = report(
+        tmp_path, frame, formula="ill ~ age + C(arm, ref='b')", site="site", privacy="masked"
+    )
+    head, used = " ".join(text(each) for each in body[:3]), frame[30:]
+    for told in (
+        "870 of 900 rows, 4 of 4 sites",
+        "30 missing ill",
+        "ill ~ age",
+        "Pooled",
+        "Masked",
+    ):
+        assert told in head
+    sections = {each[0].text: each for each in body.findall("section")}
+    assert list(sections)[:2] == ["Description", "Estimates"] and "Site by site" not in sections
+    cells = {row[0].text: row[1].text for row in sections["Description"].iter("tr")}
+    assert cells["age, mean (sd)"] == f"{used.age.mean():.4g} ({used.age.std():.4g})"
+    for name, rows in (("ill=1", used.ill == 1), ("arm=b", used.arm == "b")):
+        assert cells[name] == f"{rows.sum()} ({rows.mean():.1%})"
+    # Each dot of the forest plot is at its ratio, on the logarithmic axis of the labels.
+    labels = {float(e.text): float(e.get("x")) for e in sections["Estimates"].iter("text")}
+    axis = np.polyfit(list(labels.values()), np.log(list(labels)), 1)
+    dots = [float(each.get("cx")) for each in sections["Estimates"].iter("circle")]
+    means = peer.load(tmp_path).to_frame()["mean"][1:]
+    assert np.polyval(axis, dots) == pytest.approx(means.to_numpy(), abs=0.002)
 
 
 def test_names_from_the_data_stay_text(tmp_path):
