@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from math import ceil, inf
+from math import ceil
 from typing import Any, NamedTuple
 
+from peer.models.descriptive.quartiles import CLOSE_ENOUGH
 from peer.models.descriptive.summary import Summary
 from peer.models.posterior import Posterior
 from peer.report.figures import figure
@@ -60,14 +61,6 @@ def _column_rows(name: str, whole: Mapping[str, Any], views: list[Any]) -> list[
     def number(value: float | None) -> str:
         return figure(value, whole.get("sd") or 0)
 
-    def quartiles(each: Mapping[str, Any]) -> str:
-        low, median, high = map(number, each["quartiles"])
-        bounds = each.get("quartile_bounds", ())
-        if bounds and bounds[1][1] - bounds[1][0] > (each["sd"] or inf):
-            return f"between {number(bounds[1][0])} and {number(bounds[1][1])}"
-        rough = any(number(a) != number(b) for a, b in bounds)
-        return f"{'~' * rough}{median} ({low} to {high})"
-
     def share(level: str) -> list[str]:
         def text(each: Mapping[str, Any]) -> str:
             count = each["levels"].get(level, {"count": 0})["count"]
@@ -80,12 +73,27 @@ def _column_rows(name: str, whole: Mapping[str, Any], views: list[Any]) -> list[
     else:
         rows = [
             row(f"{name}, mean (sd)", "mean", lambda f: f"{number(f['mean'])} ({figure(f['sd'])})"),
-            row(f"{name}, median (quartiles)", "quartiles", quartiles),
+            row(f"{name}, median (quartiles)", "quartiles", _quartiles),
         ]
     rows += [row(f"{name}, missing", "missing", lambda f: f"{f['missing']:,}")] * (
         whole["missing"] > 0
     )
     return [each for each in rows if set(each[1:]) != {_WITHHELD}]
+
+
+def _quartiles(figures: Mapping[str, Any]) -> str:
+    first, _, third = figures["quartiles"]
+    low, median, high = (figure(each, third - first) for each in figures["quartiles"])
+    close = 2 * CLOSE_ENOUGH * (third - first or abs(first) or 1)
+    rough = any(most - least > close for least, most in figures.get("quartile_bounds", ()))
+    return f"{'~' * rough}{median} ({low} to {high})"
+
+
+def _median(curve: Mapping[str, Any]) -> str:
+    earliest, latest = curve["median_bounds"]
+    if earliest == latest:
+        return "not reached" if latest is None else figure(latest)
+    return f"{figure(earliest)} " + ("or later" if latest is None else f"to {figure(latest)}")
 
 
 def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
@@ -109,7 +117,7 @@ def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
 
     for part in _in_parts(views_of(curves)):
         rows = [[name, *(f"{c[name]:,}" for c in part.values())] for name in ("rows", "events")]
-        rows.append(["median", *(figure(each["median"]) for each in part.values())])
+        rows.append(["median", *map(_median, part.values())])
         rows += [
             [f"{curves['time']} {time:g}", *(at(each, time) for each in part.values())]
             for time in shown

@@ -275,6 +275,7 @@ def test_the_command_the_report_and_the_saved_result(tmp_path):
     paths = list(map(str, files_of(frame, tmp_path).values()))
     told = CliRunner().invoke(baygo, ["describe", *paths, "--by", "arm", "--out", tmp_path / "one"])
     assert f"{frame.age.mean():.4g} ({frame.age.std():.4g})" in told.output
+    assert "~" not in told.output
     page = (tmp_path / "one/report.html").read_text()
     assert "arm=&lt;b&gt;" in page and "age, median (quartiles)" in page
     saved = peer.load(tmp_path / "one")
