@@ -66,7 +66,7 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
     def evidence_at(self, study: Study, site: str) -> EvidenceModel:
         from peer.models.site_effects.records import SiteEffects
 
-        rules = self.rules(is_stream=study.is_stream or self.half_life is not None)
+        rules = self.rules(study.is_stream or self.half_life is not None, study.min_rows)
         return SiteEffects(self.evidence_model(study.schema), rules, site)
 
 

@@ -81,6 +81,12 @@ def compare(one: SavedPosterior, other: SavedPosterior) -> Comparison:
     if differing := [key for key, value in small.about.items() if large.about[key] != value]:
         raise BaygoError(f"the results differ in their {differing[0]}, so they are not nested")
     _check_rows(small, large)
+    kinds = {getattr(each.posterior, "site_effects", "none") for each in (small, large)}
+    if len(kinds) > 1:
+        raise BaygoError(
+            f"the results have different site effects, {' and '.join(sorted(kinds))}: fit both "
+            "with the same --site-effects"
+        )
     for term in small.layout.products:
         if not any(
             _spans(large.layout, wide, small.layout, term) for wide in large.layout.products
@@ -93,8 +99,12 @@ def compare(one: SavedPosterior, other: SavedPosterior) -> Comparison:
         raise BaygoError("the models are the same: neither has a coefficient more than the other")
     dispersion, rows = large.posterior.dispersion, large.statistics.rows
     statistic = max(small.statistics.deviance - large.statistics.deviance, 0) / dispersion.value
+    has_dispersion = np.isfinite(dispersion.degrees_of_freedom)
+    lower, higher = small.statistics.log_likelihood, large.statistics.log_likelihood
+    if kinds == {"random"} and lower is not None and higher is not None:
+        statistic, has_dispersion = max(2 * (higher - lower), 0), False
     test, residual, p_value = "chi-square", None, chdtrc(degrees, statistic)
-    if np.isfinite(dispersion.degrees_of_freedom) or large.statistics.log_likelihood is None:
+    if has_dispersion or higher is None:
         if (residual := rows - large.statistics.parameters) <= 0:
             raise BaygoError(f"{rows} rows are too few to test the larger model")
         test, statistic = "F", statistic / degrees

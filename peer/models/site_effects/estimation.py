@@ -33,10 +33,15 @@ class Rules(NamedTuple):
     asked: str  # auto, none, random or fixed
     level: float  # of the test that makes `auto` leave the pooled fit
     clustered: bool = False
+    # The sums can show a site's means, so under masks no site may have fewer rows than this.
+    min_rows: int = 1
 
 
 class Search(NamedTuple):
-    """`kind` goes from test, through compare if `auto` must choose, to none, random or fixed."""
+    """`kind` goes from test, through compare if `auto` must choose, to none, random or fixed.
+
+    Under a guard it starts at count, and stays there if a site has too few rows.
+    """
 
     kind: str = "test"
     ratio: float = 0.0
@@ -123,22 +128,24 @@ class Solution:
         self.covariance = carried @ first @ carried.T + second
 
         residual = np.append(-self.point, 1)
+        # With random intercepts it has their penalty too.
+        self.deviance = float(residual @ (within.gram if fixed else gram) @ residual)
         squared, cubed = sums.between[2], sums.between[3, :-1, :-1]
         self._by_ratio = second @ squared[:-1, :-1] @ second
-        if len(sums.chi_square) and within.degrees >= _MANY_DEGREES:
+        if len(sums.constants) and within.degrees >= _MANY_DEGREES:
             second = np.zeros_like(second)
         leverage = second @ squared[:-1, :-1]
         trace = float(sums.traces[1] - leverage.trace())
         information = (
             sums.traces[2] - 2 * np.vdot(second, cubed) + np.vdot(leverage, leverage.T)
         ) / 2
-        if len(sums.chi_square):
+        if len(sums.constants):
             used = within.degrees if fixed else min(ratio * trace, within.degrees)
-            self.dispersion = frame.dispersion(float(sums.chi_square[0]), frame.degrees - used)
+            self.dispersion = frame.dispersion(float(sums.constants[0]), frame.degrees - used)
         elif fixed:
             self.dispersion = within.dispersion
         else:
-            left = max(float(residual @ gram @ residual), 1e-14 * frame.chi_square)
+            left = max(self.deviance, 1e-14 * frame.chi_square)
             self.dispersion = frame.dispersion(left, frame.degrees)
             information -= trace**2 / (2 * self.dispersion.degrees_of_freedom)
         self.information = max(float(information), 1e-6 * float(sums.traces[2]))

@@ -16,6 +16,8 @@ from peer.models.site_effects.estimation import Search
 _STEP = 1e-5
 # Times the pooled precision: so much that no site's rows move a coefficient.
 _HELD = 1e8
+# A larger variance is that of a site with one outcome, where Laplace's correction would run away.
+_WIDEST = 3.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Cavity:
 
     def tilt(self, weight: float) -> float:
         """The conditional variance of the site's intercept."""
-        return self.dispersion * self.ratio / (1 + self.ratio * weight)
+        return min(self.dispersion * self.ratio / (1 + self.ratio * weight), _WIDEST)
 
 
 def site_ratio(search: Search) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from peer.models.design import Design, Layout
 from peer.models.evidence import Fit
 from peer.models.generalised.model import Laplace
-from peer.models.generalised.records import Header, parse_header
+from peer.models.generalised.records import Header, constants_of, parse_header
 from peer.models.likelihoods.base import Dispersion
 from peer.models.linear import parse_layout
 from peer.models.moments import Moments
@@ -88,12 +88,13 @@ class LeastSquares:
 class Expansions:
     def frame(self, fit: Fit) -> Frame | None:
         assert isinstance(fit, Laplace)
-        pooled, mode, prior = fit.posterior, fit.mode, fit.coordinates.prior
+        pooled, prior = fit.posterior, fit.coordinates.prior
         degrees = fit.coordinates.moments.weight - len(prior)
         if degrees <= 0 or fit.problems or pooled.dispersion.value < _ROUNDING:
             return None
         chi_square = fit.quality.get("dispersion", 0.0) * degrees
-        gram = in_frame(fit, prior, -prior @ mode.mean)
+        gram = in_frame(fit, prior, np.zeros(len(prior)), 0.0)
+        gram[-1, -1] = 0.0
         return Frame(pooled, gram, chi_square, degrees, pooled.likelihood.dispersion)
 
     def intercept_rows(
@@ -122,15 +123,19 @@ class Expansions:
         assert isinstance(fit, Laplace)
         precision, shift = fit.coordinates.natural(totals)
         precision -= fit.coordinates.prior
-        return in_frame(fit, precision, shift - precision @ fit.mode.mean)
+        return in_frame(fit, precision, shift, constants_of(totals).deviance)
 
     def has_one_class(self, header: str) -> bool:
         return len(parse_header(header).classes) == 1
 
 
-def in_frame(fit: Laplace, information: np.ndarray, score: np.ndarray) -> np.ndarray:
-    """The Gram of a quadratic that has this score at the pooled mode, but for its constant."""
-    root, gram = fit.mode.root, np.zeros((len(score) + 1,) * 2)
+def in_frame(
+    fit: Laplace, information: np.ndarray, shift: np.ndarray, deviance: float
+) -> np.ndarray:
+    """The Gram of a quadratic in the pooled coordinates, which has this deviance at zero."""
+    root, gram = fit.mode.root, np.zeros((len(shift) + 1,) * 2)
+    score = shift - information @ fit.mode.mean
+    gram[-1, -1] = deviance - (shift + score) @ fit.mode.mean
     gram[:-1, :-1] = root.T @ information @ root
     gram[:-1, -1] = gram[-1, :-1] = score @ root
     return gram

@@ -29,9 +29,12 @@ class SiteOptions(Options):
     def effects_asked(self) -> str:
         return "none" if self.dealt and self.site_effects == "auto" else self.site_effects
 
-    def rules(self, is_stream: bool) -> Rules:
+    def rules(self, is_stream: bool, min_rows: int = 1) -> Rules:
         return Rules(
-            self.effects_asked, _STREAM_LEVEL if is_stream else _LEVEL, self.cluster_errors
+            self.effects_asked,
+            _STREAM_LEVEL if is_stream else _LEVEL,
+            self.cluster_errors,
+            min_rows,
         )
 
     def as_keys(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from peer.data.rows import Rows
 from peer.models.evidence import Addend, Evidence, EvidenceModel, Fit, Groups, OpenTotals
 from peer.models.generalised.model import Generalised, Laplace
-from peer.models.generalised.records import Constants, parse_header
+from peer.models.generalised.records import constants_of, parse_header
 from peer.models.linear import Linear
 from peer.models.site_effects.conflicts import explained
 from peer.models.site_effects.estimation import Rules, Within, advanced, tested
@@ -137,7 +137,7 @@ class SiteEffects(OpenTotals):
                     gram = family.gram(pooled, frame, header, each[at]).gram
                     yield gram, SiteMeans.of_gram(frame, gram)
 
-        sites, gram, chi_square = means(), frame.gram, []
+        sites, gram, constants = means(), frame.gram, []
         within = Within(frame, sums := Sums.of(gram, sites, 0.0))
         one_class = sum((2 * family.has_one_class(h) - 1) * a.high[:, 0].sum() for h, a in firsts)
         search, point = tested(within, self._rules, one_class > 0), np.zeros(len(frame.root))
@@ -147,11 +147,12 @@ class SiteEffects(OpenTotals):
         if search.has_intercepts and isinstance(family, Expansions):
             addends = seconds
             totals = [(parse_header(header), total) for header, total in _totals(seconds).items()]
-            chi_square = [sum(header.chi_square(total) for header, total in totals)]
+            chi_square = sum(header.chi_square(total) for header, total in totals)
+            constants = [chi_square, constants_of(totals).saturated]
             sites, gram = means(), family.total(pooled, totals)
             within = Within(frame, Sums.of(gram, sites, 0.0))
         while not search.done:
-            sums = Sums.of(gram, sites, search.ratio, chi_square)
+            sums = Sums.of(gram, sites, search.ratio, constants)
             search, solution = advanced(search, within, sums)
             point = solution.point
         sandwich = None
@@ -188,8 +189,9 @@ class SiteEffects(OpenTotals):
         start = fit.pooled.mode.mean if last is None else last
         self._expansion = OwnExpansion.at_mode(own, cavity, start)
         header, found = parse_header(self._first.header), self._expansion.tilted()
-        parts = found.chi_square, own.site.about_origin(found), Constants()
-        return header.addend(header.described(self._first.values), *parts).values
+        constants = own.site.constants(own.likelihood, found)
+        parts = found.chi_square, own.site.about_origin(found)
+        return header.addend(header.described(self._first.values), *parts, constants).values
 
     def _last_point(self, pooled: Laplace) -> np.ndarray | None:
         if self._expansion is None:

@@ -10,6 +10,7 @@ import numpy as np
 from peer.beliefs.gaussian import Gaussian
 from peer.models.coefficients import Coefficients, recentred
 from peer.models.evidence import Fit
+from peer.models.fit_statistics import FitStatistics
 from peer.models.generalised.separation import unbounded_directions
 from peer.models.site_effects.conflicts import Check
 from peer.models.site_effects.estimation import Rules, Search, Solution, Within
@@ -99,11 +100,47 @@ def _posterior(found: Findings, solution: Solution, site: SiteMeans | None) -> S
         frame.pooled.likelihood,
         dispersion,
         unbounded_directions(root, frame.prior[:-1, :-1]),
+        _statistics(found, solution),
         site_effects=search.kind,
         site_sd=float(scale * search.ratio**0.5),
         errors=np.array(errors),
         pooled=np.array([ignoring.mean, np.sqrt(ignoring.variances)]),
         deviation=deviation,
+    )
+
+
+def _statistics(found: Findings, solution: Solution) -> FitStatistics | None:
+    """With random intercepts the likelihood is the marginal one, at the spread that was found."""
+    pooled, fixed = solution.frame.pooled, found.search.kind == "fixed"
+    if pooled.statistics is None or not found.search.has_intercepts:
+        return pooled.statistics
+    rows, dispersion = pooled.statistics.rows, solution.dispersion
+    deviance, volume = max(solution.deviance, 1e-300), 0.0 if fixed else float(found.sums.traces[3])
+    if len(constants := found.sums.constants):
+        is_known, deviance = (
+            not pooled.likelihood.is_quasi(dispersion),
+            deviance + dispersion.value * volume,
+        )
+        value = float(constants[1]) - deviance / 2
+    else:
+        is_known = pooled.statistics.log_likelihood is not None
+        value = -(rows * np.log(2 * np.pi * deviance / rows) + rows + volume) / 2
+        if np.isinf(dispersion.degrees_of_freedom):
+            # With known noise the Gram lacks the pooled fit's residuals.
+            deviance = solution.deviance + pooled.statistics.deviance
+            value = (
+                -(
+                    rows * np.log(2 * np.pi * dispersion.value)
+                    + deviance / dispersion.value
+                    + volume
+                )
+                / 2
+            )
+    return replace(
+        pooled.statistics,
+        parameters=pooled.statistics.parameters + (found.within.degrees if fixed else 1),
+        deviance=float(deviance),
+        log_likelihood=float(value) if is_known else None,
     )
 
 
@@ -117,9 +154,9 @@ def _with_posterior(fit: Fit, posterior: SitePosterior, found: Findings) -> Fit:
         quality["site_sd"] = posterior.site_sd
         if "noise_sd" in quality:
             quality["noise_sd"] = posterior.dispersion.value**0.5
-        if len(found.sums.chi_square):
+        if len(found.sums.constants):
             degrees = frame.degrees - found.within.degrees
-            quality |= likelihood.quality(float(found.sums.chi_square[0]), degrees)
+            quality |= likelihood.quality(float(found.sums.constants[0]), degrees)
         if shared := _constant_terms(found.within):
             notes += (
                 f"only the sites' intercepts tell the effect of {', '.join(shared[:10])}, since "

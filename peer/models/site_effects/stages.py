@@ -70,6 +70,12 @@ class StagedEffects:
         search, own = _search(state), None
         if search is None or not search.done or (frame := self.family.frame(fit)) is None:
             return fit
+        if search.kind == "count":
+            note = (
+                f"a site has fewer than {self.rules.min_rows} rows, which its means would give "
+                "away, so the fit ignores the site and is not tested for differences between sites"
+            )
+            return replace(fit, notes=(*fit.notes, note))
         # A site that has no part in the total may have levels that the total lacks.
         with suppress(KeyError):
             own = self.own_gram(state, search, fit, frame)[0] if self.rows else None
@@ -81,7 +87,7 @@ class StagedEffects:
     def own_gram(
         self, state: Parcel, search: Search, fit: Fit, frame: Frame
     ) -> tuple[OwnGram, list[float]]:
-        """With Pearson's chi-square, if that is at the site's own intercept."""
+        """With the `constants` of its `Sums`."""
         if not (isinstance(fit, Laplace) and isinstance(self.model, Generalised)):
             return self.family.gram(fit, frame, *self.model.addend({})), []
         own, point = self.model.own(fit.coordinates), fit.mode.mean
@@ -93,9 +99,12 @@ class StagedEffects:
         else:
             found = own.expand(point)
         information = own.to_site.T @ found.information @ own.to_site
-        score = found.score @ own.to_site + information @ (point - fit.mode.mean)
-        gram = OwnGram(in_frame(fit, information, score), own.site.moments.weight)
-        return gram, [found.chi_square] * search.has_intercepts
+        shift = found.score @ own.to_site + information @ point
+        constants = own.site.constants(own.likelihood, found)
+        gram = OwnGram(
+            in_frame(fit, information, shift, constants.deviance), own.site.moments.weight
+        )
+        return gram, [found.chi_square, constants.saturated] * search.has_intercepts
 
     def findings(self, state: Parcel, search: Search, frame: Frame) -> Findings:
         total, size = state.arrays["sites.total"], len(frame.root)
@@ -117,15 +126,19 @@ class _Stages:
     def length(self, state: Parcel) -> int:
         if (search := _search(state)) is None:
             return self.pooled.length(state)
+        if search.kind == "count":
+            return 2
         size = len(state.arrays["sites.point"])
-        sums = 5 * (size + 1) ** 2 + 3 + self.site.is_expanded_again(search)
+        sums = 5 * (size + 1) ** 2 + 4 + 2 * self.site.is_expanded_again(search)
         return _HEAD + sums + self.site.rules.clustered * (2 * size) ** 2
 
     def addend(self, state: Parcel) -> DoubleDouble:
         if (search := _search(state)) is None:
             return self.pooled.addend(state)
+        if search.kind == "count":
+            return DoubleDouble.of(np.array([1, self.site.rows < self.site.rules.min_rows]))
         fit, frame = self._fitted(state)
-        own, chi_square = self.site.own_gram(state, search, fit, frame)
+        own, constants = self.site.own_gram(state, search, fit, frame)
         site = SiteMeans.of_gram(frame, own.gram)
         rows = self.site.rows
         one_class = (
@@ -133,7 +146,7 @@ class _Stages:
         )
         parts = [
             np.array([rows, rows * one_class, explained(own.gram, site)]),
-            Sums.of(own.gram, site, search.ratio, chi_square).flat(),
+            Sums.of(own.gram, site, search.ratio, constants).flat(),
         ]
         if self.site.rules.clustered:
             point = state.arrays["sites.point"]
@@ -145,6 +158,8 @@ class _Stages:
             return self._begun(self.pooled.advance(state, total))
         point, facts = state.arrays["sites.point"], {}
         state |= Parcel(arrays={"sites.total": total.high})
+        if search.kind == "count":
+            return _with(state, search._replace(done=True) if total.high[1] else Search(), point)
         found = self.site.findings(state, search, frame := self._fitted(state)[1])
         if search.kind == "test":
             search = tested(found.within, self.site.rules, total.high[1] > total.high[0] / 2)
@@ -184,7 +199,9 @@ class _Stages:
             return state
         start = np.zeros(len(frame.root))
         first = Parcel({"sites.dispersion": 1.0}, {"sites.step": start})
-        return _with(state | first, Search(), start)
+        return _with(
+            state | first, Search("count" if self.site.rules.min_rows > 1 else "test"), start
+        )
 
     def _fit(self, state: Parcel) -> Fit:
         total = addends_of(state.arrays["total"][None])[0]
@@ -209,6 +226,8 @@ def _damped(state: Parcel, step: np.ndarray, frame: Frame) -> np.ndarray:
 
 def _with(state: Parcel, search: Search, point: np.ndarray) -> Parcel:
     facts = {f"sites.{key}": value for key, value in search._asdict().items()}
+    # For the guard: until the sites have intercepts, all stages are at the pooled mode.
+    facts["points"] = state.facts.get("steps", 0) + 1 + search.has_intercepts + search.steps
     return state | Parcel({**facts, "final": search.done}, {"sites.point": point})
 
 
@@ -217,6 +236,9 @@ def _search(state: Parcel) -> Search | None:
         return None
     defaults = Search()._asdict().items()
     search = Search(*(state.fact(f"sites.{key}", type(value)) for key, value in defaults))
-    if search.kind not in ("test", "compare", "none", "random", "fixed") or search.ratio < 0:
+    if (
+        search.kind not in ("count", "test", "compare", "none", "random", "fixed")
+        or search.ratio < 0
+    ):
         raise InvalidParcel("the search for the sites' intercepts is malformed")
     return search

@@ -80,17 +80,20 @@ class Sums:
     gram: np.ndarray
     # The cross-products of the sites' means under w, and under the shrunk weight to powers 1 to 3.
     between: np.ndarray
-    traces: np.ndarray  # the sums of the shrunk weights to the powers 0 to 2
-    # Pearson's chi-square where it was taken at each site's own intercept, and else nothing.
-    chi_square: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    # The sums of the shrunk weights to the powers 0 to 2, and of log(1 + ratio w).
+    traces: np.ndarray
+    # Of expansions at each site's own intercept, whose Gram ends with the deviance: Pearson's
+    # chi-square and the saturated log-likelihood. Otherwise it is empty.
+    constants: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     @classmethod
     def of(
-        cls, gram: np.ndarray, sites: SiteMeans, ratio: float, chi_square: Sequence[float] = ()
+        cls, gram: np.ndarray, sites: SiteMeans, ratio: float, constants: Sequence[float] = ()
     ) -> Sums:
         powers = sites.shrunk(ratio) ** np.arange(4)[:, None]
         between = sites.weighted(np.vstack([sites.weights, powers[1:]]))
-        return cls(gram, between, powers[:3].sum(axis=1), np.array(chi_square, dtype=float))
+        traces = np.append(powers[:3].sum(axis=1), np.log1p(ratio * sites.weights).sum())
+        return cls(gram, between, traces, np.array(constants, dtype=float))
 
     @property
     def within(self) -> np.ndarray:
@@ -103,7 +106,7 @@ class Sums:
     def unflat(cls, flat: np.ndarray, size: int) -> Sums:
         end = 5 * (size + 1) ** 2
         squares = flat[:end].reshape(5, size + 1, size + 1)
-        return cls(squares[0], squares[1:], flat[end : end + 3], flat[end + 3 :])
+        return cls(squares[0], squares[1:], flat[end : end + 4], flat[end + 4 :])
 
 
 def score_products(
