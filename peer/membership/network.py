@@ -29,7 +29,7 @@ class Network(Options):
     )
     insecure: bool = Field(False, description="Plaintext: anyone who reaches an agent can join.")
     max_message_mb: int | None = Field(
-        None, ge=1, le=2000, description="Default: 64, or 1024 for neural models."
+        None, ge=1, le=2000, description="Default: 64, or 1024 if neural or masked."
     )
     credentials: Location | None = None
     removed: tuple[AgentId, ...] = ()

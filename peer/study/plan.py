@@ -26,6 +26,9 @@ from peer.study.study import FOUNDING, Study
 from peer.study.unused import unused_options
 from peer.study.used_rows import UsedRows
 
+# A masked number takes 104 bytes, and a stage of the largest model has millions.
+_MASKED_MESSAGE_MB = 1024
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -44,7 +47,8 @@ class Plan:
 
     @property
     def max_message_bytes(self) -> int:
-        return (self.network.max_message_mb or self.study.model.message_mb) << 20
+        usual = _MASKED_MESSAGE_MB if self.study.masked else self.study.model.message_mb
+        return (self.network.max_message_mb or usual) << 20
 
     def spelt_out(self) -> Settings:
         """Settings from which each agent makes this network and study by its own rows alone."""
@@ -124,6 +128,8 @@ def plan_agent(
     site = next((each for each in found.dataset.sites if each.id == agent), None)
     sites = {agent: site or Site(agent, found.schema.no_rows(), codings=codings)}
     masked = privacy.of_network(settings) == "masked"
+    if not settings.learning.privacy and privacy.resolve(settings, len(network.members)) != "open":
+        notes.append("The network file has no `privacy`, so every member sees each site's sums.")
     plan = _plan(settings, algorithm, found, list(network.members), sites, test, notes, masked)
     if agent not in plan.network.members:
         raise BaygoError(f"{algorithm.name} pools the rows, so separate agents cannot run it")

@@ -109,6 +109,20 @@ def test_sites_that_each_hold_other_classes(model):
     assert_likelihood_fit(outcome, frame)
 
 
+def test_site_effects_and_interactions_are_as_in_the_open():
+    frame = regressions.table("poisson", 400, seed=8, strength=0.3)
+    sites = regressions.share(frame, "iid", 5)
+    sites = {name: each.assign(y=each.y + 2 * at) for at, (name, each) in enumerate(sites.items())}
+    options = {"formula": "y ~ u * kind", "target": None, "model": "linear"}
+    found, expected = (
+        masked(sites, privacy=each, **options).run().agents["s0"].posterior
+        for each in ("masked", "open")
+    )
+    assert found.site_sd == pytest.approx(expected.site_sd, rel=1e-4) and found.site_sd > 1
+    pairs = {term: (each.mean, each.sd) for term, each in expected.estimates().items()}
+    regressions.assert_matches(found.estimates(), pairs)
+
+
 def test_discrete_beliefs_end_at_bayes_rule():
     sites = regression_sites([9, 0, 4, 7], width=1)
     lines = {f"h{k}": {"intercept": 1.5, "x0": slope} for k, slope in enumerate([-1, 0, 1])}
@@ -125,7 +139,7 @@ def test_separate_agents_with_small_cells_use_every_row_by_default(tmp_path):
     frame = pd.DataFrame({name: random.integers(n, size=1200) for name, n in counts.items()})
     frame = frame.map("level {}".format).assign(x=random.normal(size=1200))
     frame["y"] = frame.x + random.normal(size=1200)
-    plans = plans_of(files_of(regressions.share(frame, "iid", 8), tmp_path))
+    plans = plans_of(files_of(regressions.share(frame, "iid", 8), tmp_path), site_effects="none")
     outcome = Separate(plans).run()
     assert outcome.complete and outcome.rows_used == 1200
     assert_least_squares(outcome, frame)
@@ -248,7 +262,7 @@ def test_a_kill_after_any_step_reuses_no_mask_and_the_study_resumes(backup):
     victim = "s1" if backup else "s0"
     for steps in range(1, 28):
         with watching_masks():
-            simulation, saved = masked(sites, Faults()), []
+            simulation, saved = masked(sites, Faults(), site_effects="none"), []
 
             def kill(agent, simulation=simulation, saved=saved, steps=steps):
                 if agent.id == victim and len(saved) < steps:

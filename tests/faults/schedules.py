@@ -62,7 +62,7 @@ class _Schedule:
         }
         graph = chance.choice(GRAPHS if len(tables) > 4 else ["ring", "line", "star"])
         options = {"graph": graph, "lockstep": chance.random() < 0.15, "timeout": 100, **options}
-        self.plan = plan_for(tables, model=model, seed=seed, **options)
+        self.plan = plan_for(tables, model=model, seed=seed, site_effects="none", **options)
         self.first = dict(self.plan.sites)
         self.stored = dict.fromkeys(tables, 1)  # how many of its blocks a site has on disk
         faults = Faults(chance.uniform(0, 0.3), chance.uniform(0, 0.3), 10 ** chance.uniform(-3, 0))

@@ -140,7 +140,15 @@ class _Schedule:
             for name, site in self.sites.items()
         }
         graph = chance.choice(["ring", "line", "star"])
-        plan = plan_for(tables, model="linear", seed=seed, graph=graph, timeout=100, **options)
+        plan = plan_for(
+            tables,
+            model="linear",
+            seed=seed,
+            graph=graph,
+            timeout=100,
+            site_effects="none",
+            **options,
+        )
         faults = Faults(chance.uniform(0, 0.3), chance.uniform(0, 0.3), 10 ** chance.uniform(-3, 0))
         self.cluster = Cluster(plan, faults, self.sites)
 

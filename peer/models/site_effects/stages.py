@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from peer.beliefs.gaussian import folded_size
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.models.evidence import Addend, Fit, Totals
@@ -129,7 +130,7 @@ class _Stages:
         if search.kind == "count":
             return 2
         size = len(state.arrays["sites.point"])
-        sums = 5 * (size + 1) ** 2 + 4 + 2 * self.site.is_expanded_again(search)
+        sums = 5 * folded_size(size + 1) + 4 + 2 * self.site.is_expanded_again(search)
         return _HEAD + sums + self.site.rules.clustered * (2 * size) ** 2
 
     def addend(self, state: Parcel) -> DoubleDouble:

@@ -8,11 +8,12 @@ with a variance of `ratio` times the dispersion, leaves those means the weight w
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
+from peer.beliefs.gaussian import fold, folded_size, unfold
 from peer.models.likelihoods.base import Dispersion
 from peer.models.regression import RegressionPosterior
 
@@ -100,12 +101,14 @@ class Sums:
         return np.asarray(self.gram - self.between[0])
 
     def flat(self) -> np.ndarray:
-        return np.concatenate([getattr(self, each.name).ravel() for each in fields(self)])
+        """The matrices are symmetric, so half of each will do."""
+        squares = fold(np.concatenate([self.gram[None], self.between]))
+        return np.concatenate([squares.ravel(), self.traces, self.constants])
 
     @classmethod
     def unflat(cls, flat: np.ndarray, size: int) -> Sums:
-        end = 5 * (size + 1) ** 2
-        squares = flat[:end].reshape(5, size + 1, size + 1)
+        end = 5 * folded_size(size + 1)
+        squares = unfold(flat[:end].reshape(5, -1), size + 1)
         return cls(squares[0], squares[1:], flat[end : end + 4], flat[end + 4 :])
 
 
