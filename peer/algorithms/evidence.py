@@ -133,7 +133,7 @@ class EvidenceRule:
         refresh = self._stale and not 0 < self._deferrals <= patience
         if renewing := self._may_write and (self._outdated or refresh or self._step_is_due):
             self._renew()
-        elif self._may_write and not self._stages:
+        elif not (self._stages or self._withdrawn or self._rows.owed or self._rows.replacing):
             self._reseal()
         if (adding := self._addend_is_due) and self._stages:
             self._stages.contribute()

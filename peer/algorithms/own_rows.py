@@ -53,7 +53,8 @@ class OwnRows:
 
     @property
     def left_out(self) -> dict[str, int]:
-        counts = {"min_rows": self.waiting, PADDING: self.guard.padded}
+        unpublished = self.guard.released - self.published.rows if self.guard.refusal else 0
+        counts = {"min_rows": max(self.waiting + unpublished, 0), PADDING: self.guard.padded}
         return {} if self.owed else {why: count for why, count in counts.items() if count}
 
     def explain(self, site: str, rows: int, spent: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:

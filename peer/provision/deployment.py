@@ -17,7 +17,7 @@ from peer.membership.credentials import Credentials, Identity, Role, authority_f
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels
-from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, settle
+from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, guard_advice, settle
 from peer.provision.output import HEADER, File
 from peer.provision.signed_list import sign_into_folder
 from peer.study import privacy
@@ -151,7 +151,7 @@ def prepare(settings: Settings) -> Deployment:
     else:
         plan = plan_network(settings)
         settings = plan.spelt_out() | dict.fromkeys(private)  # the sites now hold their parts
-        sites, notes = plan.sites, (*notes, *plan.notes)
+        sites, notes = plan.sites, (*notes, *plan.notes, *guard_advice(settings, plan))
     if follow and data:
         raise BaygoError("to follow files, give each member its own `data` in the network file")
     check_streams(settings)

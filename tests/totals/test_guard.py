@@ -88,6 +88,18 @@ def test_waiting_rows_that_a_wipe_destroys_are_missed():
     assert "has lost rows" in pair.site.status().problems[0]
 
 
+def test_rows_that_wait_still_wait_after_the_checkpoints_are_lost():
+    pair = Pair(first := patients(40), OTHER, follow=True)
+    pair.add(few := patients(3, seed=1))
+    pair.site = None
+    pair.start(first, [few])
+    status = pair.site.status()
+    assert (status.rows, status.left_out, status.problems) == (40, {"min_rows": 3}, ())
+    pair.add(more := patients(30, seed=2))
+    assert [products(each)["1"]["1"] for each in pair.held] == [40, 73]
+    assert_pooled(pair, first, few, more)
+
+
 def test_the_padding_of_an_erasure_is_counted_and_stays_out():
     pair = Pair(table := patients(500), OTHER)
     pair.start(table := table.drop(index=9), replacing=True)
