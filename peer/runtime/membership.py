@@ -88,6 +88,7 @@ class Membership:
             self.gossip.restore(document)
         self.network = file
         self.read_file(file)
+        self._first = self.gossip.member_list  # which is no news for the log
 
     @property
     def version(self) -> int:
@@ -182,6 +183,13 @@ class Membership:
         self._merge()
         if self._on_change is None:
             return
+        self._tell_versions()
+        if document is not self._first:
+            self._log_list(before)
+        for problem in self.problems() if self._me in self.network.members else ():
+            log.warning(problem)
+
+    def _log_list(self, before: Network) -> None:
         gone = sorted(before.members.keys() - self.network.members.keys())
         new = sorted(self.network.members.keys() - before.members.keys())
         revoked = sorted(map(str, self.gossip.keyring.revoked(self.network.removed)))
@@ -189,13 +197,10 @@ class Membership:
         log.info(
             "%s has version %d of the list, with %d members%s",
             self._me,
-            document.version,
+            self.version,
             len(self.network.members),
             "".join(f"; {what}: {', '.join(who[:10])}" for what, who in changes.items() if who),
         )
-        for problem in self.problems() if self._me in self.network.members else ():
-            log.warning(problem)
-        self._tell_versions()
 
     def _merge(self) -> None:
         listed, file, base = self.gossip.member_list, self._file, self._base

@@ -3,14 +3,17 @@
 import asyncio
 import json
 import shutil
+import tarfile
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import peer
 from peer.cli.main import baygo
 from peer.errors import BaygoError
 from peer.membership.credentials import AUTHORITY, OPERATOR, Credentials, Identity, Role
@@ -33,6 +36,7 @@ from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
 from peer.wire.parcels import encode_parcel
 from tests.faults.cluster import BRISK, assert_least_squares, dial, rows_of, until
+from tests.ports import on_free_ports
 from tests.problems import pooled, regression_sites
 
 
@@ -281,3 +285,18 @@ async def test_a_list_of_another_authority_is_refused_when_it_is_handed_over(sit
     with pytest.raises(BaygoError, match="does not bear its signature"):
         await Client(read_network(sites.hq), "s0").publish(forged)
     assert sites["s0"].membership.version == 1
+
+
+async def test_a_released_network_gets_its_list_with_its_own_authority_and_certificates(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "stored/format-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    on_free_ports((devices := tmp_path / "networks/linear") / "network.toml")
+    shutil.copytree(devices, hq := tmp_path / "networks/hq")
+    keys = {path.name: path.read_bytes() for path in (hq / "credentials").iterdir()}
+    async with AsyncExitStack() as stack:
+        for name in read_network(devices).members:
+            await stack.enter_async_context(peer.serve(devices / "network.toml", name))
+        assert "Version 1 of the list is at" in await run("member", "sync", hq)
+        await run("member", "revoke", hq, "operator")
+        assert "revoked or replaced" in await run("status", devices, status=1)
+    assert keys == {path.name: path.read_bytes() for path in (hq / "credentials").iterdir()}
