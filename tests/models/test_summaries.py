@@ -239,9 +239,10 @@ def test_separate_agents(tmp_path):
         assert_described(result.description, frame[["site", "x", "kind", "arm"]], "arm")
 
 
-def test_the_highest_floor_holds_for_all_sites_through_a_crash(tmp_path):
+@pytest.mark.parametrize("privacy", ["open", "masked"])
+def test_the_highest_floor_holds_for_all_sites_through_a_crash(privacy, tmp_path):
     files = files_of(frame := patients(900, seed=8, sites=3), tmp_path)
-    settings, _ = settle(parse({"agents": list(files), "privacy": "open", **CURVES}))
+    settings, _ = settle(parse({"agents": list(files), "privacy": privacy, **CURVES}))
     running = Separate(
         {
             name: plan_agent(with_data(settings, name, files[name]), name, floor=Floor(floor))

@@ -18,7 +18,8 @@ import numpy as np
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Labels, Rows, concatenate
 from peer.data.shards import digest
-from peer.models.design import Layout, feature_of, used_levels
+from peer.data.spelling import merge_levels
+from peer.models.design import Feature, Layout, feature_of
 from peer.models.evidence import Addend, Fit, Totals
 from peer.models.size import Shape
 from peer.models.staged import with_total
@@ -49,13 +50,19 @@ class Disclosure:
 
 
 class ProceduralModel:
-    """A `StagedModel`. A subclass gives its `shape` and its `procedure`."""
+    """A `StagedModel`. A subclass gives its `features` and its `procedure`."""
 
     def __init__(self, no_rows: Rows, disclosure: Disclosure) -> None:
         self.rows, self.disclosure = no_rows, disclosure
         self._run: _Run | None = None
+        self._shape: Shape | None = None
 
     def shape(self) -> Shape:
+        self._shape = self._shape or Shape(Layout(self.features()), ())
+        return self._shape
+
+    def features(self) -> tuple[Feature, ...]:
+        """With the levels that this site announces."""
         raise NotImplementedError
 
     def procedure(self, layout: Layout) -> Procedure[Fit]:
@@ -63,7 +70,7 @@ class ProceduralModel:
         raise NotImplementedError
 
     def add(self, rows: Rows) -> None:
-        self.rows, self._run = concatenate([self.rows, rows]), None
+        self.rows, self._run, self._shape = concatenate([self.rows, rows]), None, None
         vars(self).pop("_secret", None)
 
     def places(self, name: str, levels: Sequence[str]) -> np.ndarray:
@@ -115,7 +122,8 @@ class ProceduralModel:
 
 def common_levels(column: Labels, least: int) -> tuple[str, ...]:
     """Even the name of a rarer one stays at its site."""
-    return used_levels(column[(column.counts() >= least)[column.codes]])
+    counts = zip(column.levels, column.counts(), strict=True)
+    return merge_levels([[level for level, count in counts if count >= least]])
 
 
 class _Run:

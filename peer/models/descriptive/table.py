@@ -114,7 +114,7 @@ class Describe(ProceduralModel):
         super().__init__(no_rows, disclosure)
         self._by = by
 
-    def shape(self) -> Shape:
+    def features(self) -> tuple[Feature, ...]:
         def feature(name: str, column: object) -> Feature:
             if not isinstance(column, Labels):
                 return Feature(name, None)
@@ -125,7 +125,7 @@ class Describe(ProceduralModel):
         if not self.disclosure.masked:
             shown = 1 < self.disclosure.members <= _MOST_SITES
             features.append(Feature(_SITE, (f"site {self.disclosure.site}",) * shown))
-        return Shape(Layout(tuple(features)), ())
+        return tuple(features)
 
     def codes(self, name: str, levels: Sequence[str]) -> np.ndarray:
         """After the agreed levels come the rare ones, and then no value."""

@@ -29,7 +29,6 @@ from peer.models.descriptive.procedure import (
 from peer.models.descriptive.summary import DescriptiveModel, Summary
 from peer.models.design import Feature, Layout
 from peer.models.evidence import Fit
-from peer.models.size import Shape
 from peer.models.survival.outcome import check_outcome, events, times
 
 # The grid ends this many sds past the mean time, since the last time is one row's own.
@@ -52,12 +51,11 @@ class Curves(ProceduralModel):
         super().__init__(no_rows, disclosure)
         self._time = time
 
-    def shape(self) -> Shape:
+    def features(self) -> tuple[Feature, ...]:
         # Under masks the levels are merged in private, and only if none is rare over all sites.
         least = 1 if self.disclosure.masked else self.disclosure.min_rows
         labels = {n: each for n, each in self.rows.features.items() if isinstance(each, Labels)}
-        features = (Feature(name, common_levels(each, least)) for name, each in labels.items())
-        return Shape(Layout(tuple(features)), ())
+        return tuple(Feature(name, common_levels(each, least)) for name, each in labels.items())
 
     def procedure(self, layout: Layout) -> Procedure[Fit]:
         cells = yield from Cells.agreed(self)
