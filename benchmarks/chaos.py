@@ -46,7 +46,7 @@ def fleet_on_hosts(size, *arguments):
     names = [f"s{number}" for number in range(size)]
     with tempfile.TemporaryDirectory() as folder, Hosts(names) as hosts:
         addresses = {name: f"{address}:7700" for name, address in hosts.addresses.items()}
-        with Fleet(Path(folder), addresses, *arguments) as fleet:
+        with Fleet(Path(folder), addresses, *arguments, "--privacy=open") as fleet:
             fleet.prefixes = {name: hosts.prefix(name) for name in names}
             yield fleet, hosts
 

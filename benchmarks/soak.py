@@ -34,7 +34,8 @@ async def star(leaves):
             tables.append(Path(folder, f"{name}.csv"))
             site.to_csv(tables[-1], index=False)
         addresses = {each.stem: "" for each in tables} | {"s0": next(free_addresses())}
-        with Fleet(Path(folder), addresses, *tables, "--target", "y", "--graph", "star") as fleet:
+        options = "--target=y", "--graph=star", "--privacy=open"
+        with Fleet(Path(folder), addresses, *tables, *options) as fleet:
             fleet.start("s0")
             await fleet.until(bool, "s0")
             yield fleet
