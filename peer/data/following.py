@@ -4,74 +4,33 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from peer.data.columns import Columns
+from peer.data.cursor import Cursor, Progress
 from peer.data.fingerprints import Fingerprint, row_hashes
 from peer.data.formats.delimited import BLOCK_BYTES, TextTable, open_text, sample
 from peer.data.formats.files import GZIP, OLD_EXCEL, PARQUET, ZIP, codec_of, enough_memory
-from peer.data.formats.layout import Layout, expected_names
-from peer.data.rotation import OpenFile, common_runs, is_rotation_of, neighbours_of
+from peer.data.formats.layout import expected_names
+from peer.data.rotation import OpenFile, common_runs, is_rotation_of, lacks_most, neighbours_of
 from peer.data.rows import Rows
 from peer.data.sources import own_rows
 from peer.errors import BaygoError
 
-# The rows at each end of a file by which an edited copy is told from a new file.
+# The rows at the ends and the middle of a file by which an edited copy is told from a new file.
 _SAMPLE_ROWS = 64
 _MOST_FINISHED = 64
 _OPENING_BYTES = 8192
+_SEND_OR_ACCEPT = "Send those you have with `baygo add-rows`; `baygo replace-rows` clears this"
 
 
 class Rewritten(BaygoError):
     """The file has some of the rows that were taken from it, but not all as they were."""
-
-
-@dataclass(frozen=True)
-class Cursor:
-    """How far the files have been read. It is stored in one transaction with the rows."""
-
-    file: int = 0  # the number of the file, from 1
-    layout: Layout | None = None
-    mark: str | None = None
-    undecided: tuple[str, ...] = ()
-    offset: int = 0  # 0 until the file has had rows
-    checksum: int = 0  # of the bytes before `offset`
-    witness: int = 0
-    lines: int = 0
-    taken: Fingerprint = field(default_factory=Fingerprint)
-    left_out: Mapping[str, int] = field(default_factory=dict)
-    first: tuple[int, ...] = ()  # hashes of rows
-    last: tuple[int, ...] = ()
-    stuck: bool = False  # at a bad row
-    since: int | None = None  # rotated files that were last changed before this time are not read
-    finished: tuple[tuple[int, int], ...] = ()  # the offsets and witnesses of earlier files
-    note: str | None = None  # rows may have been missed
-    problem: str | None = None  # rows were missed
-
-    @classmethod
-    def from_json(cls, keys: Mapping[str, Any]) -> Cursor:
-        """The inverse of `asdict` and JSON."""
-        cursor = cls(**_with_tuples(keys))
-        layout = keys["layout"] and Layout(**_with_tuples(keys["layout"]))
-        return replace(cursor, layout=layout, taken=Fingerprint(*cursor.taken))
-
-    def rewound(self) -> Cursor:
-        """At the top of a file."""
-        kept = "file", "layout", "mark", "since", "finished", "note", "problem"
-        return Cursor(**{name: getattr(self, name) for name in kept})
-
-
-@dataclass(frozen=True)
-class Progress:
-    cursor: Cursor
-    rows: Rows | None = None
-    left_out: Mapping[str, int] = field(default_factory=dict)
 
 
 class Follower:
@@ -84,7 +43,8 @@ class Follower:
         self._columns, self._site = replace(columns, extra=(), growing=True), site
         self._check = check
         self._held: OpenFile | None = None  # the file that the cursor was last found in
-        self._at_path = False
+        self._previous: OpenFile | None = None
+        self._sought_previous = self._at_path = False
         self._last: tuple[object, BaygoError | None] = None, None
 
     @enough_memory()
@@ -118,7 +78,7 @@ class Follower:
         return Progress(end), False
 
     def _signature(self) -> list[tuple[int, ...]]:
-        found = [self._held.stat()] if self._held else []
+        found = [file.stat() for file in (self._held, self._previous) if file]
         with suppress(OSError):
             found.append(self.path.stat())
         if not self._at_path:
@@ -150,38 +110,83 @@ class Follower:
                 raise BaygoError(f"{self.name} cannot be followed: only plain CSV or TSV text can.")
         if cursor.since is None:
             return Progress(self._from_now(cursor))
+        if late := self._late_rows(cursor):
+            return late
         if live and self._continues(live, cursor):
             self._at_path = True
+            if cursor.refused:  # a change has been undone
+                return Progress(replace(cursor, refused=()))
             return self._read_on(live, cursor)
-        if live and (resumed := self._resume_in_copy(live, cursor)):
-            return resumed if resumed.rows is not None else None
-        # A writer may go on with a renamed file, so that is left only when a newer one has rows.
-        old = self._moved(cursor)
-        if old and (tail := self._read_on(old, cursor)):
-            return tail
-        for file in (*self._unread(cursor), *filter(None, [live])):
-            if first := self._read(file, self._next_file(cursor, old)):
-                self._held = file
-                return first
+        file = live
+        try:
+            if live and (resumed := self._resume_in_copy(live, cursor)):
+                return resumed if resumed.rows is not None else None
+            # A writer may go on with a renamed file, so that is left only when a newer has rows.
+            file, old = None, self._moved(cursor)
+            if old and (tail := self._read_on(old, cursor)):
+                return tail
+            for file in (*self._unread(cursor), *filter(None, [live])):
+                if (file is live or not self._is_copy(file, cursor)) and (
+                    first := self._begin(file, cursor, old)
+                ):
+                    self._held, self._previous = file, old
+                    return first
+        except BaygoError:
+            # Its lines are noted, so that a mended file can later be told from another one.
+            lines = file.first_lines(_SAMPLE_ROWS) if file else ()
+            if set(cursor.refused) < set(lines):
+                return Progress(replace(cursor, refused=lines))
+            raise
+        if (cursor.stuck and old is None) or lacks_most(cursor.refused, ()):
+            raise BaygoError(
+                f"{self.name} was held up, and its unread rows are gone. Put it back mended, or "
+                "run `baygo replace-rows` to go on without them"
+            )
+        return None
+
+    def _late_rows(self, cursor: Cursor) -> Progress | None:
+        """Those that a writer has added to the file before, since that was left."""
+        if (previous := cursor.previous) is None:
+            return None
+        if previous.stuck or not (self._sought_previous or self._previous):
+            self._previous, self._sought_previous = self._find(previous, self._rotated()), True
+        if (file := self._previous) is None or not _begins_as(file, previous):
+            problem = f"the file before {self.name} was held up, and its unread rows are gone"
+            gone = replace(cursor, previous=None, problem=f"{problem}. {_SEND_OR_ACCEPT}")
+            return Progress(gone) if previous.stuck else None
+        deleted = not file.stat().st_nlink
+        if late := self._read_on(file, previous):
+            return replace(late, cursor=replace(cursor, previous=late.cursor), file=previous.file)
+        self._previous = None if deleted else file  # to free its room on the disk
         return None
 
     def _continues(self, file: OpenFile, cursor: Cursor) -> bool:
         """Whether the file begins with the bytes that have been read."""
-        if not cursor.offset or file.witness(cursor.offset) != cursor.witness:
-            return False
-        known = self._held is not None and os.path.samestat(self._held.stat(), file.stat())
-        if not known and file.checksum(0, cursor.offset) != cursor.checksum:
-            return False
-        self._held = file
-        return True
+        if continues := _begins_as(file, cursor, wholly=not self._holds(file)):
+            self._held = file
+        return continues
+
+    def _holds(self, file: OpenFile) -> bool:
+        return self._held is not None and os.path.samestat(self._held.stat(), file.stat())
+
+    def _find(self, cursor: Cursor, paths: Iterable[Path]) -> OpenFile | None:
+        """The newest that begins with the bytes that have been read."""
+        for path in reversed(list(paths)):
+            with suppress(BaygoError):
+                file = OpenFile(path, str(path))
+                if _begins_as(file, cursor, wholly=not self._holds(file)):
+                    return file
+        return None
 
     def _moved(self, cursor: Cursor) -> OpenFile | None:
         """The file that was being read, under its new name, or else without one."""
-        for path in reversed(self._candidates()):
-            with suppress(BaygoError):
-                if self._continues(file := OpenFile(path, str(path)), cursor):
-                    return file
-        return self._held if self._held and self._continues(self._held, cursor) else None
+        if found := self._find(cursor, self._candidates()):
+            self._held = found
+        elif self._held is None or not _begins_as(self._held, cursor):
+            return None
+        elif cursor.stuck and not self._held.stat().st_nlink:
+            return None  # nobody can mend it
+        return self._held
 
     def _unread(self, cursor: Cursor) -> Iterator[OpenFile]:
         """Files that were begun and rotated away between two looks."""
@@ -190,27 +195,55 @@ class Follower:
             if status.st_mtime_ns >= (cursor.since or 0):
                 file = OpenFile(path, str(path))
                 if not any(end and file.witness(end) == witness for end, witness in read):
-                    with suppress(Rewritten):  # a copy made before the last rows came
-                        if self._resume_in_copy(file, cursor) is None:
-                            yield file
+                    yield file
 
-    def _next_file(self, cursor: Cursor, old: OpenFile | None) -> Cursor:
-        new = replace(cursor.rewound(), file=cursor.file + 1)
-        if not cursor.offset:
-            return new
+    def _is_copy(self, file: OpenFile, cursor: Cursor) -> bool:
+        """Of the file that was being read, as one that was made before the last rows came."""
+        try:
+            return self._resume_in_copy(file, cursor) is not None
+        except Rewritten:
+            return True
+
+    def _begin(self, file: OpenFile, cursor: Cursor, old: OpenFile | None) -> Progress | None:
+        """The first rows of the next file, and what is to be said of the one that is left."""
+        if (first := self._read(file, replace(cursor.rewound(), file=cursor.file + 1))) is None:
+            return None
+        new, is_live = first.cursor, file.name == self.name
         place = f"{self.name} was rotated after its row {cursor.lines:,}"
+        if cursor.offset:
+            finished = *cursor.finished, (cursor.offset, cursor.witness)
+            previous = replace(cursor.forgiven(), finished=(), previous=None)
+            new = replace(new, finished=finished[-_MOST_FINISHED:], previous=previous)
+            if old is None:
+                note = f"{place}, and the old file is gone: any later rows are missed"
+                new = replace(new, note=note)
+            elif any(block.strip(b"\0 \t\r\n") for block in old.blocks(cursor.offset, 1 << 62)):
+                new = replace(new, note=f"{place}; the next had no line end, and waits for one")
+        unmended = lacks_most(cursor.refused, file.first_lines(2 * _SAMPLE_ROWS))
+        # A new log starts short. A long one in the place of the old may be that one, all changed.
+        is_long = _SAMPLE_ROWS < cursor.lines <= 2 * new.lines * file.stat().st_size / new.offset
         if old is None and cursor.stuck:
+            problem = f"{place}, where reading was held up, so the rows after that are missing"
+            new = replace(new, problem=f"{problem}. {_SEND_OR_ACCEPT}")
+        elif unmended and is_live:
+            problem = f"{self.name} was held up, and then replaced, so its unread rows are missing"
+            new = replace(new, problem=f"{problem}. {_SEND_OR_ACCEPT}")
+        elif unmended:
+            new = replace(new, refused=cursor.refused)  # it may be a later file
+        elif is_live and is_long and not self._was_rotated(old):
             problem = (
-                f"{place}, where reading was held up, so the rows after that are missing. Send "
-                "them with `baygo add-rows` if you have them; `baygo replace-rows` clears this"
+                f"the {cursor.lines:,} rows read from {self.name} have given way to others, and "
+                "both count. If these are new, run `baygo replace-rows`; if they are the old ones "
+                "edited, give that command a table of all the site's rows"
             )
             new = replace(new, problem=problem)
-        elif old is None:
-            new = replace(new, note=f"{place}, and the old file is gone: any later rows are missed")
-        elif any(block.strip(b"\0 \t\r\n") for block in old.blocks(cursor.offset, 1 << 62)):
-            new = replace(new, note=f"{place}; the next had no line end, and is not counted")
-        finished = *cursor.finished, (cursor.offset, cursor.witness)
-        return replace(new, finished=finished[-_MOST_FINISHED:])
+        return replace(first, cursor=new)
+
+    def _was_rotated(self, old: OpenFile | None) -> bool:
+        """Whether it has a rotated file's name, or has been moved out of sight."""
+        if old is None or old.name == self.name:
+            return old is not None and old.stat().st_nlink > 0
+        return is_rotation_of(self.path, Path(old.name))
 
     def _resume_in_copy(self, file: OpenFile, cursor: Cursor) -> Progress | None:
         """Goes on in a file that has the rows taken, in other bytes. None for a new file.
@@ -219,7 +252,7 @@ class Follower:
         """
         if not cursor.taken.rows:
             return None
-        before, has_first, has_last = cursor.rewound(), False, False
+        before, has_first, has_later = cursor.rewound(), False, False
         for each in self._read_all(file, before):
             if found := _after([cursor.taken], before, each):
                 self._held = file
@@ -228,16 +261,14 @@ class Follower:
             assert each.rows is not None
             hashes = _short(row_hashes(each.rows))
             shares, end = common_runs(cursor.last, hashes)
-            has_first, has_last = (
-                has_first or common_runs(cursor.first, hashes)[0],
-                has_last or shares,
-            )
+            has_first = has_first or common_runs(cursor.first, hashes)[0]
+            has_later = has_later or shares or common_runs(cursor.middle, hashes)[0]
             if end is not None and not has_first:
                 # Its oldest rows were cut off. It counts as another file, since it lacks them.
                 self._held = file
                 return Progress(replace(each.cursor, file=cursor.file + 1), each.rows[end:])
             before = each.cursor
-        if has_first or has_last:
+        if has_first or has_later:
             raise Rewritten(
                 f"{file.name} has changed in the {cursor.lines:,} rows that were read. Undo that, "
                 "or run `baygo replace-rows` to use the file as it now is"
@@ -279,6 +310,10 @@ class Follower:
             replace(columns, site=self._columns.site, growing=True),
             row_hashes(rows),
         )
+        taken, middle = cursor.taken.plus(hashes), cursor.middle
+        if taken.rows.bit_length() > cursor.taken.rows.bit_length():  # each time that they double
+            before = _short(hashes[: len(hashes) // 2][-_SAMPLE_ROWS:]).tolist()
+            middle = (*cursor.last, *before)[-_SAMPLE_ROWS:]
         moved = replace(
             cursor,
             layout=table.layout,
@@ -288,7 +323,8 @@ class Follower:
             checksum=file.checksum(cursor.offset, end, cursor.checksum),
             witness=file.witness(end),
             lines=cursor.lines + lines,
-            taken=cursor.taken.plus(hashes),
+            taken=taken,
+            middle=middle if len(middle) == _SAMPLE_ROWS else (),
             left_out=dict(Counter(cursor.left_out) + Counter(left_out)),
             first=(*cursor.first, *_short(hashes[:_SAMPLE_ROWS]).tolist())[:_SAMPLE_ROWS],
             last=(*cursor.last, *_short(hashes[-_SAMPLE_ROWS:]).tolist())[-_SAMPLE_ROWS:],
@@ -331,6 +367,13 @@ class Follower:
         )
 
 
+def _begins_as(file: OpenFile, cursor: Cursor, wholly: bool = False) -> bool:
+    """With the bytes that have been read. Unless `wholly`, only their ends are compared."""
+    if not cursor.offset or file.witness(cursor.offset) != cursor.witness:
+        return False
+    return not wholly or file.checksum(0, cursor.offset) == cursor.checksum
+
+
 def _after(known: Collection[Fingerprint], before: Cursor, block: Progress) -> Progress | None:
     """The rest of the block, if the file's rows up to some place in it are among `known`."""
     assert block.rows is not None
@@ -345,9 +388,3 @@ def _after(known: Collection[Fingerprint], before: Cursor, block: Progress) -> P
 
 def _short(hashes: np.ndarray) -> np.ndarray:
     return hashes.astype(np.uint32)
-
-
-def _with_tuples(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _with_tuples(each) for key, each in value.items()}
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

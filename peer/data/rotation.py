@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -60,6 +61,12 @@ class OpenFile:
         size = min(end, _WITNESS_BYTES)
         return self.checksum(end - size, end, self.checksum(0, size))
 
+    def first_lines(self, count: int) -> tuple[int, ...]:
+        """Checksums of the complete lines that follow the first, which may be a header."""
+        start = self.padding()
+        lines = next(self.blocks(start, start + BLOCK_BYTES), b"").split(b"\n", count + 1)
+        return tuple(crc32(line.strip()) for line in lines[1:-1])
+
     def padding(self) -> int:
         """The leading zeros that a writer leaves when its file is truncated under it."""
         zeros = 0
@@ -91,11 +98,18 @@ def is_rotation_of(path: Path, other: Path) -> bool:
     return re.fullmatch(rf"{stem}({forms})(\.gz)?", other.name) is not None
 
 
+def lacks_most(known: tuple[int, ...], lines: tuple[int, ...]) -> bool:
+    """Whether more of the `known` lines are gone than mending a bad one would explain."""
+    return (Counter(known) - Counter(lines)).total() > max(1, len(known) // 2)
+
+
 def common_runs(known: tuple[int, ...], hashes: np.ndarray) -> tuple[bool, int | None]:
     """Whether `hashes` share a telling run with `known`, and where one that ends `known` ends.
 
     A run's information is its rows' surprisal under their frequencies in `known`.
     """
+    if not known:
+        return False, None
     _, kinds, counts = np.unique(known, return_inverse=True, return_counts=True)
     bits = np.log2(len(known) / counts[kinds])
     # Of a few rows that all differ, a third is telling enough.

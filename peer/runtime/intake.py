@@ -103,7 +103,8 @@ class Intake:
         rows, problems = self._rows, []
         if not self._has_tombstone():
             stall = self._stall and f"{self._agent} takes no more rows: {self._stall}"
-            problems, report.stalled = [stall, rows.conflict, rows.cursor.problem], bool(stall)
+            missed = rows.cursor.problem and f"at {self._agent}, {rows.cursor.problem}"
+            problems, report.stalled = [stall, rows.conflict, missed], bool(stall)
             report.notes += tuple(filter(None, [rows.cursor.note]))
         elif rows.batch_rows and not self._withdrawal.exists():
             problems = [

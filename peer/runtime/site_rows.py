@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from threading import Event
 
@@ -15,8 +15,9 @@ import numpy as np
 
 from peer.algorithms.rule import Appended, Reload, StreamInstruction
 from peer.data.columns import Columns
+from peer.data.cursor import Cursor, Progress
 from peer.data.fingerprints import Fingerprint
-from peer.data.following import Cursor, Follower, Progress, Rewritten
+from peer.data.following import Follower, Rewritten
 from peer.data.rows import Labels, Rows, Site, concatenate
 from peer.errors import BaygoError
 from peer.runtime.row_store import Entry, RowStore, Transaction, Upload
@@ -120,7 +121,7 @@ class SiteRows:
             changed = True
         except BaygoError:
             pass  # the stream stays held up, and says so
-        cursor = replace(self.cursor, note=None, problem=None)
+        cursor = self.cursor.forgiven()
         with self._store.transaction() as transaction:
             if changed:
                 transaction.drop_file(cursor.file)
@@ -175,8 +176,9 @@ class SiteRows:
         transaction.note(cursor=asdict(progress.cursor))
         if progress.rows is None:
             return None
-        transaction.append(entry := Entry(progress.rows, progress.left_out, progress.cursor.file))
-        transaction.compact(progress.cursor.file)
+        file = progress.file or progress.cursor.file
+        transaction.append(entry := Entry(progress.rows, progress.left_out, file))
+        transaction.compact(file)
         return entry
 
     def _check_more(self, rows: Rows) -> None:

@@ -9,7 +9,8 @@ import pytest
 
 from peer.data import following
 from peer.data.columns import Columns
-from peer.data.following import Cursor, Follower, Rewritten
+from peer.data.cursor import Cursor
+from peer.data.following import Follower, Rewritten
 from peer.data.rotation import is_rotation_of
 from peer.errors import BaygoError
 
@@ -121,6 +122,100 @@ def test_a_writer_may_go_on_with_a_renamed_or_deleted_file(log):
         os.unlink(f"{log.path}.1")
     log.append(lines(10, 12))
     assert log.read() == list(range(12)) and log.cursor.note is None
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_writer_may_go_on_with_the_old_file_after_the_new_one_has_begun(log, stopped):
+    log.append(lines(0, 5))
+    log.read()
+    rotate(log.path, "rename", 1)
+    for start in range(5, 35, 10):
+        log.append(lines(start, start + 5))
+        log.read()
+        log.append(lines(start + 5, start + 10), ".1")
+        if stopped:
+            log.restart()
+    assert log.read() == list(range(35))
+    os.rename(f"{log.path}.1", f"{log.path}.2")
+    log.append(lines(35, 40), ".2")
+    rotate(log.path, "rename", 1)
+    log.append(lines(40, 45))
+    assert log.read() == list(range(45)) and log.cursor.problem is None
+
+
+def hold_up(log, where):
+    """After 5 rows, at a bad one among 15 more. Returns the file that has it."""
+    log.append(lines(0, 5))
+    log.read()
+    if where != "same file":
+        rotate(log.path, "rename", 1)
+    if where == "old file":
+        log.append(lines(20, 21))
+        log.read()
+    suffix = ".1" if where == "old file" else ""
+    log.append(b"y\n" * (where == "new file") + b"5\noops\n" + lines(6, 20), suffix)
+    with pytest.raises(BaygoError, match="oops"):
+        log.read()
+    return log.path.with_name(log.path.name + suffix)
+
+
+@pytest.mark.parametrize("where", ["same file", "new file", "old file"])
+@pytest.mark.parametrize("stopped", [False, True])
+def test_deleting_a_file_that_is_held_up_leaves_a_problem(log, where, stopped):
+    hold_up(log, where).unlink()
+    if stopped:
+        log.restart()
+    if where != "old file":
+        with pytest.raises(BaygoError, match="unread rows are gone"):
+            log.read()
+    log.append(lines(21, 30))
+    assert log.read()[-9:] == list(range(21, 30))
+    assert "held up" in log.cursor.problem
+
+
+@pytest.mark.parametrize("where", ["same file", "new file", "old file"])
+def test_putting_it_back_mended_leaves_none(log, where):
+    path = hold_up(log, where)
+    mended = path.read_bytes().replace(b"oops\n", b"")
+    path.unlink()
+    path.write_bytes(mended)
+    assert sorted(log.read()) == list(range(21 if where == "old file" else 20))
+    assert log.cursor.problem is None
+
+
+def test_a_changed_file_that_is_rotated_away_leaves_a_problem(log):
+    log.append(lines(0, 100))
+    log.read()
+    log.path.write_bytes(b"y\n-1\n" + lines(1, 120))
+    with pytest.raises(Rewritten):
+        log.read()
+    rotate(log.path, "rename", 1)
+    log.append(lines(120, 125))
+    assert log.read() == [*range(100), *range(120, 125)]
+    assert "unread rows are missing" in log.cursor.problem
+
+
+@pytest.mark.parametrize("step", [10, 1000])
+def test_an_edit_of_both_ends_is_known_by_the_middle(log, step):
+    for start in range(0, 1000, step):
+        log.append(lines(start, start + step))
+        log.read()
+    log.path.write_bytes(b"y\n" + lines(-70, 0) + lines(70, 930) + lines(2000, 2070))
+    with pytest.raises(Rewritten):
+        log.read()
+
+
+@pytest.mark.parametrize("how", ["in place", "by renaming", "with a backup", "rotated"])
+def test_an_edit_of_every_row_is_a_problem_and_a_rotation_is_not(log, how):
+    log.append(lines(0, 200))
+    log.read()
+    if how == "by renaming":
+        log.path.unlink()
+    elif how != "in place":
+        log.path.rename(f"{log.path}{'.1' if how == 'rotated' else '~'}")
+    log.path.write_bytes(b"y\n" + lines(0, 200, "{}.5\n"))
+    assert len(log.read()) == 400
+    assert ("both count" in (log.cursor.problem or "")) == (how != "rotated")
 
 
 def test_a_writer_that_keeps_its_offset_after_truncation(log):
