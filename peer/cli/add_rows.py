@@ -1,8 +1,13 @@
 import asyncio
+import time
+from contextlib import suppress
 
 import click
 
 from peer.cli.options import insecure_option, live_network, study_option, table_options
+from peer.errors import BaygoError
+
+_LOOKS, _PAUSE_SECONDS = 5, 0.3
 
 
 @click.command("add-rows")
@@ -37,3 +42,11 @@ def command(
     counts = {"that it had already": len(rows) - added, **left_out}
     others = ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
     click.echo(f"{name} stored {added:,} rows." + (f" Left out: {others}." if others else ""))
+    # The rows may be the very ones that it lacked, which takes it a moment to see.
+    with suppress(BaygoError):
+        for _ in range(_LOOKS):
+            if not (problems := asyncio.run(client.status()).problems):
+                return
+            time.sleep(_PAUSE_SECONDS)
+        for problem in problems:
+            click.echo(f"The result is not complete: {problem.removesuffix('.')}.", err=True)

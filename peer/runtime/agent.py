@@ -218,6 +218,7 @@ class Agent:
         if runner := self.studies.get(study):
             versions = tuple(map(int, runner.participant.learner.status.versions))
             report = replace(report, members=runner.roster.members, versions=versions)
+        report.troubled = self.host.results.troubled(study) if self.host else ()
         return self.membership.describe(report)
 
     def _report_of_links(self) -> AgentReport:

@@ -87,6 +87,9 @@ def _faults(reports: Reports, members: Collection[str], down: Collection[str]) -
     links: dict[str, set[str]] = {name: set() for name in reports}
     for name, report in reports.items():
         yield from (f"{problem.removesuffix('.')}." for problem in report.problems)
+        for other in report.troubled:
+            if other in members and other not in reports and other not in down:
+                yield f"{other} reports a problem, such as lost rows: ask `baygo status` there."
         if report.missing:
             yield f"{name} lacks the data of {_some(report.missing)}."
         for other in (other for other, seen in report.neighbours.items() if seen.state == "up"):

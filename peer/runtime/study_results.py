@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # How long a study must have been still before its progress is told. A live stream never is.
 _STILL_SECONDS, _STREAM_STILL_SECONDS = 0.1, 2.0
+_PROBLEM_SECONDS = 0.5
 _KEPT_VIEW = "stopped.json"
 _KEPT_POSTERIORS = {True: "result.safetensors", False: "result-for-others.safetensors"}
 
@@ -40,7 +41,7 @@ class Results:
     def __init__(self, host: StudyHost) -> None:
         self._host, self._agent = host, host.agent
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._told: dict[str, Progress] = {}
+        self._told: dict[str, tuple[str, AgentReport]] = {}
         self._closed = False
 
     def watch(self, id: str, runner: StudyRunner) -> None:
@@ -57,6 +58,27 @@ class Results:
 
         runner.on_change = put_off
         put_off()
+        self._watch_problems(id, runner)
+
+    def troubled(self, study: str) -> tuple[str, ...]:
+        """The sites that last told of a problem with it."""
+        runner, parts = self._agent.studies.get(study), self._host.parts.items()
+        id = next((id for id, part in parts if runner and part.runner is runner), FOUNDING)
+        told = self._host.register.dossiers.get(id, Dossier(id)).progress
+        return tuple(sorted(name for name, each in told.items() if each.report.problems))
+
+    def _watch_problems(self, id: str, runner: StudyRunner) -> None:
+        """A stream stalls without any event, and one that is mended may never be still."""
+
+        def look() -> None:
+            name = runner.study.name
+            if not self._closed and self._agent.studies.get(name) is runner:
+                report = _for_all(self._agent.report(name))
+                if bool(report.problems) != (self._agent.id in self.troubled(name)):
+                    self._publish(id, runner, report)
+                self._watch_problems(id, runner)
+
+        asyncio.get_running_loop().call_later(_PROBLEM_SECONDS, look)
 
     def close(self) -> None:
         self._closed = True
@@ -68,14 +90,15 @@ class Results:
         if self._agent.studies.get(runner.study.name) is not runner:
             return
         report = _for_all(self._agent.report(runner.study.name))
-        if is_at_rest(report) or report.problems:
-            # Heartbeats count as bytes, and are no news.
-            seen = {name: replace(each, bytes=0) for name, each in report.neighbours.items()}
-            news = Progress(digest=runner.study.digest, report=replace(report, neighbours=seen))
-            if self._told.get(id) != news:
-                self._told[id] = news
-                with suppress(InvalidParcel):  # the store is full, and callers still get the report
-                    self._host.publish(PROGRESS, id, Progress(digest=news.digest, report=report))
+        if (is_at_rest(report) or report.problems) and self._told.get(id) != _news_in(
+            runner, report
+        ):
+            self._publish(id, runner, report)
+
+    def _publish(self, id: str, runner: StudyRunner, report: AgentReport) -> None:
+        self._told[id] = _news_in(runner, report)
+        with suppress(InvalidParcel):  # the store is full, and callers still get the report
+            self._host.publish(PROGRESS, id, Progress(digest=runner.study.digest, report=report))
 
     def find(self, reference: str) -> tuple[Dossier, Part | None, StudyRunner | None]:
         register = self._host.register
@@ -177,6 +200,12 @@ async def _packed(runner: StudyRunner, is_own: bool) -> bytes:
         posterior = at_new_site(posterior)  # the site's own intercept is no total
     saved = SavedPosterior.of(posterior, runner.study.schema, ())
     return await asyncio.to_thread(lambda: parcel_bytes(saved.pack()))
+
+
+def _news_in(runner: StudyRunner, report: AgentReport) -> tuple[str, AgentReport]:
+    """Heartbeats count as bytes, and are no news."""
+    seen = {name: replace(each, bytes=0) for name, each in report.neighbours.items()}
+    return runner.study.digest, replace(report, neighbours=seen)
 
 
 def _for_all(report: AgentReport) -> AgentReport:

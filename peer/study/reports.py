@@ -51,6 +51,7 @@ class AgentReport:
     # Only in the answer to `Status`, since most grow with the network.
     members: tuple[str, ...] = ()  # on its list, sorted
     versions: tuple[int, ...] = ()  # of the members' records that it holds: its version vector
+    troubled: tuple[str, ...] = ()  # members that last told the network of a problem
     software: str = ""  # its version of BayGO
     list_version: int = 0  # of its signed list of members, or 0 if it has none
     heard: dict[str, list[Any]] = field(default_factory=dict)  # others' software and list

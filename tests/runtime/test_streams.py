@@ -22,6 +22,7 @@ from peer.data.fingerprints import Fingerprint
 from peer.data.rows import Labels, Rows
 from peer.membership.credentials import Credentials, Identity, Role
 from peer.runtime import client, row_store
+from peer.runtime.health import examine
 from peer.runtime.row_store import Entry, RowStore
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network
@@ -222,6 +223,35 @@ async def test_a_lost_store_is_not_made_up_for_by_other_rows(initialise):
             await until(lambda: "the 80 at hand" in str(a.report().problems))
             await a.add_rows(FRAME[100:300], "later")
             await reach([a, b], FRAME[20:300])
+
+
+async def test_a_problem_is_told_to_whoever_sends_rows_and_to_the_other_sites(initialise, ask):
+    initialise("--follow")
+
+    async def seen_from_b():
+        async def status():
+            return {"b": await client.Client(read_network(NETWORK), "b").status()}
+
+        return " ".join((await examine(status, ["a", "b"], patience=0)).reasons)
+
+    async with peer.serve(NETWORK, "b") as b, peer.serve(NETWORK, "a") as a:
+        await reach([a, b], FIRST)
+        whole = Path("a.csv").read_text()
+        saved(FRAME[60:61].assign(y="secret"), "a.csv", append=True)
+        await problem(a)
+        told = await ask("add-rows", saved(FRAME[100:200]))
+        assert "stored 100 rows" in told.stdout and "not complete: a takes no more" in told.stderr
+        for _ in range(600):
+            if "a reports a problem" in (reasons := await seen_from_b()):
+                break
+            await asyncio.sleep(0.1)
+        assert "a reports a problem" in reasons and "secret" not in reasons
+        Path("a.csv").write_text(whole)
+        for _ in range(600):
+            if not (reasons := await seen_from_b()):
+                break
+            await asyncio.sleep(0.1)
+        assert not reasons
 
 
 async def test_a_data_file_may_grow_but_is_replaced_only_by_command(initialise, ask):
