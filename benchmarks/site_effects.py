@@ -1,7 +1,7 @@
 """Coverage of a treatment's 95% interval where sites differ: python -m benchmarks.site_effects
 
 Four sites of 300 rows give the treatment at rates of 0.2 to 0.8. Their intercepts rise in step
-with that rate, which is the worst case, or are shuffled. The models are driven directly.
+with that rate, which is the worst case. The models are driven directly.
 """
 
 from __future__ import annotations
@@ -19,14 +19,15 @@ from peer.models.likelihoods.logistic import Logistic
 from peer.models.likelihoods.poisson import Poisson
 from peer.models.linear import Linear
 from peer.models.site_effects.options import SiteOptions
+from peer.models.site_effects.posterior import with_intercepts
 from peer.models.site_effects.records import SiteEffects
 
 EFFECT, ROWS, RATES = 0.3, 300, np.linspace(0.2, 0.8, 4)
 # From the lowest intercept to the highest, in log-odds. The other models get half of it, since
 # their rows hold four times the information.
-RANGES = (0.0, 0.2, 0.4, 0.6, 0.9, 3.0)
-# The rules were chosen on seeds below this.
-FIRST_SEED = 10_000
+RANGES = (0.0, 3.0, 0.2, 0.4, 0.8)
+# No rule was tuned on these.
+SEEDS = range(10_000, 10_500)
 
 
 def study(family: str, intercepts: np.ndarray, random: np.random.Generator) -> list[Rows]:
@@ -69,32 +70,27 @@ def fitted(family: str, sites: Sequence[Rows], **options: object) -> Fit:
     raise RuntimeError("the records have not settled")
 
 
-def coverage(family: str, spread: float, in_step: bool, seeds: range) -> tuple[float, float, float]:
-    """Of the default and of the pooled fit, and the share of studies in which they are the same."""
-    counts = np.zeros(3)
+def coverage(family: str, spread: float, seeds: range) -> np.ndarray:
+    """Per cent: covered by default, by the test of equal intercepts alone, by pooling; pooled."""
+    counts = np.zeros(4)
+    intercepts = np.linspace(-0.5, 0.5, 4) * spread * (1 if family == "logistic" else 0.5)
     for seed in seeds:
-        random = np.random.default_rng(seed)
-        intercepts = np.linspace(-0.5, 0.5, 4) * spread * (1 if family == "logistic" else 0.5)
-        sites = study(family, intercepts if in_step else random.permutation(intercepts), random)
-        posterior = fitted(family, sites).posterior
-        is_pooled = not hasattr(posterior, "pooled_estimates")
-        pooled = posterior.estimates() if is_pooled else posterior.pooled_estimates()
-        intervals = (each["treated"].interval() for each in (posterior.estimates(), pooled))
-        counts += [*(low < EFFECT < high for low, high in intervals), is_pooled]
-    default, pooled, same = 100 * counts / len(seeds)
-    return default, pooled, same
+        fit = fitted(family, study(family, intercepts, np.random.default_rng(seed)))
+        default, own = fit.posterior.estimates(), with_intercepts(fit.posterior)
+        pooled = own.pooled_estimates() if own else default
+        alone = default if fit.quality["site_p_value"] < 0.01 else pooled
+        intervals = (each["treated"].interval() for each in (default, alone, pooled))
+        counts += [*(low < EFFECT < high for low, high in intervals), own is None]
+    return 100 * counts / len(seeds)
 
 
-def main(families: Sequence[str], studies: int = 500) -> None:
-    print("| Model | Intercepts | " + " | ".join(f"{each:g}" for each in RANGES) + " |")
-    print("| --- " * (2 + len(RANGES)) + "|")
-    seeds = range(FIRST_SEED, FIRST_SEED + studies)
+def main(families: Sequence[str]) -> None:
+    print("| Model | Range | Default | The first test alone | Ignoring the site | Left pooled |")
+    print("| --- " * 6 + "|")
     for family in families:
-        for in_step in (True, False):
-            cells = [coverage(family, spread, in_step, seeds) for spread in RANGES[not in_step :]]
-            texts = [f"{default:.1f} ({pooled:.0f}; {same:.0f})" for default, pooled, same in cells]
-            order = "in step" if in_step else "shuffled | "
-            print(f"| {family} | {order} | {' | '.join(texts)} |", flush=True)
+        for spread in RANGES:
+            shares = " | ".join(f"{each:.1f}" for each in coverage(family, spread, SEEDS))
+            print(f"| {family} | {spread:g} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":
