@@ -12,15 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from peer.data.rows import Labels, Rows
-from peer.models.design import Layout
-from peer.models.evidence import Evidence, Fit, Groups, OpenTotals
-from peer.models.generalised.model import Generalised
-from peer.models.likelihoods.logistic import Logistic
-from peer.models.likelihoods.poisson import Poisson
-from peer.models.linear import Linear
-from peer.models.site_effects.options import SiteOptions
 from peer.models.site_effects.posterior import with_intercepts
-from peer.models.site_effects.records import SiteEffects
+from tests.site_records import fitted
 
 EFFECT, ROWS, RATES = 0.3, 300, np.linspace(0.2, 0.8, 4)
 # From the lowest intercept to the highest, in log-odds. The other models get half of it, since
@@ -43,31 +36,6 @@ def study(family: str, intercepts: np.ndarray, random: np.random.Generator) -> l
             target = random.normal(predictor)
         sites.append(Rows({"treated": treated, "age": random.normal(60, 10, ROWS)}, target))
     return sites
-
-
-def fitted(family: str, sites: Sequence[Rows], **options: object) -> Fit:
-    """The sites renew their records in turn, until none is stale."""
-    layout, rules = Layout.of(sites[0]), SiteOptions.of(options).rules(is_stream=False)
-    models, records = [], dict[int, Evidence]()
-    for rows in sites:
-        likelihood = {"logistic": Logistic(), "poisson": Poisson()}.get(family)
-        pooled = Generalised(layout, likelihood) if likelihood else Linear(layout)
-        models.append(SiteEffects(OpenTotals(pooled), rules, "a site"))
-        models[-1].add(rows)
-
-    def groups(without: int | None = None) -> Groups:
-        others = [record for at, record in records.items() if at != without]
-        headers = dict.fromkeys(record.header for record in others)
-        return {h: np.array([r.values for r in others if r.header == h]) for h in headers}
-
-    for _ in range(50):
-        renewed = False
-        for at, model in enumerate(models):
-            if at not in records or model.is_stale(fit := model.fit(groups())):
-                records[at], renewed = model.evidence(groups(without=at)), True
-        if not renewed:
-            return fit
-    raise RuntimeError("the records have not settled")
 
 
 def coverage(family: str, spread: float, seeds: range) -> np.ndarray:

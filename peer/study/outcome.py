@@ -10,6 +10,7 @@ from peer.models.descriptive.summary import Summary
 from peer.models.discrete import DiscretePosterior
 from peer.models.inference import coefficient_rows, fit_measures, ratio_name, validation_json
 from peer.models.posterior import Posterior
+from peer.models.site_effects.posterior import with_intercepts
 from peer.study.plan import Plan
 from peer.study.reports import (
     AgentReport,
@@ -115,6 +116,7 @@ class Outcome:
     def as_json(self) -> dict[str, Any]:
         study, best = self.plan.study, self.best_informed
         posterior = best.posterior if best else None
+        sites = with_intercepts(posterior)
         whole = {
             "complete": self.complete,
             "seconds": self.seconds,
@@ -126,6 +128,9 @@ class Outcome:
             "rows_read": self.rows_read,
             "rows_used": self.rows_used,
             "contrast": contrast_in(posterior),
+            "site_effects": sites.site_effects if sites else "none",
+            "site_sd": sites.site_sd if sites else None,
+            "pooled_coefficients": coefficients_of(sites.pooled_estimates()) if sites else None,
             "ratio": ratio_name(posterior),
             "coefficients": coefficient_rows(posterior) if posterior else {},
             **fit_measures(posterior),
@@ -161,6 +166,8 @@ def _agent_json(agent: AgentOutcome) -> dict[str, Any]:
         "contrast": contrast_in(posterior) if posterior else report.contrast,
         "quality": report.quality,
     }
+    if (sites := with_intercepts(posterior)) and (own := sites.own_intercept()):
+        described["site_intercept"] = {"mean": own.mean, "sd": own.sd}
     if isinstance(posterior, DiscretePosterior):
         described["hypotheses"] = posterior.probabilities
     if decisions := getattr(posterior, "decisions", None):

@@ -16,6 +16,10 @@ from tests.regressions import MODELS, SPLITS, assert_matches, reference, share, 
 pytestmark = pytest.mark.filterwarnings("ignore:::statsmodels")
 
 
+# For sites that do differ: they were made by the outcome, or are real.
+POOLED = {"site_effects": "none"}
+
+
 def option(model):
     return "poisson" if model == "poisson" else "logistic"
 
@@ -31,7 +35,7 @@ def assert_all_match(outcome, expected):
 def test_every_hard_split_gives_the_pooled_fit(model, split):
     frame = table(model, 400, seed=1, strength=0.7)
     graph = GRAPHS[(SPLITS.index(split) + 2 * MODELS.index(model)) % len(GRAPHS)]
-    outcome = simulate(share(frame, split, 5), model=option(model), graph=graph)
+    outcome = simulate(share(frame, split, 5), model=option(model), graph=graph, **POOLED)
     assert_all_match(outcome, reference(frame))
     assert not any("separates" in note for note in outcome.notes)
 
@@ -51,7 +55,7 @@ def test_no_split_changes_the_result_even_under_separation(
     frame = table(model, rows, seed, strength, base)
     assume(frame.kind.nunique() > 1)
     pooled = simulate({"all": frame}, model=option(model)).agents["all"].posterior.estimates()
-    outcome = simulate(share(frame, split, 3, seed), model=option(model), graph="line")
+    outcome = simulate(share(frame, split, 3, seed), model=option(model), graph="line", **POOLED)
     assert_all_match(outcome, {name: (each.mean, each.sd) for name, each in pooled.items()})
     assert max(agent.report.rounds for agent in outcome.agents.values()) < 200
 
@@ -156,7 +160,7 @@ def test_the_weather_stations(data_dir):
     features = ["MinTemp", "MaxTemp", "Rainfall", "Humidity3pm", "WindSpeed3pm", "WindDir3pm"]
     frame = pd.read_csv(data_dir / "weather" / "weatherAUS.csv.gz")
     frame = frame[frame.Location < "C"][[*features, "Location", "RainTomorrow"]]
-    result = peer.fit(frame, "RainTomorrow", site="Location")
+    result = peer.fit(frame, "RainTomorrow", site="Location", **POOLED)
     pooled = frame.dropna().drop(columns="Location").rename(columns={"RainTomorrow": "y"})
     assert_all_match(result.outcome, reference(pooled))
 
@@ -168,7 +172,7 @@ def test_two_timestamps_of_which_only_the_difference_matters(model, span):
     start = 1.7e9 + span * np.random.default_rng(0).random(400)
     expected = reference(frame.assign(v=1000 * frame.v, start=(start - start.mean()) / span))
     stamps = frame.drop(columns="v").assign(start=start, end=start + 1000 * frame.v)
-    outcome = simulate(share(stamps, "by class", 3), model=option(model))
+    outcome = simulate(share(stamps, "by class", 3), model=option(model), **POOLED)
     found = outcome.agents["s0"].posterior.estimates()
     assert outcome.complete and not any("separates" in note for note in outcome.notes)
     assert_matches({"v": found["end"], "u": found["u"]}, {name: expected[name] for name in "vu"})
