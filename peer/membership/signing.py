@@ -59,7 +59,7 @@ class Keyring:
         """Raises Forged or Revoked. The date plays no part: a signature outlasts a link."""
         if self.credentials is None:
             return
-        scalars, certificate = signature[: 2 * _SCALAR_BYTES], signature[2 * _SCALAR_BYTES :]
+        scalars, certificate = signature[: 2 * _SCALAR_BYTES], certificate_in(signature)
         r, s = int.from_bytes(scalars[:_SCALAR_BYTES]), int.from_bytes(scalars[_SCALAR_BYTES:])
         try:
             if not len(scalars) < len(signature) <= MOST_SIGNATURE_BYTES:
@@ -83,11 +83,11 @@ class Keyring:
     def still_trusts(self, signer: Identity, signature: bytes) -> bool:
         """For a signature that has been verified, perhaps under an earlier list."""
         # A device can get a new key before it hears the list that names it.
-        return self.lists(signer, signature[2 * _SCALAR_BYTES :]) or self.made(signature)
+        return self.lists(signer, certificate_in(signature)) or self.made(signature)
 
     def made(self, signature: bytes) -> bool:
         """Whether a signature that has been verified is of this very key."""
-        return self.credentials is None or signature[2 * _SCALAR_BYTES :] == self.certificate
+        return self.credentials is None or certificate_in(signature) == self.certificate
 
     def is_revoked(self, agent: str) -> bool:
         """Whether it has no key at all, as after its removal."""
@@ -115,6 +115,10 @@ class Keyring:
 
 
 NO_KEYS = Keyring()
+
+
+def certificate_in(signature: bytes) -> bytes:
+    return signature[2 * _SCALAR_BYTES :]
 
 
 @lru_cache(maxsize=256)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import repeat
-from zlib import crc32
 
 import numpy as np
 
@@ -96,8 +95,8 @@ class Ledger:
 
     def set_roster(self, roster: Roster) -> None:
         before, self.roster = self.roster, roster
-        if roster.keyring != before.keyring:
-            self._table, self._spelt_out = judged_again(self._table, roster.keyring), {}
+        if roster != before and roster.keyring.credentials:
+            self._table, self._spelt_out = judged_again(self._table, roster), {}
         held = (self._table.origins[slot] for slot in self._table.counters.nonzero()[0].tolist())
         self._reindex(frozenset([roster.me, *held, *roster.removed]).difference(roster.members))
         if roster.removed:
@@ -109,10 +108,7 @@ class Ledger:
 
     def withdraw(self) -> None:
         if not (self.own and self.own.is_tombstone and self.own.is_current):
-            # Under a new key it has another seal, and so is news.
-            keyring = self.roster.keyring
-            seal = 0, crc32(keyring.certificate)
-            self._merge(signed(alike([self.roster.me], TOMBSTONE, seal=seal), keyring))
+            self._merge(signed(alike([self.roster.me], TOMBSTONE), self.roster.keyring))
 
     def renew(self, header: str = "", values: np.ndarray = _NO_ROWS) -> bool:
         """Writes at the next counter, unless the site has departed."""
@@ -256,7 +252,8 @@ class Ledger:
     def restore(self, state: Parcel) -> None:
         """From `pack`. It signs the own record again if the key is new. Raises InvalidParcel."""
         records = self._unpack(state)
-        self._merge(verified(records, self.roster.keyring, records.counters > 0, stored=True))
+        records = verified(records, self.roster.keyring, records.counters > 0, stored=True)
+        self._merge(judged_again(records, self.roster))
         if (own := self.own) is None or own.is_current:
             self._restore_rest(state)
         elif not own.is_tombstone:

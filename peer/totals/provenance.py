@@ -12,15 +12,17 @@ from dataclasses import replace
 import numpy as np
 
 from peer.membership.credentials import Identity, Role
+from peer.membership.members import Roster
 from peer.membership.signing import Forged, Keyring, Revoked
-from peer.totals.table import REVOKED, SIGNED, TOMBSTONE, UNSIGNED, RecordTable
+from peer.totals.table import LAPSED, REVOKED, SIGNED, TOMBSTONE, UNSIGNED, RecordTable
 
 
 def signed(record: RecordTable, keyring: Keyring) -> RecordTable:
     """A table of one record, by the keyring's holder."""
     (header,) = record.by_schema
-    signature = keyring.sign(*_content(record, header, 0))
-    return replace(record, signatures=np.array([signature], object))
+    signatures = np.array([keyring.sign(*_content(record, header, 0))], object)
+    parts = record.origins, record.counters, record.bodies.tolist(), record.seals, record.by_schema
+    return RecordTable.of(*parts, signatures)
 
 
 def verified(
@@ -44,12 +46,12 @@ def verified(
     return replace(records, trust=trust)
 
 
-def judged_again(table: RecordTable, keyring: Keyring) -> RecordTable:
+def judged_again(table: RecordTable, roster: Roster) -> RecordTable:
     """For a new list of members."""
-    trust = table.trust.copy()
+    trust, keyring, near = table.trust.copy(), roster.keyring, {roster.me, *roster.neighbours}
     for at in ((table.counters > 0) & (trust != UNSIGNED)).nonzero()[0].tolist():
         holds = keyring.still_trusts(Identity(Role.AGENT, table.origins[at]), table.signatures[at])
-        trust[at] = SIGNED if holds else REVOKED
+        trust[at] = SIGNED if holds else REVOKED if table.origins[at] in near else LAPSED
     return replace(table, trust=trust)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
 from itertools import pairwise
@@ -13,14 +13,16 @@ import numpy as np
 from peer.beliefs.gaussian import LARGEST
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.membership.members import MOST_MEMBERS
+from peer.membership.signing import certificate_in
 
 # No record is ever published above a tombstone, so withdrawal and removal last.
 TOMBSTONE = 2**62
 
 SEAL = np.dtype("V16")
 
-# How far a record can be trusted. Only a signed one is passed on.
-SIGNED, REVOKED, UNSIGNED = range(3)
+# How far a record can be trusted. Only a signed one is passed on. One under a revoked key is
+# REVOKED at its origin and that site's neighbours, who can show it to the origin, and else LAPSED.
+SIGNED, REVOKED, LAPSED, UNSIGNED = range(4)
 
 # Called with a header and its records' values. Raises InvalidParcel if a model cannot use them.
 Check = Callable[[str, np.ndarray], None]
@@ -60,7 +62,11 @@ class RecordTable:
         bodies: list[bytes],
         seals: np.ndarray,
         by_schema: SchemaIndex,
+        signatures: np.ndarray | None = None,
     ) -> RecordTable:
+        """A digest covers the signer's certificate, so that a record under a new key is news."""
+        unsigned, trust = _unsigned(len(origins))
+        signatures = unsigned if signatures is None else signatures
         digests, numbers = np.zeros(len(origins), np.uint64), counters.tolist()
         tails = [seal.rstrip(b"\0") for seal in seals.tolist()]
         for header, slots in by_schema.items():
@@ -68,12 +74,13 @@ class RecordTable:
                 f"{numbers[at]}\0{origins[at]}\0{header}\0".encode(errors="replace")
                 + bodies[at]
                 + tails[at]
+                + certificate_in(signatures[at])
                 for at in slots.tolist()
             )
             hashes = [blake2b(content, digest_size=8).digest() for content in contents]
             digests[slots] = np.frombuffer(b"".join(hashes), ">u8")
         held = np.array(bodies, object)
-        return cls(origins, counters, digests, held, seals, by_schema, *_unsigned(len(origins)))
+        return cls(origins, counters, digests, held, seals, by_schema, signatures, trust)
 
     @cached_property
     def floors(self) -> np.ndarray:
@@ -171,9 +178,8 @@ class RecordTable:
         seals = np.zeros(len(origins), SEAL)
         if "seals" in parcel.arrays:
             seals = parcel.array("seals", (len(origins), 2), np.uint64).ravel().view(SEAL)
-        records = cls.of(origins, counters, bodies, seals, by_schema)
-        if "signatures" in parcel.arrays:
-            records = replace(records, signatures=_unpacked(parcel, len(origins)))
+        signatures = _unpacked(parcel, len(origins)) if "signatures" in parcel.arrays else None
+        records = cls.of(origins, counters, bodies, seals, by_schema, signatures)
         for header, slots in by_schema.items():
             if (lengths[slots] != (records.length(header) if header else 8)).any():
                 raise InvalidParcel("records under one header differ in length")
