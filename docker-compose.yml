@@ -2,6 +2,7 @@
 #
 #   docker compose up                                Grafana at http://127.0.0.1:3000
 #   docker compose run --rm operator status .        how every agent stands
+#   docker compose run --rm operator study list .    the studies that have been submitted
 #
 name: baygo-demo
 x-baygo: &id001
@@ -52,6 +53,7 @@ services:
       - --id=a1
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -74,6 +76,7 @@ services:
       - --id=a2
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -96,6 +99,7 @@ services:
       - --id=a3
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -117,6 +121,7 @@ services:
       - --id=a4
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -139,6 +144,7 @@ services:
       - --id=a5
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -160,6 +166,7 @@ services:
       - --id=a6
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -182,6 +189,7 @@ services:
       - --id=a7
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully
@@ -204,6 +212,7 @@ services:
       - --id=a8
       - --state=/state
       - --min-rows=1
+      - --approve=all
     depends_on:
       keys:
         condition: service_completed_successfully

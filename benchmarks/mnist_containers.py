@@ -43,7 +43,7 @@ def observe(folder: Path, mnist: Path) -> None:
             panel["title"]
             for panel in board["panels"]
             for target in panel.get("targets", ())
-            if not query(target["expr"].replace("$job", "mnist"))
+            if not query(target["expr"].replace("$job", "mnist").replace("$study", "default"))
         ]
         print(f"\nComplete: {status['complete']}. Panels without data: {', '.join(empty)}.")
 

@@ -32,7 +32,7 @@ groups:
           summary: '{{ $labels.agent }} has no link to {{ $labels.neighbour }}, though both run.'
           description: '`baygo status` gives the reason.'
       - alert: BaygoLearningStalled
-        expr: max by (job, agent) (baygo_pending + baygo_busy + baygo_missing_members) > 0 and on (job, agent) increase(baygo_rounds_total[2m]) == 0
+        expr: max by (job, agent, study) (baygo_pending + baygo_busy + baygo_missing_members) > 0 and on (job, agent, study) increase(baygo_rounds_total[2m]) == 0
         for: '10m'
         labels:
           severity: warning

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from dataclasses import replace
 from importlib.metadata import version
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -24,6 +25,7 @@ _out = click.option(
     type=click.Path(file_okay=False, path_type=Path),
     help="The folder to write. Default: one named after this command, beside NETWORK.",
 )
+_neural = click.option("--neural", is_flag=True, help="Install torch, for neural studies to come.")
 
 
 @click.group("deploy")
@@ -34,15 +36,16 @@ def command() -> None:
 @command.command()
 @_network
 @_out
+@_neural
 @click.option(
     "--subnet",
     type=IPv4Network,
     metavar="CIDR",
     help="The addresses to cut Docker networks from. Default: a /16 within 10.128.0.0/9.",
 )
-def compose(path: Path, out: Path | None, subnet: IPv4Network | None) -> None:
+def compose(path: Path, out: Path | None, neural: bool, subnet: IPv4Network | None) -> None:
     """A container an agent and a Docker network an edge, with Prometheus and Grafana."""
-    deployment, folder = _prepared(path, out, "compose")
+    deployment, folder = _prepared(path, out, neural, "compose")
     _write(deployment, compose_project(deployment, subnet, is_checkout(folder)), folder)
     click.echo(f"Start it with\n  cd {_typed(folder)} && docker compose up")
 
@@ -50,9 +53,10 @@ def compose(path: Path, out: Path | None, subnet: IPv4Network | None) -> None:
 @command.command()
 @_network
 @_out
-def systemd(path: Path, out: Path | None) -> None:
+@_neural
+def systemd(path: Path, out: Path | None, neural: bool) -> None:
     """A bundle for each device, with a hardened unit and its install script."""
-    deployment, folder = _prepared(path, out, "systemd")
+    deployment, folder = _prepared(path, out, neural, "systemd")
     _write(deployment, systemd_bundles(deployment), folder)
     first = safe_name(next(iter(deployment.network.members)))
     click.echo("Copy each bundle to its own device, and install it there:")
@@ -63,6 +67,7 @@ def systemd(path: Path, out: Path | None) -> None:
 @command.command()
 @_network
 @_out
+@_neural
 @click.option("--image", help="The agents' image, as the cluster pulls it. Default: baygo:VERSION.")
 @click.option(
     "--monitoring",
@@ -71,11 +76,13 @@ def systemd(path: Path, out: Path | None) -> None:
     show_default=True,
     help="The namespace that may read the metrics.",
 )
-def kubernetes(path: Path, out: Path | None, image: str | None, monitoring: str) -> None:
+def kubernetes(
+    path: Path, out: Path | None, neural: bool, image: str | None, monitoring: str
+) -> None:
     """Manifests with volumes, secrets, probes, and network policies for the graph."""
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", monitoring):
         raise BaygoError(f"--monitoring: {monitoring!r} cannot be the name of a namespace")
-    deployment, folder = _prepared(path, out, "kubernetes")
+    deployment, folder = _prepared(path, out, neural, "kubernetes")
     extras = deployment.extras
     image = image or f"baygo:{version('baygo')}{'-neural' if extras else ''}"
     _write(deployment, kubernetes_manifests(deployment, image, monitoring), folder)
@@ -96,8 +103,8 @@ def keys(path: Path, folder: Path) -> None:
     click.echo(f"Issued credentials to {names}." if issued else "All credentials are in order.")
 
 
-def _prepared(path: Path, out: Path | None, kind: str) -> tuple[Deployment, Path]:
-    deployment = prepare(read_settings(path))
+def _prepared(path: Path, out: Path | None, neural: bool, kind: str) -> tuple[Deployment, Path]:
+    deployment = replace(prepare(read_settings(path)), neural=neural)
     issued = deployment.credentials is not None and deployment.credentials.exists()
     if kind != "compose" and not issued and not deployment.network.insecure:
         click.echo(

@@ -39,8 +39,9 @@ class SectionedCommand(click.Command):
                 records.pop(k) for k in keys if k in records
             )
         for title, listed in {"Options": list(records.values()), **sections}.items():
-            with formatter.section(title):
-                formatter.write_dl([record for record in listed if record])
+            if shown := [record for record in listed if record]:
+                with formatter.section(title):
+                    formatter.write_dl(shown)
 
 
 def network_options(only: Collection[str] | None = None) -> Callable[[F], F]:

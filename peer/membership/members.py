@@ -76,14 +76,15 @@ class Member(Options):
     neighbours: Names | None = None
     data: Sources = ()
     state: Location | None = None
-    # The site's floors. `baygo deploy` starts its agent with them.
+    # The site's floors and policy. `baygo deploy` starts its agent with them.
     min_rows: int | None = Field(None, ge=1)
     privacy: Literal["open", "masked"] | None = None
+    approve: Literal["manual", "all"] | None = None
 
     @property
     def floor_arguments(self) -> list[str]:
-        """For `baygo agent`, which lets no network file lower a floor."""
-        floors = {"min-rows": self.min_rows, "privacy": self.privacy}
+        """For `baygo agent`, which lets no network file lower a floor or approve a study."""
+        floors = {"min-rows": self.min_rows, "privacy": self.privacy, "approve": self.approve}
         return [f"--{name}={value}" for name, value in floors.items() if value]
 
     @property

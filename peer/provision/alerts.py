@@ -81,8 +81,8 @@ def rule_groups() -> list[dict[str, Any]]:
             "BaygoLearningStalled",
             "warning",
             "10m",
-            "max by (job, agent) (baygo_pending + baygo_busy + baygo_missing_members) > 0 "
-            "and on (job, agent) increase(baygo_rounds_total[2m]) == 0",
+            "max by (job, agent, study) (baygo_pending + baygo_busy + baygo_missing_members) > 0 "
+            "and on (job, agent, study) increase(baygo_rounds_total[2m]) == 0",
             f"{_AGENT} has work left or lacks a member's data, and completes no round.",
             "`baygo status` says what it lacks or waits for.",
         ),

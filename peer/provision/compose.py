@@ -28,6 +28,7 @@ _PREFACE = """\
 #
 #   docker compose up                                Grafana at http://127.0.0.1:3000
 #   docker compose run --rm operator status .        how every agent stands
+#   docker compose run --rm operator study list .    the studies that have been submitted
 #
 """
 

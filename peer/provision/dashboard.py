@@ -39,6 +39,10 @@ def _as_edges(query: str) -> str:
 _CHOSEN = "round(increase(baygo_selections_total[1m]))"
 _MEANS = "by (coefficient) (baygo_coefficient_mean)"
 _SENT = "rate(baygo_sent_bytes_total[1m])"
+_OF_A_STUDY = tuple(
+    f"baygo_{start}"
+    for start in ("coef", "kl", "missing", "model", "posterior", "rounds", "rows", "selections")
+)
 _EDGE = "{{agent}} from {{neighbour}}"
 
 _ROWS: dict[str, tuple[int, list[_Panel]]] = {
@@ -171,6 +175,14 @@ def dashboard() -> dict[str, Any]:
             "query": 'label_values(up{service="baygo"}, job)',
             "refresh": 2,
         },
+        {
+            "name": "study",
+            "label": "Study",
+            "type": "query",
+            "datasource": _SOURCE,
+            "query": 'label_values(baygo_rows{job="$job"}, study)',
+            "refresh": 2,
+        },
     ]
     return {
         "uid": "baygo",
@@ -215,6 +227,9 @@ def _described(panel: _Panel) -> dict[str, Any]:
 
 def _of_one_network(query: str) -> str:
     series = r"\b(up|(?:job:)?baygo_[\w:]+|process_\w+)(\{|\b)"
-    return re.sub(
-        series, lambda found: found[1] + '{job="$job"' + (", " if found[2] else "}"), query
-    )
+
+    def selector(found: re.Match[str]) -> str:
+        study = ', study="$study"' if found[1].startswith(_OF_A_STUDY) else ""
+        return found[1] + '{job="$job"' + study + (", " if found[2] else "}")
+
+    return re.sub(series, selector, query)

@@ -22,6 +22,7 @@ from peer.provision.output import HEADER, File
 from peer.provision.signed_list import sign_into_folder
 from peer.study import privacy
 from peer.study.files import FILE_NAME, settings_text
+from peer.study.offer import names_a_study
 from peer.study.plan import algorithm_of, check_streams, plan_network
 from peer.study.settings import Settings
 
@@ -54,6 +55,7 @@ class Deployment:
     attachments: Mapping[str, bytes]  # what every agent needs beside the network file
     credentials: Path | None
     notes: tuple[str, ...]
+    neural: bool = False  # studies to come may need torch
 
     @property
     def network(self) -> Network:
@@ -65,7 +67,7 @@ class Deployment:
 
     @property
     def extras(self) -> str:
-        return "neural" if _modules(self.settings) else ""
+        return "neural" if self.neural or _modules(self.settings) else ""
 
     def neighbours(self, agent: str) -> tuple[str, ...]:
         return self.network.members[agent].neighbours or ()
@@ -139,14 +141,20 @@ def prepare(settings: Settings) -> Deployment:
     absent = [name for name, path in own.items() if not os.path.exists(path) and path != "demo"]
     if absent and data:
         raise BaygoError(f"{own[absent[0]]}, the data of {absent[0]}, does not exist")
-    if 0 < len(absent) < len(own):
+    if 0 < len(absent) < len(own) and names_a_study(settings):
         notes += (
             f"{own[absent[0]]}, the data of {absent[0]}, is not on this machine, so no rows are "
             "handed out: every member reads its file on its own machine.",
         )
     sites: Mapping[str, Site] = {}
     private = algorithm_of(settings).private
-    if absent or not (own or data):
+    if not names_a_study(settings):
+        # Studies to come may ask for any column, so each member reads its own file as it is.
+        absent, settings = list(own), _without_reading(settings)
+        notes += tuple(
+            f"{n} has no `data`, and only relays." for n in network.members if n not in own
+        )
+    elif absent or not (own or data):
         settings = _without_reading(settings)
     else:
         plan = plan_network(settings)
@@ -193,7 +201,8 @@ def _without_reading(settings: Settings) -> Settings:
     members = settings.network.members
     bare = {name: each.model_copy(update={"data": ()}) for name, each in members.items()}
     spelt_out, _ = settle(settings | {"members": bare})
-    for name in spelt_out.network.members:
+    may_relay = not names_a_study(settings) and any(each.data for each in members.values())
+    for name in () if may_relay else spelt_out.network.members:
         if not settings.schema.settled and not members.get(name, Member()).data:
             raise BaygoError(
                 f"{name} has no data: give the member `data`, the path of its file on its own "

@@ -411,7 +411,7 @@ class Agent:
         async def take() -> Readings:
             return Readings(
                 {name: self.report(name) for name in self.studies},
-                self.network.members[self.id].neighbours or (),
+                self.report().neighbours,
                 self._connections.traffic,
                 len(self.network.members),
                 self._connections.refusals + self.membership.gate.refusals,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from math import nan
@@ -17,7 +17,8 @@ from peer.errors import BaygoError
 from peer.membership.members import split_address
 from peer.protocol.neighbour import Liveness
 from peer.runtime.connection import Traffic
-from peer.study.reports import AgentReport
+from peer.study.reports import AgentReport, NeighbourReport
+from peer.study.study import FOUNDING
 
 # More would swamp a dashboard; `baygo status` has them all.
 _MOST_COEFFICIENTS = 50
@@ -30,7 +31,7 @@ Samples = Iterable[tuple[tuple[str, ...], float | None]]
 @dataclass(frozen=True)
 class Readings:
     reports: Mapping[str, AgentReport]  # by study
-    neighbours: Collection[str]
+    neighbours: Mapping[str, NeighbourReport]  # of the links, or of the founding study
     traffic: Mapping[str, Traffic]
     members: int
     refusals: int
@@ -80,18 +81,13 @@ class Metrics:
         started = "start_timestamp_seconds", "When this agent started.", self._started
         for name, meaning, value in (started, *_of_agent(now)):
             yield self._family(name, meaning, (), [((), value)])
-        for name, meaning, labels, samples in _of_links(
-            {n: now.traffic[n] for n in now.neighbours}
-        ):
+        for name, meaning, labels, samples in _of_links(now):
             yield self._family(name, meaning, labels, samples)
         families: dict[str, Metric] = {}
         for study, report in now.reports.items():
             plain = ((name, text, (), [((), value)]) for name, text, value in _of_study(report))
-            for name, meaning, labels, samples in (
-                *plain,
-                *_of_neighbours(report),
-                *_of_model(report),
-            ):
+            labelled = *plain, *_of_neighbours(report), *_of_model(report)
+            for name, meaning, labels, samples in labelled:
                 own = (((study, *values), value) for values, value in samples)
                 family = self._family(name, meaning, ("study", *labels), own)
                 if families.setdefault(name, family) is not family:
@@ -142,16 +138,18 @@ def _of_neighbours(report: AgentReport) -> Iterator[tuple[str, str, tuple[str, .
     yield "kl_nats", "KL(own || neighbour) when it last had news.", by, _each(seen, "kl")
     yield "selections_total", "Subscriptions opened.", by, _each(seen, "selections")
     yield "stalls_total", "Subscriptions dropped as stalled.", by, _each(seen, "stalls")
-    yield "rejected_total", "Messages dropped as invalid.", by, _each(seen, "rejected")
+
+
+def _of_links(now: Readings) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
+    """All studies share a link."""
+    by, seen = ("neighbour",), now.neighbours
+    traffic = {name: now.traffic[name] for name in seen}
     states = [((n, state.value), seen[n].state == state) for n in seen for state in Liveness]
     yield "neighbour_state", "1 for the neighbour's state.", (*by, "state"), states
-
-
-def _of_links(
-    traffic: Mapping[str, Traffic],
-) -> Iterator[tuple[str, str, tuple[str, ...], Samples]]:
-    """All studies share a link."""
-    by = ("neighbour",)
+    added = (each.neighbours for study, each in now.reports.items() if study != FOUNDING)
+    everywhere = [seen, *added]
+    rejected = [((n,), sum(each[n].rejected for each in everywhere if n in each)) for n in seen]
+    yield "rejected_total", "Messages dropped as invalid.", by, rejected
     yield "links_total", "Links opened.", by, _each(traffic, "links")
     waits = _each(traffic, "subscription_seconds")
     yield "subscription_seconds", "Time from the last request to its payload.", by, waits

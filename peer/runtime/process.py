@@ -19,7 +19,7 @@ from peer.protocol.node import Phase
 from peer.runtime.agent import LIVE_KEYS, Agent
 from peer.storage import file_name
 from peer.study.files import read_settings
-from peer.study.offer import UNNAMED, Offer
+from peer.study.offer import UNNAMED, Offer, names_a_study
 from peer.study.plan import Plan, plan_agent, require_member
 from peer.study.results import SavedPosterior, save_posterior
 from peer.study.settings import Settings
@@ -41,9 +41,8 @@ def prepare(
 ) -> tuple[Callable[[], Agent], Plan | None]:
     """Makes the site's agent. If its network file names a study, this reads the rows for it."""
     settings, name, network = offer.settings, offer.site, offer.settings.network
-    asked = settings.schema.target or settings.schema.formula or settings.learning.model
     # The target of a file of arrays needs no name, so only its checkpoints may show a study.
-    if asked or settings.sites.data or factory or any(state.glob("checkpoint-*")):
+    if names_a_study(settings) or factory or any(state.glob("checkpoint-*")):
         table = offer.data_sets.get(UNNAMED)
         plan = plan_agent(settings, name, table, factory, state, offer.floor, offer.used_rows)
         return lambda: Agent(plan, name, state, offer=offer), plan

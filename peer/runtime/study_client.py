@@ -36,6 +36,7 @@ T = TypeVar("T")
 _ANSWER_SECONDS, _FETCH_SECONDS = 10.0, 600.0
 # An agent holds its answer back for this long while it works, which spares asking often.
 _WAIT_SECONDS, _PAUSE_SECONDS = 1.0, 0.05
+_STRAGGLER_SECONDS, _PATIENCE_SECONDS = 3.0, 5.0
 _MOST_AT_ONCE = 32
 
 
@@ -109,7 +110,7 @@ class StudyClient:
             raise BaygoError(f"{site} has approved {name}: `baygo withdraw --study` takes it out")
         if approved and (answer := dossier.declined().get(site)):
             raise BaygoError(f"{site} has answered {name} for good: {answer}. Submit it again")
-        if site not in dossier.answers:
+        if approved or site not in dossier.answers:
             body = Decision(approved=approved, by=f"the officer of {site}", reason=reason[:1000])
             await self._publish(DECISION, dossier.id, body.encode())
         return dossier
@@ -153,11 +154,18 @@ class StudyClient:
     ) -> Outcome:
         """As it stands, or with `wait` once it has ended or `run.timeout` has passed."""
         started, agents = time.monotonic(), self._listening()
+        hopeful = started  # when waiting last looked as if it could help
         while True:
             is_last = not wait or time.monotonic() - started > run.timeout
             views = await self._views(agents, reference, 0 if is_last else _WAIT_SECONDS)
             first = next((v for v, _ in views.values() if v.run), next(iter(views.values()))[0])
             is_last |= first.state in ("failed", "stopped")
+            if first.run:
+                is_stuck = any(each.problems for each in _reports(views).values())
+            else:
+                is_stuck = first.state == "complete"
+            hopeful = hopeful if is_stuck else time.monotonic()
+            is_last |= time.monotonic() - hopeful > _PATIENCE_SECONDS
             if first.run:
                 agents = [name for name in self._listening() if name in first.run.links]
                 plan, ending = self._judged(views, run)
@@ -165,16 +173,17 @@ class StudyClient:
                     watcher(time.monotonic() - started, _reports(views))
                 if ending or is_last:
                     break
-            elif is_last or (first.state == "complete" and len(views) > len(first.sites)):
+            elif is_last:
                 raise BaygoError(_no_result(reference, first))
             await asyncio.sleep(_PAUSE_SECONDS)
         views = await self._views([n for n in views if views[n][0].run], reference, posterior=True)
         (plan, ending), reports = self._judged(views, run), _reports(views)
         runs = [view.run for view, _ in views.values() if view.run]
+        is_late = wait and time.monotonic() - started > run.timeout
         posteriors = {name: posterior for name, (_, posterior) in views.items()}
         return Outcome(
             plan,
-            ending or (Ending.TIMEOUT if wait and first.state != "stopped" else Ending.UNFINISHED),
+            ending or (Ending.TIMEOUT if is_late else Ending.UNFINISHED),
             max(each.seconds for each in runs),
             sum(each.bytes for each in reports.values()),
             {name: AgentOutcome(each, posteriors.get(name)) for name, each in reports.items()},
@@ -203,8 +212,17 @@ class StudyClient:
                     errors.append(error)
                     return None
 
-        answers = zip(agents, await asyncio.gather(*map(ask, agents)), strict=True)
-        if not (views := {name: each for name, each in answers if each}):
+        calls = {agent: asyncio.ensure_future(ask(agent)) for agent in agents}
+        waiting = set(calls.values())
+        while waiting:
+            done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            if not posterior and any((one := each.result()) and one[0].run for each in done):
+                # One that has a result can speak for those that a firewall or a crash keeps silent.
+                rounds = 1 + len(agents) // _MOST_AT_ONCE
+                await asyncio.wait(calls.values(), timeout=rounds * (wait + _STRAGGLER_SECONDS))
+                break
+        answered = {name: call.result() for name, call in calls.items() if not call.cancel()}
+        if not (views := {name: each for name, each in answered.items() if each}):
             # What a live agent says comes after the silence of those that are down.
             raise errors[-1]
         return views

@@ -21,7 +21,7 @@ from peer.membership.documents import Document, Kind
 from peer.runtime.auditor import Auditor
 from peer.runtime.checkpoints import Checkpoints
 from peer.runtime.study_results import Results
-from peer.storage import file_name
+from peer.storage import file_name, write_atomically
 from peer.study.agreement import Agreement
 from peer.study.audit import AuditLog
 from peer.study.offer import Offer
@@ -47,7 +47,8 @@ log = logging.getLogger(__name__)
 
 # Open totals give partial results, so after this long they start without the sites yet to answer.
 GRACE_SECONDS = 3.0
-_RETRY_SECONDS = 5.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
+_REFUSAL, _WITHDRAWN = "refusal", "withdrawn"
 _WITHHELD = "its rows do not suit the study; `baygo study show --id` tells the site itself why"
 
 
@@ -63,6 +64,11 @@ class Part:
     changed: bool = False
     task: asyncio.Task[None] | None = None
     told: set[str] = field(default_factory=set)
+    pause: float = _FIRST_PAUSE_SECONDS  # before the next try, after a failure
+
+    def has(self, event: str) -> bool:
+        """Whether the site's approval, or rejection, is in its audit log."""
+        return (self.folder / event).exists()
 
 
 class StudyHost:
@@ -129,7 +135,8 @@ class StudyHost:
             part.problem = str(error)
             is_expected = isinstance(error, BaygoError | OSError | InvalidParcel)
             self._tell(dossier, f"cannot go on: {error}", logging.WARNING, not is_expected)
-            self._later(dossier, _RETRY_SECONDS)
+            self._later(dossier, part.pause)
+            part.pause = min(2 * part.pause, _LONGEST_PAUSE_SECONDS)
         finally:
             part.task = None
 
@@ -146,13 +153,15 @@ class StudyHost:
             self._tell(dossier, "is stopped")
             return
         assert dossier.document is not None
+        self._tell(dossier, f"has come from {dossier.submitter}")
         # What a revoked key submitted goes on only where it has begun.
         if not (self.agent.gossip.is_current(dossier.document) or part.folder.exists()):
             return
         if self.agent.id in study.sites:
             await self._answer(dossier, part)
         if awaited := dossier.awaited(removed):
-            self._tell(dossier, f"from {dossier.submitter} waits for {', '.join(awaited)[:300]}")
+            if self.agent.id in awaited and self.agent.id not in dossier.decisions:
+                self._tell(dossier, "waits for `baygo study approve` or `reject` at this site")
             starts_early = study.algorithm.is_exact(study.model) and not study.is_masked
             if self.agent.id in awaited or not starts_early:
                 return
@@ -174,25 +183,28 @@ class StudyHost:
         me, study, gossip = self.agent.id, dossier.submission, self.agent.gossip
         decision, answer = dossier.decisions.get(me), dossier.answers.get(me)
         signed = gossip.find(DECISION.name, dossier.id, self._me)
-        if part.folder.exists():
+        if part.has("approval") or part.has("rejection"):
             # Under a new key, the site says again what it had said.
             for kind, body in ((DECISION, decision), (ANSWER, answer)):
                 if body:
                     self.publish(kind, dossier.id, body)
         elif not (signed and gossip.is_current(signed)):
             decision = None
-        if answer and (answer.declined or part.folder.exists()):
+        if answer and answer.declined and part.has(_REFUSAL):
+            part.problem = part.problem or (part.folder / _REFUSAL).read_text("utf-8", "replace")
+        if answer and (answer.declined or part.has("approval")):
             return
         try:
             if decision is None and (rule := await asyncio.to_thread(self._rule_for, dossier)):
+                if gossip.find(DECISION.name, dossier.id, self._me) != signed:
+                    return  # its officer was quicker
                 self.publish(DECISION, dossier.id, decision := Decision(approved=True, by=rule))
             if decision is None:
                 return
-            if not part.folder.exists():
-                event = "approval" if decision.approved else "rejection"
+            if not part.has(event := "approval" if decision.approved else "rejection"):
                 who = {"by": decision.by, "submitter": str(dossier.submitter)}
                 await self._record(dossier, event, **who, columns=study.columns)
-                part.folder.mkdir(mode=0o700, parents=True)
+                await asyncio.to_thread(_mark, part.folder / event)
                 self._tell(dossier, f"has the {event} of {decision.by}")
             if not decision.approved or answer:
                 return
@@ -202,7 +214,8 @@ class StudyHost:
             await self._decline(dossier, part, error)
             return
         answer = Answer(reading=reading)
-        facts = {"columns": reading.found.get("features"), "bytes": len(answer.encode())}
+        columns = [*study.named_columns, *(reading.found.get("features") or ())]
+        facts = {"columns": list(dict.fromkeys(columns)), "bytes": len(answer.encode())}
         await self._record(dossier, "release", kind="names and kinds of columns", **facts)
         self.publish(ANSWER, dossier.id, answer)
 
@@ -219,6 +232,7 @@ class StudyHost:
         part.problem = str(error)
         self._tell(dossier, f"is declined: {error}", logging.WARNING)
         await self._record(dossier, "refusal", reason=reason)
+        await asyncio.to_thread(_mark, part.folder / _REFUSAL, part.problem)
         reading = dossier.answers.get(self.agent.id, Answer()).reading
         self.publish(ANSWER, dossier.id, Answer(reading=reading, declined=reason))
 
@@ -234,27 +248,31 @@ class StudyHost:
                 return
         await self._leave(part)
         takes_part, decision = me in agreement.sites, dossier.decisions.get(me)
-        if me not in agreement.links or (takes_part and not part.folder.exists()):
+        if me not in agreement.links or (takes_part and not part.has("approval")):
             return
+        if study.name in self.agent.studies:
+            raise BaygoError("another study of this name runs here: stop one of them")
         own = dossier.answers[me].reading if takes_part else None
         content = json.dumps([dossier.id, agreement.keys, links], sort_keys=True).encode()
         digest = blake2b(content, digest_size=16).hexdigest()
         folder = part.folder / (digest[:12] if takes_part else f"{digest[:12]}-relay")
         is_new = not folder.exists()
+        if is_new and any(part.folder.glob(f"*/{_WITHDRAWN}")):
+            await asyncio.to_thread(_mark, folder / _WITHDRAWN)
         try:
             async with self._reading:
                 plan = await asyncio.to_thread(
                     self.offer.plan, study, agreement, own, digest, folder
                 )
+            approval = {"study_hash": dossier.id, "approval": decision and decision.by}
+            auditor = Auditor(self.audit, plan.study, **approval) if own else None
+            part.runner = await self.agent.add_study(plan, folder, auditor)
         except BaygoError as error:
-            if not (is_new and takes_part):
+            if self._closed or not (is_new and takes_part):
                 raise
             await self._decline(dossier, part, error)
             return
-        approval = {"study_hash": dossier.id, "approval": decision and decision.by}
-        auditor = Auditor(self.audit, plan.study, **approval) if own else None
-        part.runner = await self.agent.add_study(plan, folder, auditor)
-        part.agreement, part.problem = agreement, None
+        part.agreement, part.problem = agreement, part.problem if part.has(_REFUSAL) else None
         self.results.watch(dossier.id, part.runner)
         self._tell(dossier, f"runs on {len(plan.sites[me].rows):,} rows here")
 
@@ -276,3 +294,8 @@ class StudyHost:
             told.add(news)
             name = dossier.submission.name
             log.log(level, "%s: the study %s %s", self.agent.id, name, news, exc_info=trace)
+
+
+def _mark(path: Path, text: str = "") -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomically(path, text.encode(errors="replace"), durable=path.name == _WITHDRAWN)

@@ -11,7 +11,9 @@ import numpy as np
 
 from peer.data.codings import few_values
 from peer.data.formats.opening import is_path
+from peer.data.rows import Labels, Rows
 from peer.data.sensors import TARGET, sensor_rows
+from peer.data.shards import read_site
 from peer.data.sources import header_of
 from peer.data.values import key, quoted
 from peer.errors import Declined
@@ -29,6 +31,12 @@ from peer.study.used_rows import UsedRows
 UNNAMED = "default"
 # The keys of the network file that say how the unnamed data set is written.
 _HOW_WRITTEN = ("site", "decimal", "missing", "encoding", "names")
+
+
+def names_a_study(settings: Settings) -> bool:
+    """Whether a network file has a study of its own, the founding one."""
+    schema = settings.schema
+    return bool(schema.target or schema.formula or settings.learning.model or settings.sites.data)
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,15 @@ class Offer:
     def _own_file(self) -> tuple[str, ...]:
         return self.settings.network.members[self.site].data
 
+    def _as_table(self, rows: Rows) -> dict[str, np.ndarray]:
+        """`baygo deploy` hands a site its rows as the network file's own study has read them."""
+        named = {**rows.features, self.settings.schema.target or "": rows.target}
+        return {
+            name: np.array(each.levels, object)[each.codes] if isinstance(each, Labels) else each
+            for name, each in named.items()
+            if name and each is not None
+        }
+
     def _check_code(self, study: Submission) -> None:
         if refused := [name for name in study.modules if name not in self.modules]:
             raise Declined(f"it does not allow the code {refused[0]}, which takes --allow-module")
@@ -126,6 +143,8 @@ class Offer:
                 sharers = tuple(n for n, each in network.members.items() if not each.data)
                 is_dealt = len(sites.data) == 1 and self.settings.schema.site is None
                 keys |= dict(sites) | {"agents": sites.agents or (is_dealt and sharers) or None}
+            if files and files[0].endswith(".safetensors"):
+                keys, files, source = {}, (), self._as_table(read_site(Path(files[0])).rows)
         keys |= study.settings.keys
         for option, data_set in study.tables.items() if name else ():
             if not is_path(path := self.data_sets.get(data_set, ())):

@@ -111,7 +111,8 @@ def test_every_dashboard_query_returns_data(stack):
     asked = [target for panel in board["panels"] for target in panel.get("targets", ())]
     assert len(asked) > 10
     for target in asked:
-        series = eventually(lambda t=target: query(t["expr"].replace("$job", "baygo-demo")), 30)
+        expression = target["expr"].replace("$job", "baygo-demo").replace("$study", "default")
+        series = eventually(lambda asked=expression: query(asked), 30)
         if target["refId"] == "edges":
             for labels, _ in series:
                 assert labels["target"] in MEMBERS[labels["source"]]["neighbours"]
@@ -192,3 +193,17 @@ def test_agents_stop_cleanly_and_keep_keys_and_state_through_down_and_up(stack):
         for name, estimate in old["coefficients"].items():
             assert new["coefficients"][name] == pytest.approx(estimate, rel=1e-9)
     stack.set_feed(flowing=True)
+
+
+def test_one_command_adds_a_study_whose_releases_are_logged(stack):
+    operator = "run", "--rm", "-T", "operator"
+    options = "--name", "flow", "--formula", "power_kw ~ flow_l_per_s", "--wait", "--json"
+    result = json.loads(stack.compose(*operator, "study", "submit", ".", *options))
+    assert result["complete"] and list(result["coefficients"]) == ["intercept", "flow_l_per_s"]
+    assert eventually(lambda: by_agent('baygo_rows{study="flow"}').keys() == MEMBERS.keys())
+    audit = json.loads(stack.compose(*operator, "audit", ".", "--id", "a1", "--json"))
+    assert audit["intact"] and {each["study"] for each in audit["entries"]} == {"default", "flow"}
+    # With a site's own key, and no route to any agent but its neighbours.
+    fetch = "baygo", "result", "/etc/baygo", "--study", "flow", "--out", "/tmp/flow", "--json"
+    assert json.loads(stack.inside("a8", *fetch))["coefficients"] == result["coefficients"]
+    stack.compose(*operator, "study", "stop", ".", "flow")
