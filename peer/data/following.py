@@ -129,7 +129,7 @@ class Follower:
                 if (file is live or not self._is_copy(file, cursor)) and (
                     first := self._begin(file, cursor, old)
                 ):
-                    self._held, self._previous = file, old
+                    self._held, self._previous = file, old or self._previous
                     return first
         except BaygoError:
             # Its lines are noted, so that a mended file can later be told from another one.
@@ -154,10 +154,10 @@ class Follower:
             problem = f"the file before {self.name} was held up, and its unread rows are gone"
             gone = replace(cursor, previous=None, problem=f"{problem}. {_SEND_OR_ACCEPT}")
             return Progress(gone) if previous.stuck else None
-        deleted = not file.stat().st_nlink
+        is_final = not file.stat().st_nlink or file.magic.startswith(GZIP)
         if late := self._read_on(file, previous):
             return replace(late, cursor=replace(cursor, previous=late.cursor), file=previous.file)
-        self._previous = None if deleted else file  # to free its room on the disk
+        self._previous = None if is_final else file
         return None
 
     def _continues(self, file: OpenFile, cursor: Cursor) -> bool:
@@ -185,7 +185,7 @@ class Follower:
         elif self._held is None or not _begins_as(self._held, cursor):
             return None
         elif cursor.stuck and not self._held.stat().st_nlink:
-            return None  # nobody can mend it
+            self._held = None  # nobody can mend it
         return self._held
 
     def _unread(self, cursor: Cursor) -> Iterator[OpenFile]:

@@ -200,7 +200,11 @@ def _failures(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, sqlite3.Error, InvalidParcel) as error:
-        raise BaygoError(f"cannot use the rows stored in {path}: {error}") from None
+        # SQLite's errors for a damaged file are of no subclass.
+        damaged = isinstance(error, InvalidParcel) or type(error) is sqlite3.DatabaseError
+        advice = ". Restore it, or move it away, and `baygo status` will say what is lost"
+        problem = f"cannot use the rows stored in {path}: {error}{advice * damaged}"
+        raise BaygoError(problem) from None
 
 
 def _encode(rows: Rows) -> bytes:

@@ -173,6 +173,15 @@ def test_deleting_a_file_that_is_held_up_leaves_a_problem(log, where, stopped):
     assert "held up" in log.cursor.problem
 
 
+@pytest.mark.parametrize("where", ["same file", "new file"])
+def test_such_a_loss_can_be_accepted_before_there_is_another_file(log, where):
+    hold_up(log, where).unlink()
+    with pytest.raises(BaygoError, match="replace-rows"):
+        log.read()
+    log.cursor = log.cursor.forgiven()
+    assert log.read() == list(range(5))
+
+
 @pytest.mark.parametrize("where", ["same file", "new file", "old file"])
 def test_putting_it_back_mended_leaves_none(log, where):
     path = hold_up(log, where)

@@ -318,6 +318,12 @@ async def test_rows_sent_after_a_withdrawal_and_a_wipe_are_refused_or_reported(i
             await reach([a, b])
 
 
+def test_a_damaged_store_is_refused_with_advice(tmp_path):
+    (tmp_path / "rows.sqlite").write_bytes(b"no database" * 100)
+    with pytest.raises(peer.BaygoError, match="Restore it, or move it away"):
+        RowStore(tmp_path, rows_of(FIRST)).load()
+
+
 def test_a_long_lived_follower_has_few_entries_to_read(tmp_path):
     rows = rows_of(FRAME)
     store = RowStore(tmp_path, rows[:0])
