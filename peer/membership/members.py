@@ -77,7 +77,7 @@ class Member(Options):
     data: Sources = ()
     state: Location | None = None
     # The site's floors and policy. `baygo deploy` starts its agent with them.
-    min_rows: int | None = Field(None, ge=1)
+    min_rows: int | None = Field(default=None, ge=1)
     privacy: Literal["open", "masked"] | None = None
     approve: Literal["manual", "all"] | None = None
 
