@@ -16,6 +16,7 @@ from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.descriptive.procedure import Disclosure
 from peer.models.descriptive.summary import DescriptiveModel
+from peer.models.knots import finding_knots
 from peer.models.model import ExactModel, Model
 from peer.models.neural.model import Neural
 from peer.models.validation.options import asks_validation, validated
@@ -49,6 +50,8 @@ class Baygo(Algorithm, Following):
                 if study.is_stream or study.guard.half_life:
                     raise BaygoError("--validation is for fixed data, not for a stream")
                 make_model = partial(validated, make_model, study.schema, disclosure)
+            if study.schema.derivation.lacking_knots:
+                make_model, staged = partial(finding_knots, make_model, study.schema), True
             if study.masked:
                 scope, expands = f"{roster.keyring.network} {study.digest}", model.expansions > 0
                 return MaskedRule(make_model, site, roster, study.guard, scope, expands)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Columns:
     event: str | None = None
     unknown: tuple[str, ...] = ()
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # What places the other knots. Quantiles are rows' values, so they suit only one user's rows.
+    knots_from: Literal["quantiles", "moments", "totals"] = "quantiles"
     # The rows are to be predicted, so the formula's outcome is not read.
     predicting: bool = False
     # There is no target, and rows are kept whatever they lack: see `missing.fill_gaps`.

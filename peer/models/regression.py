@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ import numpy as np
 from peer.beliefs.gaussian import Gaussian
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.catalogue import MODELS, model_class
+from peer.data.formulas.splines import Knots, with_bases
 from peer.data.rows import Rows
 from peer.models.coefficients import Coefficients
 from peer.models.fit_statistics import FitStatistics
@@ -32,6 +33,7 @@ class RegressionPosterior:
     unbounded: np.ndarray | None = None
     statistics: FitStatistics | None = None  # None where rows fade
     validation: Mapping[str, Scores] = field(default_factory=dict)
+    knots: Knots = field(default_factory=dict)  # those that the sites' totals have placed
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -41,6 +43,7 @@ class RegressionPosterior:
         return self.coefficients.estimates(self.dispersion.degrees_of_freedom)
 
     def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
+        rows = with_bases(rows, self.knots)
         return self.likelihood.predict(self._averaged, rows, self.dispersion, level)
 
     @cached_property
@@ -64,6 +67,9 @@ class RegressionPosterior:
         arrays = {} if self.unbounded is None else {"unbounded": self.unbounded}
         own = Parcel({**facts, **numbers, "classes": list(self.classes)}, arrays)
         own |= pack_scores(self.validation)
+        if self.knots:
+            knots = {f"knots {at}": np.array(each) for at, each in enumerate(self.knots.values())}
+            own |= Parcel({"splines": list(self.knots)}, knots)
         return (
             self.coefficients.pack()
             | own
@@ -84,6 +90,18 @@ def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
     if "unbounded" in parcel.arrays:
         unbounded = parcel.array("unbounded", (len(coefficients.names), None))
     statistics = FitStatistics.unpack(parcel, len(coefficients.design.layout.terms))
+    knots = _unpack_knots(parcel, coefficients.design.layout.kinds)
     return RegressionPosterior(
-        coefficients, likelihood, dispersion, unbounded, statistics, unpack_scores(parcel)
+        coefficients, likelihood, dispersion, unbounded, statistics, unpack_scores(parcel), knots
     )
+
+
+def _unpack_knots(parcel: Parcel, features: Collection[str]) -> Knots:
+    knots = {}
+    for at, name in enumerate(parcel.names("splines") if "splines" in parcel.facts else ()):
+        each = parcel.array(f"knots {at}", (None,))
+        columns = {f"{name}[{place}]".casefold() for place in range(1, len(each))}
+        if not (columns and columns <= {*features} and (np.diff(each) > 0).all()):
+            raise InvalidParcel("the knots are not those of its splines")
+        knots[name] = tuple(each.tolist())
+    return knots

@@ -37,6 +37,21 @@ class Amending(Protocol):
         """The fit of the state's total, with what the model's further stages have found."""
 
 
+@runtime_checkable
+class Preparing(Protocol):
+    def fit_of(self, state: Parcel) -> Fit | None:
+        """For a model that depends on earlier stages, so that its total alone has no fit."""
+
+
+def fit_of(model: StagedModel, state: Parcel) -> Fit | None:
+    if isinstance(model, Preparing):
+        return model.fit_of(state)
+    if "total" not in state.arrays:
+        return None
+    fit = model.fit({state.fact("header", str): addends_of(state.arrays["total"][None])[0]})
+    return model.amended(fit, state) if isinstance(model, Amending) else fit
+
+
 def agree(shapes: Sequence[Shape]) -> Shape:
     """The union of the levels and classes, which every site has announced in the open."""
     if reason := too_large(shapes):
@@ -115,13 +130,7 @@ class InStages:
         return self.fit_of(stages.stage.state)
 
     def fit_of(self, state: Parcel) -> Fit | None:
-        if "total" not in state.arrays:
-            return None
-        total = addends_of(state.arrays["total"][None])[0]
-        fit = self._model.fit({state.fact("header", str): total})
-        if isinstance(self._model, Amending):
-            fit = self._model.amended(fit, state)
-        if state.facts.get("converged") is False:
+        if (fit := fit_of(self._model, state)) and state.facts.get("converged") is False:
             problem = "the fit has not converged in the most stages allowed"
             return replace(fit, problems=(*fit.problems, problem))
         return fit

@@ -19,8 +19,9 @@ from peer.membership.network import Network
 from peer.provision.signed_list import sign_list
 from peer.study import privacy
 from peer.study.files import FILE_NAME, read_network, read_settings, write_settings
+from peer.study.findings import require_knots
 from peer.study.floor import advice
-from peer.study.plan import Plan, plan_network
+from peer.study.plan import Plan, algorithm_of, plan_network
 from peer.study.settings import Settings, with_member
 from peer.totals.guard import DEFAULT_FLOOR
 
@@ -76,7 +77,7 @@ def guard_advice(settings: Settings, plan: Plan | None) -> tuple[str, ...]:
 def _settled(settings: Settings, named: Sequence[str]) -> tuple[Settings, Plan | None]:
     sites, network, has_column = settings.sites, settings.network, settings.schema.site is not None
     if not sites.data and not any(member.data for member in network.members.values()):
-        settings.schema.derivation.require_knots()
+        require_knots(settings, algorithm_of(settings), settings.schema)
         linked = network.linked(settings.learning.seed, _ids(settings, named))
         chosen = privacy.resolve(settings, len(linked.members))
         return settings.with_network(linked) | {"agents": None, "privacy": chosen}, None

@@ -36,10 +36,12 @@ def examine(
     factory: Any = None,
     stays_numeric: bool = False,
     proposes: bool = False,
+    separate: bool = False,
 ) -> Findings:
     """Reads the rows. `stays_numeric`: stored work took a target of two values for a number.
 
     A site that `proposes` chooses a model even where in doubt, as the sites then compare choices.
+    What is found for `separate` agents goes to all of them.
     """
     if factory is not None and not callable(factory):
         raise BaygoError(
@@ -58,6 +60,8 @@ def examine(
     # A file that is followed may end in half a line.
     growing = settings.streams.follow and reader.only is not None
     columns = replace(algorithm.columns(asked.columns), growing=growing)
+    if separate or reader.only:
+        columns = replace(columns, knots_from="totals" if reader.only else "moments")
     if model and model.needs_classes and asked.target and not asked.is_categorical(asked.target):
         columns = replace(columns, categorical=(*(columns.categorical or ()), asked.target))
     dataset, alone = reader.read(columns)
@@ -87,7 +91,20 @@ def examine(
         model = Own.of({}, name=OWN, factory=factory).loaded()
     schema, model = asked.settled_as(dataset.columns), algorithm.model_for(model, settings.keys)
     _check_formula(schema, model, algorithm)
+    require_knots(settings, algorithm, schema, model)
     return Findings(dataset, schema, _for_sites(model, algorithm, settings, dataset.dealt))
+
+
+def require_knots(
+    settings: Settings, algorithm: Algorithm, schema: Schema, model: Model | None = None
+) -> None:
+    """Only a regression on fixed data can leave its knots to a total."""
+    if schema.derivation.lacking_knots:
+        name = implied_model(settings)[0] or "linear"
+        model = model or model_class(name).of({}, name=name)
+        is_stream = settings.streams.given() or settings.keys.get("half_life")
+        if is_stream or not (model.takes_terms and algorithm.is_exact(model)):
+            schema.derivation.require_knots()
 
 
 def _for_sites(model: Model, algorithm: Algorithm, settings: Settings, dealt: bool) -> Model:

@@ -74,7 +74,7 @@ def plan_network(
     """
     algorithm, network = algorithm_of(settings), settings.network
     reader = Reader(with_choices_of_run(settings), tables, None, algorithm.vertical)
-    found = examine(reader, algorithm, factory)
+    found = examine(reader, algorithm, factory, separate=separate)
     sites = {site.id: site for site in found.dataset.sites if site.id not in network.removed}
     _check_sharing(settings, sites, tables is not None)
     if network.members and (strangers := sorted(sites.keys() - network.members.keys())):

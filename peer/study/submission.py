@@ -21,7 +21,7 @@ from peer.models.model import Model
 from peer.options import flag
 from peer.study import privacy
 from peer.study.files import plain
-from peer.study.findings import implied_model
+from peer.study.findings import implied_model, require_knots
 from peer.study.plan import algorithm_of
 from peer.study.settings import Run, Settings, Sites, parse
 from peer.study.study import FOUNDING
@@ -202,7 +202,7 @@ def _mistakes(submission: Submission) -> Iterator[str]:
     """What every site would refuse, after its officer had been asked in vain."""
     settings, algorithm, model = submission.settings, submission.algorithm, submission.model
     schema, is_exact = settings.schema, algorithm.is_exact(model)
-    schema.derivation.require_knots()
+    require_knots(settings, algorithm, schema, model)
     if not (schema.target or schema.formula or _model_name(settings)):
         yield "say what to learn, with --target or --formula"
     if submission.is_masked and not is_exact:

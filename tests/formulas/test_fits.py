@@ -14,8 +14,11 @@ import statsmodels.formula.api as smf
 import peer
 from peer.errors import BaygoError
 from peer.membership.credentials import Credentials, Identity, Role
+from peer.provision.folder import settle
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network
+from peer.study.results import save_posterior
+from peer.study.settings import parse
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
 from tests.ports import on_free_ports
@@ -204,8 +207,34 @@ def test_all_sites_share_a_spline_and_a_saved_result_keeps_its_knots(tmp_path):
         found = pooled(f"y ~ a + g * {their_spline(knots)}", frame, "linear")
         assert_equal(result.estimates, found, skipped=r"\(|intercept|g=")
         np.testing.assert_allclose(result.predict(new).prediction.mean, found.predict(new))
-    with pytest.raises(BaygoError, match=r"same knots.*knots="):
-        plans_of(files, target=None, formula="y ~ ns(c, 3)")
+    for options in ({"follow": True}, {"half_life": 100}, {"algorithm": "diffusion"}):
+        with pytest.raises(BaygoError, match=r"same knots.*knots="):
+            plans_of(files, target=None, formula="y ~ ns(c, 3)", **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "privacy"), [("linear", "open"), ("logistic", "masked"), ("poisson", "open")]
+)
+def test_sites_that_read_alone_place_the_knots_by_a_total(tmp_path, model, privacy):
+    frame = generated(model).sort_values("c")
+    files, new = files_of(frame, tmp_path), frame[:3].assign(c=[-1, 2, 40])
+    options = {"target": None, "model": model, "privacy": privacy, "site_effects": "none"}
+    options |= {
+        "formula": "y ~ a + g * ns(c, 3)",
+        **({"validation": True} if privacy == "masked" else {}),
+    }
+    knots = np.round(frame.c.mean() + frame.c.std(ddof=0) * np.array([-1.5, -0.5, 0.5, 1.5]), 1)
+    found = pooled(f"y ~ a + g * {their_spline(knots.tolist())}", frame, model)
+    for result in separately(files, **options):
+        assert_equal(result.estimates, found, skipped=r"\(|intercept|g=")
+    save_posterior(result.saved, tmp_path / "saved.safetensors")
+    loaded = peer.load(tmp_path / "saved.safetensors")
+    assert loaded.saved.posterior.knots == {"ns(c, 3)": tuple(knots)}
+    if model == "linear":
+        np.testing.assert_allclose(loaded.predict(new).prediction.mean, found.predict(new))
+    # With the rows at hand `init` writes the same knots, and not the least and greatest values.
+    settled, _ = settle(parse({"data": list(files.values()), **options}))
+    assert settled.schema.knots == loaded.saved.posterior.knots
 
 
 @pytest.mark.parametrize(

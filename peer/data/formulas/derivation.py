@@ -109,11 +109,20 @@ class Derivation:
         products = self.products(self.columns.features or ())
         return coded(products, lambda name: key(name) in categorical)
 
+    @property
+    def lacking_knots(self) -> dict[str, int]:
+        """The degrees of freedom of each spline whose knots the sites' totals must place."""
+        splines = (each for each in self.named if each.spline and not each.knots)
+        return {each.name: each.spline for each in splines if each.name not in self.columns.knots}
+
     def require_knots(self) -> None:
-        """For a study that is set up with no rows at hand."""
-        for each in self.named:
-            if each.spline and not each.knots and each.name not in self.columns.knots:
-                raise lacking_knots(each)
+        """For a study that has no stage in which to place them."""
+        for name, degrees_of_freedom in self.lacking_knots.items():
+            raise BaygoError(
+                f"All sites need the same knots for {name}, and they find them together only for "
+                f"a regression on fixed data. Name {degrees_of_freedom + 1} of them, from end to "
+                "end, as in ns(x, knots=[...]); a study with --model describe gives the quartiles."
+            )
 
     @property
     def specification(self) -> dict[str, object]:
@@ -124,11 +133,3 @@ class Derivation:
         found = {name: str(each) for name, each in texts.items() if each is not None}
         lists = {"unknown": sorted(map(key, columns.unknown)), "knots": dict(columns.knots)}
         return {**found, **{name: each for name, each in lists.items() if each}}
-
-
-def lacking_knots(spline: Variable) -> BaygoError:
-    return BaygoError(
-        f"All sites need the same knots for {spline.name}, and no site may see another's rows. "
-        f"Name {spline.spline + 1} of them, from end to end, as in ns({spline.node}, knots=[...]); "
-        "a study with --model describe gives the quartiles. `init` with DATA finds them by itself."
-    )

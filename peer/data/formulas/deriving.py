@@ -16,10 +16,10 @@ from peer.data.cleaning.reader import Typed
 from peer.data.cleaning.typed import clean
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Table
-from peer.data.formulas.derivation import Derivation, lacking_knots
+from peer.data.formulas.derivation import Derivation
 from peer.data.formulas.expressions import Evaluator, is_level, is_truth
 from peer.data.formulas.formula import Variable, name_of
-from peer.data.formulas.splines import natural_basis, quantile_knots
+from peer.data.formulas.splines import natural_basis, quantile_knots, spread_knots
 from peer.data.formulas.syntax import Node
 from peer.data.rows import Column, Labels
 from peer.data.spelling import (
@@ -62,7 +62,8 @@ def _derived(
     parts = [_Part(*pair, derivation, variables) for pair in zip(tables, typed, strict=True)]
     if not asked.settled:
         notes += _absent_levels(parts, derivation, variables, alone)
-    knots = {each.name: _knots(each, parts, asked, alone) for each in variables if each.spline}
+    splines = (each for each in variables if each.spline)
+    knots = {each.name: found for each in splines if (found := _knots(each, parts, asked))}
     for part in parts:
         part.finish(knots)
     labels = [name for name, each in typed[0].values.items() if isinstance(each, Labels)]
@@ -165,7 +166,9 @@ class _Part:
         for each in self._variables:
             if each.spline:
                 numbers = np.where(self.used, np.asarray(values.pop(each.name)), np.nan)
-                basis = natural_basis(numbers, knots[each.name])
+                # Until a total has placed the knots, each column holds the argument.
+                own = knots.get(each.name)
+                basis = natural_basis(numbers, own) if own else np.tile(numbers, (each.spline, 1))
                 values.update(zip(each.features, basis, strict=True))
             elif each.categorical:
                 values[each.name] = self._labels(each.name)
@@ -230,15 +233,16 @@ def _with_unknown(name: str, column: Column) -> Labels:
     return Labels(recoded[column.codes], levels)
 
 
-def _knots(
-    spline: Variable, parts: Sequence[_Part], asked: Columns, alone: bool
-) -> tuple[float, ...]:
+def _knots(spline: Variable, parts: Sequence[_Part], asked: Columns) -> tuple[float, ...]:
+    """Empty if they are left to the sites' totals."""
     if spline.knots:
         return spline.knots
     if (knots := tuple(asked.knots.get(spline.name, ()))) == ():
         values = np.concatenate([np.asarray(p.typed.values[spline.name])[p.used] for p in parts])
-        if alone or asked.settled or not len(values):
-            raise lacking_knots(spline)
+        if asked.knots_from == "totals" or asked.settled or not len(values):
+            return ()
+        if asked.knots_from == "moments":
+            return spread_knots(float(values.mean()), float(values.std()), spline.spline)
         knots = quantile_knots(values, spline.spline)
     if len(knots) != spline.spline + 1 or any(low >= high for low, high in pairwise(knots)):
         found = ", ".join(f"{each:g}" for each in knots)
