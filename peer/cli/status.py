@@ -77,7 +77,7 @@ async def _of_study(network: Network, study: str) -> tuple[Network, str | None]:
 async def _examine(network: Network, study: str) -> tuple[Network, Health]:
     """By the newest list of members, which may be an agent's and not the file's."""
     from peer.limits import reserve_descriptors
-    from peer.membership.member_list import list_in
+    from peer.membership.member_list import list_in, trusting
     from peer.membership.signing import NO_KEYS
     from peer.runtime.client import Client, statuses
     from peer.runtime.health import examine
@@ -87,8 +87,9 @@ async def _examine(network: Network, study: str) -> tuple[Network, Health]:
     at_once = reserve_descriptors(1, "status", wanted=_MOST_CALLS_AT_ONCE)
     require_grpc_threads()
     version = listed.version if (listed := list_in(network, NO_KEYS)) else 0
+    revoked = {holder.agent for holder in trusting(NO_KEYS, listed).revoked()}
     ask = partial(statuses, network, asked, at_once, study)
-    health = await examine(ask, network.members, list_version=version)
+    health = await examine(ask, network.members, list_version=version, revoked=revoked)
     ahead = max(health.reports.values(), key=lambda each: each.list_version, default=None)
     if study != FOUNDING or ahead is None or ahead.list_version <= version:
         return network, health

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -69,6 +70,12 @@ def sign_into_folder(
     return text
 
 
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """Never closed, since gRPC reports the end of an abandoned call to its loop later."""
+    return asyncio.new_event_loop()
+
+
 @dataclass(frozen=True)
 class Courier:
     """Calls all the members that listen, with a certificate that is good for the list alone."""
@@ -119,5 +126,5 @@ class Courier:
             await asyncio.gather(*(call_one(name, address) for name, address in called if address))
 
         with ThreadPoolExecutor(1) as thread:  # the caller may be running a loop of its own
-            thread.submit(asyncio.run, call_all()).result()
+            thread.submit(_loop().run_until_complete, call_all()).result()
         return dict(sorted(answers.items()))

@@ -33,6 +33,7 @@ async def examine(
     members: Collection[str],
     patience: float = CATCH_UP_SECONDS,
     list_version: int = 0,
+    revoked: Collection[str] = (),
 ) -> Health:
     """`ask` calls some or all of `members`. The others are judged by what those say of them."""
     first: Reports = {}
@@ -41,7 +42,7 @@ async def examine(
         answers = await ask()
         now = {name: each for name, each in answers.items() if isinstance(each, AgentReport)}
         down = {name: each for name, each in answers.items() if isinstance(each, str)}
-        unaware = tuple(_unaware(now, members, list_version))
+        unaware = tuple(_unaware(now, [n for n in members if n not in revoked], list_version))
         if faults := (*(f"Down: {why}" for why in down.values()), *_faults(now, members, down)):
             return Health(now, down, tuple(dict.fromkeys((*unaware, *faults))))
         if not first:

@@ -200,6 +200,8 @@ async def test_a_revoked_key_loses_its_links_and_the_site_keeps_its_id_and_rows(
     await sites.member("revoke", "s2")
     await sites.until(lambda: sites.link("s1", "s2").state != "up")
     assert "is revoked" in sites.link("s1", "s2").problem
+    (reason,) = (await sites.status(status=1))["reasons"]
+    assert "the key of s2 is revoked" in reason
     await sites.exact("s0", "s1", "s2", at=["s0", "s1"])
     with pytest.raises(grpc.aio.AioRpcError, match="revoked or replaced"):
         async with dial(read_network(sites.folder / "s2"), "s2", "s1", "{}"):
