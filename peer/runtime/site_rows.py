@@ -16,9 +16,10 @@ import numpy as np
 from peer.algorithms.rule import Appended, Reload, StreamInstruction
 from peer.data.columns import Columns
 from peer.data.cursor import Cursor, Progress
-from peer.data.fingerprints import Fingerprint
+from peer.data.fingerprints import Fingerprint, row_hashes
 from peer.data.following import Follower, Rewritten
 from peer.data.rows import Labels, Rows, Site, concatenate
+from peer.data.shards import digest
 from peer.errors import BaygoError
 from peer.runtime.row_store import Entry, RowStore, Transaction, Upload
 
@@ -76,7 +77,7 @@ class SiteRows:
         """Stores all of a batch or none. Returns how many rows were new, or None for a repeat."""
         self.refresh()
         held = self._store.rows_held(name, upload) if name else None
-        if held == upload.fingerprint.rows:
+        if held == upload.fingerprint.rows or self._is_own_file(name, upload):
             return None
         with self._store.transaction() as transaction:
             self._write(transaction, upload, held or 0, None, self._examples)
@@ -146,6 +147,18 @@ class SiteRows:
             self._write_progress(transaction, progress)
             transaction.note(counted=counted, replacing=True)
         self.load()
+
+    def _is_own_file(self, name: str, upload: Upload) -> bool:
+        """Whether the site's file has been sent as a batch, under the default name."""
+        if self._follower is None:
+            rows = self._site.rows
+            is_used = not (self.conflict or self._counted)
+            return is_used and 0 < len(rows) == upload.fingerprint.rows and name == digest(rows)
+        if not upload.parts or upload.fingerprint != self.cursor.taken:
+            return False
+        rows = concatenate(list(upload.rows()))
+        first = row_hashes(rows[: len(self.cursor.first)]).astype(np.uint32)
+        return tuple(first) == self.cursor.first and name == digest(rows)
 
     def _entries(self) -> Iterator[Entry]:
         rows, taken = self._site.rows, self.cursor.taken

@@ -318,6 +318,15 @@ async def test_rows_sent_after_a_withdrawal_and_a_wipe_are_refused_or_reported(i
             await reach([a, b])
 
 
+@pytest.mark.parametrize("options", [[], ["--follow"]])
+async def test_the_sites_own_file_sent_as_a_batch_counts_once(initialise, ask, options):
+    initialise(*options)
+    async with peer.serve(NETWORK, "b") as b, peer.serve(NETWORK, "a") as a:
+        assert "stored 0 rows" in (await ask("add-rows", "a.csv")).stdout
+        await ask("add-rows", "a.csv", "--batch", "again")
+        await reach([a, b], FIRST, FIRST)
+
+
 def test_a_damaged_store_is_refused_with_advice(tmp_path):
     (tmp_path / "rows.sqlite").write_bytes(b"no database" * 100)
     with pytest.raises(peer.BaygoError, match="Restore it, or move it away"):
