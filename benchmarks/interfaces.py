@@ -1,4 +1,4 @@
-"""Each command, the Python API and the RPCs, on a small and a large table.
+"""Each command, the Python API and the RPCs, on a small and a large table; then each model.
 
 python -m benchmarks.interfaces [REPEATS]
 """
@@ -16,6 +16,7 @@ from statistics import median
 import pandas as pd
 
 import peer
+from benchmarks import model_timings
 from benchmarks.commands import measure, print_header, print_row, write_regression
 from peer.runtime.ports import free_addresses
 from tests.faults.cluster import rows_of
@@ -128,3 +129,4 @@ if __name__ == "__main__":
     compileall.compile_dir(Path(peer.__file__).parent, quiet=1)  # as an installation does
     with tempfile.TemporaryDirectory() as scratch:
         asyncio.run(main(Path(scratch)))
+    model_timings.main()

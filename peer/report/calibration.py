@@ -83,8 +83,8 @@ def _validation(validation: Mapping[str, Scores]) -> list[Markup]:
         series[NAMES[kind]] = (np.stack([expected, events]) / (others + events)).T.tolist()
     about = (
         "Each site scored its own rows. The fit of all sites has seen them, which flatters it; "
-        "that of the other sites shows what a new site can expect. A dot is about a tenth of the "
-        "rows: on the diagonal their risks are right, and above it too low."
+        "that of the other sites has not, and is pessimistic if base rates differ. A dot is about "
+        "a tenth of the rows: on the diagonal their risks are right, and above it too low."
     )
     chart = line_chart("Observed risk", "predicted risk", series, _percent, square=True)
     return [

@@ -16,7 +16,7 @@ from peer.study.study import Study
 
 _MOST_NOTES, _MOST_FEATURES = 100, 30
 _PRIVACY = {
-    "masked": "Masked: the members saw only totals over all sites, and no site's own sums.",
+    "masked": "Masked: members saw only totals over all sites. Each site reports its row count.",
     "open": "Open: each site's own sums went to every member.",
 }
 

@@ -43,6 +43,7 @@ def assert_scores(found, frame, most_bound):
     for kind, risks in pooled_risks(frame).items():
         scores, groups = found[kind], pd.DataFrame(found[kind]["calibration"])
         assert abs(scores["auc"] - auc(risks, frame.y)) <= scores["auc_bound"] <= most_bound
+        assert scores["auc"] == pytest.approx(auc(risks, frame.y), abs=0.002)
         ends, order = groups.rows.cumsum() - groups.rows, np.argsort(risks.to_numpy())
         assert groups.rows.sum() == len(frame) and len(groups) >= 6
         # One Newton step may swap neighbours in the order of risk.
@@ -75,8 +76,8 @@ def test_no_bin_that_a_member_can_form_is_under_the_floor(privacy, monkeypatch):
 
     monkeypatch.setattr(stages._FitThenScore, "addend", watched)
     result = fit(frame := patients(), privacy=privacy, min_rows=4, site_effects="none")
-    assert_scores(result.validation, frame, 0.08)
-    counts = np.array(sent[sorted(sent)[-2]])
+    assert_scores(result.validation, frame, 0.1)
+    counts = np.array(sent[sorted(sent)[-3]])
     assert counts.sum() == 2 * len(frame)
     seen = counts if privacy == "open" else counts.sum(axis=0) - counts
     assert seen[seen > 0].min() >= 4

@@ -116,10 +116,21 @@ def test_results_of_other_rows_or_that_are_not_nested_are_refused(other, refusal
 
 @pytest.mark.parametrize(
     ("small", "large", "degrees"),
-    [("age", "ns(age, 3)", 2), ("1", "arm", 2), ("arm + age", "age * C(arm, ref='b')", 2)],
+    [
+        ("age", "ns(age, 3)", 2),
+        ("1", "arm", 2),
+        ("ill", "C(ill) + age", 1),
+        ("arm + age", "age * C(arm, ref='b')", 2),
+    ],
 )
 def test_a_model_is_nested_in_one_that_spells_its_terms_otherwise(small, large, degrees):
     assert fit(f"level ~ {small}").compare(fit(f"level ~ {large}")).degrees_of_freedom == degrees
+
+
+def test_the_remedy_for_missing_values_gives_the_same_rows():
+    rows = ROWS.assign(years=ROWS.years.where(ROWS.index % 9 > 0))
+    large = fit("ill ~ age + years", rows=rows)
+    assert large.compare(fit("ill ~ age", rows=rows, where="!is.na(years)")).rows == 800
 
 
 def test_saved_results_are_compared_and_tabulated_as_fresh_ones(tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ class Binning(ProceduralModel):
         @cache
         def places() -> np.ndarray:
             standard = (predictors() - mean) / (np.sqrt(abs(square - mean**2)) + 1e-9)
-            places = ((1 + np.tanh(standard * 0.8)) / 2 * _GRID).astype(int).clip(0, _GRID - 1)
+            places = ((1 + np.tanh(standard * 0.8)) / 2 * _GRID).clip(0, _GRID - 1e-6)
             return np.asarray(places + _GRID * np.arange(len(kinds))[:, None])
 
         def counts(starts: np.ndarray) -> np.ndarray:
@@ -76,16 +76,24 @@ class Binning(ProceduralModel):
             cells = starts.searchsorted(places().ravel(), "right") - 1
             return np.bincount(cells, (1 + np.tanh(predictors().ravel() / 2)) / 2, len(starts))
 
-        starts = yield from _cuts(agreed, counts, len(kinds), mean)
-        bins = (yield Request((len(starts), 2), partial(counts, starts))).round()
-        starts, bins = starts[bins.any(axis=1)], bins[bins.any(axis=1)]
+        def within(edges: np.ndarray, bins: np.ndarray) -> np.ndarray:
+            """If rows fill a bin evenly, its AUC is a half plus the gap of the classes' means."""
+            at = edges.searchsorted(places(), "right") - 1
+            position = (places() - edges[at]) / np.diff(edges, append=len(kinds) * _GRID)[at]
+            signed = bins[at, 1 - events()] * (2 * events() - 1) * (position - 0.5)
+            return np.asarray(signed.sum(axis=1) / whole.prod())
+
+        edges = yield from _cuts(agreed, counts, len(kinds), mean)
+        bins = (yield Request((len(edges), 2), partial(counts, edges))).round()
+        orders = yield Request((len(kinds),), partial(within, edges, bins))
+        starts, bins = edges[bins.any(axis=1)], bins[bins.any(axis=1)]
         parts = [np.flatnonzero(starts // _GRID == kind) for kind in range(len(kinds))]
         firsts = np.concatenate([part[grouped(bins[part])] for part in parts])
         expected = yield Request((len(firsts),), partial(risks, starts[firsts]))
         groups = np.column_stack([np.add.reduceat(bins, firsts), expected])
         return {
-            kind: Scores(bins[part], groups[np.isin(firsts, part)])
-            for kind, part in zip(kinds, parts, strict=True)
+            kind: Scores(bins[part], groups[np.isin(firsts, part)], order)
+            for kind, part, order in zip(kinds, parts, orders.tolist(), strict=True)
         }
 
 

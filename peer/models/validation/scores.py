@@ -19,6 +19,7 @@ _GROUPS = 10
 class Scores:
     bins: np.ndarray  # shape (bins, 2): the rows without the event, and those with it
     groups: np.ndarray  # shape (groups, 3): the same for merged bins, and their summed risk
+    within: float = 0.0  # what the order of the rows within their bins adds to the AUC
 
     @property
     def _shares(self) -> np.ndarray:
@@ -31,13 +32,21 @@ class Scores:
 
     @property
     def auc(self) -> float:
-        """Rows of one bin count as tied."""
-        return float(self._shares[:, 1] @ self._placements[:, 1])
+        return float(self._shares[:, 1] @ self._placements[:, 1]) + self._correction
+
+    @property
+    def _tied(self) -> float:
+        """Half the share of the pairs that lie in one bin: the most that their order can add."""
+        return float(self._shares.prod(axis=1).sum() / 2)
+
+    @property
+    def _correction(self) -> float:
+        return min(max(self.within, -self._tied), self._tied)
 
     @property
     def auc_bound(self) -> float:
-        """The most by which the AUC of the rows themselves can differ: half the pairs in a bin."""
-        return float(self._shares.prod(axis=1).sum() / 2)
+        """The most by which the AUC of the rows themselves can differ."""
+        return self._tied + abs(self._correction)
 
     @property
     def auc_sd(self) -> float:
@@ -63,14 +72,21 @@ def grouped(bins: np.ndarray) -> np.ndarray:
 
 
 def pack_scores(validation: Mapping[str, Scores]) -> Parcel:
-    arrays = {f"{kind}.{n}": part for kind, s in validation.items() for n, part in vars(s).items()}
-    return Parcel({}, arrays).under("validation")
+    packed = Parcel()
+    for kind, each in validation.items():
+        arrays = {"bins": each.bins, "groups": each.groups}
+        packed |= Parcel({"within": each.within}, arrays).under(kind)
+    return packed.under("validation")
 
 
 def unpack_scores(parcel: Parcel) -> dict[str, Scores]:
     parts = {kind: parcel.part("validation").part(kind) for kind in KINDS}
     found = {
-        kind: Scores(part.array("bins", (None, 2)), part.array("groups", (None, 3)))
+        kind: Scores(
+            part.array("bins", (None, 2)),
+            part.array("groups", (None, 3)),
+            part.fact("within", float),
+        )
         for kind, part in parts.items()
         if part.arrays
     }
