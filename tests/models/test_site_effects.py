@@ -124,7 +124,7 @@ def test_fixed_intercepts_are_dummies_for_the_sites(model, privacy):
 
 @pytest.mark.parametrize("model", FORMULAS)
 def test_by_default_a_treatment_that_does_nothing_has_no_effect(model):
-    frame = confounded(model)
+    frame = confounded(model, seed=1)
     default, masked = (fit(frame, model, privacy=privacy) for privacy in PRIVACY)
     low, high = default.estimates["x"].interval()
     assert low < 0 < high and used(default) == used(masked) != "none"

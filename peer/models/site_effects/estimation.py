@@ -139,6 +139,7 @@ class Solution:
         information = (
             sums.traces[2] - 2 * np.vdot(second, cubed) + np.vdot(leverage, leverage.T)
         ) / 2
+        self._offset = 0.0  # how fast the estimate of the noise falls as the ratio grows
         if len(sums.constants):
             used = within.degrees if fixed else min(ratio * trace, within.degrees)
             self.dispersion = frame.dispersion(float(sums.constants[0]), frame.degrees - used)
@@ -147,7 +148,8 @@ class Solution:
         else:
             left = max(self.deviance, 1e-14 * frame.chi_square)
             self.dispersion = frame.dispersion(left, frame.degrees)
-            information -= trace**2 / (2 * self.dispersion.degrees_of_freedom)
+            self._offset = trace / self.dispersion.degrees_of_freedom
+            information -= trace * self._offset / 2
         self.information = max(float(information), 1e-6 * float(sums.traces[2]))
         score = (residual @ squared @ residual / self.dispersion.value - trace) / 2
         self.step = max(float(score / self.information), -ratio)
@@ -158,9 +160,9 @@ class Solution:
             ((contrasts @ each) * contrasts).sum(axis=1)
             for each in (self.covariance, self._by_ratio)
         )
-        inverse = (slope / variance) ** 2 / (2 * self.information)
+        inverse = (slope / variance - self._offset) ** 2 / (2 * self.information)
         least = max(1 / self.dispersion.degrees_of_freedom, 1e-9)
-        return np.asarray(1 / inverse.clip(least, max(least, 1)))
+        return np.asarray(1 / np.minimum(inverse + least, max(least, 1)))
 
 
 def tested(within: Within, rules: Rules, one_class: bool) -> Search:
