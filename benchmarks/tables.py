@@ -39,7 +39,7 @@ def weather():
         "Command", "Agents", "Rows", "Worst mean, in errors", "Worst sd", "Seconds", "MB sent"
     )
     for command in ("simulate", "run"):
-        run = measure(command, weather_file(), *options, "--json")
+        run = measure(command, weather_file(), *options, "--site-effects", "none", "--json")
         agents, gaps = run.result["agents"], []
         assert sum(agent["rows"] for agent in agents) == len(frame)
         for agent in agents:

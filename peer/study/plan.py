@@ -140,8 +140,9 @@ def plan_agent(
     # An agent that has run may have more rows in its store, or a record that is out already.
     if not (state and any([*state.glob("checkpoint-*"), *state.glob("rows.sqlite")])):
         _require_passing(plan)
-    if not follows and (memory := used_rows or (state and UsedRows(state))):
-        plan = replace(plan, sites={agent: memory.admit(plan.study, plan.sites[agent], data_set)})
+    if memory := used_rows or (state and UsedRows(state)):
+        site = memory.admit(plan.study, plan.sites[agent], data_set, follows=bool(follows))
+        plan = replace(plan, sites={agent: site})
     return plan
 
 

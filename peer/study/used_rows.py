@@ -34,6 +34,10 @@ class _Use:
     hashes: np.ndarray  # of its rows, sorted
     padded: np.ndarray  # the positions of the rows that it left out
 
+    @property
+    def follows(self) -> bool:
+        return not self.tally.hashed
+
     def pack(self) -> Parcel:
         facts = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
         arrays = {"hashes": self.hashes, "padded": self.padded}
@@ -108,19 +112,25 @@ class UsedRows:
         self._path, self._agent = folder / "used-rows.safetensors", agent
 
     def admit(
-        self, study: Study, site: Site, data_set: str = "", study_rows: int | None = None
+        self,
+        study: Study,
+        site: Site,
+        data_set: str = "",
+        study_rows: int | None = None,
+        follows: bool = False,
     ) -> Site:
         """The site, less any padding, once that is on disk. Raises Declined.
 
-        `study_rows` counts the rows of all sites, if that is known.
+        `study_rows` counts the rows of all sites, if that is known. A study that `follows` a file
+        has sums of ever other lengths, beside which no other study's is safe.
         """
-        if not study.guard.is_on or not len(site.rows):
+        if not study.guard.is_on or not (follows or len(site.rows)):
             return site
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                out = self._padding(study, site, data_set, study_rows or len(site.rows))
+                out = self._padding(study, site, data_set, study_rows or len(site.rows), follows)
         except OSError as error:
             folder = self._path.parent
             raise BaygoError(f"cannot keep state in {folder}: {error.strerror}") from None
@@ -134,11 +144,27 @@ class UsedRows:
         rows = site.rows[np.delete(np.arange(len(site.rows)), out)]
         return replace(site, rows=rows, left_out={**site.left_out, PADDING: len(out)})
 
-    def _padding(self, study: Study, site: Site, data_set: str, study_rows: int) -> np.ndarray:
+    def _padding(
+        self, study: Study, site: Site, data_set: str, study_rows: int, follows: bool
+    ) -> np.ndarray:
         key, uses = self._read()
         owner, guard, rows = f"{study.digest} {self._agent}", study.guard, site.rows
         own = [each for each in uses if each.owner == owner]
         earlier, out, start = [u for u in uses if u.data_set == data_set], np.arange(0), 0
+        name = f"the study {study.name}" + (f" at {self._agent}" if self._agent else "")
+        for each in earlier:
+            if each.study != name and (follows or each.follows):
+                raise Declined(
+                    f"{site.id} declines: {each.study} has used this data set, and a followed file "
+                    "can serve one study only, since their differences would show single rows. "
+                    f"Use another data set, or {LOWER_THE_FLOOR}"
+                )
+        if follows:
+            if not any(each.follows for each in earlier):
+                use = _Use(name, owner, data_set, Tally.of_count(0), out.astype(np.uint64), out)
+                self._write(key, [*uses, use])
+            return out
+        earlier, own = ([each for each in some if not each.follows] for some in (earlier, own))
         if own and study.is_exact:
             # The guard on updates answers for its own changes. Only appended rows can be padding.
             out, start = own[-1].padded, own[-1].tally.rows + len(own[-1].padded)
@@ -163,7 +189,6 @@ class UsedRows:
             out = np.concatenate([out, start + more])
         tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
         if not any(not any(tally.difference(each.tally).values()) for each in own):
-            name = f"the study {study.name}" + (f" at {self._agent}" if self._agent else "")
             hashes = np.sort(keyed.hashes(tally.hashed)[kept])
             self._write(key, [*uses, _Use(name, owner, data_set, tally, hashes, out)])
         return out

@@ -1,5 +1,6 @@
 """What the guard holds back, refuses and pads, and what it tells the site."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from peer.provision.folder import settle
 from peer.study.floor import Floor
 from peer.study.plan import plan_agent
 from peer.study.settings import parse
+from peer.study.used_rows import UsedRows
 from peer.totals.guard import Guard
 from tests.totals.members import Pair, patients, products
 
@@ -156,6 +158,17 @@ def test_rows_appended_to_a_study_are_compared_with_the_other_studies(tmp_path):
 
     assert (used(500, "age"), used(900, "age,weight")) == (500, 899)
     assert 860 < used(900, "age") == used(900, "age") <= 890
+
+
+@pytest.mark.parametrize("follows", [(True, False), (False, True), (True, True)])
+def test_a_followed_file_serves_one_study(follows, tmp_path):
+    plan, memory = planned(patients(100)), UsedRows(tmp_path)
+    first, second = (replace(plan.study, name=name) for name in ("first", "second"))
+    for _ in range(2):
+        memory.admit(first, plan.sites["site"], follows=follows[0])
+    memory.admit(second, plan.sites["site"], "another", follows=follows[1])
+    with pytest.raises(Declined, match="the study first has used"):
+        memory.admit(second, plan.sites["site"], follows=follows[1])
 
 
 def test_disjoint_groups_of_nearly_one_size_are_not_padded(tmp_path):
