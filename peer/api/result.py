@@ -11,12 +11,12 @@ from typing import Any
 
 from peer.api.tables import as_table
 from peer.errors import BaygoError
-from peer.models.inference import coefficient_rows, fit_measures, validation_json
-from peer.models.posterior import Estimate, Posterior
+from peer.models.inference import fit_measures, validation_json
+from peer.models.posterior import Estimate
 from peer.models.predictions import Answer, input_columns
-from peer.report.estimates import estimates_csv
 from peer.report.folder import save_run
 from peer.report.history import History
+from peer.report.records import Record, records_csv, records_of
 from peer.report.terminal import console, print_estimates, print_summaries, printable
 from peer.storage import write_atomically
 from peer.study.comparison import Comparison, compare
@@ -81,17 +81,17 @@ class Result:
         return compare(self.saved, other.saved)
 
     def to_frame(self, level: float = 0.95) -> Any:
-        """A pandas data frame by term: intervals, p-values, and odds, rate or hazard ratios."""
+        """A pandas data frame: the coefficients by term, or the descriptive table or the curves."""
         try:
             pandas = import_module("pandas")
         except ImportError:
             raise BaygoError("a data frame needs pandas: install it, or use `to_csv`") from None
-        rows = coefficient_rows(self._tabulated(level), level)
-        return pandas.DataFrame.from_dict(rows, orient="index").rename_axis("term")
+        frame = pandas.DataFrame(self._records(level))
+        return frame.set_index("term") if "term" in frame else frame
 
     def to_csv(self, path: str | PathLike[str] | None = None, level: float = 0.95) -> str:
         """The same table as text, which is also written to `path` if that is given."""
-        text = estimates_csv(self._tabulated(level), level)
+        text = records_csv(self._records(level))
         if path is not None:
             try:
                 write_atomically(Path(path).expanduser(), text.encode(), 0o644)
@@ -99,12 +99,12 @@ class Result:
                 raise BaygoError(f"cannot write {path}: {error.strerror}") from None
         return text
 
-    def _tabulated(self, level: float) -> Posterior:
+    def _records(self, level: float) -> list[Record]:
         if not 0 < level < 1:
             raise BaygoError(f"the level must be between 0 and 1, not {level}")
-        if not self.estimates:
+        if not (records := records_of(self.saved.posterior, level)):
             raise BaygoError("this result has no coefficients to make a table of")
-        return self.saved.posterior
+        return records
 
     @property
     def complete(self) -> bool:

@@ -1,16 +1,13 @@
-"""The table of coefficients: as text for the terminal and the report, and as CSV."""
+"""The table of coefficients as text, for the terminal and the report."""
 
 from __future__ import annotations
 
-import csv
-import io
 from math import isnan
 
 from peer.models.inference import coefficient_rows, ratio_name, statistics_of
 from peer.models.posterior import Posterior
 from peer.models.regression import RegressionPosterior
 from peer.report.figures import figure, p_figure, ratio_figure
-from peer.report.predictions import as_text
 
 
 def estimate_cells(posterior: Posterior) -> tuple[list[str], list[list[str]]]:
@@ -63,13 +60,3 @@ def fit_sentence(posterior: Posterior) -> list[str]:
     if found.log_likelihood is None:
         return [f"Deviance {figure(found.deviance, 1)}, with {size}."]
     return [f"Log-likelihood {found.log_likelihood:,.2f}, AIC {found.aic:,.2f}, with {size}."]
-
-
-def estimates_csv(posterior: Posterior, level: float = 0.95) -> str:
-    """What does not apply is blank."""
-    rows = coefficient_rows(posterior, level)
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(["term", *next(iter(rows.values()), ())])
-    for name, row in rows.items():
-        writer.writerow([as_text(name), *(None if isnan(each) else each for each in row.values())])
-    return text.getvalue()

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from peer.study.plan import Plan
 
 RESULT, REPORT, POSTERIORS, _CLAIM = "result.json", "report.html", "posteriors", "run.json"
+COEFFICIENTS = "coefficients.csv"
 _HISTORY_OWNER = ".out"
 
 # What may differ when a run is resumed: it does not change what is being learned.
@@ -162,7 +163,8 @@ def claim_folder(plan: Plan, folder: Path) -> None:
 
 def refuse_foreign(folder: Path) -> None:
     """Refuses a folder with files of a result's names that no run has claimed."""
-    for name in () if (folder / _CLAIM).exists() else (RESULT, REPORT, POSTERIORS, "state"):
+    written = RESULT, REPORT, COEFFICIENTS, POSTERIORS, "state"
+    for name in () if (folder / _CLAIM).exists() else written:
         if (folder / name).exists():
             raise BaygoError(f"{folder / name} would be overwritten: give --out another folder")
 

@@ -155,6 +155,24 @@ def test_saved_results_are_compared_and_tabulated_as_fresh_ones(tmp_path, monkey
         loaded.to_frame()
 
 
+def test_a_description_and_curves_are_tables_too():
+    described = peer.describe(ROWS[["age", "arm", "ill"]], by="arm")
+    table = pd.read_csv(io.StringIO(described.to_csv())).set_index(["group", "column", "level"])
+    ages = ROWS.age[ROWS.arm == "b"]
+    found = table.loc[("arm=b", "age", np.nan), ["count", "mean", "q3"]]
+    assert list(found) == pytest.approx([len(ages), ages.mean(), ages.quantile(0.75)])
+    assert table.share["all", "arm", "c"] == pytest.approx((ROWS.arm == "c").mean())
+    curve = fit("Surv(time, died) ~ 1").to_frame().query("events > 0")
+    expected = sm.SurvfuncRight(ROWS.time, ROWS.died).surv_prob
+    assert curve.survival.to_numpy()[:20] == pytest.approx(expected[:20])
+
+
+def test_a_table_of_the_users_is_not_overwritten(tmp_path):
+    (tmp_path / "coefficients.csv").write_text("mine")
+    with pytest.raises(peer.BaygoError, match="would be overwritten"):
+        fit("ill ~ age", out=tmp_path)
+
+
 def test_a_name_that_a_spreadsheet_would_run_stays_text():
     rows = ROWS[["level", "age"]].rename(columns={"age": '=HYPERLINK("x",1)'})
     lines = list(csv.reader(io.StringIO(peer.fit(rows, "level").to_csv())))
