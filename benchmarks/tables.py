@@ -54,7 +54,7 @@ def weather():
 
 def defaults():
     options = "--site", "Location", "--target", "RainTomorrow"
-    run = measure("simulate", weather_file(), *options, "--json")
+    run = measure("simulate", weather_file(), *options, "--site-effects", "none", "--json")
     result = run.result
     print_header("Coefficients", "Rows", "Seconds", "CPU seconds", "MB sent")
     rows, sent = sum(agent["rows"] for agent in result["agents"]), result["bytes"] / 1e6

@@ -184,7 +184,8 @@ class UsedRows:
                 raise Declined(
                     f"{site.id} declines: its rows differ so little from those of {close.study} "
                     "that the difference would show them, and to hide it would cost over "
-                    f"{MOST_PADDING:.0%} of the rows. Use just that study's, or {LOWER_THE_FLOOR}"
+                    f"{MOST_PADDING:.0%} of its rows. Leave out a column with missing values or a "
+                    f"filter that only one of the two has, or {LOWER_THE_FLOOR}"
                 )
             out = np.concatenate([out, start + more])
         tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
