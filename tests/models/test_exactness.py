@@ -50,7 +50,8 @@ def test_estimates_and_predictions_are_those_of_the_plain_design(model, design, 
     awkward, plain = designs(design, random)
     target = drawn(model, 0.5 - 0.4 * plain[-1] / plain[-1].std(), random)
     frame = pd.DataFrame({**awkward, "y": target})
-    outcome = simulate(share(frame, split, 4), model=model, graph="line")
+    # In two of these cases the sites differ by chance, at p = 0.005 and 0.01.
+    outcome = simulate(share(frame, split, 4), model=model, graph="line", site_effects="none")
     expected = sm.GLM(target, sm.add_constant(np.column_stack(plain)), FAMILIES[model]).fit()
 
     assert outcome.complete and not any("left out" in n or "separates" in n for n in outcome.notes)

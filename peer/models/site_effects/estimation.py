@@ -162,7 +162,7 @@ class Solution:
         )
         inverse = (slope / variance - self._offset) ** 2 / (2 * self.information)
         least = max(1 / self.dispersion.degrees_of_freedom, 1e-9)
-        return np.asarray(1 / np.minimum(inverse + least, max(least, 1)))
+        return np.asarray(1 / (inverse + least * bool(self._offset)).clip(least, max(least, 1)))
 
 
 def tested(within: Within, rules: Rules, one_class: bool) -> Search:
