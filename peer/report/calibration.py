@@ -49,7 +49,7 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
         return [tag("p", f"It cannot be shown: {error}")]
     if not len(rows):
         return [tag("p", "There are no rows to judge it on.")]
-    about = f"The predictions of {agent.report.id} for {len(rows):,} {which}"
+    about = f"The predictions of agent {agent.report.id} for {len(rows):,} {which}"
     reading = "On the diagonal they are as sure as they should be; below it, too sure."
     if isinstance(prediction, Classes):
         counts, expected, observed = calibration(prediction, rows)

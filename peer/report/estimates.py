@@ -44,9 +44,9 @@ def reading_sentence(posterior: Posterior) -> list[str]:
     levels = dict.fromkeys(
         f"{each.name}={level}" for each, level in layout.reference_levels.items()
     )
-    told = [f"The reference levels are {', '.join(levels)}."] * bool(levels)
+    told = [f"Reference levels: {', '.join(levels)}."] * bool(levels)
     if any(name.startswith("ns(") for name in layout.terms):
-        told.append("A spline's terms mean nothing one by one: `baygo predict` gives its curve.")
+        told.append("A spline's terms mean nothing one by one: baygo predict gives its curve.")
     if any(len(each) > 1 for each in layout.coding):
         told.append("A term that is also in an interaction is its effect where the others are 0.")
     return told

@@ -24,7 +24,9 @@ def forest_table(posterior: Posterior) -> Markup:
     drawn = {
         name: (each.mean, *ends)
         for name, each in posterior.estimates().items()
-        if name not in intercepts and all(map(isfinite, ends := each.interval()))
+        if name not in intercepts
+        and not name.startswith("ns(")
+        and all(map(isfinite, ends := each.interval()))
     }
     if not drawn:
         return table(header, rows)
@@ -51,6 +53,11 @@ def forest_table(posterior: Posterior) -> Markup:
         if name in drawn:
             (mean, low, high), y = map(axis.at, drawn[name]), _HEIGHT / 2
             dot = [tag("circle", cx=mean, cy=y, r=3.5)] * (axis.low <= drawn[name][0] <= axis.high)
+            # An arrow shows that the interval goes on.
+            cuts = (low, 6, drawn[name][1] < axis.low), (high, -6, drawn[name][2] > axis.high)
+            for end, back, is_cut in cuts:
+                corners = f"{end + back:.1f},{y - 4} {end:.1f},{y} {end + back:.1f},{y + 4}"
+                dot += [tag("polyline", points=corners)] * is_cut
             marks.append(tag("g", tag("line", x1=low, x2=high, y1=y, y2=y), *dot, class_="effect"))
         return _strip(*marks)
 
