@@ -42,7 +42,9 @@ class Baygo(Algorithm, Following):
 
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
         if isinstance(model := study.model, ExactModel):
-            make_model = partial(model.evidence_at, study, site.id)
+            make_model = partial(
+                model.evidence_at, study.schema, site.id, study.is_stream, study.min_rows
+            )
             disclosure = Disclosure(study.min_rows, study.masked, site.id, len(roster.members))
             if staged := isinstance(model, DescriptiveModel):
                 make_model = partial(model.at_site, study.schema, disclosure)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from peer.models.model import ExactModel, Forgetting
 from peer.models.moments import WEIGHT_RANGE
 from peer.models.site_effects.options import SiteOptions
 from peer.models.size import Shape, too_large
-
-if TYPE_CHECKING:
-    from peer.study.study import Study
 
 # An exposure of 10^21 in any unit. Much more would be clipped by the link.
 _LARGEST_LOG_OFFSET = 50.0
@@ -63,11 +60,13 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
         # Levels come from the records alone, so that all agents have the same.
         return OpenTotals(Generalised(Layout.of(schema.no_rows()), self.family(), self.half_life))
 
-    def evidence_at(self, study: Study, site: str) -> EvidenceModel:
+    def evidence_at(
+        self, schema: Schema, site: str, is_stream: bool, min_rows: int
+    ) -> EvidenceModel:
         from peer.models.site_effects.records import SiteEffects
 
-        rules = self.rules(study.is_stream or self.half_life is not None, study.min_rows)
-        return SiteEffects(self.evidence_model(study.schema), rules, site)
+        rules = self.rules(is_stream or self.half_life is not None, min_rows)
+        return SiteEffects(self.evidence_model(schema), rules, site)
 
 
 def _check_offset(schema: Schema, classes: Sequence[str]) -> None:

@@ -15,7 +15,6 @@ from peer.options import Options
 
 if TYPE_CHECKING:
     from peer.models.evidence import EvidenceModel
-    from peer.study.study import Study
 
 # Squares and sums of such values cannot overflow.
 _LARGEST_VALUE = 1e40
@@ -70,9 +69,11 @@ class ExactModel(Model):
         """What one agent adds to the total, and makes of it."""
         raise NotImplementedError
 
-    def evidence_at(self, study: Study, site: str) -> EvidenceModel:
+    def evidence_at(
+        self, schema: Schema, site: str, is_stream: bool, min_rows: int
+    ) -> EvidenceModel:
         """The same for an agent of a study, where the sites themselves matter."""
-        return self.evidence_model(study.schema)
+        return self.evidence_model(schema)
 
     def check(self, schema: Schema, rows: Rows) -> None:
         for name, column in (

@@ -42,7 +42,8 @@ def rows_of(frame):
 @given(sizes=splits, seed=seeds, lockstep=st.booleans())
 def test_every_agent_ends_at_least_squares_and_stays(graph, sizes, seed, lockstep):
     sites = regression_sites(sizes, seed, width=3)
-    plan = plan_for(sites, graph=graph, seed=seed, lockstep=lockstep)
+    # Among so many examples, some sites differ by chance.
+    plan = plan_for(sites, graph=graph, seed=seed, lockstep=lockstep, site_effects="none")
     simulation = Simulation(plan, BAD_LINKS)
     outcome = simulation.run()
 
@@ -181,7 +182,7 @@ def test_fixed_rows_that_cannot_pass_are_refused_and_none_is_dropped():
 def rounds_until_the_quiet_leaf_is_followed(fair):
     """The centre of a star has three leaves that stream rows, and one with a single dull row."""
     sites = regression_sites([50] * 5)
-    simulation = Simulation(plan_for(sites, graph="star", noise=1))
+    simulation = Simulation(plan_for(sites, graph="star", noise=1, site_effects="none"))
     simulation.run()
     simulation.agents["s0"].learner.rule.fair = fair
     # Each streamed row is larger than the last, so the busy leaves always differ the most.
