@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from peer.models.validation.options import asks_validation
 from peer.study.submission import Submission
 
 
@@ -34,6 +35,8 @@ def what_leaves(study: Submission) -> list[str]:
             "the columns and of their products) and the names of its categories, unmasked. They "
             "can fit the model to this site alone."
         )
+    if asks_validation(model):
+        lines.append("In the same way: the rows of each class, counted in bins of predicted risk.")
     if algorithm.is_exact(model):
         lines.append(
             "Unless the site has turned its guard off, no member can form a sum that rests on so "
