@@ -58,7 +58,8 @@ class Results:
 
         runner.on_change = put_off
         put_off()
-        self._watch_problems(id, runner)
+        if runner.study.is_stream or id == FOUNDING:
+            self._watch_problems(id, runner)
 
     def troubled(self, study: str) -> tuple[str, ...]:
         """The sites that last told of a problem with it."""

@@ -14,6 +14,7 @@ import grpc
 from peer.beliefs.parcel import InvalidParcel
 from peer.errors import BaygoError
 from peer.membership.credentials import OPERATOR, Identity, Role
+from peer.protocol.node import Phase
 from peer.runtime.study_results import is_at_rest
 from peer.runtime.transport import Context, abort, caller
 from peer.study.audit import lines_in
@@ -63,6 +64,8 @@ class StudyService:
         if runner is None:
             removed = self.host.agent.network.removed
             return not dossier.is_stopped and bool(dossier.awaited(removed) or (part and part.task))
+        if runner.participant.node.phase not in (Phase.IDLE, Phase.FINISHED):
+            return True
         report = runner.report()
         return not is_at_rest(report) or (bool(report.missing) and report.phase != "finished")
 

@@ -133,7 +133,7 @@ class Offer:
     def _settings(self, study: Submission, name: str | None) -> tuple[Settings, Any, Any]:
         """With the data set of that name, or none; also the table in memory and the factory."""
         network, sites = self.settings.network, self.settings.sites
-        source = self.data_sets.get(name or "")
+        source: Any = self.data_sets.get(name or "")
         files: tuple[str, ...] = (str(source),) if is_path(source) else ()
         keys: dict[str, Any] = {}
         if name == UNNAMED:

@@ -103,6 +103,7 @@ class Dossier:
     answers: dict[str, Answer] = field(default_factory=dict)
     progress: dict[str, Progress] = field(default_factory=dict)
     stoppers: set[Identity] = field(default_factory=set)
+    _agreed: tuple[object, Agreement] | None = None  # with what it was worked out from
 
     @property
     def submission(self) -> Submission:
@@ -148,7 +149,10 @@ class Dossier:
         # A site that declines after its reading still counts here, so that nobody starts again.
         readings = {n: each.reading for n, each in self.answers.items() if each.reading}
         readings = {name: each for name, each in readings.items() if name in listed}
-        return agree(self.submission, readings, [n for n in listed if n not in declined])
+        sites = [name for name in listed if name not in declined]
+        if self._agreed is None or self._agreed[0] != (readings, sites):
+            self._agreed = (readings, sites), agree(self.submission, readings, sites)
+        return self._agreed[1]
 
     def absences(self, removed: Collection[str] = ()) -> list[str]:
         return [f"{n} takes no part: {why}" for n, why in self.declined(removed).items()]

@@ -40,7 +40,7 @@ async def test_sites_that_cannot_take_part_say_why_and_relay_for_the_others(site
     assert not chosen.complete and "b takes no part" in chosen.outcome.shortfall()
     assert_pooled(chosen, [sites.tables[name] for name in "ad"])
     assert "chosen" in sites["c"].studies
-    assert "chosen" not in [each["study"] for each in await sites.entries("c")]
+    assert {e["kind"] for e in await sites.entries("c") if e["study"] == "chosen"} == {"result"}
     with pytest.raises(BaygoError, match=r"masks need 3 sites.*--privacy open"):
         await sites.ask("masked", **LINE)
     with pytest.raises(BaygoError, match="offers no data set 'staff': --data-set takes patients"):

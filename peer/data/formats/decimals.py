@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -9,6 +10,8 @@ from peer.data.values import parse_number
 
 # Cells that show a mark are strays if there is one, or under one to this many that it would decide.
 _STRAY = 20
+# Most cells are such, and need no parsing: only before three digits can a point group thousands.
+_PLAIN = re.compile(r"-?\d{1,20}\.(?:\d{4,}|\d\d?)", re.ASCII)
 
 
 def decimal_mark(texts: Iterable[str], point_is_usual: bool = True) -> str | None:
@@ -16,7 +19,9 @@ def decimal_mark(texts: Iterable[str], point_is_usual: bool = True) -> str | Non
     shown: Counter[str] = Counter()
     ambiguous: Counter[str] = Counter()
     for text, count in Counter(texts).items():
-        if "." in text or "," in text:
+        if _PLAIN.fullmatch(text):
+            shown["."] += count
+        elif "." in text or "," in text:
             marks = [mark for mark in ".," if parse_number(text, mark) is not None]
             if len(marks) == 2:
                 ambiguous["." if "." in text else ","] += count
