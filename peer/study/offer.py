@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from peer.data.codings import few_values
 from peer.data.formats.opening import is_path
-from peer.data.rows import Labels, Rows
+from peer.data.rows import Column, Labels, Rows
 from peer.data.sensors import TARGET, sensor_rows
 from peer.data.shards import read_site
 from peer.data.sources import header_of
@@ -50,6 +52,7 @@ class Offer:
     modules: tuple[str, ...] = ()  # each as MODULE:FACTORY
     floor: Floor = field(default_factory=Floor)
     used_rows: UsedRows | None = None
+    _columns: WeakValueDictionary[object, np.ndarray] = field(default_factory=WeakValueDictionary)
 
     @property
     def names(self) -> list[str]:
@@ -109,9 +112,18 @@ class Offer:
         settings |= {**parse(agreed, folder=None).keys, "members": members}
         floor, data_set = self.floor if own else ONE_OWNER, "" if name == UNNAMED else name or ""
         known = {"name": study.name, "submission": digest, "data_set": data_set}
-        return plan_agent(
+        plan = plan_agent(
             settings, self.site, table, factory, state, floor, self.used_rows, **known
         )
+        site = plan.sites[self.site]
+        return replace(plan, sites={self.site: replace(site, rows=site.rows.map(self._interned))})
+
+    def _interned(self, column: Column) -> Column:
+        """Studies of the same rows hold one copy of each column between them."""
+        if isinstance(column, Labels):
+            return Labels(cast(np.ndarray, self._interned(column.codes)), column.levels)
+        content = blake2b(np.ascontiguousarray(column).reshape(-1).view(np.uint8).data).digest()
+        return self._columns.setdefault((column.dtype.str, column.shape, content), column)
 
     @property
     def _own_file(self) -> tuple[str, ...]:
