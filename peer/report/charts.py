@@ -85,7 +85,7 @@ def line_chart(
 
 
 def survival_chart(x_label: str, curves: Mapping[str, Mapping[str, Sequence[float]]]) -> Markup:
-    """Steps over `time` of `survival`, each in its band from `lowest` to `upper`."""
+    """Steps over `time` of `interpolated`, each in its band from `lowest` to `upper`."""
     xs = Axis.over([0, *(time for each in curves.values() for time in each["time"])], _LEFT, _RIGHT)
     ys = Axis(0, 1, _BOTTOM, _TOP)
     parts = _grid(ys, "{:.0%}".format)
@@ -99,7 +99,7 @@ def survival_chart(x_label: str, curves: Mapping[str, Mapping[str, Sequence[floa
 
     for number, curve in enumerate(curves.values()):
         band = " ".join(steps(curve, "upper") + steps(curve, "lowest")[::-1])
-        line = tag("polyline", points=" ".join(steps(curve, "survival")))
+        line = tag("polyline", points=" ".join(steps(curve, "interpolated")))
         parts.append(tag("g", tag("polygon", points=band), line, class_=f"curve series{number}"))
     keys = (tag("span", f" ━ {name}", class_=f"series{at}") for at, name in enumerate(curves))
     return _figure("Survival, with 95% bands", parts, *keys)

@@ -112,7 +112,7 @@ def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
         left = points["at_risk"][place] - points["events"][place] - points["censored"][place]
         if not left and time > points["time"][place] + step / 2 and points["survival"][place]:
             return _WITHHELD
-        survival, lower, upper = (points[key][place] for key in ("survival", "lowest", "upper"))
+        survival, lower, upper = (points[key][place] for key in ("interpolated", "lowest", "upper"))
         return f"{mark}{survival:.3f} ({lower:.3f} to {upper:.3f}); {left:,}"
 
     for part in _in_parts(views_of(curves)):
@@ -123,9 +123,7 @@ def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
             for time in shown
         ]
         caption = "Survival (95% band); rows still at risk"
-        yield _marked(
-            caption, part, rows, "is within a merged interval, whose events are yet to count"
-        )
+        yield _marked(caption, part, rows, "is interpolated within a merged interval")
 
 
 def _in_parts(views: Views) -> Iterator[Views]:

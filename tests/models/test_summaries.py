@@ -70,6 +70,7 @@ def test_without_the_guard_times_are_only_rounded_up_to_the_step():
     found = content(simulation(frame, BAD_LINKS, **CURVES).run(), "survival")
     assert found["step"] == 1
     assert found["overall"]["points"]["lowest"] == found["overall"]["points"]["lower"]
+    assert found["overall"]["points"]["interpolated"] == found["overall"]["points"]["survival"]
     assert (assert_curves(found, frame).t.sort_index() == np.ceil(frame.t)).all()
 
 
@@ -128,6 +129,20 @@ def test_no_member_can_form_a_small_count_of_events_or_censorings(privacy, sites
         assert ((band.lowest <= truth) & (truth <= band.upper)).all()
         earliest, latest = found["groups"][arm]["median_bounds"]
         assert earliest <= np.ceil(exact.quantile(0.5)) <= latest
+
+
+def test_the_curve_that_is_shown_is_not_raised_by_merged_intervals():
+    frame = patients(300, seed=3, whole_days=False)
+    result = peer.fit(frame, site="site", privacy="masked", min_rows=3, **CURVES)
+    for arm, rows in frame.groupby("arm"):
+        exact = sm.SurvfuncRight(rows.t, rows.e)
+        points = pd.DataFrame(result.survival["groups"][arm]["points"]).set_index("time")
+        points = points.reindex(exact.surv_times, method="ffill").dropna()
+        errors = points[["survival", "interpolated"]].sub(exact.surv_prob[-len(points) :], axis=0)
+        assert abs(errors.interpolated.mean()) < min(0.05, errors.survival.mean() / 2)
+        assert points.interpolated.between(points.lowest, points.upper).all()
+        own = result.survival["groups"][arm]["points"]
+        assert f"{np.interp(20, own['time'], own['interpolated']):.3f} (" in str(result)
 
 
 def test_a_group_with_two_events_has_no_curve_and_all_rows_have():

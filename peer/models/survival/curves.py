@@ -44,6 +44,8 @@ class _Counts(NamedTuple):
     censored: np.ndarray
     censored_early: np.ndarray  # at the start of their intervals, not the end
     merged: np.ndarray  # not 0 where some events may be counted only later
+    events_spread: np.ndarray  # evenly over their intervals, as in a life table
+    censored_spread: np.ndarray
 
 
 class Curves(ProceduralModel):
@@ -78,8 +80,8 @@ class Curves(ProceduralModel):
         if overall.merged.any() or (overall.censored != overall.censored_early).any():
             notes.append(
                 f"times are merged until each interval has none or at least {cells.min_rows} "
-                "events, and censorings likewise. A row counts at the end of its interval, which "
-                "raises the curve, so the band reaches down to where it might be"
+                "events, and censorings likewise. The curve is interpolated within an interval, "
+                "and its band allows for wherever in it the rows lie"
             )
         names = (*(by.levels or ()), RARE) if by else ()
         whole = {
@@ -110,9 +112,9 @@ class Curves(ProceduralModel):
         return bool(passed[0])
 
     def _counts(self, by: Feature | None, grid: np.ndarray, cells: Cells) -> Procedure[np.ndarray]:
-        """Shape (groups, 4, times + 1), in the order of `_Counts`."""
+        """Shape (groups, 6, times + 1), in the order of `_Counts`."""
         totals = (yield self._totals(by)).round().astype(int).tolist()
-        counts = np.zeros((len(totals) // 2, len(_Counts._fields), len(grid) + 1), dtype=int)
+        counts = np.zeros((len(totals) // 2, len(_Counts._fields), len(grid) + 1))
         groups = [_Counts(*each) for each in counts]
 
         def ends(series: int) -> np.ndarray:
@@ -130,9 +132,12 @@ class Curves(ProceduralModel):
 
         for series, low, high, rows, _ in (yield from intervals(1)):
             groups[series // 2].events[high], groups[series // 2].merged[low:high] = rows, 1
+            groups[series // 2].events_spread[low : high + 1] = rows / (high - low + 1)
         for series, low, high, rows, _ in (yield from intervals(0)):
-            groups[series // 2].censored[ends(series)[high]] = rows
-            groups[series // 2].censored_early[ends(series)[low - 1] + 1 if low else 0] = rows
+            group, last = groups[series // 2], ends(series)[high]
+            first = ends(series)[low - 1] + 1 if low else 0
+            group.censored[last] = group.censored_early[first] = rows
+            group.censored_spread[first : last + 1] = rows / (last - first + 1)
         return counts
 
 
@@ -146,14 +151,20 @@ def round_times(horizon: float) -> np.ndarray:
 
 
 def curve(grid: np.ndarray, counts: _Counts) -> dict[str, Any]:
-    """`lowest` is the lower band had each row left at the start of its interval."""
-    found = _product_limit(counts.events, counts.censored)
+    """`lowest` is the lower band had each row left at the start of its interval.
+
+    Rounding up raises `survival` where intervals are merged, so `interpolated` is the one to show.
+    """
+    died, censored = counts.events.astype(int), counts.censored.astype(int)
+    found = _product_limit(died, censored)
+    spread = _product_limit(counts.events_spread, counts.censored_spread)["survival"]
     early = _product_limit(counts.events, counts.censored_early)
     ends = np.append(np.flatnonzero(counts.events), len(grid))
     ahead = np.where(counts.merged, ends[ends.searchsorted(now := np.arange(len(grid) + 1))], now)
     lowest = np.minimum(found["lower"], early["lower"])[ahead]
-    columns = {"time": grid, "events": counts.events, "censored": counts.censored, **found}
-    at = np.flatnonzero((counts.events + counts.censored + abs(np.diff(lowest, prepend=1)))[:-1])
+    columns = {"time": grid, "events": died, "censored": censored, **found}
+    columns |= {"lowest": lowest, "interpolated": spread}
+    at = np.flatnonzero((counts.events_spread + censored + abs(np.diff(lowest, prepend=1)))[:-1])
 
     def median(survival: np.ndarray) -> float | None:
         return next(iter(grid[survival[:-1] <= 0.5 + 1e-12].tolist()), None)
@@ -164,14 +175,14 @@ def curve(grid: np.ndarray, counts: _Counts) -> dict[str, Any]:
         "median": median(found["survival"]),
         "median_bounds": [median(early["survival"][ahead]), median(found["survival"])],
         "merged_times": grid[counts.merged[:-1] > 0].tolist(),
-        "points": {n: each[at].tolist() for n, each in {**columns, "lowest": lowest}.items()},
+        "points": {n: each[at].tolist() for n, each in columns.items()},
     }
 
 
 def _product_limit(died: np.ndarray, censored: np.ndarray) -> dict[str, np.ndarray]:
     """With Greenwood's standard error, and a 95% band on the log(-log) scale."""
     at_risk = (died + censored)[::-1].cumsum()[::-1]
-    hazard = died / np.maximum(at_risk, 1)
+    hazard = died / np.where(at_risk > 0, at_risk, 1)
     survival, variance = np.cumprod(1 - hazard), np.cumsum(hazard / np.maximum(at_risk - died, 1))
     inner = (survival > 0) & (survival < 1)
     stretch = np.exp(_Z * np.sqrt(variance) / -np.log(np.where(inner, survival, 0.5)))
