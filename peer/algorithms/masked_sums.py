@@ -32,8 +32,9 @@ _MORE_ROWS = f"Add rows, use fewer columns, or {LOWER_ALL_FLOORS}"
 
 
 def points_in(state: Parcel) -> int:
-    """Each stage after the model's first expands the rows at a new point."""
-    return int(state.facts["sums"]) if state.facts.get("step") == "model" else 0
+    """Each stage after the model's first is at a new point, unless the model counts them itself."""
+    is_under_way = state.facts.get("step") == "model"
+    return int(state.facts.get("model.points", state.facts["sums"])) if is_under_way else 0
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,8 @@ class MaskedSums:
                 state.array("counts", (len(self._counts(state)),), np.int64)
             if state.fact("sums", int) or part.facts or part.arrays:
                 model.check(part)
+                if "points" in part.facts:
+                    part.fact("points", int)
                 final = refused or part.facts.get("final") is True
                 sound = step == "model" and facts.get("final") is final
             sound &= 0 <= facts["sums"] < 2**32

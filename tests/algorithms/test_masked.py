@@ -237,6 +237,14 @@ def test_newton_steps_stop_when_the_rows_outside_one_site_have_paid_for_no_more(
     assert "--min-rows 1" in outcome.shortfall() and outcome.best_informed
 
 
+def test_stages_at_one_point_cost_the_rows_one_expansion():
+    """The test of the sites and the scoring take dozens of stages, and 42 rows pay for 11."""
+    frame = regressions.table("binary", 300, seed=7, strength=0.3)[["u", "y"]]
+    sites = {"a": frame[:20], "b": frame[20:42], "c": frame[42:200]}
+    outcome = masked(sites, site_effects="auto", validation=True).run()
+    assert outcome.complete, outcome.shortfall()
+
+
 def test_two_sites_with_rows_wait_for_a_third():
     outcome = masked(regression_sites([30, 0, 30])).run()
     assert outcome.best_informed is None and "wait for 3 sites" in outcome.shortfall()

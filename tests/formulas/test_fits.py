@@ -219,19 +219,21 @@ def test_sites_that_read_alone_place_the_knots_by_a_total(tmp_path, model, priva
     frame = generated(model).sort_values("c")
     files, new = files_of(frame, tmp_path), frame[:3].assign(c=[-1, 2, 40])
     options = {"target": None, "model": model, "privacy": privacy, "site_effects": "none"}
-    options |= {
-        "formula": "y ~ a + g * ns(c, 3)",
-        **({"validation": True} if privacy == "masked" else {}),
-    }
+    options |= {"formula": "y ~ a + g * ns(c, 3) + offset(log(t))"}
+    options |= {"validation": True} if model == "logistic" else {}
     knots = np.round(frame.c.mean() + frame.c.std(ddof=0) * np.array([-1.5, -0.5, 0.5, 1.5]), 1)
-    found = pooled(f"y ~ a + g * {their_spline(knots.tolist())}", frame, model)
+    found = pooled(
+        f"y ~ a + g * {their_spline(knots.tolist())}", frame, model, offset=np.log(frame.t)
+    )
     for result in separately(files, **options):
         assert_equal(result.estimates, found, skipped=r"\(|intercept|g=")
     save_posterior(result.saved, tmp_path / "saved.safetensors")
     loaded = peer.load(tmp_path / "saved.safetensors")
     assert loaded.saved.posterior.knots == {"ns(c, 3)": tuple(knots)}
     if model == "linear":
-        np.testing.assert_allclose(loaded.predict(new).prediction.mean, found.predict(new))
+        np.testing.assert_allclose(
+            loaded.predict(new).prediction.mean, found.predict(new, offset=np.log(new.t))
+        )
     # With the rows at hand `init` writes the same knots, and not the least and greatest values.
     settled, _ = settle(parse({"data": list(files.values()), **options}))
     assert settled.schema.knots == loaded.saved.posterior.knots
