@@ -15,7 +15,6 @@ from peer.data.rows import Site
 from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.descriptive.procedure import Disclosure
-from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.knots import finding_knots
 from peer.models.model import ExactModel, Model
 from peer.models.neural.model import Neural
@@ -42,16 +41,14 @@ class Baygo(Algorithm, Following):
 
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
         if isinstance(model := study.model, ExactModel):
-            make_model = partial(
-                model.evidence_at, study.schema, site.id, study.is_stream, study.min_rows
+            disclosure = Disclosure(
+                study.min_rows, study.masked, site.id, len(roster.members), study.is_stream
             )
-            disclosure = Disclosure(study.min_rows, study.masked, site.id, len(roster.members))
-            if staged := isinstance(model, DescriptiveModel):
-                make_model = partial(model.at_site, study.schema, disclosure)
-            elif staged := asks_validation(model):
+            make_model, staged = partial(model.at_site, study.schema, disclosure), model.is_staged
+            if asks_validation(model):
                 if study.is_stream or study.guard.half_life:
                     raise BaygoError("--validation is for fixed data, not for a stream")
-                make_model = partial(validated, make_model, study.schema, disclosure)
+                make_model, staged = partial(validated, make_model, study.schema, disclosure), True
             if study.schema.derivation.lacking_knots:
                 make_model, staged = partial(finding_knots, make_model, study.schema), True
             if study.masked:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from peer.models.model import ExactModel, Forgetting
 from peer.models.moments import WEIGHT_RANGE
 from peer.models.site_effects.options import SiteOptions
 from peer.models.size import Shape, too_large
+
+if TYPE_CHECKING:
+    from peer.models.descriptive.procedure import Disclosure
 
 # An exposure of 10^21 in any unit. Much more would be clipped by the link.
 _LARGEST_LOG_OFFSET = 50.0
@@ -60,13 +63,11 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
         # Levels come from the records alone, so that all agents have the same.
         return OpenTotals(Generalised(Layout.of(schema.no_rows()), self.family(), self.half_life))
 
-    def evidence_at(
-        self, schema: Schema, site: str, is_stream: bool, min_rows: int
-    ) -> EvidenceModel:
+    def at_site(self, schema: Schema, disclosure: Disclosure) -> EvidenceModel:
         from peer.models.site_effects.records import SiteEffects
 
-        rules = self.rules(is_stream or self.half_life is not None, min_rows)
-        return SiteEffects(self.evidence_model(schema), rules, site)
+        rules = self.rules(disclosure.is_stream or self.half_life is not None, disclosure.min_rows)
+        return SiteEffects(self.evidence_model(schema), rules, disclosure.site)
 
 
 def _check_offset(schema: Schema, classes: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ from peer.errors import BaygoError
 from peer.options import Options
 
 if TYPE_CHECKING:
+    from peer.models.descriptive.procedure import Disclosure
     from peer.models.evidence import EvidenceModel
 
 # Squares and sums of such values cannot overflow.
@@ -65,14 +66,15 @@ class Model(Options):
 class ExactModel(Model):
     """A model whose posterior follows from a total over sites."""
 
+    # Whether it runs in stages even when its totals are open.
+    is_staged: ClassVar[bool] = False
+
     def evidence_model(self, schema: Schema) -> EvidenceModel:
         """What one agent adds to the total, and makes of it."""
         raise NotImplementedError
 
-    def evidence_at(
-        self, schema: Schema, site: str, is_stream: bool, min_rows: int
-    ) -> EvidenceModel:
-        """The same for an agent of a study, where the sites themselves matter."""
+    def at_site(self, schema: Schema, disclosure: Disclosure) -> EvidenceModel:
+        """What an agent of a study runs. Override it if the site, or who sees its sums, matters."""
         return self.evidence_model(schema)
 
     def check(self, schema: Schema, rows: Rows) -> None:

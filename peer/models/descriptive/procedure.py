@@ -47,6 +47,7 @@ class Disclosure:
     masked: bool
     site: str
     members: int
+    is_stream: bool = False  # whether they see them again as rows arrive
 
 
 class ProceduralModel:

@@ -59,6 +59,8 @@ class Grouping(Options):
 class DescriptiveModel(ExactModel, Grouping):
     """It always runs in stages, open or masked, and guards each of its cells itself."""
 
+    is_staged = True
+
     def asks(self, schema: Schema) -> Schema:
         """The columns to read, for those that the user named."""
         raise NotImplementedError
