@@ -14,6 +14,9 @@ MODELS = {
     "discrete": "peer.models.discrete:DiscreteModel",
     "mlp": "peer.models.neural.model:Neural",
 }
+# Stands in for a model that the rows have yet to choose: like any that a table calls for, it is
+# made of totals.
+PROVISIONAL_MODEL = "linear"
 ALGORITHMS = {
     "baygo": "peer.algorithms.baygo:Baygo",
     "baygo-paper": "peer.algorithms.paper:BaygoPaper",

@@ -12,10 +12,10 @@ from peer.data.formulas.splines import Knots, spread_knots, with_bases
 from peer.data.rows import Rows, concatenate
 from peer.data.schema import Schema
 from peer.models.design import feature_of
-from peer.models.evidence import Addend, EvidenceModel, Fit, OpenTotals, Totals
+from peer.models.evidence import EvidenceModel, Fit, OpenTotals, Totals
 from peer.models.regression import RegressionPosterior
 from peer.models.size import Shape
-from peer.models.staged import StagedModel, fit_of
+from peer.models.staged import StagedModel, StagesOnly, fit_of
 from peer.totals.double_double import DoubleDouble
 from peer.totals.stages import Computation
 
@@ -27,7 +27,7 @@ def finding_knots(make_model: Callable[[], EvidenceModel], schema: Schema) -> Ev
     return OpenTotals(_FindingKnots(make_model, schema.no_rows(), schema.derivation.lacking_knots))
 
 
-class _FindingKnots:
+class _FindingKnots(StagesOnly):
     """A `StagedModel` of rows that hold each spline's argument in place of its basis."""
 
     def __init__(
@@ -86,15 +86,6 @@ class _FindingKnots:
 
     def fit(self, totals: Totals) -> Fit:
         raise NotImplementedError("a fit needs the whole state")
-
-    def addend(self, others: Totals) -> Addend:
-        raise NotImplementedError("knots are found in stages")
-
-    def check(self, header: str, addends: np.ndarray) -> None:
-        raise InvalidParcel("a model that finds its knots has no open records")
-
-    def is_stale(self, fit: Fit) -> bool:
-        return False
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class ExactModel(Model):
         raise NotImplementedError
 
     def at_site(self, schema: Schema, disclosure: Disclosure) -> EvidenceModel:
-        """What an agent of a study runs. Override it if the site, or who sees its sums, matters."""
+        """What an agent of a study runs. Override it if the site or its guard matters."""
         return self.evidence_model(schema)
 
     def check(self, schema: Schema, rows: Rows) -> None:

@@ -96,7 +96,7 @@ def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
     )
 
 
-def _unpack_knots(parcel: Parcel, features: Collection[str]) -> Knots:
+def _unpack_knots(parcel: Parcel, features: Collection[object]) -> Knots:
     knots = {}
     for at, name in enumerate(parcel.names("splines") if "splines" in parcel.facts else ()):
         each = parcel.array(f"knots {at}", (None,))

@@ -15,7 +15,16 @@ from peer.data.rows import Rows
 from peer.data.spelling import merge_levels
 from peer.errors import BaygoError
 from peer.models.design import Layout
-from peer.models.evidence import Evidence, EvidenceModel, Fit, Groups, OpenTotals, TotalModel
+from peer.models.evidence import (
+    Addend,
+    Evidence,
+    EvidenceModel,
+    Fit,
+    Groups,
+    OpenTotals,
+    TotalModel,
+    Totals,
+)
 from peer.models.size import Shape, too_large
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import addends_of, check_records, to_record
@@ -29,6 +38,19 @@ class StagedModel(TotalModel, Protocol):
 
     def in_stages(self, shape: Shape) -> Computation:
         """Over all sites' levels and classes. Once there is a total to fit, it is in the state."""
+
+
+class StagesOnly:
+    """A base for a `StagedModel` that has no form in which each site's newest record stands."""
+
+    def addend(self, others: Totals) -> Addend:
+        raise NotImplementedError("this model runs in stages")
+
+    def check(self, header: str, addends: np.ndarray) -> None:
+        raise InvalidParcel("a model that runs in stages has no open records")
+
+    def is_stale(self, fit: Fit) -> bool:
+        return False
 
 
 @runtime_checkable

@@ -4,7 +4,7 @@ import multiprocessing
 import signal
 from multiprocessing import forkserver
 
-from peer.catalogue import algorithm_class, model_class
+from peer.catalogue import PROVISIONAL_MODEL, algorithm_class, model_class
 from peer.limits import raise_descriptor_limit, require_address_space
 from peer.study.settings import Settings
 
@@ -25,7 +25,7 @@ def warm_up(settings: Settings) -> None:
     # The server keeps the limit that it starts with, and the number of agents is not known yet.
     raise_descriptor_limit(DESCRIPTORS_AN_AGENT * MOST_PROCESSES)
     learning = settings.learning
-    model = model_class(learning.model or "linear")
+    model = model_class(learning.model or PROVISIONAL_MODEL)
     modules = [each.__module__ for each in (model, algorithm_class(learning.algorithm))]
     modules.append("peer.runtime.launched")
     if model.needs_torch:

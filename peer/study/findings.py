@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from peer.algorithms.algorithm import Algorithm
-from peer.catalogue import model_class
+from peer.catalogue import PROVISIONAL_MODEL, model_class
 from peer.data.codings import refuse_recoded, with_codings
 from peer.data.rows import Rows
 from peer.data.schema import Schema
@@ -100,10 +100,9 @@ def require_knots(
 ) -> None:
     """Only a regression on fixed data can leave its knots to a total."""
     if schema.derivation.lacking_knots:
-        name = implied_model(settings)[0] or "linear"
+        name = implied_model(settings)[0] or PROVISIONAL_MODEL
         model = model or model_class(name).of({}, name=name)
-        is_stream = settings.streams.given() or settings.keys.get("half_life")
-        if is_stream or not (model.takes_terms and algorithm.is_exact(model)):
+        if settings.is_streaming or not (model.takes_terms and algorithm.is_exact(model)):
             schema.derivation.require_knots()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from peer.catalogue import MODELS, algorithm_class, model_class
+from peer.catalogue import MODELS, PROVISIONAL_MODEL, algorithm_class, model_class
 from peer.study.settings import Settings
 from peer.totals.masking.sites import FEWEST_SITES
 
@@ -14,9 +14,8 @@ def resolve(settings: Settings, sites: int) -> Literal["open", "masked"]:
     learning = settings.learning
     if learning.privacy in ("open", "masked"):
         return learning.privacy
-    is_stream = bool(settings.streams.given() or settings.keys.get("half_life"))
-    # Whichever model the data of a table calls for, it is made of totals as the linear one is.
-    if sites < FEWEST_SITES or is_stream or (name := learning.model or "linear") not in MODELS:
+    name = learning.model or PROVISIONAL_MODEL
+    if sites < FEWEST_SITES or settings.is_streaming or name not in MODELS:
         return "open"
     algorithm = algorithm_class(learning.algorithm).model_construct()
     return "masked" if algorithm.is_exact(model_class(name).model_construct()) else "open"

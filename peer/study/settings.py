@@ -139,6 +139,11 @@ class Settings:
     def streams(self) -> Streams:
         return Streams.of(self.keys)
 
+    @property
+    def is_streaming(self) -> bool:
+        """Whether rows arrive or fade while the study runs."""
+        return bool(self.streams.given() or self.keys.get("half_life"))
+
     def with_network(self, network: Network) -> Settings:
         return self | dict(network)
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from peer.algorithms.algorithm import Algorithm
-from peer.catalogue import model_class
+from peer.catalogue import PROVISIONAL_MODEL, model_class
 from peer.data.schema import Schema
 from peer.errors import BaygoError
 from peer.membership.members import AgentId, Member
@@ -88,8 +88,8 @@ class Submission(Body):
 
     @property
     def model(self) -> Model:
-        """The named one, unloaded. Whichever a table calls for is of the linear one's kind."""
-        name = _model_name(self.settings) or "linear"
+        """The named one, unloaded. If the rows are to choose, a stand-in."""
+        name = _model_name(self.settings) or PROVISIONAL_MODEL
         model: Model = model_class(name).of(self.settings.keys, name=name)
         return self.algorithm.model_for(model, self.settings.keys)
 

@@ -20,9 +20,9 @@ from peer.data.rows import Labels, Rows, concatenate
 from peer.data.shards import digest
 from peer.data.spelling import merge_levels
 from peer.models.design import Feature, Layout, feature_of
-from peer.models.evidence import Addend, Fit, Totals
+from peer.models.evidence import Fit, Totals
 from peer.models.size import Shape
-from peer.models.staged import with_total
+from peer.models.staged import StagesOnly, with_total
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import to_record
 
@@ -50,7 +50,7 @@ class Disclosure:
     is_stream: bool = False  # whether they see them again as rows arrive
 
 
-class ProceduralModel:
+class ProceduralModel(StagesOnly):
     """A `StagedModel`. A subclass gives its `features` and its `procedure`."""
 
     def __init__(self, no_rows: Rows, disclosure: Disclosure) -> None:
@@ -110,15 +110,6 @@ class ProceduralModel:
         fit = self.after(Layout.from_json(json.loads(header)), total.high)
         assert isinstance(fit, Fit)
         return fit
-
-    def addend(self, others: Totals) -> Addend:
-        raise NotImplementedError("a procedure runs in stages")
-
-    def check(self, header: str, addends: np.ndarray) -> None:
-        raise InvalidParcel("a procedure has no open records")
-
-    def is_stale(self, fit: Fit) -> bool:
-        return False
 
 
 def common_levels(column: Labels, least: int) -> tuple[str, ...]:

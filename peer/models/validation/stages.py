@@ -10,16 +10,16 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows, concatenate
 from peer.models.descriptive.procedure import Disclosure, Request
 from peer.models.design import Layout
-from peer.models.evidence import Addend, Fit, Totals
+from peer.models.evidence import Fit, Totals
 from peer.models.size import Shape
-from peer.models.staged import Amending, StagedModel
+from peer.models.staged import Amending, StagedModel, StagesOnly
 from peer.models.validation.binning import Binning
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import addends_of
 from peer.totals.stages import Computation, Stage
 
 
-class Validated:
+class Validated(StagesOnly):
     """A `StagedModel` whose posterior ends up with its `validation`."""
 
     def __init__(self, model: StagedModel, no_rows: Rows, disclosure: Disclosure) -> None:
@@ -55,15 +55,6 @@ class Validated:
 
     def _as_fitted(self, fit: Fit, fitted: Parcel) -> Fit:
         return self._model.amended(fit, fitted) if isinstance(self._model, Amending) else fit
-
-    def addend(self, others: Totals) -> Addend:
-        raise NotImplementedError("scores are made in stages")
-
-    def check(self, header: str, addends: np.ndarray) -> None:
-        raise InvalidParcel("scores have no open records")
-
-    def is_stale(self, fit: Fit) -> bool:
-        return False
 
 
 @dataclass(frozen=True)
