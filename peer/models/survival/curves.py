@@ -130,7 +130,7 @@ class Curves(ProceduralModel):
             own = range(kind, len(totals), 2)
             return cells.refined(values, [Interval(n, 0, len(ends(n)) - 1, totals[n]) for n in own])
 
-        for series, low, high, rows, _ in (yield from intervals(1)):
+        for series, low, high, rows, _ in (of_events := (yield from intervals(1))):
             groups[series // 2].events[high], groups[series // 2].merged[low:high] = rows, 1
             groups[series // 2].events_spread[low : high + 1] = rows / (high - low + 1)
         for series, low, high, rows, _ in (yield from intervals(0)):
@@ -138,6 +138,11 @@ class Curves(ProceduralModel):
             first = ends(series)[low - 1] + 1 if low else 0
             group.censored[last] = group.censored_early[first] = rows
             group.censored_spread[first : last + 1] = rows / (last - first + 1)
+        # The actuarial rule: half of an interval's censorings are at risk of its events.
+        for series, low, high, *_ in (each for each in of_events if each.low < each.high):
+            spread = groups[series // 2].censored_spread
+            half, spread[low : high + 1] = spread[low : high + 1].sum() / 2, 0
+            spread[[max(low - 1, 0), high]] += half
         return counts
 
 
