@@ -19,6 +19,7 @@ from peer.study.comparison import compare
 from peer.study.plan import plan_network
 from peer.study.settings import parse
 from tests.site_records import fitted
+from tests.survival import simulation
 
 PRIVACY = ["open", "masked"]
 FORMULAS = {"linear": smf.ols, "logistic": smf.logit, "poisson": smf.poisson}
@@ -184,6 +185,10 @@ def test_under_masks_a_site_of_one_row_keeps_its_means_to_itself():
     result = fit(frame, "linear", privacy="masked", min_rows=3)
     assert result.estimates["x"].mean == pytest.approx(smf.ols("y ~ x", frame).fit().params["x"])
     assert any("its means would give away" in note for note in result.notes)
+    for asked in ({"site_effects": "fixed"}, {"cluster_errors": True}):
+        options = {"formula": "y ~ x", "model": "linear", "privacy": "masked", "min_rows": 3}
+        outcome = simulation(frame, **options, **asked).run()
+        assert not outcome.complete and "Leave that site out" in outcome.shortfall()
 
 
 @pytest.mark.parametrize("privacy", PRIVACY)

@@ -76,6 +76,9 @@ class StagedEffects:
                 f"a site has fewer than {self.rules.min_rows} rows, which its means would give "
                 "away, so the fit ignores the site and is not tested for differences between sites"
             )
+            if self.rules.asked != "auto" or self.rules.clustered:
+                remedy = "Leave that site out, or ask for neither site effects nor clustered errors"
+                return replace(fit, problems=(*fit.problems, f"{note}. {remedy}"))
             return replace(fit, notes=(*fit.notes, note))
         # A site that has no part in the total may have levels that the total lacks.
         with suppress(KeyError):
