@@ -7,10 +7,12 @@ but it is not passed on. Nor is one from a checkpoint that had no signatures.
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
+from peer.beliefs.parcel import Parcel
 from peer.membership.credentials import Identity, Role
 from peer.membership.members import Roster
 from peer.membership.signing import Forged, Keyring, Revoked
@@ -53,6 +55,31 @@ def judged_again(table: RecordTable, roster: Roster) -> RecordTable:
         holds = keyring.still_trusts(Identity(Role.AGENT, table.origins[at]), table.signatures[at])
         trust[at] = SIGNED if holds else REVOKED if table.origins[at] in near else LAPSED
     return replace(table, trust=trust)
+
+
+def signed_total(total: Parcel, roster: Roster) -> Parcel:
+    """What a site has worked out from a stage's addends, or has taken from another site."""
+    total |= Parcel({"signer": roster.me})
+    signature = roster.keyring.sign("total", _total_content(total))
+    return total | Parcel(arrays={"signature": np.frombuffer(signature, np.uint8)})
+
+
+def is_total_of(sites: Collection[str], total: Parcel, keyring: Keyring) -> bool:
+    """Whether one of those sites has signed it, with a key that still counts. Raises Forged."""
+    signer, signature = total.fact("signer", str), total.array("signature", (None,), np.uint8)
+    try:
+        content = _total_content(total)
+        keyring.verify(Identity(Role.AGENT, signer), "total", content, signature.tobytes())
+    except Revoked:
+        return False
+    return signer in sites
+
+
+def _total_content(total: Parcel) -> bytes:
+    arrays = {name: total.arrays[name] for name in sorted(total.arrays.keys() - {"signature"})}
+    layout = [(name, each.dtype.name, each.shape) for name, each in arrays.items()]
+    head = f"{json.dumps([total.facts, layout], sort_keys=True)}\n".encode()
+    return b"".join([head, *(each.tobytes() for each in arrays.values())])
 
 
 def _content(records: RecordTable, header: str, at: int) -> tuple[str, bytes]:

@@ -4,8 +4,11 @@ The ledger holds each site's announcement, which has no sums. Once all are in th
 the computation, and any change to them starts the stages again. A stage has a ledger of addends of
 its own. When that is full, its total is folded into the computation's state and the addends go.
 
-An agent that is behind is sent the state alone. A site that lost its checkpoint may add again with
-other rounding, so two totals of a stage can arise: the later stage wins, and then the greater key.
+An agent that is behind is sent the state alone, signed by one of the sites. Any of those could move
+the total through its own addend, but a relay cannot, so a relay never closes a stage. The addends
+would be no proof, since the state that follows from them differs in rounding between machines.
+
+So two totals of a stage can arise: the later stage wins, and then the greater key.
 """
 
 from __future__ import annotations
@@ -21,8 +24,10 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.membership.members import Roster
+from peer.membership.signing import Forged
 from peer.totals.double_double import DoubleDouble
 from peer.totals.ledger import Delivery, Ledger
+from peer.totals.provenance import is_total_of, signed_total
 from peer.totals.records import check_records, to_record, total_of
 from peer.totals.table import Check
 
@@ -80,6 +85,7 @@ class Stage:
 @dataclass(frozen=True)
 class _StagedDelivery(Delivery):
     stage: Stage
+    signed: Parcel
     addends: Delivery
 
 
@@ -100,10 +106,20 @@ class Stages(Ledger):
         if self.stage.epoch != self.whole:
             self._enter(Stage(self.whole, 0, Parcel()))
 
-    def _enter(self, stage: Stage) -> None:
-        self.stage = stage
+    def _enter(self, stage: Stage, signed: Parcel | None = None) -> None:
+        """`signed` is the state as another site has signed it."""
+        self.stage, self._signed = stage, signed or Parcel()
+        if stage.number and self.roster.me in self.sites:
+            self._signed = signed_total(self._to_sign(stage), self.roster)
         self.problem: str | None = None  # why the stages cannot go on
         self._addends = self._ledger_of(stage)
+
+    def _to_sign(self, stage: Stage) -> Parcel:
+        return stage.state.under("state") | Parcel({"place": self._place(stage)})
+
+    def _place(self, stage: Stage) -> str:
+        """Where a signed state holds, so that none can be replayed elsewhere."""
+        return f"{stage.epoch} {stage.number}"
 
     def _ledger_of(self, stage: Stage) -> Ledger:
         def check(header: str, records: np.ndarray) -> None:
@@ -122,6 +138,10 @@ class Stages(Ledger):
     def set_roster(self, roster: Roster) -> None:
         super().set_roster(roster)
         self._addends.set_roster(self._roster_of(self.stage))
+        if self._signed.facts and not is_total_of(self.sites, self._signed, roster.keyring):
+            # Its signer's key is revoked. A relay starts again, to take it from another site.
+            is_site = roster.me in self.sites
+            self._enter(self.stage if is_site else Stage(self.whole, 0, Parcel()))
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -180,10 +200,10 @@ class Stages(Ledger):
             self.problem = str(error)
 
     def _close(self) -> None:
-        if self._addends.missing or not (records := self._addends.groups()):
+        if self._addends.missing or self.roster.me not in self.sites:
             return
         try:
-            state = self._advance(records[_HEADER])
+            state = self._advance(self._addends.groups()[_HEADER])
         except InvalidParcel as error:
             self.problem = f"the total of stage {self.stage.number + 1} is unusable: {error}"
         else:
@@ -207,31 +227,37 @@ class Stages(Ledger):
 
     def server(self) -> Callable[[Parcel], Parcel]:
         announcements, addends, stage = super().server(), self._addends.server(), self.stage
+        signed = self._signed.under("total")
 
         def answer(request: Parcel) -> Parcel:
             theirs = stage.rank_in(part := request.part("stage"))
             if theirs is None or theirs > stage.rank:
                 return announcements(request)
             behind = theirs < stage.rank
-            sent = stage.state.under("state") | addends(_FOR_ALL) if behind else addends(part)
+            sent = signed | addends(_FOR_ALL) if behind else addends(part)
             return announcements(request) | (stage.heading() | sent).under("stage")
 
         return answer
 
     def pack(self) -> Parcel:
-        stage = self.stage.heading() | self.stage.state.under("state") | self._addends.pack()
+        stage = self.stage.heading() | self._signed.under("total") | self._addends.pack()
         return super().pack() | stage.under("stage")
 
-    def read(self, parcel: Parcel) -> Delivery:
+    def read(self, parcel: Parcel, stored: bool = False) -> Delivery:
         """A stage is taken only by an agent that already holds its announcements."""
         delivery, stage, ledger = super().read(parcel), self.stage, self._addends
         theirs = stage.rank_in(part := parcel.part("stage"))
         if theirs is None or theirs < stage.rank:
             return delivery
+        signed = part.part("total")
         if theirs > stage.rank:
-            stage = Stage(self.whole, theirs[0], part.part("state"))
-            if stage.rank != theirs or not self.sites:
+            stage = Stage(self.whole, theirs[0], signed.part("state"))
+            if stage.rank != theirs or signed.facts.get("place") != self._place(stage):
                 raise InvalidParcel("a stage's state does not match its key")
+            if signed.fact("signer", str) not in self.sites:
+                raise Forged("a stage's state is signed by no site that has a part in it")
+            if not (is_total_of(self.sites, signed, self.roster.keyring) or stored):
+                return delivery
             self._check_state(stage.state)
             ledger = self._ledger_of(stage)
         addends = ledger.read(part)
@@ -240,16 +266,17 @@ class Stages(Ledger):
             raise InvalidParcel("a stage holds a record that is no addend")
         if not set(origins) <= set(ledger.roster.members) or (stage.final and origins):
             raise InvalidParcel("an addend is from a site that has no part in the stage")
-        return _StagedDelivery(delivery.records, delivery.all_of, stage, addends)
+        return _StagedDelivery(delivery.records, delivery.all_of, stage, signed, addends)
 
     def merge(self, delivery: Delivery, sender: str | None = None) -> None:
         super().merge(delivery, sender)
         if isinstance(delivery, _StagedDelivery) and delivery.stage.epoch == self.whole:
             if delivery.stage.rank > self.stage.rank:
-                self._enter(delivery.stage)
+                self._enter(delivery.stage, delivery.signed)
             if delivery.stage.rank == self.stage.rank:
                 self._addends.merge(delivery.addends, sender)
                 self._close()
 
     def _restore_rest(self, state: Parcel) -> None:
-        self.merge(self.read(state))
+        self.merge(self.read(state, stored=True))
+        self.set_roster(self.roster)

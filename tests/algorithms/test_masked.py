@@ -210,7 +210,7 @@ def test_a_level_that_is_rare_over_all_sites_is_refused_and_never_named():
     assert not outcome.complete and outcome.best_informed is None
     assert "a level of kind has fewer than `min_rows` rows" in outcome.shortfall()
     assert not any("leprosy" in json.dumps(parcel.facts) for parcel in parcels)
-    steps = {parcel.facts.get("stage.state.step") for parcel in parcels}
+    steps = {parcel.facts.get("stage.total.state.step") for parcel in parcels}
     assert steps <= {None, "rare", "names", "refused"}
 
 
@@ -222,7 +222,7 @@ def test_no_sum_is_made_if_one_site_could_take_its_rows_out_and_be_left_with_one
     parcels = overheard(simulation)
     outcome = simulation.run()
     assert not outcome.complete and "with some value of rare" in outcome.shortfall()
-    assert "model" not in {parcel.facts.get("stage.state.step") for parcel in parcels}
+    assert "model" not in {parcel.facts.get("stage.total.state.step") for parcel in parcels}
 
 
 def test_newton_steps_stop_when_the_rows_outside_one_site_have_paid_for_no_more():
@@ -308,7 +308,7 @@ def test_a_site_that_is_away_is_named_and_resumes_without_the_earlier_stages():
     parcels = overheard(simulation)
     simulation.start("s3")
     assert_likelihood_fit(settled(simulation), frame)
-    assert min(each.facts.get("stage.state.sums", 9) for each in parcels) >= 3
+    assert min(each.facts.get("stage.total.state.sums", 9) for each in parcels) >= 3
     simulation.crash("s0"), simulation.crash("s1"), simulation.start("s1")
     assert not any(each.report.missing for each in settled(simulation).agents.values())
 

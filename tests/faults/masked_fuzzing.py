@@ -10,6 +10,7 @@ import numpy as np
 from peer.algorithms.rule import Round
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.sim.simulator import Simulation
+from peer.totals.provenance import signed_total
 from peer.totals.stages import Stage
 from peer.wire.parcels import decode_parcel, encode_parcel
 from tests import regressions
@@ -36,17 +37,18 @@ def fuzz_masked(model, seed):
     roster = plan.network.rosters()[name]
     rule, now = plan.study.algorithm.rule(plan.study, plan.sites[name], roster), Round(1, ())
     rule.combine(now, {"s2": rule.read("s2", good)})
-    part = chance.choice(["stage.state", "stage.state", "result", "stage", ""])
+    part = chance.choice(["stage.total.state", "stage.total.state", "result", "stage", ""])
     for _ in range(10):
         with suppress(InvalidParcel), np.errstate(all="ignore"):
             counts["messages"] += 1
             target = good.part(part) if part else good
             bad = decode_parcel(damaged_body(chance, encode_parcel(target)), 1 << 24)
             parcel = _with_part(good, part, bad) if part else bad
-            if part == "stage.state":
+            if part == "stage.total.state":
                 stage = Stage(good.facts["stage.epoch"], good.facts["stage.number"] + 1, bad)
                 empty = rule._masked._ledger_of(stage).pack()
-                parcel |= (stage.heading() | empty).under("stage")
+                signed = signed_total(rule._masked._to_sign(stage), plan.network.rosters()["s2"])
+                parcel |= (stage.heading() | signed.under("total") | empty).under("stage")
             delivery = rule.read("s2", parcel)
             counts["accepted"] += 1
             break

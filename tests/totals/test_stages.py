@@ -8,6 +8,7 @@ import pytest
 import statsmodels.api as sm
 from scipy import special, stats
 
+from peer.algorithms import baygo
 from peer.algorithms.evidence import EvidenceRule
 from peer.algorithms.rule import Roster, Withdrawal
 from peer.algorithms.selection import Selector
@@ -126,6 +127,10 @@ def test_a_bad_stage_is_refused():
     assert taker.version == version
 
 
+def make_staged(monkeypatch):
+    monkeypatch.setattr(baygo, "EvidenceRule", lambda *given: EvidenceRule(*given[:4], True))
+
+
 @pytest.fixture
 def addends(monkeypatch):
     """Makes every evidence rule staged, and collects the lengths of each stage's addends."""
@@ -135,7 +140,7 @@ def addends(monkeypatch):
         contribute(stages)
         lengths[stages.stage.key] |= set(stages.pack().arrays["stage.table"][:, 2])
 
-    monkeypatch.setattr(EvidenceRule.__init__, "__defaults__", (True,))
+    make_staged(monkeypatch)
     monkeypatch.setattr(Stages, "contribute", watched)
     yield lengths
     assert lengths and all(len(each) <= 1 for each in lengths.values())
@@ -157,7 +162,13 @@ def assert_pooled(outcome, frame, names=None):
 def test_sites_with_other_levels_and_classes_end_at_the_pooled_fit(model, split, addends):
     frame = regressions.table(model, 500, seed=1, strength=0.5)
     family = "poisson" if model == "poisson" else "logistic"
-    outcome = simulate(regressions.share(frame, split, 5), BAD_LINKS, model=family, graph="line")
+    outcome = simulate(
+        regressions.share(frame, split, 5),
+        BAD_LINKS,
+        model=family,
+        graph="line",
+        site_effects="none",
+    )
     assert_pooled(outcome, frame)
 
 
@@ -172,7 +183,7 @@ def test_separation_ends_where_open_totals_do(monkeypatch):
     frame = regressions.table("binary", 200, seed=3).assign(y=lambda rows: (rows.u > 0) * 1)
     sites = regressions.share(frame, "iid", 3)
     expected = simulate(sites).agents["s0"].posterior.estimates()
-    monkeypatch.setattr(EvidenceRule.__init__, "__defaults__", (True,))
+    make_staged(monkeypatch)
     outcome = simulate(sites)
     assert outcome.complete
     regressions.assert_matches(

@@ -19,6 +19,7 @@ from peer.totals.ledger import Delivery
 from peer.totals.masking import ring
 from peer.totals.masking.masks import MaskKey, Masks
 from peer.totals.masking.sites import Announcement, Cohort, Pledge, check_announcements
+from peer.totals.provenance import is_total_of
 from peer.totals.stages import Stage, Stages
 
 
@@ -69,18 +70,24 @@ class MaskedStages(Stages):
         }
         self.cohort = Cohort.of(announced, self.withdrawn)
         if self.stage.epoch != self.whole:
-            goes_on = (self._agreed or self.stage.final) and before.subject == self.cohort.subject
-            number, state = (self.stage.number, self.stage.state) if goes_on else (0, Parcel())
-            self._enter(Stage(self.whole, number, state))
+            if _outlasts_keys(self.stage) and before.subject == self.cohort.subject:
+                self._enter(Stage(self.whole, self.stage.number, self.stage.state), self._signed)
+            else:
+                self._enter(Stage(self.whole, 0, Parcel()))
         self._keep(self.result)
 
-    def _enter(self, stage: Stage) -> None:
-        super()._enter(stage)
-        if stage.final and "refused" not in stage.state.facts:
-            order = sum(self._table.counters.tolist())
-            self._keep(
-                stage.state.under("state") | Parcel({"order": order, "sites": [*self.sites]})
-            )
+    def _enter(self, stage: Stage, signed: Parcel | None = None) -> None:
+        super()._enter(stage, signed)
+        if _is_result(stage):
+            self._keep(self._signed)
+
+    def _to_sign(self, stage: Stage) -> Parcel:
+        facts = {"order": sum(self._table.counters.tolist()), "sites": [*self.sites]}
+        return super()._to_sign(stage) | Parcel(facts if _is_result(stage) else {})
+
+    def _place(self, stage: Stage) -> str:
+        lasting = f"{self.cohort.subject} {stage.number}"
+        return lasting if _outlasts_keys(stage) else super()._place(stage)
 
     def _keep(self, result: Parcel) -> None:
         """The later of two, by the sum of the version vector, unless a site has left it."""
@@ -183,14 +190,17 @@ class MaskedStages(Stages):
     def pack(self) -> Parcel:
         return super().pack() | self.result.under("result")
 
-    def read(self, parcel: Parcel) -> Delivery:
+    def read(self, parcel: Parcel, stored: bool = False) -> Delivery:
+        if "stage.total.order" in parcel.facts or "stage.total.sites" in parcel.facts:
+            _order(total := parcel.part("stage.total")), total.names("sites")
         result = parcel.part("result")
-        if _order(result) > _order(self.result):
+        is_later = _order(result) > _order(self.result)
+        if is_later and (stored or is_total_of(self.sites, result, self.roster.keyring)):
             result.names("sites")
             self._check_state(result.part("state"))
         else:
             result = Parcel()
-        delivery = super().read(parcel)
+        delivery = super().read(parcel, stored)
         return _WithResult(delivery.records, delivery.all_of, delivery, result)
 
     def merge(self, delivery: Delivery, sender: str | None = None) -> None:
@@ -198,6 +208,14 @@ class MaskedStages(Stages):
         super().merge(delivery.stages, sender)
         if delivery.result.facts:
             self._keep(delivery.result)
+
+
+def _outlasts_keys(stage: Stage) -> bool:
+    return stage.final or stage.state.facts.get("agreed") is True
+
+
+def _is_result(stage: Stage) -> bool:
+    return stage.final and "refused" not in stage.state.facts
 
 
 def _order(result: Parcel) -> int:
