@@ -265,15 +265,15 @@ class EvidenceRule:
 
     def status(self) -> Status:
         fit, rows = self._fit, self._rows
-        notes = fit.notes if fit else ()
+        notes, own_notes = fit.notes if fit else (), tuple[str, ...]()
         if self._withdrawn:
             notes += (f"{self._me} has withdrawn or been removed, and its rows are not used",)
         problems = fit.problems if fit else ()
         if rows.owed and not self._withdrawn:
             problems = (self._loss(), *problems)
         elif not self._withdrawn:
-            more_notes, more_problems = rows.explain(self._me, self._rows_published, self._spent)
-            notes, problems = notes + more_notes, problems + more_problems
+            own_notes, more_problems = rows.explain(self._me, self._rows_published, self._spent)
+            notes, problems = notes + own_notes, problems + more_problems
         if self._stages and self._stages.problem:
             problems += (self._stages.problem,)
         return Status(
@@ -287,6 +287,7 @@ class EvidenceRule:
             classes=getattr(fit.posterior, "classes", ()) if fit else (),
             quality=fit.quality if fit else {},
             notes=notes,
+            own_notes=own_notes,
             problems=problems,
             written=self._ledger.written,
             withdrawn=self._withdrawn,

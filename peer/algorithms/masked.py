@@ -174,12 +174,12 @@ class MaskedRule(EvidenceRule):
         if not self._is_informed:
             status = replace(status, rows=status.rows or self._rows.waiting, left_out={})
         # Only a site itself can tell whether it is the odd one.
-        own = (
+        own = tuple(
             f"at {self._me}, {column} is {coding!r}"
             for column, coding in self._site.codings.items()
             if f": {column} is " in (stages.obstacle or "")
         )
-        status = replace(status, notes=(*status.notes, *own))
+        status = replace(status, notes=status.notes + own, own_notes=status.own_notes + own)
         if self._me in stages.cohort.held_out:
             problems += (
                 f"the rows of {self._me} wait: totals with and without them would differ by just "

@@ -91,6 +91,7 @@ class Status:
     classes: tuple[str, ...] = ()  # that the estimates compare, the reference first
     quality: Mapping[str, float] = field(default_factory=dict)  # few, fixed names
     notes: tuple[str, ...] = ()  # sentences for the user
+    own_notes: tuple[str, ...] = ()  # those of them that tell of this site's rows alone
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
     written: int = 0  # bytes of the sums of its own rows that it has made since it started
     withdrawn: bool = False  # this site has withdrawn or been removed

@@ -183,13 +183,16 @@ class StudyHost:
         me, study, gossip = self.agent.id, dossier.submission, self.agent.gossip
         decision, answer = dossier.decisions.get(me), dossier.answers.get(me)
         signed = gossip.find(DECISION.name, dossier.id, self._me)
-        if part.has("approval") or part.has("rejection"):
-            # Under a new key, the site says again what it had said.
-            for kind, body in ((DECISION, decision), (ANSWER, answer)):
-                if body:
-                    self.publish(kind, dossier.id, body)
-        elif not (signed and gossip.is_current(signed)):
-            decision = None
+        # Under a new key, the site says again what it had said. A thief may have signed the rest.
+        if decision and signed and not gossip.is_current(signed):
+            if decision.approved and part.has("rejection"):
+                decision = Decision(approved=False, by=f"the officer of {me}")
+            if part.has("approval" if decision.approved else "rejection"):
+                self.publish(DECISION, dossier.id, decision)
+            else:
+                decision = None
+        if answer and part.has(_REFUSAL if answer.declined else "approval"):
+            self.publish(ANSWER, dossier.id, answer)
         if answer and answer.declined and part.has(_REFUSAL):
             part.problem = part.problem or (part.folder / _REFUSAL).read_text("utf-8", "replace")
         if answer and (answer.declined or part.has("approval")):

@@ -42,6 +42,11 @@ def what_leaves(study: Submission) -> list[str]:
             "Unless the site has turned its guard off, no member can form a sum that rests on so "
             "few rows, of all or of some class or category, that it would show one."
         )
+    if study.settings.schema.names is not None:
+        lines.append(
+            "With --names it names the columns by position, whatever the site calls them: check "
+            "which columns those are."
+        )
     if study.settings.streams.follow:
         lines.append("Rows that are later added to the file count too, until the study is stopped.")
     if study.modules:

@@ -45,7 +45,9 @@ class Rule(Options):
             ([learning.algorithm], self.algorithms),
         ]
         met = all(allowed is None or set(used) <= set(allowed) for used, allowed in conditions)
-        return met and (self.privacy is None or study.is_masked)
+        # --names can give any column an allowed name.
+        renames = self.columns is not None and study.settings.schema.names is not None
+        return met and not renames and (self.privacy is None or study.is_masked)
 
 
 class _File(Options):
