@@ -155,8 +155,8 @@ class Offer:
                 sharers = tuple(n for n, each in network.members.items() if not each.data)
                 is_dealt = len(sites.data) == 1 and self.settings.schema.site is None
                 keys |= dict(sites) | {"agents": sites.agents or (is_dealt and sharers) or None}
-            if files and files[0].endswith(".safetensors"):
-                keys, files, source = {}, (), self._as_table(read_site(Path(files[0])).rows)
+            if (path := next(iter(files), "")).endswith(".safetensors"):
+                keys, files, source = {}, (), self._as_table(read_site(Path(path)).rows)
         keys |= study.settings.keys
         for option, data_set in study.tables.items() if name else ():
             if not is_path(path := self.data_sets.get(data_set, ())):
