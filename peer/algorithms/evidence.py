@@ -11,7 +11,7 @@ from peer.algorithms.catching_up import FULL_DEPTH, STEP_ALONE, CatchUp
 from peer.algorithms.own_rows import OwnRows
 from peer.algorithms.rule import (
     Appended,
-    Offer,
+    Appraisal,
     Publication,
     Reload,
     Round,
@@ -27,7 +27,7 @@ from peer.models.evidence import Evidence, EvidenceModel, Fit, Groups
 from peer.models.posterior import Posterior
 from peer.models.staged import InStages
 from peer.totals.guard import Guard
-from peer.totals.guard_updates import Published
+from peer.totals.guard_updates import ReleaseHistory
 from peer.totals.ledger import NO_SEAL, Delivery, Ledger
 from peer.totals.stages import Stages
 
@@ -224,7 +224,7 @@ class EvidenceRule:
             save_first=own_is_new,
         )
 
-    def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
+    def appraise(self, neighbour: str, summary: Parcel) -> Appraisal | None:
         has_news = self._ledger.has_news(neighbour, summary)
         if self._depth not in (None, FULL_DEPTH) and (
             not has_news or self._ledger.is_own_as_new(summary)
@@ -235,7 +235,7 @@ class EvidenceRule:
             self._catch_up.merged(neighbour)
             return None
         belief = summary.part("belief")
-        return Offer(self._fit.belief.kl(belief) if self._fit and belief.arrays else None)
+        return Appraisal(self._fit.belief.kl(belief) if self._fit and belief.arrays else None)
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
         return self._ledger.request(summary)
@@ -317,7 +317,7 @@ class EvidenceRule:
             ]
         except (TypeError, ValueError):
             raise InvalidParcel("its seals are malformed") from None
-        published = Published.unpack(state.part("guard"))
+        published = ReleaseHistory.unpack(state.part("guard"))
         self._ledger.restore(state)
         published.note_count(self._rows_published)
         self._rows.restore(seals or [Seal(self._rows_published, AT_LEAST)], published)

@@ -12,7 +12,7 @@ from typing import cast
 from peer.algorithms.evidence import EvidenceRule
 from peer.algorithms.masked_sums import MaskedSums, points_in
 from peer.algorithms.own_rows import OwnRows
-from peer.algorithms.rule import Offer, Reload, Round, Status, StreamInstruction
+from peer.algorithms.rule import Appraisal, Reload, Round, Status, StreamInstruction
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Site
 from peer.membership.members import Roster
@@ -151,7 +151,7 @@ class MaskedRule(EvidenceRule):
             state = latest.state if isinstance(latest, Stage) else latest.part("state")
             self._fit_of, self._fit = latest, self._site.fit_of(state.part("model"))
 
-    def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
+    def appraise(self, neighbour: str, summary: Parcel) -> Appraisal | None:
         offer = super().appraise(neighbour, summary)
         self._has_heard |= offer is None
         return offer

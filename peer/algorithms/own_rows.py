@@ -12,7 +12,7 @@ from peer.data.rows import Rows, concatenate
 from peer.models.evidence import EvidenceModel
 from peer.totals.guard import LOWER_THE_FLOOR, PADDING, Guard
 from peer.totals.guard_differences import Tally
-from peer.totals.guard_updates import Published, Updates
+from peer.totals.guard_updates import ReleaseHistory, Updates
 
 # A long backlog goes into the model in blocks, so that it is never in memory as a whole.
 _BLOCK_ROWS = 100_000
@@ -32,7 +32,7 @@ class OwnRows:
         self.owed: list[Seal] = []  # of rows that the site once had and has yet to show again
         self.replacing: Event | None = None  # nothing is owed until this is set
         self.may_be_asked = True  # for any prefix of its file, by a record that has yet to come
-        self.published = Published()
+        self.published = ReleaseHistory()
         self._make_model, self._like = make_model, rows[:0]
         self._guard, self._masked = guard, masked
         self._restored: list[Seal] = []
@@ -77,7 +77,7 @@ class OwnRows:
             )
         return tuple(notes), tuple(problems)
 
-    def restore(self, seals: list[Seal], published: Published) -> None:
+    def restore(self, seals: list[Seal], published: ReleaseHistory) -> None:
         """What a checkpoint says that the site had. The next `reload` must bring those rows."""
         self._restored, self.may_be_asked, self.published = seals, False, published
         self.guard = Updates(self._guard, self._like, published, self._masked)

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from peer.algorithms.rule import Instruction, Offer, Publication, Round, Status
+from peer.algorithms.rule import Appraisal, Instruction, Publication, Round, Status
 from peer.beliefs.family import Belief
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
@@ -17,7 +17,7 @@ from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.posterior import Posterior
 from peer.seeds import generator
-from peer.totals.flood import Flood, Heard
+from peer.totals.flood import Flood, FloodMessage
 
 B = TypeVar("B", bound=Belief)
 
@@ -116,10 +116,10 @@ class UniformPooling(Generic[B]):
     def publish(self) -> Publication:
         return Publication(self._whole(self._updated))
 
-    def read(self, neighbour: str, parcel: Parcel) -> tuple[B, Heard]:
+    def read(self, neighbour: str, parcel: Parcel) -> tuple[B, FloodMessage]:
         return _unpack_like(self._pooled, parcel), self._sites.read(parcel.part("sites"))
 
-    def combine(self, round: Round, heard: Mapping[str, tuple[B, Heard]]) -> None:
+    def combine(self, round: Round, heard: Mapping[str, tuple[B, FloodMessage]]) -> None:
         beliefs = [self._updated, *(belief for belief, _ in heard.values())]
         self._pooled = (
             self._updated.pool(beliefs, self._weights(len(heard))) if heard else beliefs[0]
@@ -180,8 +180,8 @@ class PaperPooling(UniformPooling[B]):
         self._sketch = self._model.sketch(self._updated, self._round)
         return Publication(self._sketch.pack(), lambda neighbour, request: whole)
 
-    def appraise(self, neighbour: str, summary: Parcel) -> Offer:
-        return Offer(self._sketch.kl(_unpack_like(self._sketch, summary)))
+    def appraise(self, neighbour: str, summary: Parcel) -> Appraisal:
+        return Appraisal(self._sketch.kl(_unpack_like(self._sketch, summary)))
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
         return Parcel()

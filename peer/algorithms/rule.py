@@ -71,7 +71,7 @@ class Publication:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Appraisal:
     """A neighbour's news. The highest `kl * weight` is followed; an unknown KL ranks last."""
 
     kl: float | None
@@ -134,7 +134,7 @@ class FollowingRule(Rule, Protocol):
     # Whether a neighbour with news is taken after being passed over for 2 x degree rounds.
     fair: bool
 
-    def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
+    def appraise(self, neighbour: str, summary: Parcel) -> Appraisal | None:
         """None when the neighbour has nothing new. Raises InvalidParcel."""
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:

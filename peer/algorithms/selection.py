@@ -10,7 +10,7 @@ from math import inf, isfinite
 import numpy as np
 
 from peer.algorithms.rejections import Rejections
-from peer.algorithms.rule import FollowingRule, ObservingRule, Offer, Round
+from peer.algorithms.rule import Appraisal, FollowingRule, ObservingRule, Round
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.protocol.jobs import Select, Selected
 from peer.wire.parcels import encode_parcel
@@ -20,7 +20,7 @@ from peer.wire.parcels import encode_parcel
 class _Candidate:
     body: bytes
     summary: Parcel | None = None  # None if it is not to be followed
-    offer: Offer | None = None
+    offer: Appraisal | None = None
     appraised: bool = False
 
 
@@ -80,7 +80,7 @@ class Selector:
             self._rejections.add(name, "a summary", error)
             return _Candidate(body)
 
-    def _appraise(self, name: str) -> Offer | None:
+    def _appraise(self, name: str) -> Appraisal | None:
         candidate = self._candidates[name]
         if candidate.summary and not candidate.appraised:
             try:
@@ -90,10 +90,10 @@ class Selector:
                 candidate.summary = offer = None
             # NaN would win an argmax.
             overflowed = offer and offer.kl is not None and not isfinite(offer.kl)
-            candidate.offer, candidate.appraised = Offer(None) if overflowed else offer, True
+            candidate.offer, candidate.appraised = Appraisal(None) if overflowed else offer, True
         return candidate.offer
 
-    def _choose(self, offers: Mapping[str, Offer], round: Round) -> str:
+    def _choose(self, offers: Mapping[str, Appraisal], round: Round) -> str:
         """Ties go to the first in order of id."""
         longest = max(offers, key=lambda name: self._passed_over[name])
         if self.rule.fair and self._passed_over[longest] >= 2 * len(round.reachable):
@@ -103,5 +103,5 @@ class Selector:
         return max(offers, key=lambda name: _worth(offers[name]))
 
 
-def _worth(offer: Offer) -> float:
+def _worth(offer: Appraisal) -> float:
     return -inf if offer.kl is None else offer.kl * offer.weight

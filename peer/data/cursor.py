@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from peer.data.fingerprints import Fingerprint
-from peer.data.formats.layout import Layout
+from peer.data.formats.layout import Dialect
 from peer.data.rows import Rows
 
 
@@ -16,7 +16,7 @@ class Cursor:
     """How far the files have been read. It is stored in one transaction with the rows."""
 
     file: int = 0  # the number of the file, from 1
-    layout: Layout | None = None
+    layout: Dialect | None = None
     mark: str | None = None
     undecided: tuple[str, ...] = ()
     offset: int = 0  # 0 until the file has had rows
@@ -40,7 +40,7 @@ class Cursor:
     def from_json(cls, keys: Mapping[str, Any]) -> Cursor:
         """The inverse of `asdict` and JSON."""
         cursor = cls(**_with_tuples(keys))
-        layout = keys["layout"] and Layout(**_with_tuples(keys["layout"]))
+        layout = keys["layout"] and Dialect(**_with_tuples(keys["layout"]))
         previous = cls.from_json(keys["previous"]) if keys.get("previous") else None
         return replace(cursor, layout=layout, previous=previous, taken=Fingerprint(*cursor.taken))
 
@@ -55,7 +55,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Progress:
+class Increment:
     cursor: Cursor
     rows: Rows | None = None
     left_out: Mapping[str, int] = field(default_factory=dict)

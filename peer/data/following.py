@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from peer.data.columns import Columns
-from peer.data.cursor import Cursor, Progress
+from peer.data.cursor import Cursor, Increment
 from peer.data.fingerprints import Fingerprint, row_hashes
 from peer.data.formats.delimited import BLOCK_BYTES, TextTable, open_text, sample
 from peer.data.formats.files import GZIP, OLD_EXCEL, PARQUET, ZIP, codec_of, enough_memory
@@ -48,7 +48,7 @@ class Follower:
         self._last: tuple[object, BaygoError | None] = None, None
 
     @enough_memory()
-    def poll(self, cursor: Cursor) -> Progress | None:
+    def poll(self, cursor: Cursor) -> Increment | None:
         """What follows `cursor`, or None if nothing does. Raises BaygoError if it cannot go on."""
         if (state := (cursor, self._signature())) == self._last[0]:
             if error := self._last[1]:
@@ -67,7 +67,7 @@ class Follower:
         if self._at_path:
             self._held, self._last = None, (None, None)
 
-    def skip(self, cursor: Cursor, known: Collection[Fingerprint]) -> tuple[Progress, bool]:
+    def skip(self, cursor: Cursor, known: Collection[Fingerprint]) -> tuple[Increment, bool]:
         """Past the rows in `known` if the file begins with them, as the flag says, or else all."""
         end = self._from_now(replace(cursor.rewound(), file=cursor.file + 1))
         if self.path.exists():
@@ -75,7 +75,7 @@ class Follower:
                 if found := _after(known, end, each):
                     return found, True
                 end = each.cursor
-        return Progress(end), False
+        return Increment(end), False
 
     def _signature(self) -> list[tuple[int, ...]]:
         found = [file.stat() for file in (self._held, self._previous) if file]
@@ -102,20 +102,20 @@ class Follower:
         others = self._candidates().items()
         return {path: each for path, each in others if is_rotation_of(self.path, path)}
 
-    def _advance(self, cursor: Cursor) -> Progress | None:
+    def _advance(self, cursor: Cursor) -> Increment | None:
         self._at_path, live = False, None
         if cursor.since is None or self.path.exists():
             live = OpenFile(self.path, self.name)
             if live.magic.startswith((GZIP, PARQUET, ZIP, OLD_EXCEL)):
                 raise BaygoError(f"{self.name} cannot be followed: only plain CSV or TSV text can.")
         if cursor.since is None:
-            return Progress(self._from_now(cursor))
+            return Increment(self._from_now(cursor))
         if late := self._late_rows(cursor):
             return late
         if live and self._continues(live, cursor):
             self._at_path = True
             if cursor.refused:  # a change has been undone
-                return Progress(replace(cursor, refused=()))
+                return Increment(replace(cursor, refused=()))
             return self._read_on(live, cursor)
         file = live
         try:
@@ -135,7 +135,7 @@ class Follower:
             # Its lines are noted, so that a mended file can later be told from another one.
             lines = file.first_lines(_SAMPLE_ROWS) if file else ()
             if set(cursor.refused) < set(lines):
-                return Progress(replace(cursor, refused=lines))
+                return Increment(replace(cursor, refused=lines))
             raise
         if (cursor.stuck and old is None) or lacks_most(cursor.refused, ()):
             raise BaygoError(
@@ -144,7 +144,7 @@ class Follower:
             )
         return None
 
-    def _late_rows(self, cursor: Cursor) -> Progress | None:
+    def _late_rows(self, cursor: Cursor) -> Increment | None:
         """Those that a writer has added to the file before, since that was left."""
         if (previous := cursor.previous) is None:
             return None
@@ -153,7 +153,7 @@ class Follower:
         if (file := self._previous) is None or not _begins_as(file, previous):
             problem = f"the file before {self.name} was held up, and its unread rows are gone"
             gone = replace(cursor, previous=None, problem=f"{problem}. {_SEND_OR_ACCEPT}")
-            return Progress(gone) if previous.stuck else None
+            return Increment(gone) if previous.stuck else None
         is_final = not file.stat().st_nlink or file.magic.startswith(GZIP)
         if late := self._read_on(file, previous):
             return replace(late, cursor=replace(cursor, previous=late.cursor), file=previous.file)
@@ -204,7 +204,7 @@ class Follower:
         except Rewritten:
             return True
 
-    def _begin(self, file: OpenFile, cursor: Cursor, old: OpenFile | None) -> Progress | None:
+    def _begin(self, file: OpenFile, cursor: Cursor, old: OpenFile | None) -> Increment | None:
         """The first rows of the next file, and what is to be said of the one that is left."""
         if (first := self._read(file, replace(cursor.rewound(), file=cursor.file + 1))) is None:
             return None
@@ -245,7 +245,7 @@ class Follower:
             return old is not None and old.stat().st_nlink > 0
         return is_rotation_of(self.path, Path(old.name))
 
-    def _resume_in_copy(self, file: OpenFile, cursor: Cursor) -> Progress | None:
+    def _resume_in_copy(self, file: OpenFile, cursor: Cursor) -> Increment | None:
         """Goes on in a file that has the rows taken, in other bytes. None for a new file.
 
         There are no rows in the answer while the file may be a copy that is still being written.
@@ -266,7 +266,7 @@ class Follower:
             if end is not None and not has_first:
                 # Its oldest rows were cut off. It counts as another file, since it lacks them.
                 self._held = file
-                return Progress(replace(each.cursor, file=cursor.file + 1), each.rows[end:])
+                return Increment(replace(each.cursor, file=cursor.file + 1), each.rows[end:])
             before = each.cursor
         if has_first or has_later:
             raise Rewritten(
@@ -274,26 +274,26 @@ class Follower:
                 "or run `baygo replace-rows` to use the file as it now is"
             )
         begun = before.first and before.first == cursor.first[: before.taken.rows]
-        return Progress(cursor) if begun else None
+        return Increment(cursor) if begun else None
 
-    def _read_on(self, file: OpenFile, cursor: Cursor) -> Progress | None:
+    def _read_on(self, file: OpenFile, cursor: Cursor) -> Increment | None:
         try:
             progress = self._read(file, replace(cursor, stuck=False))
         except BaygoError:
             if cursor.stuck:
                 raise
-            return Progress(replace(cursor, stuck=True))
+            return Increment(replace(cursor, stuck=True))
         # It may have been truncated meanwhile.
         if file.witness(cursor.offset) != cursor.witness:
-            return Progress(cursor)
-        return progress or (Progress(replace(cursor, stuck=False)) if cursor.stuck else None)
+            return Increment(cursor)
+        return progress or (Increment(replace(cursor, stuck=False)) if cursor.stuck else None)
 
-    def _read_all(self, file: OpenFile, cursor: Cursor) -> Iterator[Progress]:
+    def _read_all(self, file: OpenFile, cursor: Cursor) -> Iterator[Increment]:
         while progress := self._read(file, cursor):
             cursor = progress.cursor
             yield progress
 
-    def _read(self, file: OpenFile, cursor: Cursor) -> Progress | None:
+    def _read(self, file: OpenFile, cursor: Cursor) -> Increment | None:
         """The next block of complete lines."""
         changed = file.stat().st_mtime_ns
         if (table := self._table(file, cursor)) is None:
@@ -331,7 +331,7 @@ class Follower:
             since=changed if file.name == self.name else cursor.since,
         )
         # Checksums taken after a truncation would be of other bytes.
-        return Progress(moved, rows, left_out) if any(file.blocks(end - 1, end)) else None
+        return Increment(moved, rows, left_out) if any(file.blocks(end - 1, end)) else None
 
     def _table(self, file: OpenFile, cursor: Cursor) -> TextTable | None:
         """From the cursor on, if there is a complete line."""
@@ -374,7 +374,7 @@ def _begins_as(file: OpenFile, cursor: Cursor, wholly: bool = False) -> bool:
     return not wholly or file.checksum(0, cursor.offset) == cursor.checksum
 
 
-def _after(known: Collection[Fingerprint], before: Cursor, block: Progress) -> Progress | None:
+def _after(known: Collection[Fingerprint], before: Cursor, block: Increment) -> Increment | None:
     """The rest of the block, if the file's rows up to some place in it are among `known`."""
     assert block.rows is not None
     for each in sorted(known, reverse=True):
@@ -382,7 +382,7 @@ def _after(known: Collection[Fingerprint], before: Cursor, block: Progress) -> P
         if 0 < count <= len(block.rows) and each == before.taken.plus(
             row_hashes(block.rows[:count])
         ):
-            return Progress(block.cursor, block.rows[count:])
+            return Increment(block.cursor, block.rows[count:])
     return None
 
 

@@ -27,12 +27,12 @@ _SEARCH_WORK = 4e9  # steps x size cubed: a few seconds
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockMatrix:
     matrix: np.ndarray  # (agents, width, agents, width), in the graph's order
     rate: float  # by which each product with it shrinks what lies outside the subspace
 
 
-def design_blocks(graph: Graph, basis: np.ndarray) -> Blocks:
+def design_blocks(graph: Graph, basis: np.ndarray) -> BlockMatrix:
     """`basis` has shape (agents, width, vectors). Raises BaygoError if there is no such matrix."""
     agents, width, _ = basis.shape
     if agents * width > MOST_DIMENSIONS:
@@ -43,7 +43,7 @@ def design_blocks(graph: Graph, basis: np.ndarray) -> Blocks:
 
 
 @lru_cache(maxsize=4)  # the agents of one simulation all ask for the same
-def _design(edges: bytes, values: bytes, agents: int, width: int) -> Blocks:
+def _design(edges: bytes, values: bytes, agents: int, width: int) -> BlockMatrix:
     joined = np.frombuffer(edges, bool).reshape(agents, agents) | np.eye(agents, dtype=bool)
     inside, outside = _split(np.frombuffer(values).reshape(agents * width, -1))
     matrix, rate = np.eye(agents * width), 0.0
@@ -68,7 +68,7 @@ def _design(edges: bytes, values: bytes, agents: int, width: int) -> Blocks:
         # The fastest scale would leave a mode near -1, in which gradient noise would ring on.
         scale = min(2 / (low + high), 1.5 / high)
         matrix, rate = matrix - scale * best, float(1 - scale * low)
-    return Blocks(matrix.reshape(agents, width, agents, width), rate)
+    return BlockMatrix(matrix.reshape(agents, width, agents, width), rate)
 
 
 def _split(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

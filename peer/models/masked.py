@@ -33,7 +33,7 @@ REMEDY = f"Merge its rare values, leave the column out, or {LOWER_ALL_FLOORS}"
 
 
 @dataclass(frozen=True)
-class Agreement:
+class AgreedShape:
     shape: Shape
     record: tuple[str, int] | None  # the header and the length of a user's own model's
 
@@ -143,7 +143,7 @@ def _key(column: str, level: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def _agreement(names: tuple[str, ...]) -> Agreement:
+def _agreement(names: tuple[str, ...]) -> AgreedShape:
     told: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     try:
         for kind, column, value in map(json.loads, names):
@@ -186,7 +186,7 @@ def _agreement(names: tuple[str, ...]) -> Agreement:
             )
     if len(records) > 1:
         raise InvalidParcel("the sites' records differ in header or length, so they do not add")
-    return Agreement(agree(shapes), records[0] if records else None)
+    return AgreedShape(agree(shapes), records[0] if records else None)
 
 
 class _Additive:

@@ -18,13 +18,13 @@ _WITHHELD = "-"
 Views = Mapping[str, Mapping[str, Any]]
 
 
-class TextTable(NamedTuple):
+class PrintedTable(NamedTuple):
     caption: str
     header: list[str]
     rows: list[list[str]]
 
 
-def summary_tables(posterior: Posterior | None) -> Iterator[TextTable]:
+def summary_tables(posterior: Posterior | None) -> Iterator[PrintedTable]:
     """None for a posterior of another kind."""
     content = posterior.content if isinstance(posterior, Summary) else {}
     if described := content.get("description"):
@@ -38,7 +38,7 @@ def views_of(whole: Mapping[str, Any]) -> Views:
     return {"all": whole["overall"], **groups}
 
 
-def description_tables(described: Mapping[str, Any]) -> Iterator[TextTable]:
+def description_tables(described: Mapping[str, Any]) -> Iterator[PrintedTable]:
     overall = described["overall"]["columns"]
     caption = "All rows" + (f", and by {described['by']}" if described["by"] else "")
     for title, views in ((caption, views_of(described)), ("By site", described["sites"])):
@@ -49,9 +49,9 @@ def description_tables(described: Mapping[str, Any]) -> Iterator[TextTable]:
             yield _marked(title, part, rows, "marks quartiles that are interpolated between counts")
 
 
-def _marked(caption: str, views: Views, rows: list[list[str]], meaning: str) -> TextTable:
+def _marked(caption: str, views: Views, rows: list[list[str]], meaning: str) -> PrintedTable:
     rough = any(cell.startswith("~") for row in rows for cell in row[1:])
-    return TextTable(caption + f". ~ {meaning}" * rough, ["", *views], rows)
+    return PrintedTable(caption + f". ~ {meaning}" * rough, ["", *views], rows)
 
 
 def _column_rows(name: str, whole: Mapping[str, Any], views: list[Any]) -> list[list[str]]:
@@ -96,7 +96,7 @@ def _median(curve: Mapping[str, Any]) -> str:
     return f"{figure(earliest)} " + ("or later" if latest is None else f"to {figure(latest)}")
 
 
-def _survival_tables(curves: Mapping[str, Any]) -> Iterator[TextTable]:
+def _survival_tables(curves: Mapping[str, Any]) -> Iterator[PrintedTable]:
     step, last = curves["step"], max(curves["overall"]["points"]["time"], default=0)
     steps = round(last / step)
     strides = (unit * 10**power for power in range(3) for unit in (1, 2, 5))

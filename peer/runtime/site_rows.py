@@ -15,7 +15,7 @@ import numpy as np
 
 from peer.algorithms.rule import Appended, Reload, StreamInstruction
 from peer.data.columns import Columns
-from peer.data.cursor import Cursor, Progress
+from peer.data.cursor import Cursor, Increment
 from peer.data.fingerprints import Fingerprint, row_hashes
 from peer.data.following import Follower, Rewritten
 from peer.data.rows import Labels, Rows, Site, concatenate
@@ -95,7 +95,7 @@ class SiteRows:
             progress, begins_so = self._follower.skip(self.cursor, self._counted)
             if not begins_so and all(each.rows for each in self._counted):
                 raise Rewritten(self._changed(self._follower.name))
-            progress = progress if begins_so else Progress(progress.cursor.rewound())
+            progress = progress if begins_so else Increment(progress.cursor.rewound())
         elif (found := self._follower.poll(self.cursor)) is None:
             return False
         else:
@@ -135,7 +135,7 @@ class SiteRows:
 
     def replace_by(self, upload: Upload) -> None:
         """Makes the upload the record. Of the site's file, only what is appended later counts."""
-        file, progress = _REPLACEMENT, Progress(Cursor())
+        file, progress = _REPLACEMENT, Increment(Cursor())
         if self._follower:
             fresh = Cursor(layout=self.cursor.layout, mark=self.cursor.mark)
             progress, begins_so = self._follower.skip(fresh, [upload.fingerprint])
@@ -185,7 +185,7 @@ class SiteRows:
             self._check(examples := _with_levels_of(entry.rows, examples))
             transaction.append(entry)
 
-    def _write_progress(self, transaction: Transaction, progress: Progress) -> Entry | None:
+    def _write_progress(self, transaction: Transaction, progress: Increment) -> Entry | None:
         transaction.note(cursor=asdict(progress.cursor))
         if progress.rows is None:
             return None

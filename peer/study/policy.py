@@ -19,7 +19,7 @@ from peer.study.submission import Submission
 _CHOSEN = ["linear", "logistic", "poisson", "mlp"]
 
 
-class Rule(Options):
+class ApprovalRule(Options):
     """Approves a study that meets every condition given."""
 
     submitters: Names | None = None  # "operator", or members' ids
@@ -51,19 +51,19 @@ class Rule(Options):
 
 
 class _File(Options):
-    approve: tuple[Rule, ...] = ()
+    approve: tuple[ApprovalRule, ...] = ()
 
 
 @dataclass(frozen=True)
 class Policy:
     name: str = "manual"
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[ApprovalRule, ...] = ()
 
     @classmethod
     def named(cls, name: str) -> Policy:
         """manual, all, or the path of a TOML file with an [[approve]] table for each rule."""
         if name in ("manual", "all"):
-            return cls(f"--approve {name}", (Rule(),) * (name == "all"))
+            return cls(f"--approve {name}", (ApprovalRule(),) * (name == "all"))
         try:
             keys = tomllib.loads(Path(name).expanduser().read_text(encoding="utf-8-sig"))
             return cls(Path(name).name, _File.model_validate(keys).approve)
@@ -73,7 +73,7 @@ class Policy:
             first = invalid.errors()[0]
             problem = (
                 f"{name}: {'.'.join(map(str, first['loc']))}: {first['msg']}. Each [[approve]] "
-                f"table may have {', '.join(Rule.model_fields)}"
+                f"table may have {', '.join(ApprovalRule.model_fields)}"
             )
         except (ValueError, RecursionError) as error:
             problem = f"{name} is not TOML in UTF-8: {error}"

@@ -16,7 +16,7 @@ HEADER = "values"
 
 
 @dataclass(frozen=True)
-class Heard:
+class FloodMessage:
     whole: str  # the hash of the sender's ledger
     delivery: Delivery | None
 
@@ -73,17 +73,17 @@ class Flood:
         if "origins" in state.facts:
             self.ledger.restore(state)
 
-    def read(self, parcel: Parcel) -> Heard:
+    def read(self, parcel: Parcel) -> FloodMessage:
         """Raises InvalidParcel, changing nothing."""
         members = self.ledger.roster.members
         if "everyone" in parcel.facts and not self._size:
             news = parcel.fact("everyone", int) >= len(members) and bool(self.missing)
-            return Heard("", Delivery(alike(members, 1), None) if news else None)
+            return FloodMessage("", Delivery(alike(members, 1), None) if news else None)
         whole = parcel.fact("digest", str)
         news = whole != f"{self.ledger.whole:016x}" and "origins" in parcel.facts
-        return Heard(whole, self.ledger.read(parcel) if news else None)
+        return FloodMessage(whole, self.ledger.read(parcel) if news else None)
 
-    def merge(self, heard: Iterable[Heard]) -> bool:
+    def merge(self, heard: Iterable[FloodMessage]) -> bool:
         """Returns whether anything was new."""
         before, wholes = self.ledger.whole, set()
         for each in heard:

@@ -19,7 +19,7 @@ _REMEMBERED = 32
 
 
 @dataclass
-class Published:
+class ReleaseHistory:
     """What other members may hold of a site. It outlasts a restart."""
 
     tallies: list[Tally] = field(default_factory=list)  # of its records, the newest last
@@ -45,7 +45,7 @@ class Published:
         return Parcel(facts, {"padding": np.array(list(self.padding.elements()), np.uint64)})
 
     @classmethod
-    def unpack(cls, parcel: Parcel) -> Published:
+    def unpack(cls, parcel: Parcel) -> ReleaseHistory:
         if not parcel.facts:
             return cls()
         if (expansions := parcel.fact("points", int)) < 0:
@@ -61,7 +61,7 @@ class Updates:
     With `masked`, others see only totals, so the site's rows need not pass alone. Changes must.
     """
 
-    def __init__(self, guard: Guard, like: Rows, published: Published, masked: bool) -> None:
+    def __init__(self, guard: Guard, like: Rows, published: ReleaseHistory, masked: bool) -> None:
         self.guard, self.published, self._masked = guard, published, masked
         self.waiting, self.released, self.padded = like, 0, 0
         self.tally = Tally()  # of the rows released

@@ -5,7 +5,7 @@ from torch import nn
 
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
-from peer.models.neural.encoding import Batch
+from peer.models.neural.encoding import Minibatch
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.point.maml import Adaptation
 from peer.models.posterior import unpack_posterior
@@ -39,7 +39,7 @@ def test_the_meta_gradient_is_the_closed_form(second_order):
     expected = u.T @ (u @ weights - v) / 6
     if second_order:
         expected = np.linalg.matrix_power(np.eye(3) - 0.1 * x.T @ x / 6, 2) @ expected
-    loss = Adaptation(0.1, 2).loss_after(network, Batch(x, y), Batch(u, v), second_order)
+    loss = Adaptation(0.1, 2).loss_after(network, Minibatch(x, y), Minibatch(u, v), second_order)
     assert network.flat_gradient(loss).numpy() == pytest.approx(expected, abs=1e-5)
 
 

@@ -12,7 +12,7 @@ import peer
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.cli.main import baygo
 from peer.data.rows import Rows
-from peer.models.descriptive.cells import Cells
+from peer.models.descriptive.cells import GuardedCounts
 from peer.models.descriptive.procedure import Disclosure
 from peer.models.descriptive.table import Describe
 from peer.provision.folder import settle
@@ -85,7 +85,7 @@ def test_the_stanford_heart_transplants():
 @pytest.fixture
 def counted(monkeypatch):
     """What each site adds to each exact count of the rows in intervals."""
-    addends, refined = {}, Cells.refined
+    addends, refined = {}, GuardedCounts.refined
 
     def watched(cells, *arguments):
         procedure, total, stage = refined(cells, *arguments), None, 0
@@ -99,7 +99,7 @@ def counted(monkeypatch):
                 addends.setdefault(key, {})[cells.model.disclosure.site] = request.own()
             total = yield request
 
-    monkeypatch.setattr(Cells, "refined", watched)
+    monkeypatch.setattr(GuardedCounts, "refined", watched)
     return addends
 
 

@@ -17,7 +17,7 @@ from peer.membership.members import Roster
 from peer.models.point.descent import Descent
 from peer.models.point.regression import Regression
 from peer.models.posterior import Posterior
-from peer.totals.flood import Flood, Heard
+from peer.totals.flood import Flood, FloodMessage
 
 D = TypeVar("D", bound=Descent)
 
@@ -26,7 +26,7 @@ D = TypeVar("D", bound=Descent)
 class NeighbourState:
     weights: np.ndarray | None  # None from an agent that has not begun
     degree: int
-    site_moments: Heard
+    site_moments: FloodMessage
     parcel: Parcel
 
 

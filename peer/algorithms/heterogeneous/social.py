@@ -19,7 +19,7 @@ from peer.graph.weights import Weighting
 from peer.membership.members import Roster
 from peer.models.point.decisions import Decisions
 from peer.models.posterior import Posterior
-from peer.totals.flood import Flood, Heard
+from peer.totals.flood import Flood, FloodMessage
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class SocialOptions:
 class _NeighbourBelief:
     belief: np.ndarray
     degree: int
-    sites: Heard
+    sites: FloodMessage
 
 
 class SocialRule:

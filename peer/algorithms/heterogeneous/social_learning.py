@@ -38,7 +38,7 @@ _PATCH = re.compile(r"\[?(\d+):(\d+)[\s,;]+(\d+):(\d+)\]?")
 _Span = tuple[Annotated[int, Field(ge=0)], Annotated[int, Field(ge=1)]]
 
 
-class View(Options):
+class LocalModel(Options):
     """What one agent sees, and with what model. None means as the study says."""
 
     features: Names | None = None
@@ -51,7 +51,7 @@ class Social(Weighted, NeuralOptions, NormalPrior):
     title = "Social learning"
     vertical, private, common = True, ("stream",), ("forgetting", "episode")
 
-    views: Location | dict[str, View] | None = Field(
+    views: Location | dict[str, LocalModel] | None = Field(
         None, description="A table of each agent's features, model and image patch."
     )
     stream: Location | None = Field(
@@ -127,8 +127,10 @@ class Social(Weighted, NeuralOptions, NormalPrior):
         )
         return SocialRule(pretraining, self._observations(site), classes, roster, options)
 
-    def _view(self, site: Site) -> View:
-        return self.views.get(site.id, View()) if isinstance(self.views, dict) else View()
+    def _view(self, site: Site) -> LocalModel:
+        return (
+            self.views.get(site.id, LocalModel()) if isinstance(self.views, dict) else LocalModel()
+        )
 
     def _seen(self, site: Site) -> FeatureView:
         view, spellings = self._view(site), {name.casefold(): name for name in site.rows.features}
@@ -189,7 +191,7 @@ def _read_stream(schema: Schema, path: Path, views: Mapping[str, FeatureView]) -
     return streams
 
 
-def _read_views(tables: SiteTables, path: Path) -> dict[str, View]:
+def _read_views(tables: SiteTables, path: Path) -> dict[str, LocalModel]:
     views = {}
     for name, row in tables.row_by_site(path).items():
         keys: dict[str, Any] = {column: text for column, text in row.items() if text}
@@ -200,11 +202,11 @@ def _read_views(tables: SiteTables, path: Path) -> dict[str, View]:
                 raise BaygoError(f"{path}, {name}: a patch is rows and columns, such as 0:9 9:19")
             keys["patch"] = ends.groups()[:2], ends.groups()[2:]
         try:
-            views[name] = View.model_validate(keys)
+            views[name] = LocalModel.model_validate(keys)
         except ValidationError as invalid:
             error = invalid.errors()[0]
             raise BaygoError(
                 f"{path}, {name}, {error['loc'][0]}: {error['msg']}. The columns are site, "
-                f"{', '.join(View.model_fields)}"
+                f"{', '.join(LocalModel.model_fields)}"
             ) from None
     return views

@@ -18,7 +18,7 @@ from peer.algorithms.neural.statistics import (
     site_statistics,
     write_statistics,
 )
-from peer.algorithms.rule import Instruction, Offer, Publication, Round, Status, Withdrawal
+from peer.algorithms.rule import Appraisal, Instruction, Publication, Round, Status, Withdrawal
 from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
@@ -205,7 +205,7 @@ class TemperedRule:
                 peers[name] = PeerProgress.unpack(summary)
         self._scheduler.observe(round.reachable, summaries.keys(), peers)
 
-    def appraise(self, neighbour: str, summary: Parcel) -> Offer | None:
+    def appraise(self, neighbour: str, summary: Parcel) -> Appraisal | None:
         scheduler, announced = self._scheduler, PeerProgress.unpack(summary)
         if not scheduler.is_due() or not (
             self._ledger.has_news(neighbour, summary) or scheduler.has_news(neighbour)
@@ -214,7 +214,7 @@ class TemperedRule:
         # The whole belief is at hand, so it can be compared on whatever coordinates were sent.
         own = self._sketch(announced.version // _ROUNDS_A_SKETCH)
         kl = own.kl(unpack_sketch(summary, self._belief)) * self._belief.blocks.size / len(own.mean)
-        return Offer(kl, scheduler.age(neighbour) * scheduler.share(neighbour))
+        return Appraisal(kl, scheduler.age(neighbour) * scheduler.share(neighbour))
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
         return self._ledger.request(summary)

@@ -25,7 +25,7 @@ _WITH_UNIT = re.compile(r"([-+]?[\d.,]+)\D{1,8}")
 _INFINITY = re.compile(r"[-+]?inf(inity)?")
 
 
-class Kind(Enum):
+class ColumnKind(Enum):
     """The values after the first three complete the sentence "The column ..."."""
 
     NUMBERS = "numbers"
@@ -37,7 +37,7 @@ class Kind(Enum):
     TEXT = "holds free text or identifiers"
 
 
-def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
+def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> ColumnKind:
     """The column's kind. It is NUMBERS too where words have strayed in, so that they are refused.
 
     A `named` column is one that the user asked for, and so is not judged by its name.
@@ -47,43 +47,47 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Kind:
     for own in counts:
         words.update(own)
     if not named and _ID_NAME.fullmatch(name):
-        return Kind.IDS if words or any(cells.number_count for cells in sites) else Kind.EMPTY
+        return (
+            ColumnKind.IDS
+            if words or any(cells.number_count for cells in sites)
+            else ColumnKind.EMPTY
+        )
     numbers = [cells.numbers for cells in sites if cells.number_count and cells.numbers is not None]
     if not words:
         if not numbers and any(key(word) in MISSING for cells in sites for word in cells.words):
-            return Kind.LABELS  # such as NA, where that is not a mark
+            return ColumnKind.LABELS  # such as NA, where that is not a mark
         if not numbers:
-            return Kind.NUMBERS if named else Kind.EMPTY
+            return ColumnKind.NUMBERS if named else ColumnKind.EMPTY
         serial = not named and _DATE_NAME.fullmatch(name) and np.nanmin(numbers[0]) > 10_000
-        return Kind.DATES if serial else Kind.NUMBERS
+        return ColumnKind.DATES if serial else ColumnKind.NUMBERS
     if _mostly(words, is_date) and words.total() > sum(cells.number_count for cells in sites):
-        return Kind.DATES
+        return ColumnKind.DATES
     if is_yes_no(sites):
-        return Kind.YES_NO
+        return ColumnKind.YES_NO
     if any(0 < cells.number_count >= own.total() for cells, own in zip(sites, counts, strict=True)):
-        return Kind.NUMBERS
+        return ColumnKind.NUMBERS
     if any(cells.spellings and cells.spellings.overflowed for cells in sites):
-        return Kind.NUMBERS  # A long run of them came before the words.
+        return ColumnKind.NUMBERS  # A long run of them came before the words.
     if _mostly(words, _is_dressed_number) or (len(words) > _FEW and _mostly(words, _has_unit)):
-        return Kind.NUMBERS
+        return ColumnKind.NUMBERS
     if numbers and len(np.unique(np.concatenate(numbers))) > max(_FEW, len(words)):
-        return Kind.NUMBERS
+        return ColumnKind.NUMBERS
     if len(words) > MAX_LEVELS or any(cells.overflowed for cells in sites):
-        return Kind.TEXT
+        return ColumnKind.TEXT
     # What each site would conclude alone stands, as it would among separate agents.
     unique = _mostly_unique(words) and any(
         _mostly_unique(own) or _all_unique(own) for own in counts
     )
     unique = unique or (not named and all(map(_surely_text, counts)))
     if unique and _mostly(words, _has_unit):
-        return Kind.NUMBERS
-    return Kind.TEXT if unique and not target else Kind.LABELS
+        return ColumnKind.NUMBERS
+    return ColumnKind.TEXT if unique and not target else ColumnKind.LABELS
 
 
 def is_unclear(name: str, site: Sequence[Cells], optional: bool) -> bool:
     """Whether other sites' rows could change the kind of this site's column, unnoticed."""
     kind = infer(name, site, not optional, target=True)
-    if kind is not Kind.LABELS:
+    if kind is not ColumnKind.LABELS:
         return False
     words, levels = _words(site[0]), _keys(site)
     # "None" beside yes is the other answer, unless another site has no as well.
@@ -92,10 +96,10 @@ def is_unclear(name: str, site: Sequence[Cells], optional: bool) -> bool:
     return optional and (_mostly_unique(words) or _all_unique(words)) and not _surely_text(words)
 
 
-def yes_no_codings(name: str, site: Sequence[Cells], kind: Kind) -> dict[str, str]:
+def yes_no_codings(name: str, site: Sequence[Cells], kind: ColumnKind) -> dict[str, str]:
     """What a site's reading of a column assumes of the other sites', as in `Site.codings`."""
     keys, column, initials = _keys(site), f"kind of {key(name)}", f"kind of Y and N in {key(name)}"
-    if kind is Kind.YES_NO:
+    if kind is ColumnKind.YES_NO:
         translated = site[0].number_count or keys - YES_NO_WORDS.keys()
         return dict.fromkeys([initials, *[column] * bool(translated)], "yes or no")
     if keys <= YES_NO.keys():

@@ -41,7 +41,7 @@ class Typed:
         return rows
 
 
-class Reader:
+class CellReader:
     """Holds the cells of every table, and lets go of each column once it is converted.
 
     An `optional` column that a table lacks is empty there.

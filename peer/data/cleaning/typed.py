@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from peer.data.cleaning import levels
 from peer.data.cleaning.costly import costly_features
-from peer.data.cleaning.kinds import Kind, infer, is_unclear, is_yes_no, yes_no_codings
+from peer.data.cleaning.kinds import ColumnKind, infer, is_unclear, is_yes_no, yes_no_codings
 from peer.data.cleaning.marks import refuse_doubtful_na, refuse_sentinels
-from peer.data.cleaning.reader import Reader, Typed
+from peer.data.cleaning.reader import CellReader, Typed
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Table, listing
 from peer.data.spelling import class_level
@@ -36,7 +36,7 @@ def clean(
     outcomes = _distinct([columns.target, *columns.roles.values()])
     wanted = _distinct([*outcomes, *(columns.features or ()), *columns.extra])
     declared = _declared(tables, columns)
-    reader = Reader(tables, columns, wanted, optional, declared)
+    reader = CellReader(tables, columns, wanted, optional, declared)
     typed = reader.typed
     alone = alone and not columns.settled and not (typed[0].site and typed[0].site.levels[1:])
     notes = [note for table in tables for note in table.notes] + [
@@ -45,7 +45,7 @@ def clean(
         for position, name in enumerate(table.header)
         if not name and any(table.header[position:])
     ]
-    kinds: dict[str, Kind] = {}
+    kinds: dict[str, ColumnKind] = {}
     merges: dict[str, list[str]] = {}
     for name in wanted:
         cells = reader.cells(name)
@@ -55,9 +55,9 @@ def clean(
                 "holds categories. Give `init` --categorical for it, or --features without it."
             )
         kind = _kind(name, reader, columns, key(name) in declared, name not in optional)
-        if kind is Kind.NUMBERS:
+        if kind is ColumnKind.NUMBERS:
             reader.convert_numbers(name)
-        elif kind in (Kind.LABELS, Kind.YES_NO):
+        elif kind in (ColumnKind.LABELS, ColumnKind.YES_NO):
             if alone:
                 typed[0].codings |= yes_no_codings(name, cells, kind)
             merges[name] = reader.convert_labels(name, _level_of(name, kind, columns))
@@ -107,25 +107,31 @@ def clean(
     settled = replace(
         columns,
         features=tuple(features),
-        categorical=tuple(name for name, kind in kinds.items() if kind is not Kind.NUMBERS),
-        yes_no=tuple(name for name, kind in kinds.items() if kind is Kind.YES_NO),
+        categorical=tuple(name for name, kind in kinds.items() if kind is not ColumnKind.NUMBERS),
+        yes_no=tuple(name for name, kind in kinds.items() if kind is ColumnKind.YES_NO),
         settled=True,
     )
     return typed, settled, notes + [note for name in kinds for note in merges.get(name, ())]
 
 
-def _kind(name: str, reader: Reader, columns: Columns, declared: bool, named: bool) -> Kind:
+def _kind(
+    name: str, reader: CellReader, columns: Columns, declared: bool, named: bool
+) -> ColumnKind:
     cells = reader.cells(name)
     if declared:
         pinned = key(name) in map(key, columns.yes_no)
-        return Kind.YES_NO if pinned or (not columns.settled and is_yes_no(cells)) else Kind.LABELS
+        return (
+            ColumnKind.YES_NO
+            if pinned or (not columns.settled and is_yes_no(cells))
+            else ColumnKind.LABELS
+        )
     if columns.settled or not cells or name in map(columns.roles.get, _NUMERIC_ROLES):
-        return Kind.NUMBERS
+        return ColumnKind.NUMBERS
     return infer(name, cells, named, name in (columns.target, *columns.roles.values()))
 
 
-def _level_of(name: str, kind: Kind, columns: Columns) -> levels.LevelOf:
-    if kind is Kind.YES_NO:
+def _level_of(name: str, kind: ColumnKind, columns: Columns) -> levels.LevelOf:
+    if kind is ColumnKind.YES_NO:
         return levels.yes_no_level
     if name == columns.target:
         return lambda word: class_level(levels.plain_level(word), columns.decimal)

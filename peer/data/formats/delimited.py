@@ -19,7 +19,7 @@ from peer.data.formats import engine
 from peer.data.formats.cells import Cells, CellsBuilder, Sheet, Table, check_size
 from peer.data.formats.decimals import decimal_mark
 from peer.data.formats.files import Opener, codec_of, reading
-from peer.data.formats.layout import SEPARATORS, Layout, find_layout, records
+from peer.data.formats.layout import SEPARATORS, Dialect, find_layout, records
 from peer.data.formats.totals import refuse_totals
 from peer.data.values import quoted
 from peer.errors import BaygoError
@@ -39,7 +39,7 @@ class TextTable(Table):
 
     opener: Opener
     codec: codecs.CodecInfo
-    layout: Layout
+    layout: Dialect
     # If none is given, the first rows of the columns read as numbers may show the decimal mark.
     mark: str | None
     finds_mark: bool = True

@@ -24,13 +24,13 @@ _SAMPLE_ROWS = 200
 _NO_UNIT = re.compile(r"\W*\d[^/^]*|#\w.*|[-+]?inf(inity)?", re.IGNORECASE)
 
 
-class Record(NamedTuple):
+class ParsedRow(NamedTuple):
     cells: list[str]
     end: int  # The offset in characters.
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dialect:
     separator: str
     header: tuple[str, ...]
     # Cells in a row: more than the header has where each row ends with a separator.
@@ -46,12 +46,12 @@ class _Candidate:
 
     score: tuple[float, ...]
     separator: str
-    row: Record
-    below: list[Record]
+    row: ParsedRow
+    below: list[ParsedRow]
     width: int
 
 
-def records(text: str, separator: str) -> Iterator[Record]:
+def records(text: str, separator: str) -> Iterator[ParsedRow]:
     """Each row that holds something."""
     lines = io.StringIO(text, newline="")
     if text.startswith("\ufeff"):
@@ -60,7 +60,7 @@ def records(text: str, separator: str) -> Iterator[Record]:
     try:
         for row in csv.reader(rows, delimiter=separator, skipinitialspace=True):
             if any(cell.strip() for cell in row):
-                yield Record(row, lines.tell())
+                yield ParsedRow(row, lines.tell())
     except csv.Error:
         return  # A sample ends at an oversized cell; reading the rows reports it.
 
@@ -71,7 +71,7 @@ def expected_names(columns: Columns) -> list[str]:
     return [name for name in named if name]
 
 
-def find_layout(text: str, name: str, columns: Columns, separators: str) -> Layout:
+def find_layout(text: str, name: str, columns: Columns, separators: str) -> Dialect:
     """The likeliest layout of a file that opens with `text`."""
     wanted = set(map(key, columns.names or expected_names(columns)))
     found = [each for separator in separators for each in _candidates(text, separator, wanted)]
@@ -91,7 +91,7 @@ def find_layout(text: str, name: str, columns: Columns, separators: str) -> Layo
         header = ("", *header)
     marks = {key(each.rpartition("=")[2]) for each in columns.missing or ()}
     units = best.below[: _count_unit_rows(below, NO_NUMBER | marks)]
-    return Layout(
+    return Dialect(
         best.separator,
         header,
         max(best.width, len(header)),
@@ -125,13 +125,13 @@ def _candidates(text: str, separator: str, wanted: set[str]) -> Iterator[_Candid
             return
 
 
-def _usual_width(sample: Sequence[Record]) -> tuple[int, int]:
+def _usual_width(sample: Sequence[ParsedRow]) -> tuple[int, int]:
     """The commonest number of cells, and how many rows have it."""
     # Reversed, so that in a tie the rows of the table outvote a title above it.
     return Counter(len(row) for row, _ in reversed(sample)).most_common(1)[0]
 
 
-def _without_header(text: str, name: str, names: Sequence[str], separators: str) -> Layout:
+def _without_header(text: str, name: str, names: Sequence[str], separators: str) -> Dialect:
     widths = []
     for separator in separators:
         if sample := list(islice(records(text, separator), _SAMPLE_ROWS)):
@@ -141,7 +141,7 @@ def _without_header(text: str, name: str, names: Sequence[str], separators: str)
     # Commas come last, as in 1,5;2,5 they are decimal marks.
     for width, used, separator in sorted(widths, key=lambda each: each[2] not in "\t;|"):
         if len(names) in (width, used) and (width > 1 or all(each[0] == 1 for each in widths)):
-            return Layout(separator, tuple(map(tidy, names)), width, int(text[0] == "\ufeff"))
+            return Dialect(separator, tuple(map(tidy, names)), width, int(text[0] == "\ufeff"))
     raise BaygoError(
         f"--names gives {len(names)} names, but the rows of {name} have {max(widths)[0]} cells."
     )

@@ -9,7 +9,7 @@ from functools import cached_property
 from peer.data.columns import Columns
 from peer.data.formulas.expressions import parse_expression
 from peer.data.formulas.formula import Formula, Product, Variable, coded, name_of, parse_formula
-from peer.data.formulas.syntax import Node
+from peer.data.formulas.syntax import Tree
 from peer.data.rows import Term
 from peer.data.values import key
 from peer.errors import BaygoError
@@ -26,24 +26,24 @@ class Derivation:
         return None if self.columns.formula is None else parse_formula(self.columns.formula)
 
     @cached_property
-    def where(self) -> Node | None:
+    def where(self) -> Tree | None:
         return None if self.columns.where is None else parse_expression(self.columns.where)
 
     @property
-    def target(self) -> Node | None:
+    def target(self) -> Tree | None:
         """With or without a formula."""
         if self.formula is None:
-            return None if self.columns.target is None else Node("column", self.columns.target)
+            return None if self.columns.target is None else Tree("column", self.columns.target)
         return None if self.formula.event or self.columns.predicting else self.formula.outcome
 
     @cached_property
-    def roles(self) -> dict[str, tuple[str, Node]]:
+    def roles(self) -> dict[str, tuple[str, Tree]]:
         """The name and the expression of each derived column that has a role."""
         formula, columns, roles = self.formula, self.columns, {}
         if formula and formula.event and not columns.predicting:
             event = formula.event
             if columns.event is not None:
-                event = Node("operator", "==", (event, Node("text", columns.event)))
+                event = Tree("operator", "==", (event, Tree("text", columns.event)))
             roles["time"] = name_of(formula.outcome), formula.outcome
             roles["event"] = name_of(event), event
         if formula and formula.offset:
@@ -74,7 +74,7 @@ class Derivation:
         return [name for each in named if each not in self.named for name in each.node.columns]
 
     @property
-    def expressions(self) -> list[Node]:
+    def expressions(self) -> list[Tree]:
         others = [self.where, self.target, *(node for _, node in self.roles.values())]
         return [*filter(None, others), *(each.node for each in self.named)]
 
@@ -97,7 +97,7 @@ class Derivation:
     def products(self, features: Sequence[str]) -> list[Product]:
         """`features` are the table's own, or those that the formula has made of them."""
         if self.formula is None:
-            return [(Variable.of(Node("column", name)),) for name in features]
+            return [(Variable.of(Tree("column", name)),) for name in features]
         return self.formula.products([n for n in features if key(n) not in self.not_features])
 
     @property

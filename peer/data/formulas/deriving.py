@@ -20,7 +20,7 @@ from peer.data.formulas.derivation import Derivation
 from peer.data.formulas.expressions import Evaluator, is_level, is_truth
 from peer.data.formulas.formula import Variable, name_of
 from peer.data.formulas.splines import natural_basis, quantile_knots, spread_knots
-from peer.data.formulas.syntax import Node
+from peer.data.formulas.syntax import Tree
 from peer.data.rows import Column, Labels
 from peer.data.spelling import (
     BINARY,
@@ -140,7 +140,7 @@ class _Part:
         nodes = {each.name: each.node for each in variables}
         nodes |= dict(derivation.roles.values())
         nodes |= {name_of(derivation.target): derivation.target} if derivation.target else {}
-        nodes |= {n: Node("column", n) for n in (*asked.extra, *derivation.plain_roles.values())}
+        nodes |= {n: Tree("column", n) for n in (*asked.extra, *derivation.plain_roles.values())}
         nodes |= {_WHERE: derivation.where} if derivation.where else {}
         with _naming(table):
             typed.values = {name: self._value(name, node) for name, node in nodes.items()}
@@ -190,7 +190,7 @@ class _Part:
     def _weights(self) -> np.ndarray:
         return np.asarray(self.typed.values[self._derivation.roles["weight"][0]])
 
-    def _value(self, name: str, node: Node) -> Column:
+    def _value(self, name: str, node: Tree) -> Column:
         """A column that is named as it is keeps its kind, unless it is a time."""
         is_time = name == self._derivation.roles.get("time", ("",))[0]
         if node.kind == "column" and name == node.value and not is_time:

@@ -15,7 +15,7 @@ import numpy as np
 
 from peer.data.cleaning.levels import plain_level
 from peer.data.cleaning.missing import gaps
-from peer.data.formulas.syntax import COMPARISONS, Mistake, Node, Parser
+from peer.data.formulas.syntax import COMPARISONS, Mistake, Parser, Tree
 from peer.data.rows import Column, Labels
 from peer.data.spelling import class_level, level_positions
 from peer.data.values import YES_NO_WORDS, key, parse_number, quoted
@@ -57,14 +57,14 @@ _ARGUMENTS = {name: each.nin for name, each in _FUNCTIONS.items()} | {"ifelse": 
 WHOLE_TERMS = ("C", "factor", "ns", "offset", "Surv")
 
 
-def parse_expression(text: str) -> Node:
+def parse_expression(text: str) -> Tree:
     parser = Parser(text)
     node = parser.expression()
     parser.finish()
     return checked(node)
 
 
-def checked(node: Node) -> Node:
+def checked(node: Tree) -> Tree:
     """Refuses what no table could give a value to."""
     _check(node)
     if not node.columns:
@@ -72,7 +72,7 @@ def checked(node: Node) -> Node:
     return node
 
 
-def _check(node: Node) -> None:
+def _check(node: Tree) -> None:
     parts = list(node.parts)
     if node.kind == "call":
         _check_call(node)
@@ -90,7 +90,7 @@ def _check(node: Node) -> None:
         _check(part)
 
 
-def _check_call(node: Node) -> None:
+def _check_call(node: Tree) -> None:
     name = node.value
     if name in WHOLE_TERMS:
         raise Mistake(f"{name}() cannot stand here", node.at)
@@ -103,18 +103,18 @@ def _check_call(node: Node) -> None:
         raise Mistake(f"{name}() takes {count} argument{'s' * (count > 1)}", node.at)
 
 
-def is_truth(node: Node) -> bool:
+def is_truth(node: Tree) -> bool:
     if node.is_call("I"):
         return is_truth(node.parts[0])
     logical = node.kind == "operator" and node.value in (*COMPARISONS, "&", "|", "!")
     return logical or node.is_call("is.na")
 
 
-def _is_match(node: Node) -> bool:
+def _is_match(node: Tree) -> bool:
     return node.kind == "operator" and node.value in ("==", "!=", "in")
 
 
-def _match_of(node: Node) -> tuple[Node, tuple[Node, ...]]:
+def _match_of(node: Tree) -> tuple[Tree, tuple[Tree, ...]]:
     """What is compared, and with what."""
     left, right = node.parts
     if node.value == "in":
@@ -139,7 +139,7 @@ class Evaluator:
 
     columns: Mapping[str, Column]
 
-    def __call__(self, node: Node) -> np.ndarray:
+    def __call__(self, node: Tree) -> np.ndarray:
         if node.kind == "number":
             return np.array(float(node.value))
         if node.kind == "column":
@@ -167,11 +167,11 @@ class Evaluator:
                 return _apply(np.negative if node.value == "-" else np.logical_not, *parts)
         return _apply((_FUNCTIONS if node.kind == "call" else _OPERATORS)[node.value], *parts)
 
-    def fault(self, node: Node, row: int) -> str:
+    def fault(self, node: Tree, row: int) -> str:
         """Why `node` has no value in this row: the innermost operation that failed."""
         there = Evaluator({name: each[row : row + 1] for name, each in self.columns.items()})
 
-        def failed(part: Node) -> bool:
+        def failed(part: Tree) -> bool:
             if part.kind == "list":
                 return any(map(failed, part.parts))
             return part.kind in ("call", "operator") and bool(np.isinf(there(part)).any())
@@ -183,7 +183,7 @@ class Evaluator:
             f" {'and' if at else 'where'} {each}" for at, each in enumerate(values)
         )
 
-    def unmatched(self, node: Node) -> set[tuple[str, str]]:
+    def unmatched(self, node: Tree) -> set[tuple[str, str]]:
         """Each column and text that `node` compares, and that no row has."""
         matches = [_match_of(each) for each in node.walk() if _is_match(each)]
         return {
@@ -194,11 +194,11 @@ class Evaluator:
             if option.kind == "text" and not is_level(labels, option.value).any()
         }
 
-    def _labels(self, node: Node) -> Labels | None:
+    def _labels(self, node: Tree) -> Labels | None:
         column = self.columns[key(node.value)] if node.kind == "column" else None
         return column if isinstance(column, Labels) else None
 
-    def _equal(self, subject: Node, option: Node) -> np.ndarray:
+    def _equal(self, subject: Tree, option: Tree) -> np.ndarray:
         labels, others = self._labels(subject), self._labels(option)
         if labels is not None and option.kind in ("text", "number"):
             return _by_level(labels, is_level(labels, option.value))

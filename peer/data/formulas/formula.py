@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 from itertools import pairwise, product
 
 from peer.data.formulas.expressions import checked, is_truth
-from peer.data.formulas.syntax import COMPARISONS, Mistake, Node, Parser
+from peer.data.formulas.syntax import COMPARISONS, Mistake, Parser, Tree
 from peer.data.rows import Factor, Term
 from peer.data.values import key, quoted
 
@@ -21,14 +21,14 @@ class Variable:
 
     identity: str
     name: str = field(compare=False)
-    node: Node = field(compare=False)
+    node: Tree = field(compare=False)
     categorical: bool = field(default=False, compare=False)  # whatever its values
     reference: str = field(default="", compare=False)
     spline: int = field(default=0, compare=False)  # its degrees of freedom
     knots: tuple[float, ...] = field(default=(), compare=False)  # if the formula gives them
 
     @classmethod
-    def of(cls, node: Node) -> Variable:
+    def of(cls, node: Tree) -> Variable:
         if node.kind == "column":
             return cls(key(node.value), node.value, node)
         if node.is_call("C", "factor"):
@@ -47,10 +47,10 @@ Product = tuple[Variable, ...]
 
 @dataclass(frozen=True)
 class Formula:
-    outcome: Node  # the time, where there is an event
-    event: Node | None
-    summands: tuple[tuple[str, Node], ...]  # each with its sign
-    offset: Node | None
+    outcome: Tree  # the time, where there is an event
+    event: Tree | None
+    summands: tuple[tuple[str, Tree], ...]  # each with its sign
+    offset: Tree | None
 
     def __str__(self) -> str:
         left = self.outcome if self.event is None else f"Surv({self.outcome}, {self.event})"
@@ -77,7 +77,7 @@ class Formula:
 
     def products(self, dot: Sequence[str] = ()) -> list[Product]:
         """Main effects first, then interactions by their order. `dot` is what `.` stands for."""
-        others: list[Product] = [(Variable.of(Node("column", name)),) for name in dot]
+        others: list[Product] = [(Variable.of(Tree("column", name)),) for name in dot]
         terms: list[Product] = []
         for sign, node in self.summands:
             terms = _combined(sign, terms, _expanded(node, others), node.at)
@@ -113,7 +113,7 @@ def parse_formula(text: str) -> Formula:
     parser.finish()
     if len(offsets) > 10:
         raise Mistake("add these up inside one offset()", offsets[10].at)
-    offset = reduce(lambda *two: Node("operator", "+", two), offsets) if offsets else None
+    offset = reduce(lambda *two: Tree("operator", "+", two), offsets) if offsets else None
     formula = Formula(checked(outcome), event, tuple(summands), offset)
     for variable in {each for term in formula.products() for each in term}:
         if variable.identity in (key(name_of(each)) for each in (outcome, event) if each):
@@ -121,7 +121,7 @@ def parse_formula(text: str) -> Formula:
     return formula
 
 
-def name_of(node: Node) -> str:
+def name_of(node: Tree) -> str:
     return node.value if node.kind == "column" else str(node)
 
 
@@ -150,13 +150,13 @@ def coded(products: Sequence[Product], is_categorical: Callable[[str], bool]) ->
     return tuple(terms)
 
 
-def _variables(node: Node) -> Iterable[Variable]:
+def _variables(node: Tree) -> Iterable[Variable]:
     if node.kind == "operator":
         return (each for part in node.parts for each in _variables(part))
     return () if node.kind in ("dot", "number") else (Variable.of(node),)
 
 
-def _expanded(node: Node, dot: list[Product]) -> list[Product]:
+def _expanded(node: Tree, dot: list[Product]) -> list[Product]:
     """The intercept is the empty product."""
     if node.kind == "dot":
         return dot
@@ -199,16 +199,16 @@ def _combined(sign: str, left: list[Product], right: list[Product], at: int) -> 
     return list(terms.values())
 
 
-def _factor(node: Node) -> Variable:
+def _factor(node: Tree) -> Variable:
     given = _arguments(node, "x", "ref")
-    inner, reference = checked(given["x"]), given.get("ref", Node("text"))
+    inner, reference = checked(given["x"]), given.get("ref", Tree("text"))
     if reference.kind != "text":
-        reference = Node("text", repr(_constant(reference, "a level in quotes")).removesuffix(".0"))
+        reference = Tree("text", repr(_constant(reference, "a level in quotes")).removesuffix(".0"))
     name = inner.value if inner.kind == "column" else f"C({inner})"
     return Variable(key(name), name, inner, True, reference.value)
 
 
-def _spline(node: Node) -> Variable:
+def _spline(node: Tree) -> Variable:
     given = _arguments(node, "x", "df", "knots", "bounds")
     inner, knots = checked(given["x"]), []
     if given.keys() == {"x", "df"}:
@@ -230,9 +230,9 @@ def _spline(node: Node) -> Variable:
     return Variable(key(name), name, inner, spline=int(count), knots=tuple(knots))
 
 
-def _arguments(call: Node, *names: str) -> dict[str, Node]:
+def _arguments(call: Tree, *names: str) -> dict[str, Tree]:
     """By name. The first is required."""
-    given: dict[str, Node] = {}
+    given: dict[str, Tree] = {}
     for at, part in enumerate(call.parts):
         name = part.value if part.kind == "keyword" else "".join(names[at : at + 1])
         name = "bounds" if name == "Boundary.knots" else name
@@ -244,7 +244,7 @@ def _arguments(call: Node, *names: str) -> dict[str, Node]:
     return given
 
 
-def _constant(node: Node, wanted: str = "a number") -> float:
+def _constant(node: Tree, wanted: str = "a number") -> float:
     if node.kind == "operator" and node.value == "-" and len(node.parts) == 1:
         return -_constant(node.parts[0], wanted)
     if node.kind != "number":
@@ -252,11 +252,11 @@ def _constant(node: Node, wanted: str = "a number") -> float:
     return float(node.value)
 
 
-def _constants(node: Node) -> list[float]:
+def _constants(node: Tree) -> list[float]:
     return [_constant(each) for each in (node.parts if node.kind == "list" else [node])]
 
 
-def _not_a_term(node: Node) -> Mistake:
+def _not_a_term(node: Tree) -> Mistake:
     return Mistake(f"{quoted(str(node))} is not a term. To calculate it, put it in I()", node.at)
 
 

@@ -44,16 +44,16 @@ class Mistake(BaygoError):
 
 
 @dataclass(frozen=True)
-class Node:
+class Tree:
     """`value` is a leaf's content, or the name of the operator, function or keyword."""
 
     kind: Literal["number", "text", "column", "dot", "list", "operator", "call", "keyword"]
     value: str = ""
-    parts: tuple[Node, ...] = ()
+    parts: tuple[Tree, ...] = ()
     at: int = field(default=0, compare=False)
     depth: int = field(default=1, compare=False)
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[Tree]:
         yield self
         for part in self.parts:
             yield from part.walk()
@@ -136,11 +136,11 @@ class Parser:
         if self._tokens[-1].kind != "end":
             raise self._unexpected("an operator")
 
-    def product(self) -> Node:
+    def product(self) -> Tree:
         """What stands between two signs of a sum."""
         return self.expression(_BINDING["*"])
 
-    def expression(self, binding: int = 0) -> Node:
+    def expression(self, binding: int = 0) -> Tree:
         self._nesting += 1
         if self._nesting > MOST_DEPTH:
             raise _too_deep(self.at)
@@ -163,7 +163,7 @@ class Parser:
         self._nesting -= 1
         return left
 
-    def _atom(self) -> Node:
+    def _atom(self) -> Tree:
         kind, text, at = self._tokens[-1]
         if self.take("("):
             inner = self.expression()
@@ -172,7 +172,7 @@ class Parser:
         if self.take("["):
             return _joined("list", "", self._arguments("]"), at)
         if self.take("."):
-            return Node("dot", ".", at=at)
+            return Tree("dot", ".", at=at)
         if kind in ("sign", "end"):
             raise self._unexpected("a column, a number or a function")
         self._tokens.pop()
@@ -186,18 +186,18 @@ class Parser:
         if kind == "number" or (kind == "name" and text in _TRUTHS):
             if not math.isfinite(number := _TRUTHS[text] if kind == "name" else float(text)):
                 raise Mistake("the number is too large", at)
-            return Node("number", repr(number).removesuffix(".0"), at=at)
+            return Tree("number", repr(number).removesuffix(".0"), at=at)
         if kind == "text":
-            return Node("text", text[1:-1], at=at)
+            return Tree("text", text[1:-1], at=at)
         return self._column(text[1:-1] if kind == "quoted" else text, at)
 
-    def _column(self, name: str, at: int) -> Node:
+    def _column(self, name: str, at: int) -> Tree:
         if not key(name):
             raise Mistake("a column needs a name", at)
-        return Node("column", self._spellings.setdefault(key(name), name.strip()), at=at)
+        return Tree("column", self._spellings.setdefault(key(name), name.strip()), at=at)
 
-    def _arguments(self, closing: str) -> list[Node]:
-        parts: list[Node] = []
+    def _arguments(self, closing: str) -> list[Tree]:
+        parts: list[Tree] = []
         while not self.take(closing):
             if parts and not self.take(","):
                 raise self._unexpected(f"',' or '{closing}'")
@@ -228,11 +228,11 @@ def _token(match: re.Match[str]) -> _Token:
 
 
 def _joined(
-    kind: Literal["list", "operator", "call", "keyword"], value: str, parts: list[Node], at: int
-) -> Node:
+    kind: Literal["list", "operator", "call", "keyword"], value: str, parts: list[Tree], at: int
+) -> Tree:
     if (depth := 1 + max((part.depth for part in parts), default=0)) > MOST_DEPTH:
         raise _too_deep(at)
-    return Node(kind, value, tuple(parts), at, depth)
+    return Tree(kind, value, tuple(parts), at, depth)
 
 
 def _too_deep(at: int) -> Mistake:

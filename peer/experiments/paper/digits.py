@@ -18,7 +18,7 @@ SHARE, MINIBATCH = 0.05, 256
 
 
 @dataclass(frozen=True)
-class Curves:
+class LearningCurves:
     """Arrays have the shape (rounds, 2), for agents 1 and 2."""
 
     accuracy: np.ndarray
@@ -27,7 +27,7 @@ class Curves:
     bytes: float  # a round, summaries included
 
 
-def run(bench: Bench, strategy: str, hidden: int, rounds: int) -> Curves:
+def run(bench: Bench, strategy: str, hidden: int, rounds: int) -> LearningCurves:
     bench.say(f"seed {bench.seed}: {strategy}")
     options: dict[str, Any] = settings_of(strategy, _AGENTS)
     if strategy != DEFAULT:
@@ -41,7 +41,7 @@ def run(bench: Bench, strategy: str, hidden: int, rounds: int) -> Curves:
     links = [each for agent in outcome.agents.values() for each in agent.report.neighbours.values()]
     # Under uniform weights nobody is selected: every link carries a posterior every round.
     payloads = sum(link.selections for link in links) / rounds or len(links)
-    return Curves(scores[0], scores[1], payloads, outcome.bytes / rounds)
+    return LearningCurves(scores[0], scores[1], payloads, outcome.bytes / rounds)
 
 
 def _score(posterior: Posterior, test: Rows) -> tuple[float, float]:

@@ -9,7 +9,7 @@ import numpy as np
 from peer.experiments.bench import Bench
 from peer.experiments.findings import Chart, Claim, Findings
 from peer.experiments.paper import digits
-from peer.experiments.paper.digits import MINIBATCH, SHARE, Curves
+from peer.experiments.paper.digits import MINIBATCH, SHARE, LearningCurves
 from peer.experiments.paper.race import Race, pairs
 from peer.experiments.paper.strategies import DEFAULT, NOT_IN_THE_PAPER, seeded
 
@@ -23,7 +23,7 @@ _FIGURES = {
 }
 
 # By strategy, and then by seed.
-Runs = Mapping[str, Sequence[Curves]]
+Runs = Mapping[str, Sequence[LearningCurves]]
 
 
 def reproduce(bench: Bench) -> Findings:
@@ -73,7 +73,7 @@ def _claims(runs: Runs) -> Iterator[Claim]:
     )
 
 
-def _mismatch(runs: Sequence[Curves]) -> Claim:
+def _mismatch(runs: Sequence[LearningCurves]) -> Claim:
     gap = max(np.ptp(run.accuracy, axis=1).max() for run in runs)
     return Claim(
         "Under FulCon, agents 1 and 2 differ by over a point",
@@ -116,7 +116,7 @@ def _messages(runs: Runs, worse: Mapping[str, np.ndarray]) -> Claim:
     )
 
 
-def _megabytes(runs: Sequence[Curves], rounds: float) -> str:
+def _megabytes(runs: Sequence[LearningCurves], rounds: float) -> str:
     """At the runs' mean bytes a round."""
     sent = rounds * np.mean([run.bytes for run in runs])
     return f" ({sent / 1e6:,.1f} MB)" if rounds < np.inf else ""

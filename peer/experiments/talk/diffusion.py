@@ -22,7 +22,7 @@ def reproduce(bench: Bench) -> Findings:
 
     def curve(tasks: np.ndarray, length: int, **options: object) -> np.ndarray:
         bench.say(f"{options['algorithm']}, {length} rounds")
-        model = streams.Streams(tasks, powers, noises)
+        model = streams.LinearTasks(tasks, powers, noises)
         return streams.deviation(
             model.run(bench, random, step=step, rounds=length, **options), tasks
         )

@@ -20,7 +20,7 @@ def reproduce(bench: Bench) -> Findings:
     random = generator(bench.seed, "smoothness")
     graph = named_graph("ring", streams.agent_names(agents))
     tasks = random.normal(size=_WIDTH) / 3 + smooth_tasks(graph, _WIDTH, _SMOOTHNESS, random)
-    model, coupling = streams.Streams(tasks, np.ones(agents), np.ones(agents)), laplacian(graph)
+    model, coupling = streams.LinearTasks(tasks, np.ones(agents), np.ones(agents)), laplacian(graph)
 
     total, variance, bias = [], [], []
     for eta in etas:
@@ -73,7 +73,7 @@ def reproduce(bench: Bench) -> Findings:
 
 
 def _optimum(
-    bench: Bench, model: streams.Streams, coupling: np.ndarray, random: np.random.Generator
+    bench: Bench, model: streams.LinearTasks, coupling: np.ndarray, random: np.random.Generator
 ) -> Claim:
     from scipy.linalg import block_diag
 

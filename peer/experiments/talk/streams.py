@@ -27,7 +27,7 @@ def agent_names(count: int) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Streams:
+class LinearTasks:
     """At agent k, y = x . tasks[k] + noise; x is white with the variance powers[k]."""
 
     tasks: np.ndarray

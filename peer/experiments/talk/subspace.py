@@ -21,7 +21,7 @@ def reproduce(bench: Bench) -> Findings:
     tasks = trend @ random.normal(size=(2, _WIDTH)) / 3
     tasks += _MISFIT * random.normal(size=tasks.shape)
     powers, noises = random.uniform(0.8, 1.2, agents), random.uniform(0.05, 0.15, agents)
-    model = streams.Streams(tasks, powers, noises)
+    model = streams.LinearTasks(tasks, powers, noises)
 
     basis = np.kron(np.linalg.qr(trend)[0], np.eye(_WIDTH))
     optimum, formula = _theory(model, basis, step)
@@ -55,7 +55,7 @@ def reproduce(bench: Bench) -> Findings:
     return Findings(claims, [chart], method)
 
 
-def _theory(model: streams.Streams, basis: np.ndarray, step: float) -> tuple[np.ndarray, float]:
+def _theory(model: streams.LinearTasks, basis: np.ndarray, step: float) -> tuple[np.ndarray, float]:
     """The constrained optimum, and step / 2N x Tr((U'HU)^-1 U'SU) in dB."""
     from scipy.linalg import block_diag
 
@@ -75,7 +75,11 @@ def _theory(model: streams.Streams, basis: np.ndarray, step: float) -> tuple[np.
 
 
 def _projected(
-    model: streams.Streams, basis: np.ndarray, step: float, rounds: int, random: np.random.Generator
+    model: streams.LinearTasks,
+    basis: np.ndarray,
+    step: float,
+    rounds: int,
+    random: np.random.Generator,
 ) -> np.ndarray:
     weights, paths = np.zeros(model.tasks.shape), []
     for x, y in zip(*model.draw(rounds, random), strict=True):

@@ -43,7 +43,7 @@ class Interval(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cells:
+class GuardedCounts:
     """What all sites know of each other. `min_rows` is the highest of their floors."""
 
     model: ProceduralModel
@@ -52,7 +52,7 @@ class Cells:
     min_rows: int
 
     @classmethod
-    def agreed(cls, model: ProceduralModel) -> Procedure[Cells]:
+    def agreed(cls, model: ProceduralModel) -> Procedure[GuardedCounts]:
         def own() -> np.ndarray:
             floor = _FLOORS[:-1].searchsorted(model.disclosure.min_rows)
             return np.append([1, len(model.rows)], np.arange(len(_FLOORS)) == floor)

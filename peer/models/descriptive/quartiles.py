@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from peer.models.descriptive.cells import Cells, Interval
+from peer.models.descriptive.cells import GuardedCounts, Interval
 from peer.models.descriptive.procedure import Procedure
 
 SHARES = (0.25, 0.5, 0.75)
@@ -49,7 +49,7 @@ class Sample(NamedTuple):
     own: Callable[[], tuple[np.ndarray, np.ndarray]]
 
 
-def add_quartiles(cells: Cells, samples: Sequence[Sample]) -> Procedure[None]:
+def add_quartiles(cells: GuardedCounts, samples: Sequence[Sample]) -> Procedure[None]:
     """To the figures. Those of all rows come from the groups' counts, so they reveal no more."""
     series: list[tuple[Sample, int, Lattice]] = []
     views: list[tuple[dict[str, Any], list[int]]] = []

@@ -18,7 +18,7 @@ from peer.data.schema import Schema
 from peer.data.spelling import level_positions
 from peer.data.values import key
 from peer.errors import BaygoError
-from peer.models.descriptive.cells import MOST_GROUPS, RARE, Cells
+from peer.models.descriptive.cells import MOST_GROUPS, RARE, GuardedCounts
 from peer.models.descriptive.procedure import (
     Disclosure,
     ProceduralModel,
@@ -135,7 +135,7 @@ class Describe(ProceduralModel):
     def procedure(self, layout: Layout) -> Procedure[Fit]:
         features = [each for each in layout.features if each.name != _SITE]
         by = next((each for each in features if key(each.name) == key(self._by or "")), None)
-        cells = yield from Cells.agreed(self)
+        cells = yield from GuardedCounts.agreed(self)
         columns, notes = yield from self._columns(features, by, cells)
         by = by if any(each.by for each in columns) else None
         in_groups = np.zeros(0)
@@ -180,7 +180,7 @@ class Describe(ProceduralModel):
         return Summary({"description": whole}).as_fit([*layout.notes, *notes])
 
     def _columns(
-        self, features: Sequence[Feature], by: Feature | None, cells: Cells
+        self, features: Sequence[Feature], by: Feature | None, cells: GuardedCounts
     ) -> Procedure[tuple[list[_Column], list[str]]]:
         """Those that pass the guard, each in the groups if it passes in all of them."""
 
@@ -209,7 +209,7 @@ class Describe(ProceduralModel):
         return [split.get(each.name, each) for each in shown], notes
 
     def _sites(
-        self, columns: Sequence[_Column], sites: Sequence[str] | None, cells: Cells
+        self, columns: Sequence[_Column], sites: Sequence[str] | None, cells: GuardedCounts
     ) -> Procedure[Figures]:
         """Each fills its own row. Quartiles are values of single rows, so need the guard off."""
         if not sites:

@@ -38,7 +38,7 @@ from peer.models.generalised.records import (
     power_sums,
 )
 from peer.models.generalised.separation import is_complete, separation_notes, unbounded_directions
-from peer.models.generalised.site import SiteRows
+from peer.models.generalised.site import WeightedRows
 from peer.models.generalised.stages import NewtonStages
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import Moments, row_weights
@@ -73,7 +73,7 @@ class Generalised:
         self._layout = layout
         self._likelihood = likelihood
         self._half_life = half_life
-        self._site: SiteRows | None = None
+        self._site: WeightedRows | None = None
         self._described = DoubleDouble.of(np.zeros(0))
         self._classes: tuple[str, ...] = ()
         self._expanded_at: tuple[Coordinates, np.ndarray] | None = None
@@ -90,7 +90,7 @@ class Generalised:
             moments = self._site.moments.followed_by(moments, self._half_life)
         if self._half_life:
             rows = rows[-min(ceil(_HALF_LIVES * self._half_life), len(rows)) :]
-        self._site = SiteRows(rows, row_weights(len(rows), self._half_life), moments)
+        self._site = WeightedRows(rows, row_weights(len(rows), self._half_life), moments)
         self._described = describe(moments, power_sums(rows, moments.layout, self._half_life))
 
     def addend(self, others: Totals) -> Addend:

@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.beliefs.gaussian import Gaussian
 from peer.models.generalised.coordinates import Coordinates, for_classes
-from peer.models.generalised.site import Expansion, SiteRows
+from peer.models.generalised.site import Expansion, WeightedRows
 from peer.models.likelihoods.base import Likelihood
 
 # If no row's predictor is further than d from where it was expanded, and the posterior has moved
@@ -27,7 +27,7 @@ _STRETCH = 1.25
 class SiteLikelihood:
     """The likelihood of a site's rows, as a function of a point in the pooled coordinates."""
 
-    site: SiteRows
+    site: WeightedRows
     coordinates: Coordinates
     likelihood: Likelihood
 

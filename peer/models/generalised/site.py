@@ -28,7 +28,7 @@ class Expansion:
 
 
 @dataclass(frozen=True)
-class SiteRows:
+class WeightedRows:
     """Numbers are centred at the site's means. Levels are not, so a rare one keeps its digits."""
 
     rows: Rows

@@ -18,7 +18,7 @@ from peer.models.evidence import TotalModel
 from peer.models.generalised.coordinates import Coordinates, basis_of
 from peer.models.generalised.newton import SiteLikelihood, is_rounding
 from peer.models.generalised.records import CONSTANTS, POWERS, Header, describe, power_sums
-from peer.models.generalised.site import SiteRows
+from peer.models.generalised.site import WeightedRows
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import addend_size, check_moments
 from peer.models.size import Shape
@@ -40,7 +40,7 @@ class NewtonStages:
     model: TotalModel
     shape: Shape
     likelihood: Likelihood
-    site: SiteRows | None
+    site: WeightedRows | None
     half_life: float | None
 
     @cached_property

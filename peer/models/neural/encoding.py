@@ -19,7 +19,7 @@ from peer.models.design import Layout, blocks, feature_of
 _IMAGE_SAMPLE = 1 << 20
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """Encoded rows, as `Scaler.inputs` and `Scaler.targets` give them."""
 
     inputs: np.ndarray
@@ -157,8 +157,8 @@ class Scaler:
             return rows.target.positions(self.encoding.classes).astype(np.int64)
         return ((rows.target - self.centre[-1]) / self.scale[-1]).astype(np.float32)
 
-    def batch(self, rows: Rows) -> Batch:
-        return Batch(self.inputs(rows), self.targets(rows))
+    def batch(self, rows: Rows) -> Minibatch:
+        return Minibatch(self.inputs(rows), self.targets(rows))
 
     def pack(self) -> Parcel:
         return self.encoding.pack() | Parcel(arrays={"centre": self.centre, "scale": self.scale})

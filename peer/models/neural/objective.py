@@ -13,7 +13,7 @@ from torch.nn import functional
 from peer.errors import BaygoError
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import cause_of
-from peer.models.neural.encoding import Batch
+from peer.models.neural.encoding import Minibatch
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.modules import seeded
 
@@ -29,7 +29,7 @@ class Objective:
     logit_adjustment: torch.Tensor | float = 0.0
     classes: int | None = None  # only so many of the first outputs count; by default all
 
-    def row_losses(self, batch: Batch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+    def row_losses(self, batch: Minibatch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         """Shape (rows,). `parameters`, if given, stand in for the model's own."""
         outputs = self.model.outputs(batch.inputs, parameters)
         targets = torch.from_numpy(batch.targets).to(outputs.device)
@@ -38,7 +38,7 @@ class Objective:
         logits = outputs[:, : self.classes] + self.logit_adjustment
         return functional.cross_entropy(logits, targets, reduction="none")
 
-    def loss(self, batch: Batch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+    def loss(self, batch: Minibatch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         return self.row_losses(batch, parameters).mean()
 
 

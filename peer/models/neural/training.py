@@ -16,7 +16,7 @@ from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import Architecture
 from peer.models.neural.deflation import deflations_of, observing
 from peer.models.neural.drift import DriftCorrection
-from peer.models.neural.encoding import Batch, Scaler
+from peer.models.neural.encoding import Minibatch, Scaler
 from peer.models.neural.local_trainer import Diverged, RoundInput
 from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.posterior import NeuralPosterior
@@ -127,7 +127,7 @@ class TemperedTrainer:
         adam.epsilon = max(1e-8, (0.1 if options.about_zero else 10) * adam.rate * decay)
         average, squares = torch.zeros_like(self._initial), []
 
-        def gradients(numbered: tuple[int, Batch]) -> list[torch.Tensor]:
+        def gradients(numbered: tuple[int, Minibatch]) -> list[torch.Tensor]:
             step, batch = numbered
             with observing(self._deflations.values() if step in measured or not step else ()):
                 loss = objective.loss(batch)
@@ -140,7 +140,7 @@ class TemperedTrainer:
                 deflation.apply(matrices[position])
             return found
 
-        def add_to_average(numbered: tuple[int, Batch]) -> None:
+        def add_to_average(numbered: tuple[int, Minibatch]) -> None:
             if numbered[0] in averaged:
                 average.add_(model.weights - self._initial, alpha=1 / len(averaged))
 

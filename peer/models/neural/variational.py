@@ -12,7 +12,7 @@ from peer.beliefs.meanfield import PRECISIONS, MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import Architecture
-from peer.models.neural.encoding import Batch, Scaler
+from peer.models.neural.encoding import Minibatch, Scaler
 from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.posterior import NeuralPosterior
 from peer.seeds import generator
@@ -78,7 +78,7 @@ class Variational:
         drawn = np.arange(rows) if rows == self.rows else random.choice(self.rows, rows, False)
         model.set_statistics(belief.statistics)
 
-        def gradients(batch: Batch) -> list[torch.Tensor]:
+        def gradients(batch: Minibatch) -> list[torch.Tensor]:
             """Of the negative ELBO, by the reparameterisation trick with one draw."""
             sd = log_sd.exp()
             deviation = torch.randn_like(sd).mul_(sd)

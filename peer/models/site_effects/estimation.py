@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from peer.models.likelihoods.base import Dispersion
-from peer.models.site_effects.sums import Frame, Sums
+from peer.models.site_effects.sums import Sums, Whitening
 
 # A direction with less than this share of its information within sites is constant within them.
 _CONSTANT = 1e-8
@@ -29,7 +29,7 @@ _TOLERANCE = 2e-3
 _MOST_STEPS = 60
 
 
-class Rules(NamedTuple):
+class Criteria(NamedTuple):
     asked: str  # auto, none, random or fixed
     level: float  # of the test that makes `auto` leave the pooled fit
     clustered: bool = False
@@ -69,7 +69,7 @@ def tail(statistic: float, degrees: float, dispersion: Dispersion) -> float:
 class Within:
     """The regression with a free intercept at each site."""
 
-    def __init__(self, frame: Frame, sums: Sums) -> None:
+    def __init__(self, frame: Whitening, sums: Sums) -> None:
         self.frame, self.sums = frame, sums
         self.gram = sums.within + frame.prior
         values, vectors = np.linalg.eigh(sums.within[:-1, :-1])
@@ -165,7 +165,7 @@ class Solution:
         return np.asarray(1 / (inverse + least * bool(self._offset)).clip(least, max(least, 1)))
 
 
-def tested(within: Within, rules: Rules, one_class: bool) -> Search:
+def tested(within: Within, rules: Criteria, one_class: bool) -> Search:
     """The first step, from the sums at a ratio of 0. `one_class`: most sites hold only one."""
     if not within.is_testable or rules.asked == "none":
         return Search("none", done=True)

@@ -17,7 +17,7 @@ from peer.models.linear import parse_layout
 from peer.models.moments import Moments
 from peer.models.regression import RegressionPosterior
 from peer.models.site_effects.reporting import OwnGram
-from peer.models.site_effects.sums import Frame
+from peer.models.site_effects.sums import Whitening
 from peer.totals.double_double import DoubleDouble
 
 # Noise under this share of the terms' sizes is rounding error, in which there is nothing to test.
@@ -25,15 +25,15 @@ _ROUNDING = 1e-13
 
 
 class Family(Protocol):
-    def frame(self, fit: Fit) -> Frame | None:
+    def frame(self, fit: Fit) -> Whitening | None:
         """None if the pooled fit leaves nothing to go by."""
 
     def intercept_rows(
-        self, fit: Fit, frame: Frame, header: str, addends: np.ndarray
+        self, fit: Fit, frame: Whitening, header: str, addends: np.ndarray
     ) -> np.ndarray:
         """Of each site's Gram, from the high parts of the addends: much quicker than `gram`."""
 
-    def gram(self, fit: Fit, frame: Frame, header: str, addend: DoubleDouble) -> OwnGram: ...
+    def gram(self, fit: Fit, frame: Whitening, header: str, addend: DoubleDouble) -> OwnGram: ...
 
     def has_one_class(self, header: str) -> bool: ...
 
@@ -43,7 +43,7 @@ class LeastSquares:
     weighted: bool
     _last: tuple[DoubleDouble, Moments, np.ndarray] | None = None
 
-    def frame(self, fit: Fit) -> Frame | None:
+    def frame(self, fit: Fit) -> Whitening | None:
         pooled = fit.posterior
         assert isinstance(pooled, RegressionPosterior)
         coefficients, (noise, degrees) = pooled.coefficients, pooled.dispersion
@@ -54,18 +54,18 @@ class LeastSquares:
             return None
         prior = np.zeros((size + 1, size + 1))
         if np.isinf(degrees):
-            return Frame(pooled, prior, 0.0, 1e15, lambda *_: Dispersion(noise))
-        return Frame(pooled, prior, noise * degrees, degrees, pooled.likelihood.dispersion)
+            return Whitening(pooled, prior, 0.0, 1e15, lambda *_: Dispersion(noise))
+        return Whitening(pooled, prior, noise * degrees, degrees, pooled.likelihood.dispersion)
 
     def intercept_rows(
-        self, fit: Fit, frame: Frame, header: str, addends: np.ndarray
+        self, fit: Fit, frame: Whitening, header: str, addends: np.ndarray
     ) -> np.ndarray:
         layout = parse_layout(header)
         # The first row of the folded cross-products follows the count of rows.
         sums = addends[:, 1 : len(layout.terms) + 3]
         return self._in_frame(frame, layout, sums)[:, None]
 
-    def gram(self, fit: Fit, frame: Frame, header: str, addend: DoubleDouble) -> OwnGram:
+    def gram(self, fit: Fit, frame: Whitening, header: str, addend: DoubleDouble) -> OwnGram:
         if self._last is None or self._last[0] is not addend:
             moments = Moments.read(parse_layout(header), addend)
             factor = moments.products.factor(np.arange(len(moments.mean)))
@@ -78,7 +78,7 @@ class LeastSquares:
     def has_one_class(self, header: str) -> bool:
         return False
 
-    def _in_frame(self, frame: Frame, layout: Layout, rows: np.ndarray) -> np.ndarray:
+    def _in_frame(self, frame: Whitening, layout: Layout, rows: np.ndarray) -> np.ndarray:
         """Of rows over 1, the layout's terms and the target."""
         coefficients = frame.pooled.coefficients
         terms = _centred(coefficients.design, layout, rows[:, :-1])
@@ -86,7 +86,7 @@ class LeastSquares:
 
 
 class Expansions:
-    def frame(self, fit: Fit) -> Frame | None:
+    def frame(self, fit: Fit) -> Whitening | None:
         assert isinstance(fit, Laplace)
         pooled, prior = fit.posterior, fit.coordinates.prior
         degrees = fit.coordinates.moments.weight - len(prior)
@@ -95,10 +95,10 @@ class Expansions:
         chi_square = fit.quality.get("dispersion", 0.0) * degrees
         gram = in_frame(fit, prior, np.zeros(len(prior)), 0.0)
         gram[-1, -1] = 0.0
-        return Frame(pooled, gram, chi_square, degrees, pooled.likelihood.dispersion)
+        return Whitening(pooled, gram, chi_square, degrees, pooled.likelihood.dispersion)
 
     def intercept_rows(
-        self, fit: Fit, frame: Frame, header: str, addends: np.ndarray
+        self, fit: Fit, frame: Whitening, header: str, addends: np.ndarray
     ) -> np.ndarray:
         assert isinstance(fit, Laplace)
         parsed, coefficients = parse_header(header), frame.pooled.coefficients
@@ -114,7 +114,7 @@ class Expansions:
         scores = addends[:, shifts] - terms @ coefficients.belief.mean
         return np.concatenate([terms @ frame.root, scores[..., None]], axis=-1)
 
-    def gram(self, fit: Fit, frame: Frame, header: str, addend: DoubleDouble) -> OwnGram:
+    def gram(self, fit: Fit, frame: Whitening, header: str, addend: DoubleDouble) -> OwnGram:
         parsed = parse_header(header)
         weight = Moments.read(parsed.layout, addend).weight
         return OwnGram(self.total(fit, [(parsed, addend)]), weight)

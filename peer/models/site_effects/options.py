@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from peer.models.site_effects.estimation import Rules
+from peer.models.site_effects.estimation import Criteria
 from peer.options import Options, lower
 
 # Of the test of equal intercepts. A stream is tested again and again.
@@ -29,8 +29,8 @@ class SiteOptions(Options):
     def effects_asked(self) -> str:
         return "none" if self.dealt and self.site_effects == "auto" else self.site_effects
 
-    def rules(self, is_stream: bool, min_rows: int = 1) -> Rules:
-        return Rules(
+    def rules(self, is_stream: bool, min_rows: int = 1) -> Criteria:
+        return Criteria(
             self.effects_asked,
             _STREAM_LEVEL if is_stream else _LEVEL,
             self.cluster_errors,

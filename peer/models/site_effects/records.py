@@ -18,12 +18,12 @@ from peer.models.generalised.model import Generalised, Laplace
 from peer.models.generalised.records import constants_of, parse_header
 from peer.models.linear import Linear
 from peer.models.site_effects.conflicts import explained
-from peer.models.site_effects.estimation import Rules, Within, advanced, tested
+from peer.models.site_effects.estimation import Criteria, Within, advanced, tested
 from peer.models.site_effects.expansion import Cavity, OwnExpansion, site_ratio
 from peer.models.site_effects.families import Expansions, Family, LeastSquares
-from peer.models.site_effects.reporting import Findings, OwnGram, amended
+from peer.models.site_effects.reporting import OwnGram, SearchResult, amended
 from peer.models.site_effects.stages import StagedEffects
-from peer.models.site_effects.sums import Frame, SiteMeans, Sums, score_products
+from peer.models.site_effects.sums import SiteMeans, Sums, Whitening, score_products
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import addends_of, check_records, to_record
 
@@ -37,14 +37,14 @@ Addends = list[tuple[str, DoubleDouble]]
 @dataclass(frozen=True, kw_only=True)
 class _Fit(Fit):
     pooled: Fit
-    found: Findings | None = None
+    found: SearchResult | None = None
     own: OwnGram | None = None
 
 
 class SiteEffects(OpenTotals):
     """`name` is this site's, for the notes."""
 
-    def __init__(self, pooled: EvidenceModel, rules: Rules, name: str) -> None:
+    def __init__(self, pooled: EvidenceModel, rules: Criteria, name: str) -> None:
         assert isinstance(pooled, OpenTotals)
         model = pooled.model
         assert isinstance(model, Linear | Generalised)
@@ -124,7 +124,9 @@ class SiteEffects(OpenTotals):
         fit = amended(pooled, found, self._rules, own, self._name)
         return _Fit(**_plain(fit), pooled=pooled, found=found, own=own)
 
-    def _search(self, pooled: Fit, frame: Frame, firsts: Addends, seconds: Addends) -> Findings:
+    def _search(
+        self, pooled: Fit, frame: Whitening, firsts: Addends, seconds: Addends
+    ) -> SearchResult:
         family, addends = self._family, firsts
 
         def means() -> SiteMeans:
@@ -158,7 +160,7 @@ class SiteEffects(OpenTotals):
         sandwich = None
         if self._rules.clustered:
             sandwich = np.sum([score_products(*e, search.ratio, point) for e in grams()], axis=0)
-        return Findings(
+        return SearchResult(
             search, within, sums, sandwich, lambda: sum(explained(*each) for each in grams())
         )
 

@@ -13,7 +13,7 @@ from peer.models.evidence import Fit
 from peer.models.fit_statistics import FitStatistics
 from peer.models.generalised.separation import unbounded_directions
 from peer.models.site_effects.conflicts import Check
-from peer.models.site_effects.estimation import Rules, Search, Solution, Within
+from peer.models.site_effects.estimation import Criteria, Search, Solution, Within
 from peer.models.site_effects.posterior import SitePosterior
 from peer.models.site_effects.sums import SiteMeans, Sums
 
@@ -28,7 +28,7 @@ class OwnGram:
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchResult:
     """`sums` are at the search's ratio. `sandwich` is the total of the `score_products`."""
 
     search: Search
@@ -38,7 +38,9 @@ class Findings:
     all_explained: Callable[[], float]
 
 
-def amended(pooled: Fit, found: Findings, rules: Rules, own: OwnGram | None, name: str) -> Fit:
+def amended(
+    pooled: Fit, found: SearchResult, rules: Criteria, own: OwnGram | None, name: str
+) -> Fit:
     search, frame = found.search, found.within.frame
     fit, dispersion = Fit(**{key: getattr(pooled, key) for key in Fit.__match_args__}), None
     site = SiteMeans.of_gram(frame, own.gram) if own else None
@@ -68,7 +70,7 @@ def amended(pooled: Fit, found: Findings, rules: Rules, own: OwnGram | None, nam
     return replace(fit, quality=quality, notes=notes)
 
 
-def _posterior(found: Findings, solution: Solution, site: SiteMeans | None) -> SitePosterior:
+def _posterior(found: SearchResult, solution: Solution, site: SiteMeans | None) -> SitePosterior:
     search, frame, dispersion = found.search, solution.frame, solution.dispersion
     pooled, scale = frame.pooled.coefficients, dispersion.value**0.5
     values, vectors = np.linalg.eigh(solution.covariance)
@@ -109,7 +111,7 @@ def _posterior(found: Findings, solution: Solution, site: SiteMeans | None) -> S
     )
 
 
-def _statistics(found: Findings, solution: Solution) -> FitStatistics | None:
+def _statistics(found: SearchResult, solution: Solution) -> FitStatistics | None:
     """With random intercepts the likelihood is the marginal one, at the spread that was found."""
     pooled, fixed = solution.frame.pooled, found.search.kind == "fixed"
     if pooled.statistics is None or not found.search.has_intercepts:
@@ -144,7 +146,7 @@ def _statistics(found: Findings, solution: Solution) -> FitStatistics | None:
     )
 
 
-def _with_posterior(fit: Fit, posterior: SitePosterior, found: Findings) -> Fit:
+def _with_posterior(fit: Fit, posterior: SitePosterior, found: SearchResult) -> Fit:
     search, frame, likelihood = found.search, found.within.frame, posterior.likelihood
     quality, notes = dict(fit.quality), fit.notes
     if search.has_intercepts:

@@ -17,11 +17,11 @@ from peer.models.evidence import Addend, Fit, Totals
 from peer.models.generalised.model import Generalised, Laplace
 from peer.models.linear import Linear
 from peer.models.site_effects.conflicts import explained
-from peer.models.site_effects.estimation import Rules, Search, Within, advanced, tested
+from peer.models.site_effects.estimation import Criteria, Search, Within, advanced, tested
 from peer.models.site_effects.expansion import Cavity, OwnExpansion
 from peer.models.site_effects.families import Family, in_frame
-from peer.models.site_effects.reporting import Findings, OwnGram, amended
-from peer.models.site_effects.sums import Frame, SiteMeans, Sums, score_products
+from peer.models.site_effects.reporting import OwnGram, SearchResult, amended
+from peer.models.site_effects.sums import SiteMeans, Sums, Whitening, score_products
 from peer.models.size import Shape
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import addends_of
@@ -40,7 +40,7 @@ class StagedEffects:
 
     model: Linear | Generalised
     family: Family
-    rules: Rules
+    rules: Criteria
     name: str
     rows: int = 0
 
@@ -89,7 +89,7 @@ class StagedEffects:
         return search.has_intercepts and isinstance(self.model, Generalised)
 
     def own_gram(
-        self, state: Parcel, search: Search, fit: Fit, frame: Frame
+        self, state: Parcel, search: Search, fit: Fit, frame: Whitening
     ) -> tuple[OwnGram, list[float]]:
         """With the `constants` of its `Sums`."""
         if not (isinstance(fit, Laplace) and isinstance(self.model, Generalised)):
@@ -110,14 +110,14 @@ class StagedEffects:
         )
         return gram, [found.chi_square, constants.saturated] * search.has_intercepts
 
-    def findings(self, state: Parcel, search: Search, frame: Frame) -> Findings:
+    def findings(self, state: Parcel, search: Search, frame: Whitening) -> SearchResult:
         total, size = state.arrays["sites.total"], len(frame.root)
         end = len(total) - self.rules.clustered * (2 * size) ** 2
         sums = Sums.unflat(total[_HEAD:end], size)
         if not self.is_expanded_again(search):
             sums = replace(sums, gram=frame.gram)
         sandwich = total[end:].reshape(2 * size, -1) if self.rules.clustered else None
-        return Findings(search, Within(frame, sums), sums, sandwich, lambda: float(total[2]))
+        return SearchResult(search, Within(frame, sums), sums, sandwich, lambda: float(total[2]))
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ class _Stages:
         total = addends_of(state.arrays["total"][None])[0]
         return self.site.model.fit({state.fact("header", str): total})
 
-    def _fitted(self, state: Parcel) -> tuple[Fit, Frame]:
+    def _fitted(self, state: Parcel) -> tuple[Fit, Whitening]:
         if "total" not in state.arrays or not (
             frame := self.site.family.frame(fit := self._fit(state))
         ):
@@ -219,7 +219,7 @@ class _Stages:
         return fit, frame
 
 
-def _damped(state: Parcel, step: np.ndarray, frame: Frame) -> np.ndarray:
+def _damped(state: Parcel, step: np.ndarray, frame: Whitening) -> np.ndarray:
     """A trust region: predictors move by at most 1, and by half the last step when turning back."""
     last, length = state.arrays["sites.step"], float(np.linalg.norm(step))
     radius = float(np.linalg.norm(frame.intercepts))

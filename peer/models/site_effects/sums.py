@@ -22,7 +22,7 @@ _LEAST_WEIGHT = 1e-12
 
 
 @dataclass(frozen=True)
-class Frame:
+class Whitening:
     """Coordinates in which the pooled posterior is the standard normal, at a dispersion of 1."""
 
     pooled: RegressionPosterior
@@ -56,7 +56,7 @@ class SiteMeans:
     means: np.ndarray
 
     @classmethod
-    def of(cls, frame: Frame, sums: np.ndarray) -> SiteMeans:
+    def of(cls, frame: Whitening, sums: np.ndarray) -> SiteMeans:
         """`sums`, of shape (sites, equations, size + 1), are the intercepts' rows of each Gram."""
         weights = sums[..., :-1] @ frame.intercepts
         if sums.shape[1] > 1:
@@ -66,7 +66,7 @@ class SiteMeans:
         return cls(weights, sums.reshape(len(weights), -1) / weights[:, None])
 
     @classmethod
-    def of_gram(cls, frame: Frame, gram: np.ndarray) -> SiteMeans:
+    def of_gram(cls, frame: Whitening, gram: np.ndarray) -> SiteMeans:
         return cls.of(frame, (frame.intercepts.T @ gram[:-1])[None])
 
     def weighted(self, weights: np.ndarray) -> np.ndarray:

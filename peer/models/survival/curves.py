@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from peer.data.formulas.syntax import Node
+from peer.data.formulas.syntax import Tree
 from peer.data.rows import Labels, Rows
 from peer.data.schema import Schema
 from peer.errors import BaygoError
-from peer.models.descriptive.cells import MOST_GROUPS, RARE, Cells, Interval
+from peer.models.descriptive.cells import MOST_GROUPS, RARE, GuardedCounts, Interval
 from peer.models.descriptive.procedure import (
     Disclosure,
     ProceduralModel,
@@ -60,7 +60,7 @@ class Curves(ProceduralModel):
         return tuple(Feature(name, common_levels(each, least)) for name, each in labels.items())
 
     def procedure(self, layout: Layout) -> Procedure[Fit]:
-        cells = yield from Cells.agreed(self)
+        cells = yield from GuardedCounts.agreed(self)
         by, notes = next(iter(layout.features), None), list(layout.notes)
         if by and len(by.levels or ()) > MOST_GROUPS:
             notes.append(f"{by.name} has over {MOST_GROUPS} groups, too many to show")
@@ -106,12 +106,14 @@ class Curves(ProceduralModel):
         size = 2 * (len(by.levels or ()) + 1 if by else 1)
         return Request((size,), lambda: np.bincount(self._series(by), minlength=size))
 
-    def _passes(self, by: Feature | None, cells: Cells) -> Procedure[bool]:
+    def _passes(self, by: Feature | None, cells: GuardedCounts) -> Procedure[bool]:
         shape, own = self._totals(by)
         passed = yield from cells.approved(own, np.zeros(shape, int), by, noisy=bool(by))
         return bool(passed[0])
 
-    def _counts(self, by: Feature | None, grid: np.ndarray, cells: Cells) -> Procedure[np.ndarray]:
+    def _counts(
+        self, by: Feature | None, grid: np.ndarray, cells: GuardedCounts
+    ) -> Procedure[np.ndarray]:
         """Shape (groups, 6, times + 1), in the order of `_Counts`."""
         totals = (yield self._totals(by)).round().astype(int).tolist()
         counts = np.zeros((len(totals) // 2, len(_Counts._fields), len(grid) + 1))
@@ -206,7 +208,7 @@ class KaplanMeier(DescriptiveModel):
         text, by = str(schema.formula), [self.by] if self.by else []
         named = (each.node.value for each in schema.derivation.named if each.node.kind == "column")
         return schema.knowing(
-            formula=" + ".join([text, *(str(Node("column", each)) for each in by)]),
+            formula=" + ".join([text, *(str(Tree("column", each)) for each in by)]),
             categorical=(*(schema.categorical or ()), *named, *by),
         )
 

@@ -15,7 +15,7 @@ from itertools import pairwise
 import numpy as np
 
 from peer.models.design import blocks, offsets_of
-from peer.models.generalised.site import Expansion, SiteRows
+from peer.models.generalised.site import Expansion, WeightedRows
 from peer.models.likelihoods.base import Likelihood
 from peer.models.survival.outcome import events, times
 
@@ -24,9 +24,9 @@ _LOG_RANGE = 300
 
 
 @dataclass(frozen=True)
-class RiskSets(SiteRows):
+class RiskSets(WeightedRows):
     @classmethod
-    def of(cls, site: SiteRows) -> RiskSets:
+    def of(cls, site: WeightedRows) -> RiskSets:
         order = np.lexsort((events(site.rows), -times(site.rows)))
         return cls(site.rows[order], site.weights, site.moments)
 

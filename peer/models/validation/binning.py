@@ -9,7 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from peer.data.rows import Rows
-from peer.models.descriptive.cells import Cells
+from peer.models.descriptive.cells import GuardedCounts
 from peer.models.descriptive.procedure import Disclosure, ProceduralModel, Procedure, Request
 from peer.models.design import Layout
 from peer.models.evidence import Fit
@@ -31,7 +31,7 @@ class Binning(ProceduralModel):
     def procedure(self, layout: Layout) -> Procedure[Fit]:
         fit, posterior = self._fit, self._fit.posterior
         assert isinstance(posterior, RegressionPosterior)
-        agreed = yield from Cells.agreed(self)
+        agreed = yield from GuardedCounts.agreed(self)
         if len(posterior.classes) != 2 or fit.problems:
             return replace(fit, notes=(*fit.notes, "an AUC needs a fit of two classes"))
         found = yield from self._scores(agreed, posterior)
@@ -41,7 +41,7 @@ class Binning(ProceduralModel):
         return replace(fit, posterior=replace(posterior, validation=found))
 
     def _scores(
-        self, agreed: Cells, posterior: RegressionPosterior
+        self, agreed: GuardedCounts, posterior: RegressionPosterior
     ) -> Procedure[dict[str, Scores]]:
         kinds = KINDS[: agreed.sites]
 
@@ -98,7 +98,7 @@ class Binning(ProceduralModel):
 
 
 def _cuts(
-    agreed: Cells, counts: Callable[[np.ndarray], np.ndarray], kinds: int, name: object
+    agreed: GuardedCounts, counts: Callable[[np.ndarray], np.ndarray], kinds: int, name: object
 ) -> Procedure[np.ndarray]:
     """Where each bin starts. The grids of the two kinds lie end to end."""
     if agreed.min_rows == 1:

@@ -10,7 +10,7 @@ from scipy import special, stats
 from peer.beliefs.meanfield import MeanField
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
-from peer.models.neural.encoding import Batch
+from peer.models.neural.encoding import Minibatch
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.objective import Objective
 from peer.models.neural.predictive import OutputDraws
@@ -184,9 +184,9 @@ def test_each_rows_loss_is_its_negative_log_likelihood():
     model.weights.zero_()[:9] = torch.eye(3).ravel()
     classes, numbers = random.integers(3, size=5), np.float32(random.normal(size=5))
     adjustment = np.float32([0.5, -1, 0])
-    found = Objective(model, 1, torch.tensor(adjustment)).row_losses(Batch(inputs, classes))
+    found = Objective(model, 1, torch.tensor(adjustment)).row_losses(Minibatch(inputs, classes))
     expected = -special.log_softmax(inputs + adjustment, axis=1)[range(5), classes]
     np.testing.assert_allclose(found.detach(), expected, atol=1e-5)
-    found = Objective(model, noise=4).row_losses(Batch(inputs, numbers))
+    found = Objective(model, noise=4).row_losses(Minibatch(inputs, numbers))
     expected = stats.norm.logpdf(0, 0, 2) - stats.norm.logpdf(numbers, inputs[:, 0], 2)
     np.testing.assert_allclose(found.detach(), expected, atol=1e-5)

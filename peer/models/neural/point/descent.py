@@ -12,7 +12,7 @@ import torch
 from peer.data.rows import Rows
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import Architecture
-from peer.models.neural.encoding import Batch
+from peer.models.neural.encoding import Minibatch
 from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.point.estimate import NeuralPoint, set_values, values_of
 from peer.models.neural.point.maml import Adaptation
@@ -75,13 +75,13 @@ class NeuralDescent:
         fitted = self._architecture, self._scaler, self._model.signature, self._constants
         return NeuralPoint(*fitted, weights, self._architecture.encoding.classes)
 
-    def _sample(self, random: np.random.Generator) -> Sequence[Batch]:
+    def _sample(self, random: np.random.Generator) -> Sequence[Minibatch]:
         """What one step learns from."""
         size = max(min(self._options.batch, self.rows), 2)  # BatchNorm needs two
         positions = random.choice(self.rows, size, replace=size > self.rows)
         return [self._scaler.batch(self._rows[positions])]
 
-    def _gradients(self, sample: Sequence[Batch]) -> list[torch.Tensor]:
+    def _gradients(self, sample: Sequence[Minibatch]) -> list[torch.Tensor]:
         return [self._model.flat_gradient(Objective(self._model).loss(sample[0]))]
 
 
@@ -125,20 +125,20 @@ class MetaDescent(NeuralDescent):
         ways = self._cost.episodes.ways is not None
         return replace(super().posterior(weights), adaptation=self._cost.adaptation, ways=ways)
 
-    def _sample(self, random: np.random.Generator) -> Sequence[Batch]:
+    def _sample(self, random: np.random.Generator) -> Sequence[Minibatch]:
         """Each task's examples, then its queries."""
         episodes = [self._cost.episodes.draw(random) for _ in range(self._options.batch)]
         return [self._batch(part) for each in episodes for part in (each.examples, each.queries)]
 
-    def _gradients(self, sample: Sequence[Batch]) -> list[torch.Tensor]:
+    def _gradients(self, sample: Sequence[Minibatch]) -> list[torch.Tensor]:
         cost, total = self._cost, torch.zeros_like(self._model.weights)
         for examples, queries in zip(sample[::2], sample[1::2], strict=True):
             loss = cost.adaptation.loss_after(self._model, examples, queries, cost.second_order)
             total += self._model.flat_gradient(loss)
         return [total / self._options.batch]
 
-    def _batch(self, positions: np.ndarray) -> Batch:
+    def _batch(self, positions: np.ndarray) -> Minibatch:
         if (ways := self._cost.episodes.ways) is None:
             return self._scaler.batch(self._rows[positions])
         labels = np.repeat(np.arange(ways, dtype=np.int64), len(positions) // ways)
-        return Batch(self._scaler.inputs(self._rows[positions]), labels)
+        return Minibatch(self._scaler.inputs(self._rows[positions]), labels)

@@ -13,7 +13,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.models.design import used_levels
-from peer.models.neural.encoding import Batch
+from peer.models.neural.encoding import Minibatch
 from peer.models.neural.fitted import Fitted, check_finite
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.point.maml import Adaptation
@@ -70,7 +70,7 @@ class NeuralPoint(Fitted):
         adaptation = replace(self.adaptation, steps=steps or self.adaptation.steps)
         model, inputs = self._build(), self.scaler.inputs(examples)
         model.set_training(len(inputs) > 1)  # a single row has no batch statistics
-        adaptation.apply(model, Batch(inputs, targets), len(classes))
+        adaptation.apply(model, Minibatch(inputs, targets), len(classes))
         if len(inputs) > 1:
             _fix_statistics(model, inputs)
         if not np.isfinite(values := values_of(model)).all():

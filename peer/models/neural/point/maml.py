@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from peer.models.neural.architecture import Architecture
-from peer.models.neural.encoding import Batch
+from peer.models.neural.encoding import Minibatch
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.modules import seeded
 from peer.models.neural.objective import Objective
@@ -25,7 +25,7 @@ class Adaptation:
     steps: int
 
     def loss_after(
-        self, model: FlatModule, examples: Batch, queries: Batch, second_order: bool
+        self, model: FlatModule, examples: Minibatch, queries: Minibatch, second_order: bool
     ) -> torch.Tensor:
         """Without `second_order` its gradient treats the adaptation's own gradients as fixed."""
         objective = Objective(model)
@@ -39,7 +39,7 @@ class Adaptation:
             parameters = [torch.add(each, slope, alpha=-self.step) for each, slope in pairs]
         return objective.loss(queries, parameters)
 
-    def apply(self, model: FlatModule, examples: Batch, classes: int) -> None:
+    def apply(self, model: FlatModule, examples: Minibatch, classes: int) -> None:
         """Moves the model's own weights. Only its first `classes` outputs count, if any.
 
         Meta-learning sharpens the loss until the step only just suits it, so further steps can
