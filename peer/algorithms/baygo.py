@@ -50,7 +50,8 @@ class Baygo(Algorithm, Following):
                     raise BaygoError("--validation is for fixed data, not for a stream")
                 make_model, staged = partial(validated, make_model, study.schema, disclosure), True
             if study.schema.derivation.lacking_knots:
-                make_model, staged = partial(finding_knots, make_model, study.schema), True
+                guard = None if study.masked else study.guard
+                make_model, staged = partial(finding_knots, make_model, study.schema, guard), True
             if study.masked:
                 scope, expands = f"{roster.keyring.network} {study.digest}", model.expansions > 0
                 return MaskedRule(make_model, site, roster, study.guard, scope, expands)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,30 +11,35 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.formulas.splines import Knots, spread_knots, with_bases
 from peer.data.rows import Rows, concatenate
 from peer.data.schema import Schema
+from peer.errors import BaygoError
 from peer.models.design import feature_of
 from peer.models.evidence import EvidenceModel, Fit, OpenTotals, Totals
 from peer.models.regression import RegressionPosterior
 from peer.models.size import Shape
 from peer.models.staged import StagedModel, StagesOnly, fit_of
 from peer.totals.double_double import DoubleDouble
+from peer.totals.guard import Guard
 from peer.totals.stages import Computation
 
 # The facts of a model's state that the stages read.
 _SHOWN = {"final", "converged", "points"}
 
 
-def finding_knots(make_model: Callable[[], EvidenceModel], schema: Schema) -> EvidenceModel:
-    return OpenTotals(_FindingKnots(make_model, schema.no_rows(), schema.derivation.lacking_knots))
+def finding_knots(
+    make_model: Callable[[], EvidenceModel], schema: Schema, guard: Guard | None
+) -> EvidenceModel:
+    """`guard` is for a site whose own sums are open."""
+    return OpenTotals(_FindingKnots(make_model, schema, guard))
 
 
 class _FindingKnots(StagesOnly):
     """A `StagedModel` of rows that hold each spline's argument in place of its basis."""
 
     def __init__(
-        self, make_model: Callable[[], EvidenceModel], no_rows: Rows, splines: Mapping[str, int]
+        self, make_model: Callable[[], EvidenceModel], schema: Schema, guard: Guard | None
     ) -> None:
-        self._make_model, self._rows = make_model, no_rows
-        self.splines = dict(sorted(splines.items()))
+        self._make_model, self._rows, self._guard = make_model, schema.no_rows(), guard
+        self.splines = dict(sorted(schema.derivation.lacking_knots.items()))
         self._models: dict[bytes, StagedModel] = {}
 
     def add(self, rows: Rows) -> None:
@@ -72,6 +77,16 @@ class _FindingKnots(StagesOnly):
             self._models[key] = made.model
         return self._models[key]
 
+    def require_passing(self, sums: np.ndarray) -> None:
+        """A row that hides among the arguments may stand out in the basis."""
+        if self._guard and self._guard.is_on:
+            rows = with_bases(self._rows, self.knots(sums))
+            if objection := self._guard.objection(rows):
+                raise BaygoError(
+                    f"the sums of this site could give a row away: {objection}. Correct it, use "
+                    "fewer knots, or mask the totals of three or more agents (--privacy masked)"
+                )
+
     def fit_of(self, state: Parcel) -> Fit | None:
         sums = state.arrays.get("sums", np.zeros(0))
         if not len(sums) or (fit := fit_of(self.model(sums), state.part("fit"))) is None:
@@ -103,6 +118,8 @@ class _KnotsThenFit:
     def addend(self, state: Parcel) -> DoubleDouble:
         if not state.arrays:
             return DoubleDouble.of(self.finding.sums())
+        if not state.part("fit").arrays:
+            self.finding.require_passing(state.arrays["sums"])
         return self._fitting(state).addend(state.part("fit"))
 
     def advance(self, state: Parcel, total: DoubleDouble) -> Parcel:

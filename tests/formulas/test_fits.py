@@ -239,6 +239,18 @@ def test_sites_that_read_alone_place_the_knots_by_a_total(tmp_path, model, priva
     assert settled.schema.knots == loaded.saved.posterior.knots
 
 
+def test_the_guard_judges_an_open_spline_by_its_basis(tmp_path):
+    """The last site has one row beyond the second knot, which its argument does not show."""
+    frame = generated("linear").assign(
+        c=np.r_[np.linspace(0, 100, 600), np.linspace(0, 9, 299), 50]
+    )
+    options = {"target": None, "privacy": "open", "min_rows": 3}
+    files = files_of(frame, tmp_path)
+    assert separately(files, formula="y ~ c", **options)
+    with pytest.raises(BaygoError, match=r"one row stands out from the rest in ns\(c, 3\)"):
+        separately(files, formula="y ~ ns(c, 3)", **options)
+
+
 @pytest.mark.parametrize(
     ("event", "classes"), [("p", "pqx"), ("no", ["no", "yes"]), (0, [0, 1, 2])]
 )
