@@ -187,7 +187,7 @@ class StudyClient:
             max(each.seconds for each in runs),
             sum(each.bytes for each in reports.values()),
             {name: AgentOutcome(each, posteriors.get(name)) for name, each in reports.items()},
-            first.absences if first.chosen else (),
+            first.absent,
         )
 
     def _judged(self, views: _Views, run: Run) -> tuple[Plan, Ending | None]:

@@ -25,6 +25,7 @@ from peer.storage import file_name, write_atomically
 from peer.study.agreement import Agreement
 from peer.study.audit import AuditLog
 from peer.study.offer import Offer
+from peer.study.overlap import require_safe_sites
 from peer.study.register import (
     ANSWER,
     DECISION,
@@ -237,10 +238,22 @@ class StudyHost:
         await self._record(dossier, "refusal", reason=reason)
         await asyncio.to_thread(_mark, part.folder / _REFUSAL, part.problem)
         reading = dossier.answers.get(self.agent.id, Answer()).reading
-        self.publish(ANSWER, dossier.id, Answer(reading=reading, declined=reason))
+        wanted, names = dossier.submission.data_set, self.offer.names
+        has_data = wanted in names if wanted else bool(names)
+        self.publish(
+            ANSWER, dossier.id, Answer(reading=reading, declined=reason, has_data=has_data)
+        )
 
     async def _run(self, dossier: Dossier, part: Part, agreement: Agreement) -> None:
         me, study, old = self.agent.id, dossier.submission, part.agreement
+        is_due = old.sites != agreement.sites if old else not any(part.folder.glob("*/"))
+        if me in agreement.sites and is_due and part.has("approval"):
+            try:
+                require_safe_sites(me, dossier, self.register.studies, self.agent.network.removed)
+            except Declined as error:
+                await self._leave(part)
+                await self._decline(dossier, part, error)
+                return
         # Gossip takes a change of members in its stride. Any other change is a new start.
         links = None if study.algorithm.asynchronous else agreement.links
         if part.runner and old and me in agreement.links:

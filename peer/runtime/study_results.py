@@ -129,7 +129,7 @@ class Results:
                 why=why,
                 sites=study.sites,
                 absences=tuple(absences),
-                chosen=study.chosen,
+                absent=dossier.absent(removed),
                 problem=part.problem if part and is_own else None,
             )
         run = self._run(runner, part) if runner else None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -23,6 +23,8 @@ from peer.totals.masking.sites import FEWEST_SITES
 
 # The keys of a schema that may differ between sites. Any other must be equal.
 _MERGED = ("target", "features", "categorical", "yes_no", "levels", "classes")
+# A difference is spread over at least so many sites, so that each one's share is small.
+_SHARERS = 5
 
 
 class Reading(Body):
@@ -32,6 +34,9 @@ class Reading(Body):
     model: Literal[*MODELS] | None = None  # type: ignore[valid-type]
     binary: tuple[str, ...] = ()  # numeric columns of only 0 and 1
     codings: dict[str, str] = Field(default_factory=dict)
+    # Under masks: whether its rows pass the guard alone, and what `UsedRows.closeness` gives.
+    alone: bool = True
+    close: dict[str, bool] = Field(default_factory=dict)
 
     @field_validator("found")
     @classmethod
@@ -46,6 +51,8 @@ class Agreement:
     sites: tuple[str, ...]
     links: Mapping[str, tuple[str, ...]]  # among the sites and their relays
     notes: tuple[str, ...]
+    # By an earlier study's digest, the sites that together hide this one's difference from it.
+    sharers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 def agree(
@@ -95,7 +102,19 @@ def agree(
     links = _connected(submission, sites)
     if relays := sorted(links.keys() - set(sites)):
         notes.append(f"Only relaying, with none of their rows: {', '.join(relays)}.")
-    return Agreement(keys, tuple(sites), links, () if vertical else tuple(notes))
+    sharers = dict(_sharers(readings)) if submission.is_masked else {}
+    return Agreement(keys, tuple(sites), links, () if vertical else tuple(notes), sharers)
+
+
+def _sharers(readings: Mapping[str, Reading]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """One that later declines still brings its share: all its rows are then in the difference."""
+    for study in {
+        name for each in readings.values() for name, close in each.close.items() if close
+    }:
+        close = {site: each.close[study] for site, each in readings.items() if study in each.close}
+        if len(close) >= FEWEST_SITES:
+            ranked = sorted(close, key=lambda site: (not close[site], site))
+            yield study, tuple(ranked[: max(sum(close.values()), _SHARERS)])
 
 
 def _shared_features(schemas: Mapping[str, Schema]) -> tuple[list[str], list[str]]:

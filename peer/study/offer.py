@@ -84,7 +84,9 @@ class Offer:
         if absent := [name for name in study.named_columns if key(name) not in header]:
             raise Declined(f"its data set has no column {', '.join(map(quoted, absent[:20]))}")
         settings, table, factory = self._settings(study, self.data_set(study))
-        found, site = examine_site(settings, self.site, table, factory, self.floor)
+        found, site, own = examine_site(settings, self.site, table, factory, self.floor)
+        data_set = "" if (name := self.data_set(study)) == UNNAMED else name
+        memory = self.used_rows if own.masked else None
         asked, columns = dict(settings.schema), {**site.rows.features}
         if found.schema.target and site.rows.target is not None:
             columns[found.schema.target] = site.rows.target
@@ -94,6 +96,8 @@ class Offer:
             model=None if study.settings.learning.model else found.model.name,
             binary=tuple(n for n, c in numbers.items() if {*(few_values(c) or "-")} <= {"0", "1"}),
             codings=dict(site.codings),
+            alone=not own.masked or own.guard.objection(site.rows) is None,
+            close=memory.closeness(own, site, data_set) if memory else {},
         )
 
     def plan(
@@ -112,8 +116,9 @@ class Offer:
         settings |= {**parse(agreed, folder=None).keys, "members": members}
         floor, data_set = self.floor if own else ONE_OWNER, "" if name == UNNAMED else name or ""
         known = {"name": study.name, "submission": digest, "data_set": data_set}
+        sharers = {e: len(sites) for e, sites in agreement.sharers.items() if self.site in sites}
         plan = plan_agent(
-            settings, self.site, table, factory, state, floor, self.used_rows, **known
+            settings, self.site, table, factory, state, floor, self.used_rows, sharers, **known
         )
         site = plan.sites[self.site]
         return replace(plan, sites={self.site: replace(site, rows=site.rows.map(self._interned))})

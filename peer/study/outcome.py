@@ -39,13 +39,13 @@ class Outcome:
     seconds: float
     bytes: int
     agents: Mapping[str, AgentOutcome]
-    absences: tuple[str, ...] = ()  # a sentence on each site that was asked for and took no part
+    absent: Mapping[str, str] = field(default_factory=dict)  # sites that took no part, and why
 
     @property
     def complete(self) -> bool:
         reports = {name: agent.report for name, agent in self.agents.items()}
         in_time = self.ending not in (Ending.TIMEOUT, Ending.UNFINISHED)
-        return in_time and not self.absences and is_complete(self.plan.network.members, reports)
+        return in_time and not self.absent and is_complete(self.plan.network.members, reports)
 
     @property
     def missing(self) -> list[str]:
@@ -58,7 +58,8 @@ class Outcome:
     @property
     def problems(self) -> list[str]:
         told = (each for agent in self.agents.values() for each in agent.report.problems)
-        return list(dict.fromkeys([*self.absences, *told]))
+        absences = (f"{name} takes no part: {why}" for name, why in self.absent.items())
+        return list(dict.fromkeys([*absences, *told]))
 
     @property
     def rows_used(self) -> int:
@@ -75,8 +76,10 @@ class Outcome:
         return sum(read.values())
 
     def coverage(self) -> str:
-        used, sites = sum(each.report.rows > 0 for each in self.agents.values()), self.plan.sites
-        return f"{self.rows_used:,} of {self.rows_read:,} rows, {used:,} of {len(sites):,} sites"
+        used = sum(each.report.rows > 0 for each in self.agents.values())
+        sites = f"{used:,} of {len({*self.plan.sites, *self.absent}):,} sites"
+        without = f" (without {', '.join(self.absent):.200})" if self.absent else ""
+        return f"{self.rows_used:,} of {self.rows_read:,} rows, {sites}{without}"
 
     @property
     def best_informed(self) -> AgentOutcome | None:
@@ -136,6 +139,7 @@ class Outcome:
             **fit_measures(posterior),
             "validation": validation_json(posterior),
             "missing": self.missing,
+            "absent": dict(self.absent),
             "problems": self.problems,
             "notes": self.notes,
             "missing_values": {

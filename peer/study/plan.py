@@ -99,6 +99,7 @@ def plan_agent(
     state: Path | None = None,
     floor: Floor | None = None,
     used_rows: UsedRows | None = None,
+    sharers: Mapping[str, int] | None = None,
     *,
     name: str = FOUNDING,
     submission: str = "",
@@ -141,7 +142,7 @@ def plan_agent(
     if not (state and any([*state.glob("checkpoint-*"), *state.glob("rows.sqlite")])):
         _require_passing(plan)
     if memory := used_rows or (state and UsedRows(state)):
-        site = memory.admit(plan.study, plan.sites[agent], data_set, follows=bool(follows))
+        site = memory.admit(plan.study, plan.sites[agent], data_set, sharers, bool(follows))
         plan = replace(plan, sites={agent: site})
     return plan
 
@@ -155,7 +156,7 @@ def require_member(network: Network, agent: str) -> None:
 
 def examine_site(
     settings: Settings, agent: str, table: Any, factory: Any, floor: Floor
-) -> tuple[Findings, Site]:
+) -> tuple[Findings, Site, Study]:
     """What the rows of `agent` would settle by themselves. Raises Declined if they cannot pass."""
     algorithm, learning = algorithm_of(settings), settings.learning
     tables = None if table is None else {agent: table}
@@ -173,7 +174,7 @@ def examine_site(
         schema = _with_levels(schema, [site.rows])
         if not algorithm.vertical:
             schema = algorithm.schema_for(model, schema, [site.rows])
-    return replace(found, schema=schema), site
+    return replace(found, schema=schema), site, study
 
 
 def _with_floor(plan: Plan, agent: str, floor: int, said: bool) -> Plan:

@@ -48,6 +48,7 @@ class Answer(Body):
 
     reading: Reading | None = None
     declined: _Text = ""
+    has_data: bool = True  # offers the data set at all
 
 
 class Stop(Body):
@@ -157,6 +158,13 @@ class Dossier:
     def absences(self, removed: Collection[str] = ()) -> list[str]:
         return [f"{n} takes no part: {why}" for n, why in self.declined(removed).items()]
 
+    def absent(self, removed: Collection[str] = ()) -> dict[str, str]:
+        """The sites without which a result is not whole: all that were named, or have the data."""
+        bare = {
+            n for n, each in self.answers.items() if not (each.has_data or self.submission.chosen)
+        }
+        return {name: why for name, why in self.declined(removed).items() if name not in bare}
+
     def state(self, removed: Collection[str] = ()) -> tuple[str, str]:
         """One of waiting, failed, running, complete and stopped, and what more there is to say."""
         if self.is_stopped:
@@ -172,7 +180,8 @@ class Dossier:
             return "running", f"with a problem at {', '.join(troubled)[:500]}"
         finished = [each.phase == "finished" for each in reports.values()]
         over = is_complete(members, reports) or (all(finished) and len(reports) == len(members))
-        return "complete" if over else "running", ""
+        absent = ", ".join(self.absent(removed))[:500]
+        return "complete" if over else "running", absent and f"without {absent}"
 
 
 class Register:

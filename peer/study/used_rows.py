@@ -6,8 +6,9 @@ The file holds counts and keyed hashes: no value, and no name of a column or a l
 from __future__ import annotations
 
 import fcntl
+import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
@@ -21,8 +22,8 @@ from peer.data.rows import Column, Rows, Site
 from peer.errors import BaygoError, Declined
 from peer.storage import read_parcel, write_parcel
 from peer.study.study import Study
-from peer.totals.guard import ALL, LOWER_THE_FLOOR, PADDING, Cell, Guard
-from peer.totals.guard_differences import MOST_PADDING, Tally, padding
+from peer.totals.guard import ALL, LOWER_THE_FLOOR, PADDING, Cell, columns_of
+from peer.totals.guard_differences import Tally, padding
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class _Use:
     tally: Tally
     hashes: np.ndarray  # of its rows, sorted
     padded: np.ndarray  # the positions of the rows that it left out
+    sources: tuple[str, ...] = ()  # "COLUMN INPUT", for each input of the formula that a column has
+
+    @property
+    def digest(self) -> str:
+        return self.owner.partition(" ")[0]
 
     @property
     def follows(self) -> bool:
@@ -41,22 +47,32 @@ class _Use:
     def pack(self) -> Parcel:
         facts = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
         arrays = {"hashes": self.hashes, "padded": self.padded}
-        return Parcel(facts | {"tally": self.tally.to_json()}, arrays)
+        lists = {"tally": self.tally.to_json(), "sources": list(self.sources)}
+        return Parcel(facts | lists, arrays)
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> _Use:
         study, owner, data_set = (parcel.fact(n, str) for n in ("study", "owner", "data_set"))
         tally = Tally.from_json(parcel.fact("tally", list))
         hashes = parcel.array("hashes", (None,), np.uint64)
-        return cls(study, owner, data_set, tally, hashes, parcel.array("padded", (None,), np.int64))
+        padded = parcel.array("padded", (None,), np.int64)
+        return cls(study, owner, data_set, tally, hashes, padded, tuple(parcel.names("sources")))
 
 
 class _Keyed:
     """A study's rows, as they are remembered."""
 
-    def __init__(self, guard: Guard, rows: Rows, key: bytes) -> None:
-        self._guard, self._rows, self._key = guard, rows, key
-        self.columns = {self._name(n): self._hash(each) for n, each in guard.named(rows).items()}
+    def __init__(self, study: Study, rows: Rows, key: bytes) -> None:
+        self._guard, self._rows, self._key = study.guard, rows, key
+        named = study.guard.named(rows)
+        self.columns = {self._name(n): self._hash(each) for n, each in named.items()}
+        inputs = {*named, *(name.casefold() for name in study.schema.derivation.inputs)}
+        self.sources = tuple(
+            f"{self._name(column)} {self._name(name)}"
+            for column in named
+            for name in sorted(inputs)
+            if name in column and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", column)
+        )
 
     @cached_property
     def whole(self) -> Tally:
@@ -71,24 +87,59 @@ class _Keyed:
         halves = (self.columns[name].view(np.uint32)[1::2] for name in columns)
         return row_hashes(Rows(dict(zip(columns, halves, strict=True))))
 
-    def closeness(self, earlier: _Use) -> Callable[[np.ndarray], object]:
-        """Gives the objection to these rows, less some, from one who holds the earlier sum."""
+    def closeness(self, earlier: _Use, sharers: int = 0) -> Callable[[np.ndarray], object]:
+        """Gives the objection to these rows, less some, from one who holds the earlier sum.
+
+        A masked total hides the difference among so many `sharers`, if each brings its share.
+        """
         is_new = np.zeros(len(self._rows), bool)
         if self.columns.keys() >= set(earlier.tally.hashed):
             is_new = ~np.isin(self.hashes(earlier.tally.hashed), earlier.hashes)
         new, before = self.tally(np.flatnonzero(is_new)), earlier.tally.counts
+        recoded, guard = self._recoded(earlier), self._guard
 
         def objection(out: np.ndarray) -> object:
-            tally = self.whole.plus(self.tally(out), -1)
+            tally = self.whole.plus(gone := self.tally(out), -1)
+            if any(gone.counts.get(cell, 0) < guard.min_rows for cell in recoded):
+                return True
             now, added = tally.counts, new.plus(self.tally(out[is_new[out]]), -1).counts
             # The rows that are known to be new, and as many as must then have gone.
             fewest = {
                 cell: max(net, before.get(cell, 0) - now.get(cell, 0) + 2 * added.get(cell, 0))
                 for cell, net in tally.difference(earlier.tally).items()
             }
-            return self._guard.judge(fewest)
+            if not sharers:
+                return guard.judge(fewest)
+            # Any one sharer can take its own part away.
+            needed = guard.rows_needed(columns_of({cell: now.get(cell, 0) for cell in fewest}))
+            is_short = fewest[ALL] * (sharers - 1) < needed
+            return is_short or any(0 < count < guard.min_rows for count in fewest.values())
 
         return objection
+
+    def _recoded(self, earlier: _Use) -> set[Cell]:
+        """Cells nearly the size of one of an earlier column with the same input: they may nest."""
+        before = [each.split() for each in earlier.sources]
+        related = {
+            (mine, theirs)
+            for mine, source in map(str.split, self.sources)
+            for theirs, other in before
+            if source == other and mine != theirs and mine not in earlier.tally.hashed
+        }
+        if not related:
+            return set()
+        rows, least = min(len(self._rows), earlier.tally.rows), self._guard.min_rows
+        # A cell of nearly all the rows stands for their difference, which is judged already.
+        cells, old = (
+            [(cell, count) for cell, count in each.counts.items() if 0 < count <= rows - least]
+            for each in (self.whole, earlier.tally)
+        )
+        return {
+            cell
+            for cell, count in cells
+            for other, size in old
+            if (cell.column, other.column) in related and 0 < abs(count - size) < least
+        }
 
     def _name(self, text: str) -> str:
         return blake2b(text.encode(errors="replace"), digest_size=8, key=self._key).hexdigest()
@@ -111,18 +162,33 @@ class UsedRows:
     def __init__(self, folder: Path, agent: str = "") -> None:
         self._path, self._agent = folder / "used-rows.safetensors", agent
 
+    def closeness(self, study: Study, site: Site, data_set: str) -> dict[str, bool]:
+        """For the digest of each earlier study, whether the site's difference from it is unsafe."""
+        try:
+            key, uses = self._read()
+        except (OSError, InvalidParcel):
+            return {}  # `admit` says what is wrong
+        if not (study.guard.is_on and uses and len(site.rows)):
+            return {}
+        keyed, found = _Keyed(study, site.rows, key), dict[str, bool]()
+        for each in uses:
+            if each.data_set == data_set and not each.follows:
+                found[each.digest] = bool(keyed.closeness(each)(np.arange(0)))
+        return found
+
     def admit(
         self,
         study: Study,
         site: Site,
         data_set: str = "",
-        study_rows: int | None = None,
+        sharers: Mapping[str, int] | None = None,
         follows: bool = False,
     ) -> Site:
         """The site, less any padding, once that is on disk. Raises Declined.
 
-        `study_rows` counts the rows of all sites, if that is known. A study that `follows` a file
-        has sums of ever other lengths, beside which no other study's is safe.
+        `sharers` counts the sites that hide a difference together with this one, by the earlier
+        study's digest. A study that `follows` a file has sums of ever other lengths, beside which
+        no other study's is safe.
         """
         if not study.guard.is_on or not (follows or len(site.rows)):
             return site
@@ -130,7 +196,7 @@ class UsedRows:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                out = self._padding(study, site, data_set, study_rows or len(site.rows), follows)
+                out = self._padding(study, site, data_set, sharers or {}, follows)
         except OSError as error:
             folder = self._path.parent
             raise BaygoError(f"cannot keep state in {folder}: {error.strerror}") from None
@@ -145,7 +211,7 @@ class UsedRows:
         return replace(site, rows=rows, left_out={**site.left_out, PADDING: len(out)})
 
     def _padding(
-        self, study: Study, site: Site, data_set: str, study_rows: int, follows: bool
+        self, study: Study, site: Site, data_set: str, sharers: Mapping[str, int], follows: bool
     ) -> np.ndarray:
         key, uses = self._read()
         owner, guard, rows = f"{study.digest} {self._agent}", study.guard, site.rows
@@ -171,27 +237,30 @@ class UsedRows:
             earlier = [each for each in earlier if each.owner != owner]
             if len(rows) <= start:
                 return np.asarray(out[out < len(rows)])
-        keyed = _Keyed(guard, rows, key)
-        checks = [(each, keyed.closeness(each)) for each in earlier]
+        keyed, sharers = _Keyed(study, rows, key), {} if start else sharers
+        checks = [(each, keyed.closeness(each, sharers.get(each.digest, 0))) for each in earlier]
 
         def closest(more: np.ndarray) -> _Use | None:
             without = np.concatenate([out, start + more])
             return next((each for each, objection in checks if objection(without)), None)
 
         if close := closest(np.arange(0)):
-            most, alone = int(MOST_PADDING * study_rows), not (study.masked or start)
-            if (more := padding(guard, rows[start:], closest, key, most, alone)) is None:
+            # To decline would cost all the rows. A share is never seen alone, so has no leverage.
+            most, alone = len(rows) // 2, not (study.masked or start)
+            judge = replace(guard, cross_products=False) if close.digest in sharers else guard
+            if (more := padding(judge, rows[start:], closest, key, most, alone)) is None:
                 raise Declined(
                     f"{site.id} declines: its rows differ so little from those of {close.study} "
                     "that the difference would show them, and to hide it would cost over "
-                    f"{MOST_PADDING:.0%} of its rows. Leave out a column with missing values or a "
-                    f"filter that only one of the two has, or {LOWER_THE_FLOOR}"
+                    "half of its rows. Leave out a column with missing values, a filter or a "
+                    f"recoding that only one of the two has, or {LOWER_THE_FLOOR}"
                 )
             out = np.concatenate([out, start + more])
         tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
         if not any(not any(tally.difference(each.tally).values()) for each in own):
             hashes = np.sort(keyed.hashes(tally.hashed)[kept])
-            self._write(key, [*uses, _Use(name, owner, data_set, tally, hashes, out)])
+            use = _Use(name, owner, data_set, tally, hashes, out, keyed.sources)
+            self._write(key, [*uses, use])
         return out
 
     def _read(self) -> tuple[bytes, list[_Use]]:

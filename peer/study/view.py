@@ -41,7 +41,7 @@ class View(Body):
     why: str = ""
     sites: tuple[str, ...] = ()
     absences: tuple[str, ...] = ()  # a sentence on each site that takes no part
-    chosen: bool = False  # as in `Submission`
+    absent: dict[str, str] = Field(default_factory=dict)  # as in `Dossier`
     problem: str | None = None  # only for the site itself
     run: Run | None = None  # if it runs here, and the caller may have its result
 
@@ -61,7 +61,8 @@ def plan_of(view: View, network: Network, own: Mapping[str, Any]) -> Plan:
     study = replace(study, name=run.name, masked=learning.privacy == "masked")
     study = replace(study, min_rows=learning.min_rows or 1, lockstep=bool(learning.lockstep))
     sites = {name: Site(name, schema.no_rows()) for name in members}
-    notes = (*run.notes, *(() if view.chosen else (f"{each}." for each in view.absences)))
+    bare = (each for each in view.absences if each.partition(" takes no")[0] not in view.absent)
+    notes = (*run.notes, *(f"{each}." for each in bare))
     return Plan(settings, network, study, sites, None, notes)
 
 

@@ -7,7 +7,7 @@ the count of each cell, and no row that dominates. If two sets of rows pass, so 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ _FLAT = 1e-11
 # The numbers in which two-valued columns are written. Counts of them add up over sites.
 _CODES = (0, 1, 2)
 _BLOCK_NUMBERS = 1 << 18
+# Under masks, pairs of columns are counted if the design has no more than this many.
+_MOST_PAIRED = 300
 
 
 class Cell(NamedTuple):
@@ -77,6 +79,8 @@ class Guard:
             kind = "effective rows" if self.half_life else "rows"
             return Objection(f"these sums need at least {needed:,} {kind}")
         for cell, count in counts.items():
+            if 0 < round(count) < self.min_rows and not cell.column:
+                return Objection(f"two 0/1 columns or levels differ in under {self.min_rows} rows")
             if 0 < round(count) < self.min_rows:
                 return self._rare(cell.column, cell.is_level)
         return None
@@ -159,7 +163,9 @@ class Guard:
             target=None if rows.target is None else recoded(rows.target, classes),
             roles={n: each for n, each in rows.roles.items() if isinstance(each, np.ndarray)},
         )
-        return {cell: float(members.sum()) for cell, members in self.cells(rows, unused=True)}
+        counts = {cell: float(members.sum()) for cell, members in self.cells(rows, unused=True)}
+        pairs = _unlike(self.named(rows).values(), len(rows)) if self.cross_products else []
+        return counts | {Cell("", False, str(at)): count for at, count in enumerate(pairs, 1)}
 
     def _rare(self, column: str, is_level: bool) -> Objection:
         few = f"fewer than {self.min_rows} rows"
@@ -188,6 +194,30 @@ def _interactions(rows: Rows) -> Iterator[tuple[str, Labels, np.ndarray | None]]
             else:
                 product = each if product is None else product * each
         yield ":".join(names), Labels(codes, tuple(levels)), product
+
+
+def _unlike(columns: Collection[Column], rows: int) -> list[float]:
+    """For each pair of numbers or levels, the rows in which they are not the same 0 or 1, and those
+    in which they are not opposite. The difference, or sum, of their cross-products is those rows'.
+    """
+    size = sum(len(each.levels) if isinstance(each, Labels) else 1 for each in columns)
+    if not 1 < size <= _MOST_PAIRED:
+        return []
+    same, opposite, step = np.zeros((size, size)), np.zeros((size, size)), _BLOCK_NUMBERS // size
+    for block in (slice(start, start + step) for start in range(0, rows, step)):
+        matrix = np.column_stack(
+            [
+                each.codes[block, None] == np.arange(len(each.levels))
+                if isinstance(each, Labels)
+                else each[block]
+                for each in columns
+            ]
+        )
+        zeros, ones = ((matrix == code).astype(float) for code in (0, 1))
+        same += zeros.T @ zeros + ones.T @ ones
+        opposite += zeros.T @ ones + ones.T @ zeros
+    pairs = np.triu_indices(size, 1)
+    return list((rows - np.append(same[pairs], opposite[pairs])).tolist())
 
 
 def _effective(weights: np.ndarray) -> float:

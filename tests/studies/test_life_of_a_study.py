@@ -30,10 +30,11 @@ async def test_sites_that_cannot_take_part_say_why_and_relay_for_the_others(site
     sites.tables["c"].loc[7, "age"] = "Jane Doe"
     await sites.start()
     result = await sites.ask("costs", privacy="open", **LINE)
-    assert result.complete and result.outcome.rows_used == 300
+    assert not result.complete and result.outcome.rows_used == 300
+    assert result.outcome.coverage().endswith("2 of 4 sites (without b, c)")
     assert_pooled(result, [sites.tables[name] for name in "ad"])
-    assert "b takes no part: its data set has no column 'sex'." in result.notes
-    assert "Jane" not in json.dumps([result.notes, await sites.operator.show("costs")])
+    assert result.outcome.as_json()["absent"]["b"] == "its data set has no column 'sex'"
+    assert "Jane" not in json.dumps([result.outcome.as_json(), await sites.operator.show("costs")])
     assert "Jane" in (await sites.officer("c").show("costs"))["problem"]
 
     chosen = await sites.ask("chosen", sites="a,b,d", privacy="open", **LINE)
@@ -120,7 +121,7 @@ async def test_a_withdrawal_or_a_rejection_touches_one_study(sites_of, tmp_path)
     assert_pooled(await sites.operator.result("one", timeout=120), map(sites.tables.get, "bc"))
     two = await sites.operator.result("two", timeout=120)
     assert_pooled(two, map(sites.tables.get, "ab"))
-    assert "not covered by consent" in " ".join(two.notes)
+    assert not two.complete and "not covered by consent" in two.outcome.shortfall()
     assert "withdrawal" in [each.get("kind") for each in await sites.entries("a")]
 
 

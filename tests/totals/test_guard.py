@@ -141,13 +141,39 @@ def test_a_half_life_counts_effective_rows():
 
 
 def test_a_study_that_is_too_close_to_an_earlier_one_is_declined_by_name(tmp_path):
-    table = patients(100).assign(weight=lambda t: (t.age**2).where(t.index > 0))
+    table = patients(20).assign(weight=lambda t: (t.age**2).where(t.index > 0))
     planned(table, state=tmp_path, features="age,dose")
-    with pytest.raises(Declined, match=r"the study default .* over 5%"):
+    with pytest.raises(Declined, match=r"the study default .* over half"):
         planned(table, state=tmp_path, features="age,dose,weight")
     assert not planned(table, state=tmp_path, features="age,smoker").sites["site"].left_out
     stored = (tmp_path / "used-rows.safetensors").read_bytes()
     assert b"dose" not in stored and table.age.to_numpy()[:1].tobytes() not in stored
+
+
+def test_two_recodings_of_a_column_do_not_differ_by_one_row(tmp_path):
+    table = patients(400)
+    ages = np.sort(table.age)[::-1]
+
+    def old(count):
+        formula = f"y ~ I(age > {ages[count - 1 : count + 1].mean()})"
+        rows = planned(table, state=tmp_path, formula=formula, target=None).sites["site"].rows
+        return set(rows.target[next(iter(rows.features.values())).positions(["TRUE"]) == 0])
+
+    first, far, near = old(60), old(100), old(61)
+    assert (len(first), len(far)) == (60, 100) and len(first ^ near) >= 3
+
+
+@pytest.mark.parametrize("flip", [0, 1])
+def test_masked_counts_show_two_columns_that_differ_in_one_row(flip):
+    guard, table = Guard(3), patients(200)
+
+    def objection(unlike):
+        ever = np.abs(table.smoker.to_numpy() - flip - 0.0)
+        ever[:unlike] = 1 - ever[:unlike]
+        rows = Rows({"smoker": table.smoker.to_numpy(), "ever": ever}, table.y.to_numpy())
+        return guard.judge(guard.counts(rows, [("smoker", None), ("ever", None)]))
+
+    assert [objection(unlike) is None for unlike in (0, 1, 2, 3)] == [True, False, False, True]
 
 
 def test_rows_appended_to_a_study_are_compared_with_the_other_studies(tmp_path):
