@@ -157,7 +157,7 @@ def test_two_recodings_of_a_column_do_not_differ_by_one_row(tmp_path):
     def old(count):
         formula = f"y ~ I(age > {ages[count - 1 : count + 1].mean()})"
         rows = planned(table, state=tmp_path, formula=formula, target=None).sites["site"].rows
-        return set(rows.target[next(iter(rows.features.values())).positions(["TRUE"]) == 0])
+        return set(rows.target[next(iter(rows.features.values())).codes == 1])
 
     first, far, near = old(60), old(100), old(61)
     assert (len(first), len(far)) == (60, 100) and len(first ^ near) >= 3
