@@ -1,10 +1,14 @@
 import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import click
 
 from peer.cli.options import insecure_option, json_option
 from peer.errors import BaygoError
+
+_VARYING = ("number", "time", "bytes", "previous", "hash")
 
 
 @click.command("audit")
@@ -31,7 +35,7 @@ def command(
     if as_json:
         click.echo(json.dumps({"intact": not problem, "problem": problem, "entries": shown}))
     else:
-        for entry in shown:
+        for entry in _merged(shown):
             click.echo(printable(_line(entry)))
         if not problem:
             last = f"; the last has the hash {entries[-1]['hash']}" if entries else ""
@@ -40,11 +44,30 @@ def command(
         raise BaygoError(f"the audit log is not as it was written: {problem}")
 
 
+def _merged(entries: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A run of like releases as one, since a study may make hundreds."""
+
+    def likeness(entry: dict[str, Any]) -> object:
+        if not isinstance(entry.get("bytes"), int):
+            return object()
+        return {key: value for key, value in entry.items() if key not in _VARYING}
+
+    for _, alike in groupby(entries, likeness):
+        first, *rest = alike
+        if rest:
+            first = first | {
+                "bytes": first["bytes"] + sum(each["bytes"] for each in rest),
+                "repeats": f"{len(rest) + 1:,} times until {rest[-1].get('time')}",
+            }
+        yield first
+
+
 def _line(entry: dict[str, Any]) -> str:
     columns = entry.get("columns")
     facts = entry | {"columns": ", ".join(map(str, columns)) if isinstance(columns, list) else None}
     wording = {
         "kind": "{}",
+        "repeats": "{}",
         "by": "by {}",
         "submitter": "submitted by {}",
         "reason": "{}",

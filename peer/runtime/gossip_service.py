@@ -58,8 +58,9 @@ class GossipService:
 
     async def _allow(self, context: Context) -> None:
         """All but the list of members is for members and the operator."""
-        holder = (await self.gate.admit(context) or (OPERATOR,))[0]
-        if holder != OPERATOR and not self.is_member(holder.agent):
+        await self.gate.admit(context)
+        holder = caller(context) if self.gossip.keyring.credentials else OPERATOR
+        if holder is None or not (holder == OPERATOR or self.is_member(holder.agent)):
             problem = f"the certificate of {holder} does not allow this call"
             await abort(context, grpc.StatusCode.PERMISSION_DENIED, problem)
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # How long a study must have been still before its progress is told. A live stream never is.
 _STILL_SECONDS, _STREAM_STILL_SECONDS = 0.1, 2.0
 _PROBLEM_SECONDS = 0.5
-_KEPT_VIEW = "stopped.json"
+_KEPT_VIEWS = {True: "stopped.json", False: "stopped-for-others.json"}
 _KEPT_POSTERIORS = {True: "result.safetensors", False: "result-for-others.safetensors"}
 
 
@@ -132,17 +132,14 @@ class Results:
                 absent=dossier.absent(removed),
                 problem=part.problem if part and is_own else None,
             )
-        run = self._run(runner, part) if runner else None
-        if part and dossier.is_stopped and (part.folder / _KEPT_VIEW).exists():
-            run = Run.model_validate_json((part.folder / _KEPT_VIEW).read_bytes())
+        is_whole = is_own or caller == OPERATOR
+        run = self._run(runner, part, is_whole) if runner else None
+        if part and dossier.is_stopped and (kept := part.folder / _KEPT_VIEWS[is_whole]).exists():
+            run = Run.model_validate_json(kept.read_bytes())
         if run is None or not self._may_fetch(dossier, run, caller):
             return view
         told = {n: each.report for n, each in dossier.progress.items() if each.digest == run.digest}
-        report = run.report
-        if not is_own and caller != OPERATOR:
-            report = replace(report, problems=_for_all(report).problems, metrics=None)
-        run = run.model_copy(update={"report": report, "others": told})
-        return view.model_copy(update={"run": run})
+        return view.model_copy(update={"run": run.model_copy(update={"others": told})})
 
     async def posterior(self, reference: str, caller: Identity) -> bytes:
         """As a file's content, for a caller whose view has a run. It is entered in the log."""
@@ -162,14 +159,20 @@ class Results:
     async def keep(self, part: Part) -> None:
         """So that a stopped study's result can still be fetched."""
         assert part.runner is not None
-        run = self._run(part.runner, part)
+        runs = {name: self._run(part.runner, part, whole) for whole, name in _KEPT_VIEWS.items()}
         for is_own, name in _KEPT_POSTERIORS.items():
             content = await _packed(part.runner, is_own)
             await asyncio.to_thread(write_atomically, part.folder / name, content)
-        await asyncio.to_thread(write_atomically, part.folder / _KEPT_VIEW, run.encode())
+        for name, run in runs.items():
+            await asyncio.to_thread(write_atomically, part.folder / name, run.encode())
 
-    def _run(self, runner: StudyRunner, part: Part | None) -> Run:
+    def _run(self, runner: StudyRunner, part: Part | None, is_whole: bool) -> Run:
+        """Unless it `is_whole`, without what the guard says of this site's rows."""
         study, graph = runner.study, self._agent.network.neighbours
+        report, status = self._agent.report(study.name), runner.participant.learner.status
+        if not is_whole:
+            notes = tuple(note for note in status.notes if note not in status.own_notes)
+            report = replace(report, notes=notes, problems=_for_all(report).problems, metrics=None)
         members = runner.roster.members
         agreement = part.agreement if part else None
         links = agreement.links if agreement else graph
@@ -184,7 +187,7 @@ class Results:
             notes=agreement.notes if agreement else (),
             seconds=runner.seconds,
             is_shared=study.algorithm.asynchronous,
-            report=self._agent.report(study.name),
+            report=report,
         )
 
     def _may_fetch(self, dossier: Dossier, run: Run, caller: Identity) -> bool:
