@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from peer.api.result import Result
 from peer.errors import BaygoError
-from peer.membership.credentials import OPERATOR
 from peer.options import split_commas
 from peer.report.history import History
 from peer.runtime.process import state_folder
@@ -56,7 +55,8 @@ class Studies:
     def show(self, name: str) -> dict[str, Any]:
         """With what would leave a site, and under a site's key what holds that site up."""
         dossier, problem = _run(self.client.dossier(name)), None
-        if self.client.me != OPERATOR:
+        own = self.client.network.members.get(self.client.me.agent)
+        if own and (own.address or own.listen):
             try:
                 problem = _run(self.client.view(self.client.me.agent, dossier.reference))[0].problem
             except BaygoError as error:
@@ -75,6 +75,10 @@ class Studies:
     def stop(self, name: str) -> None:
         """Its result can still be fetched."""
         _run(self.client.stop(name))
+
+    def renew(self, name: str) -> None:
+        """After its submitter's key was replaced, so that it reaches members that lack it."""
+        _run(self.client.renew(name))
 
     def result(self, name: str = FOUNDING, *, wait: bool = True, timeout: float = 600) -> Result:
         """Once the study has ended, or without `wait` as it stands: see `complete`."""
@@ -125,6 +129,7 @@ class Studies:
             "submitted": study.time.isoformat(timespec="seconds"),
             "state": state,
             "why": why,
+            "needs_renewal": dossier.needs_renewal,
             "data_set": study.data_set,
             "options": study.options | study.tables,
             "sites": sites,

@@ -105,6 +105,15 @@ def list_(as_json: bool, **network: Any) -> None:
             for s in found
         ]
         console().print(table(["study", "hash", "submitter", "state"], rows))
+        _say(_renewal(found))
+
+
+def _renewal(studies: Iterable[dict[str, Any]]) -> list[str]:
+    names = ", ".join(each["name"] for each in studies if each["needs_renewal"])
+    return [
+        f"Signed with a key that no longer counts, and so passed on no more: {names}. If that was "
+        "no thief's doing, its signer runs `baygo study renew`."
+    ] * bool(names)
 
 
 @command.command("show")
@@ -132,6 +141,7 @@ def show(name: str, as_json: bool, **network: Any) -> None:
             "The sites:",
             *(f"  {site}: {state}" for site, state in study["sites"].items()),
             *([f"At this site: {study['problem']}"] if study["problem"] else []),
+            *_renewal([study]),
         ]
     )
 
@@ -162,3 +172,14 @@ def stop(name: str, **network: Any) -> None:
     """End the study at every site. Its result stays, and its name is free again."""
     _connect(**network).stop(name)
     _say([f"Stopped {name}."])
+
+
+@command.command("renew")
+@_on_network
+@click.argument("names", nargs=-1, required=True)
+def renew(names: tuple[str, ...], **network: Any) -> None:
+    """Sign studies, and their stops, again with a new key. Their approvals stand."""
+    studies = _connect(**network)
+    for name in names:
+        studies.renew(name)
+        _say([f"Renewed {name}."])

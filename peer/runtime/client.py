@@ -7,6 +7,7 @@ import json
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import grpc
@@ -20,7 +21,7 @@ from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.documents import Document
 from peer.membership.member_list import LIST, list_in, trusting, with_list
 from peer.membership.network import Network
-from peer.membership.signing import Keyring
+from peer.membership.signing import Forged, Keyring, Revoked
 from peer.models.posterior import Classes, Numbers
 from peer.models.predictions import Answer
 from peer.runtime.gossip_service import batches_in
@@ -108,9 +109,23 @@ class Client:
         """The agent checks them, stores them and passes them on to all the others."""
         await self.over_channel(lambda channel: hand_over(channel, documents))
 
-    async def documents(self, kind: str) -> list[Document]:
-        """Those that the agent has taken, which it has checked."""
+    async def documents(self, *kinds: str) -> tuple[list[Document], list[Document]]:
+        """All that the agent holds, and those of them whose key is revoked or replaced."""
+        found = await asyncio.gather(*map(self._fetch, kinds))
+        network = await self.newest_network()
+        keyring = Keyring(network.name, self._credentials(""))
+        keyring = trusting(keyring, list_in(network, keyring))
+        documents, lapsed = list(chain(*found)), []
+        for document in documents:
+            try:
+                document.verify(keyring)
+            except Revoked:
+                lapsed.append(document)
+            except Forged as error:
+                raise BaygoError(f"{self._agent} sent a forgery: {error}") from None
+        return documents, lapsed
 
+    async def _fetch(self, kind: str) -> list[Document]:
         async def fetch(channel: grpc.aio.Channel) -> list[Document]:
             request = messages.DocumentsRequest(kind=kind)
             call = GossipStub(channel).Documents(request, timeout=_CALL_SECONDS)
@@ -121,7 +136,7 @@ class Client:
     async def newest_network(self) -> Network:
         """The network as this agent's list of members has it, if that is later than the file's."""
         keyring = Keyring(self._network.name, self._credentials(""))
-        for listed in await self.documents(LIST.kind):
+        for listed in await self._fetch(LIST.kind):
             try:
                 listed.verify(keyring)
                 if not self._list or listed.rank > self._list.rank:

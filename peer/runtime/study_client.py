@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -68,9 +67,7 @@ class StudyClient:
 
     async def register(self, kinds: Iterable[Kind] = KINDS) -> Register:
         async def fetch(client: Client) -> Register:
-            return Register(
-                chain(*await asyncio.gather(*(client.documents(k.name) for k in kinds)))
-            )
+            return Register(*await client.documents(*(kind.name for kind in kinds)))
 
         return await self._at_any(fetch)
 
@@ -125,6 +122,18 @@ class StudyClient:
         await self._publish(STOP, dossier.id, b"{}")
         return dossier
 
+    async def renew(self, reference: str) -> None:
+        """Signs a stop, and then a study, with the key that their signer has now."""
+        dossier = await self.dossier(reference)
+        assert dossier.document is not None
+        stopped = self.me in dossier.stoppers
+        if not stopped and self.me != dossier.submitter:
+            raise BaygoError(f"only {dossier.submitter} renews {dossier.submission.name}")
+        if stopped:
+            await self._publish(STOP, dossier.id, b"{}")
+        if self.me == dossier.submitter:
+            await self._publish(STUDY, dossier.id, dossier.document.body)
+
     async def view(
         self, agent: str, reference: str, wait: float = 0, posterior: bool = False
     ) -> tuple[View, Posterior | None]:
@@ -153,6 +162,7 @@ class StudyClient:
         self, reference: str, run: Run, wait: bool = False, watcher: Watcher | None = None
     ) -> Outcome:
         """As it stands, or with `wait` once it has ended or `run.timeout` has passed."""
+        await self.newest_network()  # else a revoked key could answer for its site
         started, agents = time.monotonic(), self._listening()
         hopeful = started  # when waiting last looked as if it could help
         while True:

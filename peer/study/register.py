@@ -104,6 +104,7 @@ class Dossier:
     answers: dict[str, Answer] = field(default_factory=dict)
     progress: dict[str, Progress] = field(default_factory=dict)
     stoppers: set[Identity] = field(default_factory=set)
+    needs_renewal: bool = False  # the key of the study, or of its stop, no longer counts
     _agreed: tuple[object, Agreement] | None = None  # with what it was worked out from
 
     @property
@@ -185,11 +186,15 @@ class Dossier:
 
 
 class Register:
-    def __init__(self, documents: Iterable[Document] = ()) -> None:
+    def __init__(self, documents: Iterable[Document] = (), lapsed: Iterable[Document] = ()) -> None:
+        """`lapsed` are those of the documents whose key is revoked or replaced."""
         self.dossiers: dict[str, Dossier] = {}
         for document in documents:
             with suppress(InvalidParcel):
                 self.take(document)
+        for document in lapsed:
+            if document.kind in (STUDY.name, STOP.name):
+                self.dossiers[document.name].needs_renewal = True
 
     def take(self, document: Document) -> Dossier:
         """One whose signature has been checked. Raises InvalidParcel."""
