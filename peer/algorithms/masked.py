@@ -187,7 +187,11 @@ class MaskedRule(EvidenceRule):
             )
             held = status.rows + sum(status.left_out.values())
             status = replace(status, rows=0, left_out={"min_rows": held})
-        return replace(status, problems=problems)
+        # The counts start with the rows, and so does a model's total.
+        state = stages.result.part("state") if stages.result.facts else stages.stage.state
+        names = ("counts", "model.total", "model.fit.total")
+        rows = next((state.arrays[name][0] for name in names if name in state.arrays), 0)
+        return replace(status, problems=problems, rows_in_all=round(float(rows)))
 
     def state(self) -> Parcel:
         spent = {"earlier": self._earlier, "subject": self._subject, "points": self._points}

@@ -94,6 +94,7 @@ class Status:
     own_notes: tuple[str, ...] = ()  # those of them that tell of this site's rows alone
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
     written: int = 0  # bytes of the sums of its own rows that it has made since it started
+    rows_in_all: int | None = None  # under masks: of all sites, in the last total
     withdrawn: bool = False  # this site has withdrawn or been removed
     versions: Iterable[int] = ()  # of the records held, in the order of the members
 

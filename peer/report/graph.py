@@ -19,15 +19,15 @@ _RADIUS = 250.0
 def graph_figure(
     neighbours: Mapping[str, Sequence[str]],
     followed: Mapping[str, Mapping[str, int]],
-    rows: Mapping[str, int],
+    rows: Mapping[str, int | None],
 ) -> Markup:
-    """An agent that is not in `rows` gave no result."""
+    """An agent that is not in `rows` gave no result. None is for a masked count."""
     names, named = list(neighbours), len(neighbours) <= _MOST_ON_A_CIRCLE
     found = _circle(len(names)) * _RADIUS if named else _spread_out(neighbours) * 1.3 * _RADIUS
     places = dict(zip(names, found, strict=True))
     largest = min(14.0, 70 / len(names) ** 0.5)
-    most = max(rows.values(), default=0) or 1
-    radii = {name: largest * (0.45 + 0.55 * (rows.get(name, 0) / most) ** 0.5) for name in names}
+    most = max(filter(None, rows.values()), default=1)
+    radii = {name: largest * (0.45 + 0.55 * ((rows.get(name) or 0) / most) ** 0.5) for name in names}
     edges = [(one, other) for one in names for other in neighbours[one] if one < other]
     path = "".join(
         f"M{_xy(places[one])}L{_xy(places[other])}"
@@ -42,7 +42,8 @@ def graph_figure(
             hint = tag("title", f"{name} followed {other} {counts[other]:,} times")
             parts.append(tag("g", hint, *shape, class_="arrow"))
     for name, (x, y) in places.items():
-        hint = tag("title", f"{name}: " + (f"{rows[name]:,} rows" if name in rows else "no result"))
+        count = "masked" if rows.get(name) is None else f"{rows[name]:,} rows"
+        hint = tag("title", f"{name}: " + (count if name in rows else "no result"))
         kind = "agent" if name in rows else "agent absent"
         parts.append(tag("circle", hint, cx=x, cy=y, r=radii[name], class_=kind))
         if named:

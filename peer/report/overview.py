@@ -74,6 +74,8 @@ def _model(study: Study, posterior: Posterior | None) -> Markup:
 
 
 def _left_out(outcome: Outcome) -> str:
+    if outcome.is_masked:
+        return "Under masks, each site tells this only to the operator."
     reasons = sum((Counter(each.report.left_out) for each in outcome.agents.values()), Counter())
     if not (count := outcome.rows_read - outcome.rows_used):
         return "No rows."

@@ -132,7 +132,7 @@ def _graph(outcome: Outcome) -> list[Markup]:
     else:
         about += "Each agent's arrow points at the neighbour that it followed most."
     neighbours = {name: each.neighbours or () for name, each in members.items()}
-    rows = {name: each.report.rows for name, each in outcome.agents.items()}
+    rows = {n: None if outcome.is_masked else a.report.rows for n, a in outcome.agents.items()}
     return [tag("p", about), graph_figure(neighbours, followed, rows)]
 
 
@@ -191,7 +191,7 @@ def _agents(outcome: Outcome) -> Markup:
         report = agent.report
         followed = sorted(report.neighbours.items(), key=lambda each: -each[1].selections)[:4]
         return [
-            *(report.id, f"{report.rows:,}", f"{report.rounds:,}", size(report.bytes)),
+            *(report.id, report.rows_text, f"{report.rounds:,}", size(report.bytes)),
             *("-" if (score := agent.test.get(name)) is None else figure(score) for name in scores),
             ", ".join(f"{name} ({each.selections})" for name, each in followed if each.selections),
             ", ".join(f"{count:,} {why}" for why, count in report.left_out.items()),

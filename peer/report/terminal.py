@@ -128,7 +128,7 @@ def _agents_table(outcome: Outcome) -> Table:
     header = ["agent", "rows", "rounds", "sent", *names, *scores]
     rows = [
         [
-            *(each.report.id, f"{each.report.rows:,}", each.report.rounds, size(each.report.bytes)),
+            *(each.report.id, each.report.rows_text, each.report.rounds, size(each.report.bytes)),
             *(plus_minus(known.get(name)) for name in names),
             *(figure(each.test.get(name)) for name in scores),
         ]
@@ -155,7 +155,7 @@ def reports_table(reports: Mapping[str, AgentReport], members: int) -> Table:
             f"{name} {each.state}" for name, each in report.neighbours.items() if each.state != "up"
         ]
         return [
-            *(report.id, f"{report.rows:,}", report.rounds, report.following or report.phase),
+            *(report.id, report.rows_text, report.rounds, report.following or report.phase),
             "-" if followed is None or followed.kl is None else f"{followed.kl:.3g}",
             *(f"{bar} {heard}/{max(known, members)}", size(report.bytes), ", ".join(down)),
         ]

@@ -13,7 +13,12 @@ def what_leaves(study: Submission) -> list[str]:
     lines = [
         f"It reads {used}. No row is sent, and nothing at all before the site approves.",
         "To every member of the network: the names and kinds of those columns, how those with two "
-        "values are coded, and how many rows are used and left out.",
+        "values are coded, and "
+        + (
+            "whether the rows pass the guard alone or nearly repeat an earlier study's."
+            if study.is_masked
+            else "how many rows are used and left out."
+        ),
     ]
     if not algorithm.is_exact(model):
         lines += [

@@ -62,12 +62,21 @@ class Outcome:
         return list(dict.fromkeys([*absences, *told]))
 
     @property
+    def is_masked(self) -> bool:
+        """Whether some site's counts are unknown to whoever fetched the result."""
+        return any(agent.report.is_masked for agent in self.agents.values())
+
+    @property
     def rows_used(self) -> int:
+        if self.is_masked:
+            return max(agent.report.rows_in_all or 0 for agent in self.agents.values())
         return sum(agent.report.rows for agent in self.agents.values())
 
     @property
     def rows_read(self) -> int:
         """An agent may have stored more rows than the plan gave it, or have died with them."""
+        if self.is_masked:
+            return self.rows_used + sum(sum(a.report.left_out.values()) for a in self.agents.values())
         read = {
             n: len(site.rows) + sum(site.left_out.values()) for n, site in self.plan.sites.items()
         }
@@ -79,7 +88,8 @@ class Outcome:
         used = sum(each.report.rows > 0 for each in self.agents.values())
         sites = f"{used:,} of {len({*self.plan.sites, *self.absent}):,} sites"
         without = f" (without {', '.join(self.absent):.200})" if self.absent else ""
-        return f"{self.rows_used:,} of {self.rows_read:,} rows, {sites}{without}"
+        read = "" if self.is_masked else f" of {self.rows_read:,}"
+        return f"{self.rows_used:,}{read} rows, {sites}{without}"
 
     @property
     def best_informed(self) -> AgentOutcome | None:
@@ -128,7 +138,7 @@ class Outcome:
             "model": study.model.name,
             "algorithm": study.algorithm.name,
             "privacy": study.privacy,
-            "rows_read": self.rows_read,
+            "rows_read": None if self.is_masked else self.rows_read,
             "rows_used": self.rows_used,
             "contrast": contrast_in(posterior),
             "site_effects": sites.site_effects if sites else "none",
@@ -158,7 +168,7 @@ def _agent_json(agent: AgentOutcome) -> dict[str, Any]:
     report, posterior = agent.report, agent.posterior
     described: dict[str, Any] = {
         "id": report.id,
-        "rows": report.rows,
+        "rows": None if report.is_masked else report.rows,
         "rounds": report.rounds,
         "bytes": report.bytes,
         "left_out": report.left_out,

@@ -84,6 +84,7 @@ class Participant:
             quality=dict(status.quality),
             notes=status.notes + ((problem,) if problem else ()),
             problems=status.problems,
+            rows_in_all=status.rows_in_all,
             contrast=contrast_of(status.classes),
             neighbours={
                 name: self._about(name, each) for name, each in node.channels.neighbours.items()

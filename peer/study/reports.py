@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import isfinite
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,8 @@ class AgentReport:
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
     stalled: bool = False  # its stream cannot be read further, as `problems` explains
     contrast: dict[str, Any] | None = None  # the classes that the coefficients compare
+    rows_in_all: int | None = None  # under masks: of all sites
+    is_masked: bool = False  # `rows` says only whether there are any
     # Only in the answer to `Status`, since most grow with the network.
     members: tuple[str, ...] = ()  # on its list, sorted
     versions: tuple[int, ...] = ()  # of the members' records that it holds: its version vector
@@ -59,6 +61,17 @@ class AgentReport:
     @property
     def bytes(self) -> int:
         return sum(neighbour.bytes for neighbour in self.neighbours.values())
+
+    @property
+    def rows_text(self) -> str:
+        return "masked" if self.is_masked else f"{self.rows:,}"
+
+    def for_members(self) -> AgentReport:
+        """Under masks, without the site's counts and what it found by comparing its own rows."""
+        if self.rows_in_all is None:
+            return self
+        quality = {name: each for name, each in self.quality.items() if name != "site_conflict"}
+        return replace(self, rows=min(self.rows, 1), left_out={}, quality=quality, is_masked=True)
 
     def to_json(self) -> str:
         neighbours = {name: vars(each) for name, each in self.neighbours.items()}
