@@ -38,7 +38,7 @@ def command(
     client = Client(live_network(network_path, insecure), name, study)
     columns = asyncio.run(client.columns())
     rows, left_out = read_own_rows(data, columns.for_another_table(**reading), name)
-    added = asyncio.run(client.add_rows(rows, batch or digest(rows)))
+    added = asyncio.run(client.add_rows(rows, batch or digest(rows), sum(left_out.values())))
     counts = {"that it had already": len(rows) - added, **left_out}
     others = ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
     click.echo(f"{name} stored {added:,} rows." + (f" Left out: {others}." if others else ""))

@@ -27,7 +27,9 @@ def graph_figure(
     places = dict(zip(names, found, strict=True))
     largest = min(14.0, 70 / len(names) ** 0.5)
     most = max(filter(None, rows.values()), default=1)
-    radii = {name: largest * (0.45 + 0.55 * ((rows.get(name) or 0) / most) ** 0.5) for name in names}
+    radii = {
+        name: largest * (0.45 + 0.55 * ((rows.get(name) or 0) / most) ** 0.5) for name in names
+    }
     edges = [(one, other) for one in names for other in neighbours[one] if one < other]
     path = "".join(
         f"M{_xy(places[one])}L{_xy(places[other])}"

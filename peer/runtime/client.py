@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import grpc
 import numpy as np
 
-from peer.beliefs.parcel import InvalidParcel
+from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
@@ -82,17 +82,17 @@ class Client:
             return Answer(Classes(classes, probabilities), missing, notes)
         return Answer(Numbers(*map(joined, ("mean", "sd", "lower", "upper"))), missing, notes)
 
-    async def add_rows(self, rows: Rows, batch: str) -> int:
+    async def add_rows(self, rows: Rows, batch: str, unused: int = 0) -> int:
         """Returns how many were new. All are stored or none, and sending them again is safe."""
-        return int((await self._send("AddBatch", rows, batch)).stored)
+        return int((await self._send("AddBatch", rows, batch, unused)).stored)
 
     async def replace_rows(self, rows: Rows | None) -> int:
         """Makes these rows, or else those that the agent has, its record. Returns how many."""
         return int((await self._send("ReplaceRows", rows)).rows)
 
-    async def _send(self, method: str, rows: Rows | None, batch: str = "") -> Any:
+    async def _send(self, method: str, rows: Rows | None, batch: str = "", unused: int = 0) -> Any:
         def parts() -> Iterator[messages.BatchPart]:
-            tables = () if rows is None else _tables(rows)
+            tables = () if rows is None else _tables(rows, unused)
             part = partial(messages.BatchPart, study=self._study)
             yield from (part(table=table, batch=batch) for table in tables)
             yield part(last=True)
@@ -219,7 +219,9 @@ def _part_rows(rows: Rows) -> int:
     return max(min(_BATCH_NUMBERS // width, 50_000), 1)
 
 
-def _tables(rows: Rows) -> Iterator[messages.Table]:
+def _tables(rows: Rows, unused: int = 0) -> Iterator[messages.Table]:
+    """`unused` counts the rows that were left out in reading them."""
     size = _part_rows(rows)
     for start in range(0, max(len(rows), 1), size):
-        yield messages.Table(parcel=encode_parcel(pack_rows(rows[start : start + size])))
+        parcel = pack_rows(rows[start : start + size]) | Parcel({"unused": unused})
+        yield messages.Table(parcel=encode_parcel(parcel))

@@ -119,11 +119,24 @@ class Intake:
 
     def add_upload(self, batch: str, upload: Upload) -> int | None:
         """Returns how many rows were new, once they are on disk, or None for a repeated batch."""
+        self.require_whole(upload.left_out.total())
         with self._changing():
             stored = self._rows.add(batch, upload)
         told = self._agent, upload.fingerprint.rows, self.study.name, stored or 0
         log.info("%s was sent %d rows for the study %s, of which %d were new", *told)
         return stored
+
+    def require_whole(self, unused: int) -> None:
+        """A batch may also be sent to another study, whose update would differ by these rows."""
+        study = self.study
+        if not (study.submission and study.guard.is_on) or study.is_stream:
+            return
+        if 0 < unused < study.guard.rows_needed(1 + len(study.guard.named(self.like))):
+            raise BaygoError(
+                f"the study {study.name} cannot use {unused:,} of these rows, and its sums less "
+                "those of a study that can would show them. Take the rows with a missing value, "
+                "or that fail its filter, out of the batch for every study"
+            )
 
     def add(self, batch: str, rows: Rows, left_out: Mapping[str, int]) -> int | None:
         with self.upload() as upload:

@@ -149,7 +149,9 @@ class SiteService:
 
     def _add_part(self, intake: Intake, upload: Upload, table: messages.Table) -> None:
         if table.HasField("parcel"):
-            upload.add(_unpack(table, intake.like), {})
+            parcel = decode_parcel(table.parcel, _MOST_TABLE_BYTES)
+            intake.require_whole(parcel.fact("unused", int) if "unused" in parcel.facts else 0)
+            upload.add(unpack_rows(parcel, intake.like), {})
         else:
             columns = replace(intake.study.schema.columns, decimal=".")
             upload.add(*read_own_rows(table.csv.encode(), columns, self.agent))

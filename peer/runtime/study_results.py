@@ -214,6 +214,7 @@ def _news_in(runner: StudyRunner, report: AgentReport) -> tuple[str, AgentReport
 
 def _for_all(report: AgentReport) -> AgentReport:
     """Without the estimates, and without words, which may quote a row."""
+    report = report.for_members()
     problem = f"{report.id} has a problem with this study, which `baygo status` shows there"
     seen = {n: replace(each, kl=None, problem=None) for n, each in report.neighbours.items()}
     return AgentReport(
@@ -228,5 +229,5 @@ def _for_all(report: AgentReport) -> AgentReport:
 
 _PUBLIC = (
     *("id", "rows", "rounds", "phase", "following", "published"),
-    *("missing", "pending", "agreement", "passed", "left_out"),
+    *("missing", "pending", "agreement", "passed", "left_out", "rows_in_all", "is_masked"),
 )

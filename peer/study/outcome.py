@@ -76,7 +76,9 @@ class Outcome:
     def rows_read(self) -> int:
         """An agent may have stored more rows than the plan gave it, or have died with them."""
         if self.is_masked:
-            return self.rows_used + sum(sum(a.report.left_out.values()) for a in self.agents.values())
+            return self.rows_used + sum(
+                sum(a.report.left_out.values()) for a in self.agents.values()
+            )
         read = {
             n: len(site.rows) + sum(site.left_out.values()) for n, site in self.plan.sites.items()
         }

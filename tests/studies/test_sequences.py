@@ -1,10 +1,14 @@
 """One study after another on small masked sites: what their totals' difference covers."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
 from peer.errors import BaygoError
+from tests.faults.cluster import until
 from tests.studies.sites import patients
+from tests.studies.test_life_of_a_study import run
 
 PLAIN = {"model": "linear", "site_effects": "none"}
 
@@ -38,3 +42,28 @@ async def test_a_small_site_cannot_be_all_that_two_studies_differ_by(sites_of):
     joined = await sites.ask("joined", formula="cost ~ age", **PLAIN)
     assert joined.outcome.rows_used == 451 and list(joined.outcome.absent) == ["e"]
     assert not joined.complete
+
+
+async def test_members_get_the_total_of_the_rows_and_no_other_sites_count(sites_of):
+    sites = sites_of("abc")
+    sites.tables = {name: patients(n, 71 + 6 * n) for n, name in enumerate("abc")}
+    await sites.start()
+    for name, options in (("line", PLAIN | {"target": "cost"}), ("table", {"model": "describe"})):
+        whole = (await sites.ask(name, features="age", **options)).outcome.as_json()
+        assert [each["rows"] for each in whole["agents"]] == [71, 77, 83]
+        result = await sites.officer("a").result(name, timeout=120)
+        seen = result.outcome.as_json()
+        assert [each["rows"] for each in seen["agents"]] == [71, None, None]
+        assert seen["complete"] and seen["rows_used"] == 231
+        await asyncio.to_thread(result.save, sites.folder / name)
+        told = sites["a"].host.register.find(name).progress
+        await until(lambda told=told: len(told) == 3)
+        assert {each.report.rows for each in told.values()} == {1}
+
+    more = patients(7, 40)
+    more.loc[0, "age"] = np.nan
+    with pytest.raises(BaygoError, match="cannot use 1 of these rows"):
+        await sites.live["a"].study("line").add_rows(more)
+    more.to_csv(path := sites.folder / "more.csv", index=False)
+    told = await run("add-rows", sites.folder / "hq", path, "--id=a", "--study=line", status=1)
+    assert "cannot use 1 of these rows" in told
