@@ -172,6 +172,7 @@ class Results:
         report, status = self._agent.report(study.name), runner.participant.learner.status
         if not is_whole:
             notes = tuple(note for note in status.notes if note not in status.own_notes)
+            report = report.for_members()
             report = replace(report, notes=notes, problems=_for_all(report).problems, metrics=None)
         members = runner.roster.members
         agreement = part.agreement if part else None

@@ -67,11 +67,10 @@ class AgentReport:
         return "masked" if self.is_masked else f"{self.rows:,}"
 
     def for_members(self) -> AgentReport:
-        """Under masks, without the site's counts and what it found by comparing its own rows."""
+        """Under masks, without the site's own counts."""
         if self.rows_in_all is None:
             return self
-        quality = {name: each for name, each in self.quality.items() if name != "site_conflict"}
-        return replace(self, rows=min(self.rows, 1), left_out={}, quality=quality, is_masked=True)
+        return replace(self, rows=min(self.rows, 1), left_out={}, is_masked=True)
 
     def to_json(self) -> str:
         neighbours = {name: vars(each) for name, each in self.neighbours.items()}

@@ -237,7 +237,7 @@ def _posterior_in(path: Path) -> Posterior:
 def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...], dict[str, Path]]:
     """The posterior's file, a note if another agent's has other estimates, and all their files."""
     whole = json.loads(result.read_bytes())
-    ranks = {each["id"]: (len(each["missing"]), -each["rows"]) for each in whole["agents"]}
+    ranks = {each["id"]: (len(each["missing"]), -(each["rows"] or 0)) for each in whole["agents"]}
     if agent is not None and agent not in ranks:
         raise BaygoError(f"{result} has no agent {agent}: it has {', '.join(ranks)[:500]}")
     names = sorted(ranks, key=lambda name: ranks[name]) if agent is None else [agent]
