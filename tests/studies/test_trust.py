@@ -95,6 +95,7 @@ async def test_a_certificate_that_names_nobody_is_not_the_operators(sites_of, tm
 async def test_a_revoked_key_has_no_say_in_a_result(sites_of, tmp_path):
     await (sites := sites_of("abc")).start()
     await sites.ask("costs", **LINE)
+    await until(lambda: sites["a"].host.register.find("costs").state()[0] == "complete")
     await run("member", "revoke", tmp_path / "authority", "c")
     await until(lambda: sites["c"].gossip.member_list.version == 2)
     # The officer's own file still lists the old key.
