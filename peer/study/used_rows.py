@@ -9,7 +9,7 @@ import fcntl
 import re
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.cleaning.missing import ABSENT_NUMBER
 from peer.data.fingerprints import row_hashes
 from peer.data.rows import Column, Rows, Site
 from peer.errors import BaygoError, Declined
@@ -35,6 +36,7 @@ class _Use:
     hashes: np.ndarray  # of its rows, sorted
     padded: np.ndarray  # the positions of the rows that it left out
     sources: tuple[str, ...] = ()  # "COLUMN INPUT", for each input of the formula that a column has
+    gaps: Mapping[str, Tally] = field(default_factory=dict)  # the rows that lack each number
 
     @property
     def digest(self) -> str:
@@ -48,7 +50,8 @@ class _Use:
         facts = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
         arrays = {"hashes": self.hashes, "padded": self.padded}
         lists = {"tally": self.tally.to_json(), "sources": list(self.sources)}
-        return Parcel(facts | lists, arrays)
+        gaps = {name: each.to_json() for name, each in self.gaps.items()}
+        return Parcel(facts | lists | {"gaps": gaps}, arrays)
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> _Use:
@@ -56,7 +59,9 @@ class _Use:
         tally = Tally.from_json(parcel.fact("tally", list))
         hashes = parcel.array("hashes", (None,), np.uint64)
         padded = parcel.array("padded", (None,), np.int64)
-        return cls(study, owner, data_set, tally, hashes, padded, tuple(parcel.names("sources")))
+        gaps = {name: Tally.from_json(each) for name, each in parcel.fact("gaps", dict).items()}
+        sources = tuple(parcel.names("sources"))
+        return cls(study, owner, data_set, tally, hashes, padded, sources, gaps)
 
 
 class _Keyed:
@@ -66,6 +71,16 @@ class _Keyed:
         self._guard, self._rows, self._key = study.guard, rows, key
         named = study.guard.named(rows)
         self.columns = {self._name(n): self._hash(each) for n, each in named.items()}
+        # A table has no cross-products, but sums each number by group over the rows that have it.
+        is_table = study.is_exact and not study.guard.cross_products
+        by = str(getattr(study.model, "by", "")).casefold()
+        self._groups = Rows({by: named[by]}) if is_table and by in named else None
+        lacking = {
+            self._name(name): each == ABSENT_NUMBER
+            for name, each in named.items()
+            if is_table and isinstance(each, np.ndarray)
+        }
+        self._lacking = {name: each for name, each in lacking.items() if each.any()}
         inputs = {*named, *(name.casefold() for name in study.schema.derivation.inputs)}
         self.sources = tuple(
             f"{self._name(column)} {self._name(name)}"
@@ -80,8 +95,15 @@ class _Keyed:
 
     def tally(self, at: np.ndarray) -> Tally:
         hashes = {name: each[at] for name, each in self.columns.items()}
-        plain = Tally.of(self._guard, self._rows[at], hashes)
+        if self._groups is None:
+            plain = Tally.of(self._guard, self._rows[at], hashes)
+        else:
+            plain = Tally.of(replace(self._guard, cross_products=True), self._groups[at], hashes)
         return replace(plain, cells={self._cell(c): sums for c, sums in plain.cells.items()})
+
+    def gaps(self, out: np.ndarray) -> dict[str, Tally]:
+        lacking = self._lacking.items()
+        return {n: self.tally(np.setdiff1d(np.flatnonzero(each), out)) for n, each in lacking}
 
     def hashes(self, columns: tuple[str, ...]) -> np.ndarray:
         halves = (self.columns[name].view(np.uint32)[1::2] for name in columns)
@@ -108,6 +130,13 @@ class _Keyed:
                 cell: max(net, before.get(cell, 0) - now.get(cell, 0) + 2 * added.get(cell, 0))
                 for cell, net in tally.difference(earlier.tally).items()
             }
+            gaps = self.gaps(out)
+            for name in {*gaps, *earlier.gaps} & self.columns.keys() & {*earlier.tally.hashed}:
+                mine, theirs = (each.get(name, Tally()).counts for each in (gaps, earlier.gaps))
+                for cell in fewest:
+                    have = now.get(cell, 0) - mine.get(cell, 0)
+                    if 0 < abs(have - before.get(cell, 0) + theirs.get(cell, 0)) < guard.min_rows:
+                        return True
             if not sharers:
                 return guard.judge(fewest)
             # Any one sharer can take its own part away.
@@ -259,7 +288,7 @@ class UsedRows:
         tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
         if not any(not any(tally.difference(each.tally).values()) for each in own):
             hashes = np.sort(keyed.hashes(tally.hashed)[kept])
-            use = _Use(name, owner, data_set, tally, hashes, out, keyed.sources)
+            use = _Use(name, owner, data_set, tally, hashes, out, keyed.sources, keyed.gaps(out))
             self._write(key, [*uses, use])
         return out
 

@@ -163,6 +163,23 @@ def test_two_recodings_of_a_column_do_not_differ_by_one_row(tmp_path):
     assert (len(first), len(far)) == (60, 100) and len(first ^ near) >= 3
 
 
+@pytest.mark.parametrize("table_first", [True, False])
+def test_a_table_and_a_regression_differ_by_no_single_value(table_first, tmp_path):
+    table = patients(300).assign(sex=lambda t: np.where(t.index < 20, "f", "m"))
+    table.loc[100:160, "sex"] = "f"
+    table.loc[19:38, "dose"] = table.loc[50, "age"] = np.nan
+    studies = [
+        {"model": "describe", "features": "age,dose", "by": "sex", "target": None},
+        {"formula": "y ~ age + dose + sex"},
+    ][:: 1 if table_first else -1]
+    used = [planned(table, state=tmp_path, **each).sites["site"].rows.features for each in studies]
+    for name in ("age", "dose"):
+        for sex in "fm":
+            group = set(table[name][table.sex == sex].dropna())
+            one, two = (group & set(each[name]) for each in used)
+            assert len(one ^ two) not in (1, 2), (name, sex)
+
+
 @pytest.mark.parametrize("flip", [0, 1])
 def test_masked_counts_show_two_columns_that_differ_in_one_row(flip):
     guard, table = Guard(3), patients(200)
