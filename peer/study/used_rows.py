@@ -26,6 +26,9 @@ from peer.study.study import Study
 from peer.totals.guard import ALL, LOWER_THE_FLOOR, PADDING, Cell, columns_of
 from peer.totals.guard_differences import Tally, padding
 
+# Of a larger table, whose padding costs little, the cells' hashes are not kept.
+_MOST_CELLS = 100_000
+
 
 @dataclass(frozen=True)
 class _Use:
@@ -37,6 +40,7 @@ class _Use:
     padded: np.ndarray  # the positions of the rows that it left out
     sources: tuple[str, ...] = ()  # "COLUMN INPUT", for each input of the formula that a column has
     gaps: Mapping[str, Tally] = field(default_factory=dict)  # the rows that lack each number
+    values: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # see `_Keyed`
 
     @property
     def digest(self) -> str:
@@ -48,7 +52,7 @@ class _Use:
 
     def pack(self) -> Parcel:
         facts = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
-        arrays = {"hashes": self.hashes, "padded": self.padded}
+        arrays = {"hashes": self.hashes, "padded": self.padded, "values": self.values}
         lists = {"tally": self.tally.to_json(), "sources": list(self.sources)}
         gaps = {name: each.to_json() for name, each in self.gaps.items()}
         return Parcel(facts | lists | {"gaps": gaps}, arrays)
@@ -61,7 +65,8 @@ class _Use:
         padded = parcel.array("padded", (None,), np.int64)
         gaps = {name: Tally.from_json(each) for name, each in parcel.fact("gaps", dict).items()}
         sources = tuple(parcel.names("sources"))
-        return cls(study, owner, data_set, tally, hashes, padded, sources, gaps)
+        values = parcel.array("values", (None,), np.uint64)
+        return cls(study, owner, data_set, tally, hashes, padded, sources, gaps, values)
 
 
 class _Keyed:
@@ -71,6 +76,11 @@ class _Keyed:
         self._guard, self._rows, self._key = study.guard, rows, key
         named = study.guard.named(rows)
         self.columns = {self._name(n): self._hash(each) for n, each in named.items()}
+        # A column that one study reads as numbers and another as levels has unlike hashes.
+        self._kinds = {
+            self._name(n): np.uint64(int(self._name(f"{type(each).__name__} {n}"), 16))
+            for n, each in named.items()
+        }
         # A table has no cross-products, but sums each number by group over the rows that have it.
         is_table = study.is_exact and not study.guard.cross_products
         by = str(getattr(study.model, "by", "")).casefold()
@@ -101,6 +111,22 @@ class _Keyed:
             plain = Tally.of(replace(self._guard, cross_products=True), self._groups[at], hashes)
         return replace(plain, cells={self._cell(c): sums for c, sums in plain.cells.items()})
 
+    def values(self, kept: np.ndarray) -> np.ndarray:
+        """Hashes of the columns' kinds and, in a small table, of their distinct values."""
+        is_small = len(kept) * len(self.columns) <= _MOST_CELLS
+        cells = (self.columns[name][kept] ^ kind for name, kind in self._kinds.items() if is_small)
+        return np.unique(np.concatenate([np.array([*self._kinds.values()], np.uint64), *cells]))
+
+    def _is_new(self, earlier: _Use) -> np.ndarray:
+        """The rows that the earlier study is sure not to have had."""
+        alike = [name for name, kind in self._kinds.items() if kind in earlier.values]
+        if set(alike) >= set(earlier.tally.hashed):
+            return ~np.isin(self.hashes(earlier.tally.hashed), earlier.hashes)
+        is_new = np.zeros(len(self._rows), bool)
+        for name in alike if len(earlier.values) > len(earlier.tally.hashed) else ():
+            is_new |= ~np.isin(self.columns[name] ^ self._kinds[name], earlier.values)
+        return is_new
+
     def gaps(self, out: np.ndarray) -> dict[str, Tally]:
         lacking = self._lacking.items()
         return {n: self.tally(np.setdiff1d(np.flatnonzero(each), out)) for n, each in lacking}
@@ -114,9 +140,7 @@ class _Keyed:
 
         A masked total hides the difference among so many `sharers`, if each brings its share.
         """
-        is_new = np.zeros(len(self._rows), bool)
-        if self.columns.keys() >= set(earlier.tally.hashed):
-            is_new = ~np.isin(self.hashes(earlier.tally.hashed), earlier.hashes)
+        is_new = self._is_new(earlier)
         new, before = self.tally(np.flatnonzero(is_new)), earlier.tally.counts
         recoded, guard = self._recoded(earlier), self._guard
 
@@ -288,7 +312,8 @@ class UsedRows:
         tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
         if not any(not any(tally.difference(each.tally).values()) for each in own):
             hashes = np.sort(keyed.hashes(tally.hashed)[kept])
-            use = _Use(name, owner, data_set, tally, hashes, out, keyed.sources, keyed.gaps(out))
+            known = keyed.sources, keyed.gaps(out), keyed.values(kept)
+            use = _Use(name, owner, data_set, tally, hashes, out, *known)
             self._write(key, [*uses, use])
         return out
 

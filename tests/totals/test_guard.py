@@ -180,6 +180,19 @@ def test_a_table_and_a_regression_differ_by_no_single_value(table_first, tmp_pat
             assert len(one ^ two) not in (1, 2), (name, sex)
 
 
+def test_rows_are_told_apart_by_the_columns_that_two_studies_read_alike(tmp_path):
+    table = patients(201).assign(weight=lambda t: (t.age**2).where(t.index > 0))
+
+    def used(folder, **keys):
+        return len(planned(table, state=tmp_path / folder, **keys).sites["site"].rows)
+
+    table["group"] = table.index % 2
+    assert used("a", features="age,dose", where="group == 0") == 101
+    assert used("a", features="age", where="group == 1") == 100
+    assert used("b", features="age,smoker") == 201
+    assert used("b", features="age,smoker,weight", categorical="smoker") <= 192
+
+
 @pytest.mark.parametrize("flip", [0, 1])
 def test_masked_counts_show_two_columns_that_differ_in_one_row(flip):
     guard, table = Guard(3), patients(200)
@@ -200,7 +213,7 @@ def test_rows_appended_to_a_study_are_compared_with_the_other_studies(tmp_path):
         return len(planned(table[:count], state=tmp_path, features=features).sites["site"].rows)
 
     assert (used(500, "age"), used(900, "age,weight")) == (500, 899)
-    assert 860 < used(900, "age") == used(900, "age") <= 890
+    assert 860 < used(900, "age") == used(900, "age") <= 892
 
 
 @pytest.mark.parametrize("follows", [(True, False), (False, True), (True, True)])
