@@ -165,7 +165,8 @@ class MaskedSums:
     def _vetoed(self, column: str) -> str:
         start = "one site could take its own rows from the total, and too few would be left"
         if column == TARGET:
-            return f"{start} in all, or in a class of the target. {_MORE_ROWS}"
+            where = "in all, or in a class of the target, or in which two 0/1 columns differ"
+            return f"{start} {where}. {_MORE_ROWS}"
         return f"{start} with some value of {column}. {REMEDY}"
 
     def check(self, state: Parcel) -> None:
