@@ -121,7 +121,8 @@ class MaskedRule(EvidenceRule):
         self._deferred = self._is_informed and self._must_defer and self._rows.waiting > 0
         may_release = self._is_informed and not self._must_defer
         if may_release and self._rows.release(self._rows_of_others, not self._is_guarded):
-            self._released_at = self._masked.result
+            # A fit that was restored before the rows lacks the site's own intercept.
+            self._released_at, self._fit_of = self._masked.result, None
         own = self._announced
         changed = own.rows != self._sealed_rows() if own else self._site.fingerprint.rows > 0
         # The seal covers rows that wait too. A new one would start the stage under way again.

@@ -18,6 +18,7 @@ from peer.sim.simulator import Simulation
 from peer.study.comparison import compare
 from peer.study.plan import plan_network
 from peer.study.settings import parse
+from peer.wire.parcels import encode_parcel
 from tests.site_records import fitted
 from tests.survival import simulation
 
@@ -178,6 +179,21 @@ def test_a_site_without_events_leaves_the_slopes_of_the_others():
     for privacy in PRIVACY:
         found = fit(frame, "poisson", privacy=privacy).estimates["x"].mean
         assert found == pytest.approx(expected.params["x"], abs=0.1 * expected.bse["x"])
+
+
+@pytest.mark.parametrize("privacy", PRIVACY)
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+def test_a_site_has_its_own_intercept_again_after_a_restart(model, privacy):
+    running = simulation(confounded(model), target="y", model=model, privacy=privacy, min_rows=3)
+    name, before = next(iter(running.run().agents.items()))
+    agent = running.agents[name]
+    state = agent.state(agent.node.rounds)
+    running.crash(name)
+    running._checkpoints[name][agent.study.name] = encode_parcel(state)  # as on a clean stop
+    running.start(name)
+    running.run_until(running.now + 3)
+    after = running.run().agents[name].posterior.own_intercept()
+    assert after and after.mean == pytest.approx(before.posterior.own_intercept().mean, abs=1e-3)
 
 
 def test_under_masks_a_site_of_one_row_keeps_its_means_to_itself():
