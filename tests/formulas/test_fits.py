@@ -363,7 +363,8 @@ async def test_live_agents_apply_the_formula_to_rows_followed_added_and_predicte
     frame = generated("linear").sample(frac=1, random_state=0)
     for name, part in {"a": frame[:200], "b": frame[200:400], "more": frame[400:600]}.items():
         part.to_csv(f"{name}.csv", index=False)
-    knots = np.quantile(frame[:400].query("a > 2").c, [0, 0.5, 1]).tolist()
+    first = frame[:400].query("a > 2").c
+    knots = np.round(first.mean() + first.std(ddof=0) * np.array([-1.5, 0, 1.5]), 1).tolist()
     options = "--formula", "y ~ a * g + ns(c, 2) + offset(log(t))", "--where", "a > 2", "--follow"
     command("init", "net", "a.csv", "b.csv", *options)
     on_free_ports(path := "net/network.toml")
