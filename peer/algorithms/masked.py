@@ -192,7 +192,9 @@ class MaskedRule(EvidenceRule):
         state = stages.result.part("state") if stages.result.facts else stages.stage.state
         names = ("counts", "model.total", "model.fit.total")
         rows = next((state.arrays[name][0] for name in names if name in state.arrays), 0)
-        return replace(status, problems=problems, rows_in_all=round(float(rows)))
+        return replace(
+            status, problems=problems, rows_in_all=round(float(rows)), alone=stages.cohort.alone
+        )
 
     def state(self) -> Parcel:
         spent = {"earlier": self._earlier, "subject": self._subject, "points": self._points}

@@ -95,6 +95,7 @@ class Status:
     problems: tuple[str, ...] = ()  # why rows of this site do not count, and how to mend that
     written: int = 0  # bytes of the sums of its own rows that it has made since it started
     rows_in_all: int | None = None  # under masks: of all sites, in the last total
+    alone: Mapping[str, bool] = field(default_factory=dict)  # whether each masked site passes so
     withdrawn: bool = False  # this site has withdrawn or been removed
     versions: Iterable[int] = ()  # of the records held, in the order of the members
 

@@ -25,7 +25,7 @@ from peer.storage import file_name, write_atomically
 from peer.study.agreement import Agreement
 from peer.study.audit import AuditLog
 from peer.study.offer import Offer
-from peer.study.overlap import require_safe_sites
+from peer.study.overlap import Extent
 from peer.study.register import (
     ANSWER,
     DECISION,
@@ -249,7 +249,7 @@ class StudyHost:
         is_due = old.sites != agreement.sites if old else not any(part.folder.glob("*/"))
         if me in agreement.sites and is_due and part.has("approval"):
             try:
-                require_safe_sites(me, dossier, self.register.studies, self.agent.network.removed)
+                self._require_safe_sites(dossier)
             except Declined as error:
                 await self._leave(part)
                 await self._decline(dossier, part, error)
@@ -291,6 +291,16 @@ class StudyHost:
         part.agreement, part.problem = agreement, part.problem if part.has(_REFUSAL) else None
         self.results.watch(dossier.id, part.runner)
         self._tell(dossier, f"runs on {len(plan.sites[me].rows):,} rows here")
+
+    def _require_safe_sites(self, dossier: Dossier) -> None:
+        removed = self.agent.network.removed
+        others = [Extent.of(each, removed) for each in self.register.studies if each is not dossier]
+        if founding := self.agent.studies.get(FOUNDING):
+            alone = founding.participant.learner.status.alone
+            others.append(Extent.of_founding(founding.study, alone))
+        own = Extent.of(dossier, removed)
+        for other in others:
+            own.require_safe_beside(other, self.agent.id)
 
     async def _leave(self, part: Part) -> None:
         if runner := part.runner:

@@ -2,55 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
 from peer.data.values import key
 from peer.errors import BaygoError, Declined
 from peer.study.register import Dossier
+from peer.study.study import Study
 
 
-def require_safe_sites(
-    me: str, dossier: Dossier, others: Iterable[Dossier], removed: Collection[str]
-) -> None:
-    """Raises Declined if a site whose rows cannot pass alone is in just one of two studies."""
-    sites, small = _sites(dossier, removed)
-    for other in others:
-        if other is dossier or not _share_columns(dossier, other):
-            continue
-        before, was_small = _sites(other, removed)
-        name = other.submission.name
-        if me in before and (gone := sorted(was_small - sites)):
+class Extent(NamedTuple):
+    """What a study sums. One that names no data set, or no columns, may mean any."""
+
+    name: str
+    data_set: str | None
+    columns: Collection[str] | None
+    alone: Mapping[str, bool]  # each site whose sums are out, and whether it needs no mask
+
+    @classmethod
+    def of(cls, dossier: Dossier, removed: Collection[str]) -> Extent:
+        study, sites = dossier.submission, set[str]()
+        if not (study.is_masked and dossier.awaited(removed)):
+            with suppress(BaygoError):
+                sites = set(dossier.agreement(removed).sites)
+        answers = dossier.answers.items()
+        alone = {n: each.reading.alone for n, each in answers if each.reading and n in sites}
+        return cls(study.name, study.data_set, study.columns, alone)
+
+    @classmethod
+    def of_founding(cls, study: Study, alone: Mapping[str, bool]) -> Extent:
+        schema = study.schema
+        named = (schema.target or "", *schema.derivation.inputs, *(schema.features or ()))
+        return cls(study.name, None, named, alone)
+
+    def shares_columns(self, other: Extent) -> bool:
+        if self.data_set and other.data_set and self.data_set != other.data_set:
+            return False
+        if not (self.columns and other.columns):
+            return True
+        return not set(map(key, self.columns)).isdisjoint(map(key, other.columns))
+
+    def require_safe_beside(self, other: Extent, me: str) -> None:
+        """Raises Declined if a site whose rows cannot pass alone is in just one of the two."""
+        if self.alone.keys().isdisjoint(other.alone) or not self.shares_columns(other):
+            return
+        gone = sorted(n for n, alone in other.alone.items() if not alone and n not in self.alone)
+        if gone and me in other.alone:
             raise Declined(
-                f"{me} declines: the sums of the study {name}, less this one's, would show rows "
-                f"of {', '.join(gone):.300}, which cannot pass the guard alone. Submit it again "
-                "once they can take part"
+                f"{me} declines: the sums of the study {other.name}, less this one's, would show "
+                f"rows of {', '.join(gone):.300}, which cannot pass the guard alone. Submit it "
+                "again once they can take part"
             )
         # A newcomer stays out by itself, so that the others can go on.
-        if me in small - before and sites & before:
+        if me not in other.alone and not self.alone.get(me, True):
             raise Declined(
                 f"{me} declines: its rows cannot pass the guard alone, and this study's sums, less "
-                f"those of the study {name}, would show them. Add rows, or use fewer columns"
+                f"those of the study {other.name}, would show them. Add rows, or use fewer columns"
             )
-
-
-def _sites(dossier: Dossier, removed: Collection[str]) -> tuple[set[str], set[str]]:
-    """Those whose sums are out or about to be, and the ones that only masks protect."""
-    if dossier.submission.is_masked and dossier.awaited(removed):
-        return set(), set()
-    try:
-        sites = dossier.agreement(removed).sites
-    except BaygoError:
-        return set(), set()
-    readings = {n: each.reading for n, each in dossier.answers.items() if each.reading}
-    found = readings.keys() & set(sites)
-    return found, {name for name in found if not readings[name].alone}
-
-
-def _share_columns(one: Dossier, two: Dossier) -> bool:
-    """A study that names no data set, or no columns, may mean any."""
-    first, second = one.submission, two.submission
-    if first.data_set and second.data_set and first.data_set != second.data_set:
-        return False
-    if not (first.columns and second.columns):
-        return True
-    return not set(map(key, first.columns)).isdisjoint(map(key, second.columns))

@@ -67,3 +67,13 @@ async def test_members_get_the_total_of_the_rows_and_no_other_sites_count(sites_
     more.to_csv(path := sites.folder / "more.csv", index=False)
     told = await run("add-rows", sites.folder / "hq", path, "--id=a", "--study=line", status=1)
     assert "cannot use 1 of these rows" in told
+
+
+async def test_a_small_site_of_the_founding_study_cannot_be_left_out(sites_of):
+    sites = sites_of("abcd", target="cost", features="age", **PLAIN)
+    sites.tables["d"] = patients(3, 1)
+    for name, table in sites.tables.items():
+        await sites.start(name, data=table, data_sets={})
+    assert (await sites.operator.result("default", timeout=120)).outcome.rows_used == 451
+    with pytest.raises(BaygoError, match=r"study default, .* would show rows of d"):
+        await sites.ask("rest", sites="a,b,c", formula="cost ~ age", **PLAIN)

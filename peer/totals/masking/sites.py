@@ -106,6 +106,10 @@ class Cohort:
         return cls(sites, pledge, unpledged, tuple(sorted(announced - sites.keys())), obstacle)
 
     @cached_property
+    def alone(self) -> dict[str, bool]:
+        return {name: each.alone for name, each in self.sites.items()}
+
+    @cached_property
     def min_rows(self) -> int:
         return max((each.min_rows for each in self.sites.values()), default=1)
 
