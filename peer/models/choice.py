@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from peer.catalogue import model_class
 from peer.data.codings import few_values
 from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
+from peer.models.model import Model
+
+# All that `choose_model` can give.
+CHOICES = ("linear", "logistic", "poisson", "mlp")
 
 # Larger whole numbers are more often measurements, such as ages, than counts.
 _LARGEST_MEDIAN = 10
 # A target is no count if it departs from Poisson's law by more than this many standard errors.
 # One site can answer for all if it has the rows to show that it is well within that.
 _DEPARTS, _WELL_WITHIN, _ENOUGH_ROWS = 2.5, 1.8, 100
+
+
+def models_for_numbers(has_noise: bool, is_exact: Callable[[Model], bool]) -> tuple[str, ...]:
+    """A known noise implies a measurement, and only an exact algorithm fits counts."""
+    if has_noise:
+        return ("linear",)
+    return ("linear", "logistic", *["poisson"] * is_exact(model_class("poisson").of({})))
 
 
 def choose_model(

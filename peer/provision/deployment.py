@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
-from peer.catalogue import model_class
+from peer.catalogue import PROVISIONAL_MODEL, model_class
 from peer.data.rows import Column, Labels, Site
 from peer.errors import BaygoError
 from peer.membership.credentials import Credentials, Identity, Role, authority_files, issue_network
@@ -213,7 +213,7 @@ def _without_reading(settings: Settings) -> Settings:
 
 def _modules(settings: Settings) -> set[str]:
     """The names of the models that need torch."""
-    name = settings.learning.model or "linear"
+    name = settings.learning.model or PROVISIONAL_MODEL
     return algorithm_of(settings).modules(model_class(name).of(settings.keys, name=name))
 
 

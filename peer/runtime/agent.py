@@ -13,9 +13,6 @@ from math import inf
 from pathlib import Path
 from typing import Any, Self
 
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-
 from peer.algorithms.rejections import Rejections
 from peer.errors import BaygoError
 from peer.membership.credentials import Credentials, Identity, Role
@@ -30,7 +27,8 @@ from peer.runtime.auditor import Auditor
 from peer.runtime.intake import Intake
 from peer.runtime.membership import Membership
 from peer.runtime.metrics import Metrics, Readings
-from peer.runtime.peer_connections import SERVICE, PeerConnections
+from peer.runtime.peer_connections import PeerConnections
+from peer.runtime.services import add_services
 from peer.runtime.site_service import SiteService
 from peer.runtime.study_host import StudyHost
 from peer.runtime.study_runner import StudyRunner
@@ -43,11 +41,6 @@ from peer.study.plan import Plan
 from peer.study.reports import AgentReport, NeighbourReport
 from peer.study.settings import Settings
 from peer.study.study import FOUNDING, Study
-from peer.wire.baygo_pb2_grpc import (
-    add_GossipServicer_to_server,
-    add_SiteServicer_to_server,
-    add_StudiesServicer_to_server,
-)
 
 log = logging.getLogger(__name__)
 
@@ -315,20 +308,9 @@ class Agent:
         server = open_server(address, self._credentials, self.membership.gate)
         self._exits.push_async_callback(server.stop, None)
         server.add_generic_rpc_handlers([self._connections.handler()])
-        checks, names = health.aio.HealthServicer(), [SERVICE, "baygo.v1.Gossip"]
-        add_GossipServicer_to_server(self.membership.service, server)
-        service = SiteService(self.id, self._credentials is not None, self.runner, self.status)
-        add_SiteServicer_to_server(service, server)
-        names.append("baygo.v1.Site")
-        if self.host:
-            add_StudiesServicer_to_server(StudyService(self.host), server)
-            names.append("baygo.v1.Studies")
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        for name in names:
-            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection(
-            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
+        site = SiteService(self.id, self._credentials is not None, self.runner, self.status)
+        studies = StudyService(self.host) if self.host else None
+        await add_services(server, self.membership.service, site, studies)
         return server
 
     def _start_study(self, name: str, polls: bool) -> None:

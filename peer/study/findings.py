@@ -14,7 +14,7 @@ from peer.data.schema import Schema
 from peer.data.sources import Dataset, with_classes
 from peer.data.values import key
 from peer.errors import BaygoError
-from peer.models.choice import choose_model, two_classes
+from peer.models.choice import choose_model, models_for_numbers, two_classes
 from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import Model
 from peer.models.own import OWN, Own
@@ -164,7 +164,6 @@ def _choose(
 ) -> tuple[str, str]:
     if not dataset.sites:
         raise BaygoError("an agent without rows needs `model` in the network file")
-    counts = algorithm.is_exact(model_class("poisson").of({}))
-    others = () if settings.keys.get("noise") else ("logistic", *["poisson"] * counts)
+    numeric = models_for_numbers(bool(settings.keys.get("noise")), algorithm.is_exact)
     batches = [site.rows for site in dataset.sites]
-    return choose_model(batches, ("linear", *others), dataset.dealt, alone)
+    return choose_model(batches, numeric, dataset.dealt, alone)

@@ -219,7 +219,7 @@ def _plan(
                 f"masks hide totals, and {model.name} under {algorithm.name} shares each site's "
                 "weights or beliefs: set `privacy` to open"
             )
-        if settings.streams.given() or settings.keys.get("half_life"):
+        if settings.is_streaming:
             raise BaygoError("follow, feed and half_life need a small model and --algorithm baygo")
         if len(sites) == len(network.members):
             schema = _with_levels(schema, [site.rows for site in sites.values()])

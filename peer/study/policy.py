@@ -10,13 +10,13 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from peer.catalogue import PROVISIONAL_MODEL
 from peer.data.values import key
 from peer.errors import BaygoError
 from peer.membership.credentials import Identity
+from peer.models.choice import CHOICES
 from peer.options import Names, Options
 from peer.study.submission import Submission
-
-_CHOSEN = ["linear", "logistic", "poisson", "mlp"]
 
 
 class ApprovalRule(Options):
@@ -36,7 +36,8 @@ class ApprovalRule(Options):
         # A member that is called operator is not the operator.
         who = str(submitter) if submitter.agent in ("", "operator") else submitter.agent
         # A model that is left to the data may be any of these.
-        named = [study.model.name] if learning.model or study.model.name != "linear" else _CHOSEN
+        is_named = learning.model or study.model.name != PROVISIONAL_MODEL
+        named = (study.model.name,) if is_named else CHOICES
         conditions = [
             ([who], self.submitters),
             ([data_set, *study.tables.values()], self.data_sets),

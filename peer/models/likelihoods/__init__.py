@@ -1,1 +1,1 @@
-"""The families of generalised linear models: one module each, and a lookup by name."""
+"""The families of generalised linear models: one module each."""
