@@ -49,7 +49,8 @@ CASES = {
     "sentinel": (marked(LINE, "x", -200.0), {"missing": "-200"}, LINE[~GAP], smf.ols),
     "no sentinel": (
         marked(LINE, "x", -200),
-        {"missing": "NA"},
+        # With x of no use the sites happen to differ: statsmodels' F test gives p = 0.004.
+        {"missing": "NA", "site_effects": "none"},
         LINE.assign(x=LINE.x.mask(GAP, -200)),
         smf.ols,
     ),
@@ -107,7 +108,7 @@ def test_every_way_in_fits_and_predicts_the_table_that_was_meant(case, written):
     expected = dict(zip(("intercept", *names), reference.params, strict=True))
     expected = pytest.approx(expected, abs=0.002)
 
-    flags = [f"--{name}={value}" for name, value in options.items()]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     done = CliRunner().invoke(simulate, [str(whole), "--site=site", "--target=y", "--json", *flags])
     found = json.loads(done.stdout)["agents"][0]["coefficients"]
     assert {name: each["mean"] for name, each in found.items()} == expected

@@ -28,7 +28,7 @@ def test_a_kept_round_is_what_a_run_of_that_length_ends_with(tmp_path):
 
 
 def test_a_file_is_a_saved_posterior_that_says_whose_rows_it_lacks(tmp_path):
-    run(history=tmp_path, graph="line")
+    run(history=tmp_path, graph="line", site_effects="none")
     first, *_, last = map(load_posterior, sorted((tmp_path / "north").iterdir()))
     assert first.missing and not last.missing
     pooled = pd.concat(TABLES.values())

@@ -23,6 +23,7 @@ from peer.protocol.messages import (
     Unsubscribe,
 )
 from peer.runtime import connection
+from peer.study.study import FOUNDING
 from peer.wire.baygo_pb2 import Chunk, Frame
 from peer.wire.frames import CHUNK_BYTES, encode_frame
 from peer.wire.parcels import decode_parcel, encode_parcel
@@ -33,7 +34,8 @@ from tests.faults.fuzzing import unchecked
 def publication_of(cluster, name):
     """What that member would publish at its start."""
     study, roster = cluster.plan.study, cluster.network.rosters()[name]
-    rule = study.algorithm.rule(study, cluster.plan.sites[name], roster)
+    keyring = replace(cluster["s0"].keyring, credentials=cluster.credentials(name), study=FOUNDING)
+    rule = study.algorithm.rule(study, cluster.plan.sites[name], replace(roster, keyring=keyring))
     rule.adapt(Round(1, ()))
     return rule.publish()
 
@@ -124,7 +126,7 @@ async def test_bad_payloads_change_nothing_and_a_good_one_is_then_taken(pair):
         (lambda good: changed(good, "values", 3, 1e200), "out of range"),
         (lambda good: changed(good, "values", 0, -12), "out of range"),
         (lambda good: changed(good, "values", 1, 0), "variance or weight"),
-        (lambda good: changed(good, "values", 5, -1), "negative variance"),
+        (lambda good: changed(good, "values", 5, -100), "negative variance"),
         (lambda good: changed(good, "values", 6, 1e9), "correlation above one"),
         (lambda good: changed(good, "values", 13, 1), "remainders"),
         (lambda good: changed(good, "table", 2, 8), "malformed"),

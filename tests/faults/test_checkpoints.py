@@ -184,7 +184,7 @@ async def test_a_wiped_agent_keeps_the_networks_record_of_rows_that_it_lost(clus
 
 
 async def test_a_wiped_agent_with_corrected_rows_replaces_its_record_when_told(cluster_of):
-    cluster = cluster_of()
+    cluster = cluster_of(site_effects="none")  # the corrections shift one site
     await cluster.start()
     await cluster.settled()
     for shift in (1, 2, 3):

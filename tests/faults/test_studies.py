@@ -71,7 +71,9 @@ async def exact(agents, plan, rows):
 
 async def test_three_studies_share_each_link_and_end_exact(cluster_of):
     cluster = cluster_of([9] * 3, graph="line", members={"s1": {"address": None}})
-    (late, late_rows), (some, some_rows) = study("late", [8] * 3, 5), study("a/b", [7] * 2, 6)
+    # The rows that are added later follow another line, which would set their site apart.
+    late, late_rows = study("late", [8] * 3, 5, site_effects="none")
+    some, some_rows = study("a/b", [7] * 2, 6)
     await cluster.start()
     for name in ("s0", "s1"):
         await cluster[name].add_study(some)
