@@ -86,7 +86,7 @@ def test_least_squares_with_a_timestamp_and_sites_of_one_row():
     frame = regressions.table("poisson", 300, seed=4).assign(y=lambda rows: rows.y + rows.v / 3)
     frame["u"] = (frame.u * 1000).round()
     sites = with_tiny_sites(frame.assign(u=frame.u + 1.7e9))
-    outcome = masked(sites, BAD_LINKS, model="linear").run()
+    outcome = masked(sites, BAD_LINKS, model="linear", site_effects="none").run()
     assert outcome.complete and outcome.as_json()["privacy"] == "masked"
     assert_least_squares(outcome, frame, first=1)
 
@@ -176,7 +176,7 @@ def test_one_machine_and_a_file_from_before_masks_are_open():
 
 def test_on_the_wire_a_masked_record_is_noise_and_nothing_else_tells_of_a_site():
     frame = regressions.table("binary", 500, seed=3, strength=0.5)
-    simulation = masked(with_tiny_sites(frame))
+    simulation = masked(with_tiny_sites(frame), site_effects="none")
     parcels = overheard(simulation)
     with watching_masks() as sent:
         assert simulation.run().complete
@@ -338,7 +338,7 @@ def remove(simulation, name):
 @pytest.mark.parametrize(("rows", "goes_on"), [(30, True), (1, False)])
 def test_the_study_goes_on_without_a_site_only_if_it_passes_alone(rows, goes_on):
     sites = regression_sites([30, 30, 30, rows])
-    simulation = masked(sites, Faults(), graph="complete")
+    simulation = masked(sites, Faults(), graph="complete", site_effects="none")
     assert simulation.run().complete
     with watching_masks() as sent:
         outcome = remove(simulation, "s3")
@@ -354,7 +354,7 @@ def test_a_small_site_that_never_started_can_be_removed():
 
 def test_a_withdrawal_is_honoured_exactly_however_small_the_site():
     sites = regression_sites([30, 30, 30, 1])
-    simulation = masked(sites, BAD_LINKS)
+    simulation = masked(sites, BAD_LINKS, site_effects="none")
     assert simulation.run().complete
     for name, left in (("s3", 90), ("s2", 60)):
         simulation.instruct(name, Withdrawal())
@@ -366,7 +366,7 @@ def test_a_withdrawal_is_honoured_exactly_however_small_the_site():
 def test_added_rows_wait_until_they_pass_the_guard_and_hold_up_nobody():
     sites = regression_sites([30, 30, 2, 60])
     more = plan_for(sites).sites["s3"].rows
-    extra, simulation = sites.pop("s3"), masked(sites, BAD_LINKS)
+    extra, simulation = sites.pop("s3"), masked(sites, BAD_LINKS, site_effects="none")
     assert simulation.run().complete
     simulation.instruct("s2", more[:1])
     simulation.instruct("s0", more[30:])

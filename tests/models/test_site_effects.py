@@ -198,13 +198,13 @@ def test_a_site_has_its_own_intercept_again_after_a_restart(model, privacy):
 
 def test_under_masks_a_site_of_one_row_keeps_its_means_to_itself():
     frame = confounded("linear").iloc[:901].assign(x=np.random.default_rng(0).normal(size=901))
-    result = fit(frame, "linear", privacy="masked", min_rows=3)
+    result = fit(frame, "linear", privacy="masked", min_rows=3, site_effects="none")
     assert result.estimates["x"].mean == pytest.approx(smf.ols("y ~ x", frame).fit().params["x"])
-    assert any("its means would give away" in note for note in result.notes)
-    for asked in ({"site_effects": "fixed"}, {"cluster_errors": True}):
+    for asked in ({}, {"site_effects": "fixed"}, {"cluster_errors": True}):
         options = {"formula": "y ~ x", "model": "linear", "privacy": "masked", "min_rows": 3}
         outcome = simulation(frame, **options, **asked).run()
-        assert not outcome.complete and "Leave that site out" in outcome.shortfall()
+        assert not outcome.complete and "its means would give away" in outcome.shortfall()
+        assert "Leave that site out" in outcome.shortfall()
 
 
 @pytest.mark.parametrize("privacy", PRIVACY)

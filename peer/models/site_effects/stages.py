@@ -72,14 +72,14 @@ class StagedEffects:
         if search is None or not search.done or (frame := self.family.frame(fit)) is None:
             return fit
         if search.kind == "count":
-            note = (
+            # The pooled fit may be confounded by the site, so it must not pass for complete.
+            problem = (
                 f"a site has fewer than {self.rules.min_rows} rows, which its means would give "
-                "away, so the fit ignores the site and is not tested for differences between sites"
+                "away, so the fit ignores the site and is not tested for differences between "
+                "sites. Leave that site out, or accept the pooled fit with --site-effects none "
+                "and no --cluster-errors"
             )
-            if self.rules.asked != "auto" or self.rules.clustered:
-                remedy = "Leave that site out, or ask for neither site effects nor clustered errors"
-                return replace(fit, problems=(*fit.problems, f"{note}. {remedy}"))
-            return replace(fit, notes=(*fit.notes, note))
+            return replace(fit, problems=(*fit.problems, problem))
         # A site that has no part in the total may have levels that the total lacks.
         with suppress(KeyError):
             own = self.own_gram(state, search, fit, frame)[0] if self.rows else None
