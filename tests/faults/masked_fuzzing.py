@@ -22,7 +22,7 @@ from tests.problems import plan_for
 def _recorded(model):
     """The plan, and a checkpoint from each step of a relay and of a site with rows."""
     frame = regressions.table("poisson" if model == "linear" else "binary", 200, 0, strength=0.3)
-    sites = {"s0": frame[:2], "s1": frame[2:100], "s2": frame[100:], "s3": frame[:0]}
+    sites = {"s0": frame[:3], "s1": frame[3:100], "s2": frame[100:], "s3": frame[:0]}
     plan = plan_for(sites, model=model, privacy="masked", min_rows=3)
     simulation, states = Simulation(plan), []
     simulation.on_step = lambda agent: states.append(agent.learner.rule._masked.pack())
