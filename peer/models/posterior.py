@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -62,12 +62,18 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Numbers:
-    """Predictions of a numeric target: a mean and an sd a row, and a central interval."""
+    """Predictions of a numeric target: a mean and an sd a row, and a central interval.
+
+    `novelty` is each row's squared distance from the rows learned from, over the most that an
+    ordinary row has: above 1 the row is unfamiliar. None if the model cannot tell.
+    """
 
     mean: np.ndarray
     sd: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
+    novelty: np.ndarray | None = None
+    support: Literal["real", "positive", "counts"] = "real"
 
     @classmethod
     def bare(cls, mean: np.ndarray) -> Numbers:
@@ -82,6 +88,7 @@ class Classes:
 
     classes: tuple[str, ...]
     probabilities: np.ndarray
+    novelty: np.ndarray | None = None  # as in `Numbers`
 
 
 Prediction = Numbers | Classes
@@ -116,6 +123,10 @@ def spread(prediction: Prediction, usable: np.ndarray) -> Prediction:
         wide[usable] = values
         return wide
 
-    if isinstance(prediction, Classes):
-        return Classes(prediction.classes, widen(prediction.probabilities))
-    return Numbers(*map(widen, vars(prediction).values()))
+    wide: dict[str, Any] = {name: widen(each) for name, each in arrays_of(prediction).items()}
+    return replace(prediction, **wide)
+
+
+def arrays_of(prediction: Prediction) -> dict[str, np.ndarray]:
+    """Its fields that have an entry for each row."""
+    return {name: each for name, each in vars(prediction).items() if isinstance(each, np.ndarray)}

@@ -12,7 +12,7 @@ from peer.data.rows import Labels, Rows
 from peer.data.values import key, quoted
 from peer.errors import BaygoError
 from peer.models.design import UnknownLevel, feature_of
-from peer.models.posterior import Classes, Posterior, Prediction, spread
+from peer.models.posterior import Classes, Posterior, Prediction, arrays_of, spread
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,21 @@ class Answer:
     problems: tuple[str, ...] = ()  # why rows of some site do not count in the posterior
 
     def columns(self) -> dict[str, np.ndarray]:
-        """`mean`, `sd`, `lower` and `upper`; or the likeliest `class` and each `p(CLASS)`."""
+        """`mean`, `sd`, `lower` and `upper`; or the likeliest `class` and each `p(CLASS)`.
+
+        Then `novelty`, and `unfamiliar` as 0 or 1. Both are NaN if the model cannot tell.
+        """
+        arrays = arrays_of(self.prediction)
+        novelty = arrays.pop("novelty", np.full(len(next(iter(arrays.values()))), np.nan))
+        marks = {"novelty": novelty, "unfamiliar": np.where(np.isnan(novelty), np.nan, novelty > 1)}
         if not isinstance(self.prediction, Classes):
-            return dict(vars(self.prediction))
+            return arrays | marks
         classes, probabilities = self.prediction.classes, self.prediction.probabilities
         chosen = np.where(np.isnan(probabilities[:, 0]), -1, probabilities.argmax(axis=1))
         return {
             "class": np.array([*classes, None], dtype=object)[chosen],
             **{f"p({name})": probabilities[:, at] for at, name in enumerate(classes)},
+            **marks,
         }
 
     def over(self, usable: np.ndarray) -> Answer:
@@ -72,7 +79,10 @@ def answer(posterior: Posterior, rows: Rows, level: float, missing: tuple[str, .
         try:
             with np.errstate(all="ignore"):
                 prediction = posterior.predict(rows if known.all() else rows[known], level)
-            return Answer(spread(prediction, known), missing, tuple(notes))
+                prediction = spread(widened(prediction), known)
+            if prediction.novelty is not None and (far := int((prediction.novelty > 1).sum())):
+                notes.append(f"Unfamiliar: {_count(far)}, far from the rows learned from.")
+            return Answer(prediction, missing, tuple(notes))
         except UnknownLevel as unknown:
             column = feature_of(rows, unknown.column)
             assert isinstance(column, Labels)
@@ -83,6 +93,30 @@ def answer(posterior: Posterior, rows: Rows, level: float, missing: tuple[str, .
                 f"rows in which {quoted(unknown.column)} is {_some(levels, ' or ')}."
             )
             known &= ~strange
+
+
+def widened(prediction: Prediction) -> Prediction:
+    """Takes the confidence out of unfamiliar rows, whose novelty v is above 1.
+
+    Their sd and their interval grow v times: a bend that the model has missed errs as the square
+    of the distance, too. Their probabilities keep the weight 1 / v, and the rest is shared evenly.
+    """
+    if prediction.novelty is None or not (far := prediction.novelty > 1).any():
+        return prediction
+    factor = np.where(far, prediction.novelty, 1)
+    if isinstance(prediction, Classes):
+        trust = 1 / factor[:, None]
+        mixed = trust * prediction.probabilities + (1 - trust) / len(prediction.classes)
+        return replace(prediction, probabilities=mixed)
+    # The interval of a small count may be a single number.
+    half_width = np.fmax((prediction.upper - prediction.lower) / 2, prediction.sd)
+    margin = np.where(far, (factor - 1) * half_width, 0)
+    lower, upper = prediction.lower - margin, prediction.upper + margin
+    if prediction.support != "real":
+        lower = lower.clip(0)
+    if prediction.support == "counts":
+        lower, upper = np.floor(lower), np.ceil(upper)
+    return replace(prediction, sd=prediction.sd * factor, lower=lower, upper=upper)
 
 
 def _count(rows: int) -> str:

@@ -26,7 +26,7 @@ def as_text(name: str) -> str:
 
 def write_csv(answer: Answer, out: IO[str]) -> None:
     """`row` counts the rows of the input from 1. What cannot be predicted is blank."""
-    columns = answer.columns()
+    columns = _columns(answer)
     if isinstance(answer.prediction, Classes):
         quoted = {name: as_text(name) for name in answer.prediction.classes}
         columns["class"] = np.array([quoted.get(name, name) for name in columns["class"]], object)
@@ -41,7 +41,7 @@ def write_csv(answer: Answer, out: IO[str]) -> None:
 
 
 def write_json(answer: Answer, level: float, out: IO[str]) -> None:
-    prediction, columns = answer.prediction, answer.columns()
+    prediction, columns = answer.prediction, _columns(answer)
     rows = zip(
         *(_listed(each, lambda x: ~np.isfinite(x)) for each in columns.values()), strict=True
     )
@@ -50,13 +50,21 @@ def write_json(answer: Answer, level: float, out: IO[str]) -> None:
         about: dict[str, object] = {"classes": classes}
         entries = [
             {"class": chosen, "probabilities": dict(zip(classes, rest, strict=True))}
-            for chosen, *rest in rows
+            | {"novelty": novelty, "unfamiliar": unfamiliar}
+            for chosen, *rest, novelty, unfamiliar in rows
         ]
     else:
         about, entries = {"level": level}, [dict(zip(columns, row, strict=True)) for row in rows]
     about |= {"complete": not answer.missing + answer.problems, "missing": answer.missing}
     about |= {"notes": answer.notes + answer.problems}
     out.write(json.dumps({**about, "predictions": entries}) + "\n")
+
+
+def _columns(answer: Answer) -> dict[str, np.ndarray]:
+    """With `unfamiliar` as 0 and 1, not 0.0 and 1.0."""
+    columns = answer.columns()
+    marks = np.nan_to_num(columns["unfamiliar"], nan=2).astype(int)
+    return columns | {"unfamiliar": np.array([0, 1, None], dtype=object)[marks]}
 
 
 def _listed(column: np.ndarray, is_blank: Callable[[np.ndarray], np.ndarray]) -> list[object]:

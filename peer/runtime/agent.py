@@ -400,6 +400,7 @@ class Agent:
                 sum(runner.checkpoints.failures for runner in self.studies.values()),
                 self._credentials.expires.timestamp() if self._credentials else None,
                 len(asyncio.all_tasks()),
+                {name: runner.predicted.copy() for name, runner in self.studies.items()},
             )
 
         return asyncio.run_coroutine_threadsafe(take(), self._loop).result(timeout=30)

@@ -65,10 +65,8 @@ class Client:
         return Columns.from_json(json.loads(reply.columns))
 
     async def predict(self, rows: Rows, level: float = 0.95) -> Answer:
-        replies = [
-            await self._call("Predict", messages.PredictRequest(table=table, level=level))
-            for table in _tables(rows)
-        ]
+        request = partial(messages.PredictRequest, level=level, novelty=True)
+        replies = [await self._call("Predict", request(table=table)) for table in _tables(rows)]
 
         def joined(field: str) -> np.ndarray:
             return np.concatenate([np.array(getattr(reply, field)) for reply in replies])
@@ -77,10 +75,12 @@ class Client:
         if any(tuple(reply.classes) != classes for reply in replies):
             raise BaygoError(f"{self._agent} learned of a new class while it predicted: try again")
         notes = tuple(note for reply in replies for note in reply.notes)
+        novelty = joined("novelty") if all(reply.novelty for reply in replies) else None
         if classes:
             probabilities = joined("probabilities").reshape(-1, len(classes))
-            return Answer(Classes(classes, probabilities), missing, notes)
-        return Answer(Numbers(*map(joined, ("mean", "sd", "lower", "upper"))), missing, notes)
+            return Answer(Classes(classes, probabilities, novelty), missing, notes)
+        mean, sd, lower, upper = map(joined, ("mean", "sd", "lower", "upper"))
+        return Answer(Numbers(mean, sd, lower, upper, novelty), missing, notes)
 
     async def add_rows(self, rows: Rows, batch: str, unused: int = 0) -> int:
         """Returns how many were new. All are stored or none, and sending them again is safe."""

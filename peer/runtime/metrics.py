@@ -38,6 +38,7 @@ class Readings:
     failed_saves: int
     certificate_expires: float | None
     tasks: int
+    predicted: Mapping[str, Mapping[str, int]]  # rows, by study: familiar and unfamiliar
 
 
 class Metrics:
@@ -86,7 +87,9 @@ class Metrics:
         families: dict[str, Metric] = {}
         for study, report in now.reports.items():
             plain = ((name, text, (), [((), value)]) for name, text, value in _of_study(report))
-            labelled = *plain, *_of_neighbours(report), *_of_model(report)
+            kinds = [((kind,), rows) for kind, rows in now.predicted[study].items()]
+            predicted = "predicted_rows_total", "Rows predicted, by novelty.", ("kind",), kinds
+            labelled = *plain, *_of_neighbours(report), *_of_model(report), predicted
             for name, meaning, labels, samples in labelled:
                 own = (((study, *values), value) for values, value in samples)
                 family = self._family(name, meaning, ("study", *labels), own)

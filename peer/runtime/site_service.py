@@ -20,7 +20,7 @@ from peer.errors import BaygoError
 from peer.limits import exhausted
 from peer.membership.credentials import Identity, Role
 from peer.models.design import feature_of
-from peer.models.posterior import Numbers, Posterior
+from peer.models.posterior import Classes, Posterior, arrays_of
 from peer.models.predictions import answer, input_columns
 from peer.runtime.intake import Intake
 from peer.runtime.row_store import Upload
@@ -70,7 +70,10 @@ class SiteService:
             report, posterior = self.report(study), await runner.posterior()
             if posterior is None:
                 raise BaygoError(f"{self.agent} has learned from no rows yet")
-            reply = await asyncio.to_thread(_predict, runner.intake, posterior, request)
+            reply, novelty = await asyncio.to_thread(_predict, runner.intake, posterior, request)
+            runner.predicted.update(
+                familiar=int((novelty <= 1).sum()), unfamiliar=int((novelty > 1).sum())
+            )
             # Rows of its own that do not count make the answer incomplete too.
             reply.missing.extend(sorted({*report.missing, *[self.agent] * bool(report.problems)}))
             reply.notes.extend(report.problems)
@@ -185,17 +188,17 @@ def _rows_to_predict(
 
 def _predict(
     intake: Intake, posterior: Posterior, request: messages.PredictRequest
-) -> messages.PredictReply:
+) -> tuple[messages.PredictReply, np.ndarray]:
+    """The reply, and the rows' novelty if the model can tell it."""
     rows, usable = _rows_to_predict(intake, request.table, posterior)
     found = answer(posterior, rows, request.level or 0.95).over(usable)
-    prediction = found.prediction
-    if isinstance(prediction, Numbers):
-        numbers = {name: each.tolist() for name, each in vars(prediction).items()}
-        return messages.PredictReply(**numbers, notes=found.notes)
-    probabilities = prediction.probabilities.ravel().tolist()
-    return messages.PredictReply(
-        classes=prediction.classes, probabilities=probabilities, notes=found.notes
-    )
+    arrays = arrays_of(prediction := found.prediction)
+    novelty = arrays.pop("novelty", np.zeros(0))
+    if request.novelty:
+        arrays |= {"novelty": novelty, "unfamiliar": novelty > 1}
+    fields = {name: each.ravel().tolist() for name, each in arrays.items()}
+    classes = prediction.classes if isinstance(prediction, Classes) else ()
+    return messages.PredictReply(**fields, classes=classes, notes=found.notes), novelty
 
 
 async def _to_its_end(work: Callable[..., T], *arguments: object) -> T:

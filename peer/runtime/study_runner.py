@@ -60,6 +60,7 @@ class StudyRunner:
         self.on_change: Callable[[], None] = lambda: None
         self.seconds = 0.0  # from its start to its last publication
         self.sent: Counter[str] = Counter()  # bytes of bodies, by neighbour
+        self.predicted = Counter(familiar=0, unfamiliar=0)  # rows, since it started
 
     def load(self) -> bool:
         """Locks and reads the state folder, and blocks. Returns whether the study has run there."""

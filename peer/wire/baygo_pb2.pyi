@@ -233,17 +233,19 @@ class Table(_message.Message):
     def __init__(self, csv: _Optional[str] = ..., parcel: _Optional[bytes] = ...) -> None: ...
 
 class PredictRequest(_message.Message):
-    __slots__ = ("table", "level", "study")
+    __slots__ = ("table", "level", "study", "novelty")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
     STUDY_FIELD_NUMBER: _ClassVar[int]
+    NOVELTY_FIELD_NUMBER: _ClassVar[int]
     table: Table
     level: float
     study: str
-    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., level: _Optional[float] = ..., study: _Optional[str] = ...) -> None: ...
+    novelty: bool
+    def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., level: _Optional[float] = ..., study: _Optional[str] = ..., novelty: _Optional[bool] = ...) -> None: ...
 
 class PredictReply(_message.Message):
-    __slots__ = ("mean", "sd", "lower", "upper", "classes", "probabilities", "missing", "notes")
+    __slots__ = ("mean", "sd", "lower", "upper", "classes", "probabilities", "missing", "notes", "novelty", "unfamiliar")
     MEAN_FIELD_NUMBER: _ClassVar[int]
     SD_FIELD_NUMBER: _ClassVar[int]
     LOWER_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +254,8 @@ class PredictReply(_message.Message):
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    NOVELTY_FIELD_NUMBER: _ClassVar[int]
+    UNFAMILIAR_FIELD_NUMBER: _ClassVar[int]
     mean: _containers.RepeatedScalarFieldContainer[float]
     sd: _containers.RepeatedScalarFieldContainer[float]
     lower: _containers.RepeatedScalarFieldContainer[float]
@@ -260,7 +264,9 @@ class PredictReply(_message.Message):
     probabilities: _containers.RepeatedScalarFieldContainer[float]
     missing: _containers.RepeatedScalarFieldContainer[str]
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, mean: _Optional[_Iterable[float]] = ..., sd: _Optional[_Iterable[float]] = ..., lower: _Optional[_Iterable[float]] = ..., upper: _Optional[_Iterable[float]] = ..., classes: _Optional[_Iterable[str]] = ..., probabilities: _Optional[_Iterable[float]] = ..., missing: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    novelty: _containers.RepeatedScalarFieldContainer[float]
+    unfamiliar: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, mean: _Optional[_Iterable[float]] = ..., sd: _Optional[_Iterable[float]] = ..., lower: _Optional[_Iterable[float]] = ..., upper: _Optional[_Iterable[float]] = ..., classes: _Optional[_Iterable[str]] = ..., probabilities: _Optional[_Iterable[float]] = ..., missing: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ..., novelty: _Optional[_Iterable[float]] = ..., unfamiliar: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class AddRowsRequest(_message.Message):
     __slots__ = ("table", "batch", "study")

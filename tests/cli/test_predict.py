@@ -62,7 +62,7 @@ def test_classes_unknown_levels_and_formulas(command):
     assert set(found["class"].dropna()) <= {"'=1+1", "'@cmd", "'-x", "plain"}
     assert found["class"].nunique() > 1
     assert found["class"].isna().tolist() == [at == 3 for at in range(200)]
-    np.testing.assert_allclose(found.drop(3).iloc[:, 2:].sum(axis=1), 1)
+    np.testing.assert_allclose(found.drop(3).filter(like="p(").sum(axis=1), 1)
     assert "'kind' is 'unheard of'" in done.stderr
 
 
@@ -81,7 +81,7 @@ def test_an_algorithm_without_uncertainty_leaves_the_intervals_blank(command):
     options = "--agents=3", "--graph=line", "--algorithm=diffusion", "--rounds", 5, "--out", "out"
     command("simulate", "table.csv", "--target", "y", *options)
     done = command("predict", "out", "table.csv")
-    assert read(done.stdout).isna().all().tolist() == [False, False, True, True, True]
+    assert read(done.stdout).isna().all().tolist() == [False, False] + [True] * 5
     assert "--id chooses another" in done.stderr
 
 

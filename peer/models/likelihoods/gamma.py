@@ -48,8 +48,8 @@ class Gamma(LogLink):
         mean = self.mean(log_mean + variance / 2)
         # The squared coefficient of variation of a log-normal mean times gamma noise.
         spread = np.expm1(np.minimum(variance, 100) + np.log1p(dispersion.value))
-        ends = (mean * spread * gammaincinv(1 / spread, (1 + p) / 2) for p in (-level, level))
-        return Numbers(mean, mean * np.sqrt(spread), *ends)
+        low, high = (mean * spread * gammaincinv(1 / spread, (1 + p) / 2) for p in (-level, level))
+        return Numbers(mean, mean * np.sqrt(spread), low, high, support="positive")
 
 
 class GammaRegression(GeneralisedLinearModel):

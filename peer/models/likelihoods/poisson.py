@@ -92,7 +92,7 @@ class Poisson(LogLink):
 
         (lower, low_rate), (upper, high_rate) = quantile((1 - level) / 2), quantile((1 + level) / 2)
         lower, upper = np.minimum(lower, np.ceil(low_rate)), np.maximum(upper, np.floor(high_rate))
-        return Numbers(mean, np.sqrt(total), lower, upper)
+        return Numbers(mean, np.sqrt(total), lower, upper, support="counts")
 
 
 class PoissonRegression(GeneralisedLinearModel):

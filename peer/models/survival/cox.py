@@ -64,10 +64,8 @@ class ProportionalHazards(LogLink):
         """The hazard relative to that of the mean row at the same site, with its interval."""
         log, variance = coefficients.predictor(rows)
         width = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variance)
-        ratio = self.mean(log)
-        return Numbers(
-            ratio, ratio * np.sqrt(variance), *map(self.mean, (log - width, log + width))
-        )
+        ratio, lower, upper = map(self.mean, (log, log - width, log + width))
+        return Numbers(ratio, ratio * np.sqrt(variance), lower, upper, support="positive")
 
 
 class CoxPosterior(RegressionPosterior):
