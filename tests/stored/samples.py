@@ -74,7 +74,7 @@ def on_free_ports(network):
 def answers(result):
     """What a user would read from a result."""
     predicted = result.predict(pd.read_csv("later.csv")[:4]).columns()
-    predicted = {name: predicted[name] for name in predicted.keys() - {"novelty", "unfamiliar"}}
+    predicted = {n: each for n, each in predicted.items() if n not in ("novelty", "unfamiliar")}
     return {
         "estimates": {name: [each.mean, each.sd] for name, each in result.estimates.items()},
         "predictions": {name: each.tolist() for name, each in predicted.items()},
