@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from peer.api.result import Result, load
     from peer.api.studies import Studies, connect
     from peer.errors import BaygoError
+    from peer.models.neural.job import Job
     from peer.models.posterior import Estimate
     from peer.models.predictions import Answer
     from peer.study.comparison import Comparison
@@ -18,6 +19,7 @@ __all__ = [
     "BaygoError",
     "Comparison",
     "Estimate",
+    "Job",
     "LiveAgent",
     "Result",
     "Studies",
@@ -33,6 +35,7 @@ _HOMES = {
     "BaygoError": "errors",
     "Comparison": "study.comparison",
     "Estimate": "models.posterior",
+    "Job": "models.neural.job",
     "LiveAgent": "api.embedding",
     "Result": "api.result",
     "Studies": "api.studies",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from peer.data.spelling import level_positions
 from peer.data.spelling import merge_levels as merge_levels
+from peer.errors import BaygoError
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,25 @@ def read_terms(value: Sequence[Sequence[Sequence[str]]]) -> tuple[Term, ...]:
     return tuple(tuple(Factor(*factor) for factor in term) for term in value)
 
 
+# The one feature of rows that are read lazily: each row's position in their `store`.
+ITEM = "item"
+
+
+class Store(Protocol):
+    """A site's inputs where they lie, such as a folder of images, read a batch at a time."""
+
+    @property
+    def source(self) -> str:
+        """What it was opened from."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row's input, if that is a lone array of a fixed shape; else ()."""
+
+    def read(self, positions: np.ndarray, training: bool) -> tuple[Any, Column | None]:
+        """The collated inputs and the targets. Only `training` augments. Raises BaygoError."""
+
+
 @dataclass(frozen=True)
 class Rows:
     """Columns of one length. Rows to predict have no target."""
@@ -64,6 +84,7 @@ class Rows:
     roles: Mapping[str, Column] = field(default_factory=dict)
     # What a formula makes of the features. Without any, each feature is a term.
     terms: tuple[Term, ...] = ()
+    store: Store | None = None
 
     @property
     def columns(self) -> list[Column]:
@@ -83,6 +104,7 @@ class Rows:
             None if self.target is None else change(self.target),
             {role: change(column) for role, column in self.roles.items()},
             self.terms,
+            self.store,
         )
 
 
@@ -117,12 +139,16 @@ def concatenate(batches: Sequence[Rows]) -> Rows:
     filled = [batch for batch in batches if len(batch)] or [batches[0]]
     if len(filled) == 1:
         return filled[0]
+    if any(rows.store is not filled[0].store for rows in filled):
+        raise BaygoError("rows cannot be added to a folder of images or to a job's data set")
     features = {
         name: _join([rows.features[name] for rows in filled]) for name in filled[0].features
     }
     targets = [rows.target for rows in filled if rows.target is not None]
     roles = {role: _join([rows.roles[role] for rows in filled]) for role in filled[0].roles}
-    return Rows(features, _join(targets) if targets else None, roles, filled[0].terms)
+    return Rows(
+        features, _join(targets) if targets else None, roles, filled[0].terms, filled[0].store
+    )
 
 
 def _join(columns: Sequence[Column]) -> Column:

@@ -85,6 +85,8 @@ class Schema(Options):
     shapes: dict[str, tuple[Annotated[int, Field(ge=1)], ...]] = Field(default_factory=dict)
     knots: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     tokens: bool = False  # the one array column holds token numbers
+    lazy: bool = False  # the rows are read from a folder of images or a job's data set
+    targets: Names = ()  # the names of a row's numeric targets, if it has several
 
     @property
     def columns(self) -> Columns:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
 from itertools import pairwise
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from peer.errors import BaygoError
 from peer.models.neural.encoding import Encoding
+from peer.models.neural.job import Job
+from peer.models.neural.job import cause_of as cause_of
 
 if TYPE_CHECKING:
     import torch
 
     from peer.models.neural.flat import FlatModule
 
-# Called with no arguments or, if it needs any, with the shape of one row and the output width.
-Factory = Callable[..., "torch.nn.Module"]
+# A job, or the function that would be its `module`: see `Job.of`.
+Factory = Any
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,6 @@ def import_factory(name: str) -> Factory:
     return factory
 
 
-def cause_of(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
 @dataclass(frozen=True)
 class Architecture:
     """`name` is the setting `model`. A saved result has no `factory` until the user names it."""
@@ -75,17 +73,21 @@ class Architecture:
         code = import_factory(factory) if isinstance(factory, str) else factory
         return replace(self, factory=code)
 
-    def build(self) -> FlatModule:
-        from peer.models.neural.flat import FlatModule
-        from peer.models.neural.modules import build_module
-
+    @cached_property
+    def job(self) -> Job:
         if self.factory is None:
             raise BaygoError(
                 f"this result needs the code of its model, {self.name!r}, which a file is not "
                 "trusted to name: give it with --model"
             )
+        return Job.of(self.factory)
+
+    def build(self) -> FlatModule:
+        from peer.models.neural.flat import FlatModule
+        from peer.models.neural.modules import build_module
+
         encoding = self.encoding
         module, shape = build_module(
-            self.factory, encoding.shape, encoding.outputs, self.seed, encoding.tokens
+            self.job.module, encoding.shape, encoding.outputs, self.seed, encoding.tokens
         )
-        return FlatModule(module, shape, self.device)
+        return FlatModule(module, shape, self.device, self.job)

@@ -6,23 +6,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.data.rows import Labels, Rows
+from peer.data.rows import ITEM, Column, Labels, Rows
 from peer.errors import BaygoError
 from peer.models.design import Layout, blocks, feature_of
 
 # An image's scale is judged from about this many of a site's values.
 _IMAGE_SAMPLE = 1 << 20
 
+# A batch as `FlatModule.outputs` takes it. Rows in memory give an array. Lazy rows give what they
+# were collated to: an array or tensor, a mapping of keyword arguments, or a tuple of arguments.
+Inputs = Any
+
 
 class Minibatch(NamedTuple):
     """Encoded rows, as `Scaler.inputs` and `Scaler.targets` give them."""
 
-    inputs: np.ndarray
+    inputs: Inputs
     targets: np.ndarray
 
 
@@ -31,7 +35,7 @@ class Encoding:
     """`layout` has the plain columns and `arrays` the shapes of the others.
 
     A lone array column keeps its shape. Otherwise a row is the plain terms and then the flattened
-    arrays. Without `classes` the target is a number.
+    arrays. Without `classes` the target is a number, or one for each of `targets`.
     """
 
     layout: Layout
@@ -39,21 +43,28 @@ class Encoding:
     classes: tuple[str, ...]
     standardise: bool = True
     tokens: bool = False  # a lone array of integers that is passed on as it is
+    lazy: bool = False  # inputs come unscaled from the rows' store; `shape` is () unless fixed
+    targets: tuple[str, ...] = ()
+    standardise_targets: bool = True
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        if self._lone:
-            return next(iter(self.arrays.values()))
+        if self._lone or self.lazy:
+            return next(iter(self.arrays.values()), ())
         return (len(self.layout.terms) + sum(map(prod, self.arrays.values())),)
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) or 1
+        return len(self.classes) or self.target_scales
+
+    @property
+    def target_scales(self) -> int:
+        return len(self.targets) or 1
 
     @property
     def scales(self) -> int:
-        """One for an image or one for each input, and one for the target."""
-        return (1 if self._is_image else self.shape[0]) + 1
+        """One for an image or one for each input, and one for each target."""
+        return (1 if self._is_image or self.lazy else self.shape[0]) + self.target_scales
 
     @cached_property
     def _lone(self) -> bool:
@@ -81,16 +92,19 @@ class Encoding:
         mean, variance = np.zeros((2, self.scales))
         if not len(rows):
             return mean, variance
-        if isinstance(rows.target, np.ndarray):
-            mean[-1], variance[-1] = rows.target.mean(dtype=float), rows.target.var(dtype=float)
+        last = -self.target_scales
+        if isinstance(rows.target, np.ndarray) and self.standardise_targets:
+            mean[last:], variance[last:] = rows.target.mean(0, float), rows.target.var(0, float)
+        if self.lazy:
+            return mean, variance
         if self.standardise and self._is_image:
             sample = self.raw(rows[:: 1 + len(rows) * prod(self.shape) // _IMAGE_SAMPLE])
             mean[0], variance[0] = sample.mean(dtype=float), sample.var(dtype=float)
         elif self.standardise:
             parts = [rows[block] for block in blocks(len(rows), self.shape[0])]
-            mean[:-1] = sum(self.raw(part).sum(0, float) for part in parts) / len(rows)
-            variance[:-1] = sum(((self.raw(part) - mean[:-1]) ** 2).sum(0) for part in parts)
-            variance[:-1] /= len(rows)
+            mean[:last] = sum(self.raw(part).sum(0, float) for part in parts) / len(rows)
+            variance[:last] = sum(((self.raw(part) - mean[:last]) ** 2).sum(0) for part in parts)
+            variance[:last] /= len(rows)
             levels = np.flatnonzero(~self.layout.numeric)
             mean[levels] = variance[levels] = 0
         return mean, variance
@@ -111,6 +125,8 @@ class Encoding:
                 "classes": list(self.classes),
                 "standardise": self.standardise,
                 "tokens": self.tokens,
+                "lazy": self.lazy,
+                "targets": list(self.targets),
             }
         )
 
@@ -130,35 +146,59 @@ class Encoding:
             parcel.names("classes"),
             parcel.fact("standardise", bool),
             parcel.fact("tokens", bool),
+            "lazy" in parcel.facts and parcel.fact("lazy", bool),
+            parcel.names("targets") if "targets" in parcel.facts else (),
         )
 
 
 @dataclass(frozen=True)
 class Scaler:
-    """`centre` and `scale` have the encoding's `scales`: the inputs' and, last, the target's."""
+    """`centre` and `scale` have the encoding's `scales`: the inputs' and, last, the targets'.
+
+    It makes every batch: `rows[positions]` is cheap for any rows, and lazy ones are read here.
+    """
 
     encoding: Encoding
     centre: np.ndarray
     scale: np.ndarray
 
-    def inputs(self, rows: Rows) -> np.ndarray:
-        """A new float32 array, or int64 for tokens."""
+    @property
+    def target_centre(self) -> np.ndarray:
+        """Shape (targets,), like `target_scale`."""
+        return self.centre[-self.encoding.target_scales :]
+
+    @property
+    def target_scale(self) -> np.ndarray:
+        return self.scale[-self.encoding.target_scales :]
+
+    def inputs(self, rows: Rows) -> Inputs:
+        """Without augmentation. Of rows in memory a new float32 array, or int64 for tokens."""
+        if self.encoding.lazy:
+            return _read(rows, training=False)[0]
         raw = self.encoding.raw(rows)
         if self.encoding.tokens:
             return raw.astype(np.int64)
         # Centring comes before the cast to float32, which would blur a timestamp.
-        centred = raw - self.centre[:-1] if self.centre[:-1].any() else raw
-        inverse = (1 / self.scale[:-1]).astype(np.result_type(centred, np.float32))
+        last = -self.encoding.target_scales
+        centred = raw - self.centre[:last] if self.centre[:last].any() else raw
+        inverse = (1 / self.scale[:last]).astype(np.result_type(centred, np.float32))
         return np.ascontiguousarray(centred * inverse, np.float32)
 
     def targets(self, rows: Rows) -> np.ndarray:
-        """Positions among the classes, or standardised numbers."""
-        if isinstance(rows.target, Labels):
-            return rows.target.positions(self.encoding.classes).astype(np.int64)
-        return ((rows.target - self.centre[-1]) / self.scale[-1]).astype(np.float32)
+        """Positions among the classes, or standardised numbers: (rows,), or (rows, targets)."""
+        return self._encoded(rows.target)
 
-    def batch(self, rows: Rows) -> Minibatch:
-        return Minibatch(self.inputs(rows), self.targets(rows))
+    def _encoded(self, target: Column | None) -> np.ndarray:
+        if isinstance(target, Labels):
+            return target.positions(self.encoding.classes).astype(np.int64)
+        return ((target - self.target_centre) / self.target_scale).astype(np.float32)
+
+    def batch(self, rows: Rows, training: bool = True) -> Minibatch:
+        """In `training` a job's data set may augment the inputs, and the targets with them."""
+        if not self.encoding.lazy:
+            return Minibatch(self.inputs(rows), self.targets(rows))
+        inputs, target = _read(rows, training)
+        return Minibatch(inputs, self._encoded(target))
 
     def pack(self) -> Parcel:
         return self.encoding.pack() | Parcel(arrays={"centre": self.centre, "scale": self.scale})
@@ -170,3 +210,9 @@ class Scaler:
         return cls(
             encoding, parcel.array("centre", shape), parcel.array("scale", shape, positive=True)
         )
+
+
+def _read(rows: Rows, training: bool) -> tuple[Inputs, Column | None]:
+    if rows.store is None:
+        raise BaygoError("this model takes a folder of images or its job's data set, not a table")
+    return rows.store.read(np.asarray(rows.features[ITEM]), training)

@@ -13,6 +13,9 @@ from torch import nn
 from torch.func import functional_call
 
 from peer.errors import BaygoError
+from peer.models.neural.calling import arguments_of, logits_of
+from peer.models.neural.encoding import Inputs
+from peer.models.neural.job import Job
 
 _CUDNN_SWITCH = threading.RLock()
 
@@ -28,9 +31,14 @@ class FlatModule:
     """
 
     def __init__(
-        self, module: nn.Module, shape: tuple[int, ...], device: torch.device | None = None
+        self,
+        module: nn.Module,
+        shape: tuple[int, ...],
+        device: torch.device | None = None,
+        job: Job | None = None,
     ) -> None:
-        self.module, self.shape = module.to(device), shape  # the shape of one row
+        self.module, self.shape = module.to(device), shape  # the shape of one row, if it has one
+        self.job = job or Job(type(module))
         trainable = {name: each for name, each in module.named_parameters() if each.requires_grad}
         if not trainable or any(each.dtype != torch.float32 for each in trainable.values()):
             raise BaygoError("the model must have trainable parameters, all of them real numbers")
@@ -66,16 +74,19 @@ class FlatModule:
         self.module.train(training)
         self._reattach()
 
-    def outputs(self, inputs: np.ndarray, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+    def outputs(self, inputs: Inputs, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         """Shape (rows, outputs). `parameters`, if given, stand in for the module's own."""
-        batch = torch.from_numpy(inputs).to(self.weights.device).view(len(inputs), *self.shape)
+        batch = inputs.reshape(len(inputs), *self.shape) if self.shape else inputs
+        given, keywords = arguments_of(batch, self.weights.device)
         named = dict(zip(self._names, parameters, strict=False))
         with _without_cudnn() if self._is_recurrent else nullcontext():
-            found: torch.Tensor = (
-                functional_call(self.module, named, (batch,)) if named else self.module(batch)
+            found = logits_of(
+                functional_call(self.module, named, given, keywords)
+                if named
+                else self.module(*given, **keywords)
             )
         self._reattach()
-        return found.reshape(len(inputs), -1)
+        return found.reshape(len(found), -1)
 
     def views(self, vector: torch.Tensor) -> list[torch.Tensor]:
         """A vector like `weights`, cut into the parameters' shapes."""

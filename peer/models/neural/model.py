@@ -131,13 +131,16 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         }
 
     def encoding(self, schema: Schema) -> Encoding:
-        plain = [name for name in schema.features or () if name not in schema.shapes]
+        named = () if schema.lazy else schema.features or ()
+        plain = [name for name in named if name not in schema.shapes]
         return Encoding(
             layout=Layout.fixed(schema.of_features(plain)),
             arrays=dict(sorted(schema.shapes.items())),
             classes=schema.classes or (),
             standardise=self.standardise,
             tokens=schema.tokens and not plain,
+            lazy=schema.lazy,
+            targets=schema.targets,
         )
 
     def architecture(self, schema: Schema, seed: int) -> Architecture:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,9 @@ import torch
 from torch import nn
 
 from peer.errors import BaygoError
-from peer.models.neural.architecture import Factory, cause_of
+from peer.models.neural.architecture import Factory
+from peer.models.neural.calling import logits_of
+from peer.models.neural.job import blaming, cause_of, required_arguments
 from peer.seeds import generator
 
 _GLOBAL_GENERATOR = threading.RLock()
@@ -34,22 +35,18 @@ def build_module(
 ) -> tuple[nn.Module, tuple[int, ...]]:
     """A float32 module in evaluation mode, and the shape in which it takes a row of `shape`.
 
-    With `tokens` the rows are integers, as an embedding needs.
+    With `tokens` the rows are integers, as an embedding needs. Without a `shape` it is not tried.
     """
     with seeded(int(generator(seed, "initial weights").integers(2**63))):
-        try:
-            parameters = inspect.signature(factory).parameters.values()
-            named = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-            needs_sizes = any(each.default is each.empty for each in named)
-            module = factory(shape, outputs) if needs_sizes else factory()
-        except Exception as error:
-            raise BaygoError(f"the model's factory failed: {cause_of(error)}") from error
+        with blaming("the model's factory"):
+            module = factory(shape, outputs) if required_arguments(factory) else factory()
         if not isinstance(module, nn.Module):
             raise BaygoError(
                 f"the model's factory gave {type(module).__name__}, not a torch module"
             )
         # Lazy layers draw their weights on the first call, so that too is seeded.
-        return module, _accepted_shape(module.float().eval(), shape, outputs, tokens)
+        module.float().eval()
+        return module, shape and _accepted_shape(module, shape, outputs, tokens)
 
 
 def _accepted_shape(
@@ -60,7 +57,8 @@ def _accepted_shape(
     for candidate in dict.fromkeys((shape, (1, *shape), (prod(shape),))):
         try:
             with torch.no_grad():
-                found = module(torch.zeros(3, *candidate, dtype=torch.int64 if tokens else None))
+                zeros = torch.zeros(3, *candidate, dtype=torch.int64 if tokens else None)
+                found = logits_of(module(zeros))
             if found.shape == (3, outputs) or (outputs == 1 and found.shape == (3,)):
                 return candidate
             shapes.append(f"for 3 rows it gives shape {tuple(found.shape)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -22,21 +23,39 @@ B = TypeVar("B")
 
 @dataclass(frozen=True)
 class Objective:
-    """The negative log likelihood, less constants: categorical for classes, else Gaussian."""
+    """The negative log likelihood, less constants: categorical for classes, else Gaussian.
+
+    A job's own loss takes its place, and is then treated as one (a Gibbs posterior).
+    """
 
     model: FlatModule
-    noise: float = 1.0  # the variance of a numeric target
+    noise: torch.Tensor | float = 1.0  # the variance of the numeric targets, or of each
     logit_adjustment: torch.Tensor | float = 0.0
     classes: int | None = None  # only so many of the first outputs count; by default all
 
     def row_losses(self, batch: Minibatch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         """Shape (rows,). `parameters`, if given, stand in for the model's own."""
-        outputs = self.model.outputs(batch.inputs, parameters)
-        targets = torch.from_numpy(batch.targets).to(outputs.device)
+        return self.of_outputs(self.model.outputs(batch.inputs, parameters), batch.targets)
+
+    def of_outputs(self, outputs: torch.Tensor, encoded: np.ndarray) -> torch.Tensor:
+        """The rows' losses, from what `FlatModule.outputs` gave and the batch's targets."""
+        targets, own = torch.from_numpy(encoded).to(outputs.device), self.model.job.loss
         if targets.is_floating_point():
-            return (outputs[:, 0] - targets).square() / (2 * self.noise)
-        logits = outputs[:, : self.classes] + self.logit_adjustment
-        return functional.cross_entropy(logits, targets, reduction="none")
+            # Equal shapes, or a loss would broadcast one against the other.
+            outputs = outputs if targets.ndim > 1 else outputs[:, 0]
+            losses = (own or self._gaussian)(outputs, targets)
+        else:
+            logits = outputs[:, : self.classes] + self.logit_adjustment
+            losses = (own or partial(functional.cross_entropy, reduction="none"))(logits, targets)
+        if (shape := tuple(getattr(losses, "shape", ())))[:1] != (len(targets),):
+            raise BaygoError(
+                f"the job's loss must give a value for each row, as with reduction='none', but "
+                f"for {len(targets)} rows it gives shape {shape}"
+            )
+        return losses.flatten(1).sum(1) if losses.ndim > 1 else losses
+
+    def _gaussian(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return (outputs - targets).square() / (2 * self.noise)
 
     def loss(self, batch: Minibatch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         return self.row_losses(batch, parameters).mean()
