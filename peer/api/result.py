@@ -11,6 +11,7 @@ from typing import Any
 
 from peer.api.tables import as_table
 from peer.errors import BaygoError
+from peer.export.files import export
 from peer.models.inference import fit_measures, validation_json
 from peer.models.posterior import Estimate
 from peer.models.predictions import Answer, input_columns
@@ -146,6 +147,10 @@ class Result:
                 save_run(self.outcome, self._history, path)
         except OSError as error:
             raise BaygoError(f"cannot write {path}: {error.strerror}") from None
+
+    def export(self, path: str | PathLike[str]) -> list[str]:
+        """To `*.onnx`, or as a `state_dict` to `*.safetensors`. Returns notes on the file."""
+        return export(self.saved, Path(path).expanduser())
 
     def __repr__(self) -> str:
         out, state = console(), "complete" if self.complete else "not complete"

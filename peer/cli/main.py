@@ -25,6 +25,7 @@ _COMMANDS = {
     "simulate": "The same in one process, on a virtual clock, repeatably.",
     "describe": "Tabulate each column, overall, by group and by site.",
     "predict": "Predict with uncertainty, from a result or a live agent.",
+    "export": "Write a model as ONNX or a state_dict, to use without BayGO.",
     "compare": "Test whether the larger of two nested models fits better.",
     "init": "Write a network file and its members' credentials.",
     "agent": "Run one agent of a network until it is stopped.",

@@ -81,8 +81,8 @@ def _check(node: Tree) -> None:
         raise Mistake(problem, node.at)
     elif node.kind in ("dot", "list", "keyword") or (node.kind, node.value) == ("operator", ":"):
         raise Mistake(f"{quoted(node.value or str(node))} has no meaning here", node.at)
-    elif _is_match(node):
-        subject, options = _match_of(node)
+    elif is_match(node):
+        subject, options = match_of(node)
         if node.value == "in" and (parts[1].kind != "list" or not options):
             raise Mistake("`in` takes a list, such as ['a', 'b']", parts[1].at)
         parts = [subject, *(each for each in options if each.kind != "text")]
@@ -110,11 +110,11 @@ def is_truth(node: Tree) -> bool:
     return logical or node.is_call("is.na")
 
 
-def _is_match(node: Tree) -> bool:
+def is_match(node: Tree) -> bool:
     return node.kind == "operator" and node.value in ("==", "!=", "in")
 
 
-def _match_of(node: Tree) -> tuple[Tree, tuple[Tree, ...]]:
+def match_of(node: Tree) -> tuple[Tree, tuple[Tree, ...]]:
     """What is compared, and with what."""
     left, right = node.parts
     if node.value == "in":
@@ -144,8 +144,8 @@ class Evaluator:
             return np.array(float(node.value))
         if node.kind == "column":
             return _numbers(node.value, self.columns[key(node.value)])
-        if _is_match(node):
-            subject, options = _match_of(node)
+        if is_match(node):
+            subject, options = match_of(node)
             found = reduce(_either, (self._equal(subject, each) for each in options))
             return _apply(np.logical_not, found) if node.value == "!=" else found
         if node.is_call("is.na") and (labels := self._labels(node.parts[0])) is not None:
@@ -185,7 +185,7 @@ class Evaluator:
 
     def unmatched(self, node: Tree) -> set[tuple[str, str]]:
         """Each column and text that `node` compares, and that no row has."""
-        matches = [_match_of(each) for each in node.walk() if _is_match(each)]
+        matches = [match_of(each) for each in node.walk() if is_match(each)]
         return {
             (subject.value, option.value)
             for subject, options in matches
@@ -208,7 +208,7 @@ class Evaluator:
         values = self(subject)
         if option.kind != "text":
             return _apply(np.equal, values, self(option))
-        if (number := _number_of(option.value)) is None and not np.isnan(values).all():
+        if (number := number_of(option.value)) is None and not np.isnan(values).all():
             raise BaygoError(
                 f"{subject} holds numbers, so it is never {quoted(option.value)}. If they name "
                 "categories, list it in --categorical"
@@ -235,7 +235,7 @@ def _by_level(column: Labels, values: np.ndarray | list[float | None]) -> np.nda
     return np.asarray(np.array([*values, np.nan], dtype=float)[column.codes])
 
 
-def _number_of(level: str) -> float | None:
+def number_of(level: str) -> float | None:
     if (answer := YES_NO_WORDS.get(key(level))) is not None:
         return float(answer == "yes")
     return parse_number(class_level(level), ".")
@@ -247,7 +247,7 @@ def _numbers(name: str, column: Column) -> np.ndarray:
         if column.ndim > 1:
             raise BaygoError(f"{quoted(name)} holds arrays, which cannot be calculated with")
         return column.astype(float, copy=False)
-    values = [_number_of(level) for level in column.levels]
+    values = [number_of(level) for level in column.levels]
     if None in values:
         raise BaygoError(
             f"column {quoted(name)} holds {quoted(column.levels[values.index(None)])}, which is "

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from peer.data.rows import Rows
+
+if TYPE_CHECKING:
+    from scipy.interpolate import BSpline
 
 # By the name of the spline.
 Knots = Mapping[str, Sequence[float]]
@@ -37,8 +41,8 @@ def with_bases(rows: Rows, knots: Knots) -> Rows:
     return replace(rows, features=features)
 
 
-def natural_basis(values: np.ndarray, knots: Sequence[float]) -> np.ndarray:
-    """Shape (knots - 1, rows): cubic B-splines, combined so as to be straight beyond the ends."""
+def natural_spline(knots: Sequence[float]) -> BSpline:
+    """Between the ends: cubic B-splines, combined so as to have no curvature at either end."""
     from scipy.interpolate import BSpline
 
     low, high = knots[0], knots[-1]
@@ -46,8 +50,12 @@ def natural_basis(values: np.ndarray, knots: Sequence[float]) -> np.ndarray:
     without_intercept = np.eye(len(knots) + 2)[:, 1:]
     curvature = BSpline(padded, without_intercept, 3)([low, high], nu=2)
     straight = np.linalg.qr(curvature.T, mode="complete").Q[:, 2:]
-    spline = BSpline(padded, without_intercept @ straight, 3)
-    inside = values.clip(low, high)
+    return BSpline(padded, without_intercept @ straight, 3)
+
+
+def natural_basis(values: np.ndarray, knots: Sequence[float]) -> np.ndarray:
+    """Shape (knots - 1, rows). It is straight beyond the ends."""
+    spline, inside = natural_spline(knots), values.clip(knots[0], knots[-1])
     basis = np.ascontiguousarray(spline(inside).T)
     beyond = np.flatnonzero(np.abs(values - inside) > 0)
     basis[:, beyond] += spline(inside[beyond], nu=1).T * (values - inside)[beyond]

@@ -13,6 +13,10 @@ from peer.models.posterior import Classes, Prediction
 from peer.models.validation.options import Validation
 
 _NODES = 65
+_NORMAL, _LOGISTIC = np.linspace(-8, 8, _NODES // 2), np.linspace(-32, 32, _NODES)
+# The nodes and weights of the trapezoid rule, over each of the two distributions.
+NORMAL_RULE = _NORMAL, np.exp(-(_NORMAL**2) / 2)
+LOGISTIC_RULE = _LOGISTIC, np.cosh(_LOGISTIC / 2) ** -2
 
 
 class Logistic(Likelihood):
@@ -92,13 +96,13 @@ def _two_classes(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
     from scipy.special import expit, ndtr
 
     against, sd = -np.abs(mean)[:, None], np.sqrt(variance)[:, None]
-    normal, logistic = np.linspace(-8, 8, _NODES // 2), np.linspace(-32, 32, _NODES)
+    (normal, normal_weights), (logistic, logistic_weights) = NORMAL_RULE, LOGISTIC_RULE
     wide, rarer = variance > 1, np.empty(len(mean))
     rarer[~wide] = np.average(
-        expit(against[~wide] + sd[~wide] * normal), axis=1, weights=np.exp(-(normal**2) / 2)
+        expit(against[~wide] + sd[~wide] * normal), axis=1, weights=normal_weights
     )
     rarer[wide] = np.average(
-        ndtr((against[wide] + logistic) / sd[wide]), axis=1, weights=np.cosh(logistic / 2) ** -2
+        ndtr((against[wide] + logistic) / sd[wide]), axis=1, weights=logistic_weights
     )
     both = np.column_stack([1 - rarer, rarer])
     return np.where(mean[:, None] > 0, both[:, ::-1], both)

@@ -1,0 +1,1 @@
+"""A result as a file that predicts without BayGO: an ONNX graph, or a torch `state_dict`."""

@@ -1,0 +1,72 @@
+"""Writing a result in the format that the file's name asks for."""
+
+from __future__ import annotations
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from peer.errors import BaygoError
+from peer.models.point.linear import LinearPoint
+from peer.models.regression import RegressionPosterior
+from peer.storage import write_atomically
+from peer.study.results import SavedPosterior
+
+ONNX, STATE_DICT = ".onnx", ".safetensors"
+
+
+def check_name(path: Path) -> None:
+    if path.suffix.lower() not in (ONNX, STATE_DICT):
+        raise BaygoError(f"name the file *{ONNX}, or *{STATE_DICT} for a state_dict, not {path}")
+    if path.suffix.lower() == ONNX and find_spec("onnx") is None:
+        raise BaygoError("ONNX needs the extra [export]: install baygo with it")
+
+
+def export(saved: SavedPosterior, path: Path) -> list[str]:
+    """Returns what the user should know of the file. Raises BaygoError."""
+    check_name(path)
+    if not isinstance(saved.posterior, RegressionPosterior | LinearPoint):
+        raise BaygoError("only a regression or a neural model can be exported, and this is neither")
+    if path.suffix.lower() == STATE_DICT:
+        raise BaygoError(f"a regression has no state_dict: name the file *{ONNX}")
+    content, notes = _onnx(saved)
+    try:
+        write_atomically(path, content, 0o644)
+    except OSError as error:
+        raise BaygoError(f"cannot write {path}: {error.strerror}") from None
+    if saved.sites and not saved.site:
+        notes.append("It predicts as at a new site: --id chooses a site's own intercept.")
+    return [*saved.notes, *notes, *_shortfalls(saved)]
+
+
+def _onnx(saved: SavedPosterior) -> tuple[bytes, list[str]]:
+    from peer.export.graph import Graph
+    from peer.export.inputs import Inputs
+    from peer.export.regressions import put_point, put_regression
+
+    posterior, graph = saved.posterior, Graph()
+    inputs = Inputs(graph, saved.columns, getattr(posterior, "knots", None))
+    if isinstance(posterior, RegressionPosterior):
+        put_regression(posterior, inputs, saved.site, saved.sites)
+    elif isinstance(posterior, LinearPoint):
+        put_point(posterior, inputs)
+    model = graph.model(_metadata(saved, levels=inputs.levels))
+    taken, given = (", ".join(v.name for v in each) for each in (graph.inputs, model.graph.output))
+    return model.SerializeToString(), [f"It takes {taken[:500]}, and gives {given}."]
+
+
+def _metadata(saved: SavedPosterior, **more: Any) -> dict[str, str]:
+    facts = {
+        "target": saved.columns.target,
+        "formula": saved.columns.formula,
+        "classes": getattr(saved.posterior, "classes", ()),
+        "not_complete": _shortfalls(saved),
+    }
+    return {name: json.dumps(value) for name, value in (facts | more).items() if value}
+
+
+def _shortfalls(saved: SavedPosterior) -> list[str]:
+    lacking = f"the posterior lacks the data of {', '.join(saved.missing)[:1000]}"
+    problems = [*saved.problems, *[lacking] * bool(saved.missing)]
+    return [f"Not complete: {each.removesuffix('.')}." for each in problems]
