@@ -29,6 +29,12 @@ def design(frame):
     return pd.concat([pd.Series(1.0, frame.index, name="intercept"), matrix], axis=1)
 
 
+def unwidened(prediction):
+    """The probabilities, without the even share that the manual says unfamiliar rows get."""
+    even = 1 / len(prediction.classes)
+    return even + (prediction.probabilities - even) * np.maximum(prediction.novelty, 1)[:, None]
+
+
 def share(frame, split, count, seed=0):
     random = np.random.default_rng(seed)
     rank = frame.y.rank(method="dense").to_numpy()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from peer.models.generalised.coordinates import prior_precision
 from peer.models.generalised.records import POWERS, Constants, Quadratic, describe, parse_header
 from peer.models.generalised.separation import unbounded_directions
 from peer.models.moments import Moments
+from peer.models.novelty import Extent
 from peer.totals.cross_products import CrossProducts
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import to_record
@@ -33,7 +35,8 @@ def unpack_posterior(parcel: Parcel) -> regression.RegressionPosterior:
         }
         if "freedom" in parcel.facts:
             facts["degrees_of_freedom"] = parcel.facts["freedom"]
-        return regression.unpack_posterior(parcel | Parcel(facts))
+        posterior = regression.unpack_posterior(parcel | Parcel(facts))
+        return replace(posterior, extent=_extent(posterior))
     family = "logistic" if parcel.names("classes") else "poisson"
     if "metric" in parcel.arrays:
         root, width = Gaussian.unpack(parcel).root, len(parcel.array("centre", (None,))) + 1
@@ -41,6 +44,20 @@ def unpack_posterior(parcel: Parcel) -> regression.RegressionPosterior:
         if (unbounded := unbounded_directions(root, prior)) is not None:
             parcel |= Parcel(arrays={"unbounded": unbounded})
     return regression.unpack_posterior(parcel | Parcel({"family": family, "dispersion": 1.0}))
+
+
+def _extent(posterior: regression.RegressionPosterior) -> Extent | None:
+    """Under unknown noise there was no prior, so the precision holds the rows' cross-products."""
+    design, (noise, degrees) = posterior.coefficients.design, posterior.dispersion
+    if not 0 < degrees < np.inf:
+        return None
+    rows, width = degrees + len(design.terms), design.layout.width
+    mean, covariance = np.zeros(width), np.zeros((width, width))
+    mean[design.kept] = design.centre
+    scatter = posterior.coefficients.belief.precision[1:, 1:] * noise
+    covariance[np.ix_(design.kept, design.kept)] = scatter / rows
+    numeric = design.layout.numeric
+    return Extent(design.layout, rows, mean[numeric], covariance[np.ix_(numeric, numeric)])
 
 
 def with_root(parcel: Parcel) -> Parcel:

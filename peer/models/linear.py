@@ -21,6 +21,7 @@ from peer.models.likelihoods.base import Dispersion
 from peer.models.likelihoods.normal import Normal
 from peer.models.model import KnownNoise, NormalPrior
 from peer.models.moments import Moments, addend_size, check_moments, pooled
+from peer.models.novelty import Extent
 from peer.models.regression import RegressionPosterior
 from peer.models.size import MOST_COEFFICIENTS, Shape, within_limit
 from peer.models.staged import OneStage
@@ -108,7 +109,14 @@ class Linear:
         )
         statistics = self._statistics(moments, size, squares)
         coefficients = Coefficients(design, belief)
-        posterior = RegressionPosterior(coefficients, Normal(), dispersion, None, statistics)
+        posterior = RegressionPosterior(
+            coefficients,
+            Normal(),
+            dispersion,
+            None,
+            statistics,
+            extent=Extent.of(moments, degrees + size),
+        )
         quality = {"noise_sd": dispersion.value**0.5}
         return Fit(posterior, posterior.coefficients, quality, notes, problems)
 

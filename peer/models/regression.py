@@ -16,6 +16,7 @@ from peer.data.rows import Rows
 from peer.models.coefficients import Coefficients
 from peer.models.fit_statistics import FitStatistics
 from peer.models.likelihoods.base import Dispersion, Likelihood
+from peer.models.novelty import Extent
 from peer.models.posterior import Estimate, Prediction
 from peer.models.validation.scores import Scores, pack_scores, unpack_scores
 
@@ -34,6 +35,7 @@ class RegressionPosterior:
     statistics: FitStatistics | None = None  # None where rows fade
     validation: Mapping[str, Scores] = field(default_factory=dict)
     knots: Knots = field(default_factory=dict)  # those that the sites' totals have placed
+    extent: Extent | None = None  # None where no totals describe the rows
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -44,7 +46,8 @@ class RegressionPosterior:
 
     def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
         rows = with_bases(rows, self.knots)
-        return self.likelihood.predict(self._averaged, rows, self.dispersion, level)
+        prediction = self.likelihood.predict(self._averaged, rows, self.dispersion, level)
+        return replace(prediction, novelty=self.extent.novelty(rows) if self.extent else None)
 
     @cached_property
     def _averaged(self) -> Coefficients:
@@ -66,7 +69,7 @@ class RegressionPosterior:
             numbers["degrees_of_freedom"] = float(self.dispersion.degrees_of_freedom)
         arrays = {} if self.unbounded is None else {"unbounded": self.unbounded}
         own = Parcel({**facts, **numbers, "classes": list(self.classes)}, arrays)
-        own |= pack_scores(self.validation)
+        own |= pack_scores(self.validation) | (self.extent.pack() if self.extent else Parcel())
         if self.knots:
             knots = {f"knots {at}": np.array(each) for at, each in enumerate(self.knots.values())}
             own |= Parcel({"splines": list(self.knots)}, knots)
@@ -91,8 +94,9 @@ def unpack_posterior(parcel: Parcel) -> RegressionPosterior:
         unbounded = parcel.array("unbounded", (len(coefficients.names), None))
     statistics = FitStatistics.unpack(parcel, len(coefficients.design.layout.terms))
     knots = _unpack_knots(parcel, coefficients.design.layout.kinds)
+    scores, extent = unpack_scores(parcel), Extent.unpack(parcel, coefficients.design.layout)
     return RegressionPosterior(
-        coefficients, likelihood, dispersion, unbounded, statistics, unpack_scores(parcel), knots
+        coefficients, likelihood, dispersion, unbounded, statistics, scores, knots, extent
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import peer
-from tests.regressions import design, table
+from tests.regressions import design, table, unwidened
 
 
 def predictors(result, frame):
@@ -20,7 +20,7 @@ def far_rows(*distances):
 
 def test_two_classes_are_averaged_over_the_posterior_near_and_far():
     result, new = peer.fit(table("binary", 80, 1, 0.3), "y"), far_rows(0, 1, -3, 5, 30, -1000)
-    found = result.predict(new).columns()["p(c1)"]
+    found = unwidened(result.predict(new).prediction)[:, 1]
     for probability, mean, sd in zip(found, *predictors(result, new), strict=True):
         expected, _ = integrate.quad(
             lambda z, mean=mean, sd=sd: special.expit(mean + sd * z) * stats.norm.pdf(z),
@@ -36,7 +36,7 @@ def test_several_classes_are_averaged_over_the_posterior():
     draws = np.random.default_rng(0).multivariate_normal(belief.mean, belief.covariance, 40_000)
     logits = draws.reshape(len(draws), 3, -1) @ design(new).to_numpy().T
     expected = special.softmax(np.pad(logits, [(0, 0), (1, 0), (0, 0)]), axis=1).mean(axis=0).T
-    assert result.predict(new).prediction.probabilities == pytest.approx(expected, abs=0.025)
+    assert unwidened(result.predict(new).prediction) == pytest.approx(expected, abs=0.025)
 
 
 @pytest.mark.parametrize("base", [0, 4, 20])

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import peer
-from tests.regressions import assert_matches, reference, table
+from tests.regressions import assert_matches, reference, table, unwidened
 
 NEW = pd.DataFrame({"u": 0.0, "v": 1.0, "kind": "a", "flag": [0.0, 1.0]})
 
@@ -28,8 +28,8 @@ def named(result):
 
 
 def risk(result, rows):
-    columns = result.predict(rows).columns()
-    return columns["mean"] if "mean" in columns else 1 - columns["p(c0)"]
+    found = result.predict(rows).prediction
+    return found.mean if hasattr(found, "mean") else 1 - unwidened(found)[:, 0]
 
 
 @pytest.mark.parametrize(("rows", "count"), [(600, 12), (5000, 1)])

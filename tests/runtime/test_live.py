@@ -17,6 +17,7 @@ from peer.runtime.transport import open_channel
 from peer.study.files import read_network
 from peer.wire import baygo_pb2 as messages
 from peer.wire.baygo_pb2_grpc import SiteStub
+from tests.deploy.test_live_agents import scrape, value
 from tests.ports import on_free_ports
 from tests.regressions import assert_matches, reference, table
 
@@ -136,12 +137,17 @@ async def test_rows_of_other_sites_and_ever_more_classes_are_kept_out(command):
 async def test_a_live_agent_predicts_with_columns_that_only_it_knows(command, ask):
     command("init", "net", "--agents", "a,b", "--target", "y", "--model", "logistic")
     on_free_ports(NETWORK)
-    new = FRAME[:6].assign(kind=["a", None, "z", "b", "c", "a"])
+    new = FRAME[:6].assign(kind=["a", None, "z", "b", "c", "a"], u=[0, 0, 0, 0, 1, 50])
     new.to_csv("new.csv", index=False)
     async with peer.serve(NETWORK, "a", FRAME) as a:
         await until(lambda: a.report().rows and not a.report().pending)
         done = await ask("predict", NETWORK, "new.csv", "--id", "a")
-    expected = peer.fit(FRAME, "y").predict(new).columns()["p(c1)"]
+        metrics = await scrape(a)
+    columns = peer.fit(FRAME, "y").predict(new).columns()
+    expected = columns["p(c1)"]
+    np.testing.assert_allclose(pd.read_csv(io.StringIO(done.stdout)).novelty, columns["novelty"])
+    assert value(metrics, "predicted_rows_total", kind="familiar", study="default") == 3
+    assert value(metrics, "predicted_rows_total", kind="unfamiliar") == 1
     assert np.isnan(expected).tolist() == [False, True, True, False, False, False]
     np.testing.assert_allclose(pd.read_csv(io.StringIO(done.stdout))["p(c1)"], expected)
     assert "'kind' is 'z'" in done.stderr and "lacks the data of b" in done.stderr
@@ -177,6 +183,11 @@ async def test_any_grpc_client_can_find_and_call_predict_and_roles_are_kept(comm
         expected = (await a.result()).predict(FRAME[:4]).prediction.probabilities
         assert (reply.classes, reply.missing) == (["c0", "c1"], ["b"])
         np.testing.assert_allclose(reply.probabilities, expected.ravel())
+        assert not reply.novelty and not reply.unfamiliar
+        far = messages.Table(csv=FRAME[:2].assign(u=[0, 50]).to_csv(index=False))
+        reply = await site.Predict(messages.PredictRequest(table=far, novelty=True))
+        assert reply.unfamiliar == [False, True] and reply.novelty[1] > 50
+        assert reply.probabilities[2:] == pytest.approx([0.5, 0.5], abs=0.01)
         for bad in ({"table": messages.Table(csv="u\n1\n")}, {"table": rows, "level": 95}, {}):
             assert await refusal(site.Predict(messages.PredictRequest(**bad))) == "INVALID_ARGUMENT"
 

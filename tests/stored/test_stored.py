@@ -103,6 +103,14 @@ def test_a_result_answers_as_it_did(name, expected):
     check_result(name, expected)
 
 
+def test_a_linear_result_holds_enough_to_tell_unfamiliar_rows(expected):
+    rows = pd.concat(map(pd.read_csv, FILES))
+    new = rows.assign(dose=3 * rows.dose)
+    today = peer.fit(rows, "level", features=["dose", "ward"]).predict(new).prediction.novelty
+    assert today.min() < 1 < today.max()
+    np.testing.assert_allclose(peer.load("runs/linear").predict(new).prediction.novelty, today)
+
+
 @pytest.mark.parametrize("model", NETWORKS)
 async def test_agents_resume_with_their_records_added_rows_and_withdrawals(model, expected):
     await check_network(model, expected)

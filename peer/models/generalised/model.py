@@ -42,6 +42,7 @@ from peer.models.generalised.site import WeightedRows
 from peer.models.generalised.stages import NewtonStages
 from peer.models.likelihoods.base import Likelihood
 from peer.models.moments import Moments, row_weights
+from peer.models.novelty import Extent
 from peer.models.regression import RegressionPosterior
 from peer.models.size import Shape, too_large, within_limit
 from peer.totals.double_double import DoubleDouble
@@ -167,8 +168,11 @@ class Generalised:
             deviance = max(constants.deviance - gain, 0.0)
             value = None if likelihood.is_quasi(dispersion) else constants.saturated - deviance / 2
             statistics = FitStatistics.of(moments, len(shift), deviance, constants.outcome, value)
+        extent = Extent.of(moments, moments.weight)
         return Laplace(
-            RegressionPosterior(coefficients, likelihood, dispersion, unbounded, statistics),
+            RegressionPosterior(
+                coefficients, likelihood, dispersion, unbounded, statistics, extent=extent
+            ),
             replace(coefficients, correlated=len(shift) <= _MOST_CORRELATED),
             likelihood.quality(chi_square, degrees),
             notes,

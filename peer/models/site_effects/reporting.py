@@ -103,6 +103,7 @@ def _posterior(found: SearchResult, solution: Solution, site: SiteMeans | None) 
         dispersion,
         unbounded_directions(root, frame.prior[:-1, :-1]),
         _statistics(found, solution),
+        extent=frame.pooled.extent,
         site_effects=search.kind,
         site_sd=float(scale * search.ratio**0.5),
         errors=np.array(errors),

@@ -105,6 +105,7 @@ class Cox(Generalised):
             found.likelihood,
             found.dispersion,
             statistics=found.statistics and replace(found.statistics, parameters=len(root) - 1),
+            extent=found.extent,
         )
         notes = fit.coordinates.notes + (_notes(fit) if count else ("no row has the event",))
         return replace(fit, posterior=posterior, quality={"events": count}, notes=notes)
