@@ -57,9 +57,14 @@ class Baygo(Algorithm, Following):
                 return MaskedRule(make_model, site, roster, study.guard, scope, expands)
             return EvidenceRule(make_model, site.rows, roster, study.guard, staged)
         assert isinstance(model, Neural)
+        from peer.models.neural.pretrained import Pretrained
         from peer.models.neural.training import TemperedTrainer, TrainingOptions
 
-        centre = model.prior_centre or ("start" if model.is_mlp else "zero")
+        architecture = model.architecture(study.schema, study.seed)
+        is_fresh = model.is_mlp or model.prior_centre == "zero"
+        tokens = architecture.encoding.tokens
+        pretrained = Pretrained() if is_fresh else Pretrained.of(architecture.build, tokens)
+        centre = model.prior_centre or ("start" if model.is_mlp or pretrained.scales else "zero")
         options = TrainingOptions(
             rate=model.learning_rate,
             batch=model.batch or _BATCH,
@@ -67,6 +72,7 @@ class Baygo(Algorithm, Following):
             about_zero=centre == "zero",
             tempering=model.tempering,
             noise=model.noise,
+            pretrained=pretrained,
         )
         settings = TemperedSettings(
             budget=Budget(options.batch, model.local_steps, study.rounds),
@@ -75,5 +81,5 @@ class Baygo(Algorithm, Following):
             min_rows=study.guard.rows_needed(1) if study.guard.is_on else 1,
             seed=study.seed,
         )
-        trainer = TemperedTrainer(model.architecture(study.schema, study.seed), options)
+        trainer = TemperedTrainer(architecture, options)
         return TemperedRule(trainer, site.rows, roster, settings)

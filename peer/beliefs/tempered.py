@@ -29,14 +29,16 @@ class Blocks:
     """The parameters as matrices, in the order of the flat vector of weights.
 
     A vector of Fisher factors holds, block by block, the row means and then the column means.
+    `widths` are each block's prior sd, relative to the one that `floor` stands for.
     """
 
     shapes: tuple[tuple[int, int], ...]
+    widths: tuple[float, ...]
 
     @classmethod
-    def of(cls, shapes: Sequence[Sequence[int]]) -> Blocks:
+    def of(cls, shapes: Sequence[Sequence[int]], widths: Sequence[float] = ()) -> Blocks:
         matrices = [(s[0], prod(s[1:])) if len(s) > 1 else (1, prod(s)) for s in shapes]
-        return cls(tuple(matrices))
+        return cls(tuple(matrices), tuple(widths) or (1.0,) * len(shapes))
 
     @cached_property
     def _starts(self) -> np.ndarray:
@@ -57,11 +59,12 @@ class Blocks:
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """The precision of every weight, piece by piece, in arrays that the caller may change."""
         scaled = self._scaled(fisher, fisher_scale)
-        for (rows, columns), start, at in zip(self.shapes, *self._starts.tolist(), strict=False):
+        blocks = zip(self.shapes, self.widths, *self._starts.tolist(), strict=False)
+        for (rows, columns), width, start, at in blocks:
             # As a matrix product, row x column + 1 x floor takes one pass instead of two.
             by_row, by_column = np.ones((rows, 2), np.float32), np.empty((2, columns), np.float32)
             by_row[:, 0] = scaled[at : at + rows]
-            by_column[0], by_column[1] = scaled[at + rows : at + rows + columns], floor
+            by_column[0], by_column[1] = scaled[at + rows : at + rows + columns], floor / width**2
             stride = max(1, PIECE // max(columns, 1))
             for row in range(0, rows if columns else 0, stride):
                 piece = (by_row[row : row + stride] @ by_column).ravel()
@@ -74,7 +77,8 @@ class Blocks:
         rows, columns = np.array(self.shapes)[block].T
         row, column = np.divmod(coordinates - self._starts[0, block], columns)
         scaled, at = self._scaled(fisher, fisher_scale), self._starts[1, block]
-        precision: np.ndarray = scaled[at + row] * scaled[at + rows + column] + np.float32(floor)
+        floors = (floor / np.square(self.widths)).astype(np.float32)[block]
+        precision: np.ndarray = scaled[at + row] * scaled[at + rows + column] + floors
         return precision
 
     def _scaled(self, fisher: np.ndarray, fisher_scale: float) -> np.ndarray:

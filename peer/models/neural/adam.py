@@ -11,7 +11,7 @@ from torch.optim.adam import adam
 class Adam:
     """Calls torch's functional form: making a `torch.optim.Adam` takes seconds of imports.
 
-    `rate` and `epsilon` may be changed between steps.
+    `rate` and `epsilon` may be changed between steps. `factors` are each tensor's on those two.
     """
 
     def __init__(
@@ -19,12 +19,16 @@ class Adam:
         tensors: Sequence[torch.Tensor],
         rate: float,
         betas: tuple[float, float] = (0.9, 0.999),
+        factors: Sequence[tuple[float, float]] = (),
     ) -> None:
         self.rate, self.epsilon = rate, 1e-8
         self._tensors, self._betas = list(tensors), betas
         self._first = [torch.zeros_like(each) for each in tensors]
         self._second = [torch.zeros_like(each) for each in tensors]
         self._steps = [each.new_zeros(()) for each in tensors]
+        self._groups: dict[tuple[float, float], list[int]] = {}
+        for position, each in enumerate(factors or [(1.0, 1.0)] * len(tensors)):
+            self._groups.setdefault(each, []).append(position)
         self._level = self._levelled_at = 0.0
 
     def bound_second_moments(self, squares: Sequence[torch.Tensor]) -> None:
@@ -42,19 +46,22 @@ class Adam:
             second.clamp_(min=square.view(second.shape).mul_(share))
 
     def step(self, gradients: list[torch.Tensor]) -> None:
-        adam(
-            self._tensors,
-            gradients,
-            self._first,
-            self._second,
-            [],
-            self._steps,
-            fused=True,
-            lr=self.rate,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
-            weight_decay=0.0,
-            eps=self.epsilon,
-            amsgrad=False,
-            maximize=False,
-        )
+        held = self._tensors, gradients, self._first, self._second, self._steps
+        for (rate, epsilon), group in self._groups.items():
+            tensors, own, first, second, steps = ([each[at] for at in group] for each in held)
+            adam(
+                tensors,
+                own,
+                first,
+                second,
+                [],
+                steps,
+                fused=True,
+                lr=self.rate * rate,
+                beta1=self._betas[0],
+                beta2=self._betas[1],
+                weight_decay=0.0,
+                eps=self.epsilon * epsilon,
+                amsgrad=False,
+                maximize=False,
+            )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import exp
 
@@ -20,6 +20,7 @@ from peer.models.neural.encoding import Minibatch, Scaler
 from peer.models.neural.local_trainer import Diverged, RoundInput
 from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.posterior import NeuralPosterior
+from peer.models.neural.pretrained import Pretrained
 
 _RATE = 0.0035
 # A layer whose outputs are normalised cannot blow them up, and learns better with larger steps.
@@ -44,6 +45,7 @@ class TrainingOptions:
     tempering: float
     about_zero: bool  # the prior of weight matrices is centred on zero, not on their start
     noise: float | None = None  # the sd of a numeric target in its own units, if it is known
+    pretrained: Pretrained = field(default_factory=Pretrained)
 
 
 class TemperedTrainer:
@@ -57,7 +59,10 @@ class TemperedTrainer:
         self._options = options
         self._model = model = architecture.build()
         self._initial = model.weights.clone()
-        self._blocks = Blocks.of([each.shape for each in model.parameters])
+        scales = options.pretrained.scales
+        names = (name for name, each in model.module.named_parameters() if each.requires_grad)
+        widths = [scales.get(name, 1.0) for name in names]
+        self._blocks = Blocks.of([each.shape for each in model.parameters], widths)
         self._first_statistics = np.append(model.statistics(), [1.0, 0.0])
         normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())
         self._rate = options.rate or (_NORMALISED_RATE if normalised else _RATE)
@@ -68,7 +73,11 @@ class TemperedTrainer:
         return Tempered.prior(self._blocks, floor, self._first_statistics)
 
     def forget(self) -> None:
-        self._adam = Adam(self._model.views(self._model.weights), self._rate, _BETAS)
+        # A pretrained tensor's default step is relative to its size, as in Adafactor. Epsilon
+        # follows the step times the prior's precision.
+        widths, is_given = self._blocks.widths, bool(self._options.rate)
+        factors = [(1.0, width**-2) if is_given else (width, 1 / width) for width in widths]
+        self._adam = Adam(self._model.views(self._model.weights), self._rate, _BETAS, factors)
         self._deflations = deflations_of(self._model)
         self._drift = DriftCorrection()
         self._epoch = np.empty(0, np.intp)  # the rows still to come in the current pass
@@ -151,9 +160,10 @@ class TemperedTrainer:
 
     def _add_prior(self, gradients: list[torch.Tensor], decay: float) -> None:
         initial = self._model.views(self._initial)
-        for gradient, now, start in zip(gradients, self._model.parameters, initial, strict=True):
+        held = gradients, self._model.parameters, initial, self._blocks.widths
+        for gradient, now, start, width in zip(*held, strict=True):
             if not (self._options.about_zero and now.ndim > 1):
-                gradient.add_(now.detach() - start, alpha=decay)
+                gradient.add_(now.detach() - start, alpha=decay / width**2)
             elif gradient.any():  # an unused layer stays as it is
                 gradient.add_(now.detach(), alpha=decay)
 
