@@ -137,6 +137,8 @@ class EvidenceRule:
             self._reseal()
         if (adding := self._addend_is_due) and self._stages:
             self._stages.contribute()
+        if self._stages:
+            self._stages.route(round.reachable)
         self._refit()
         return self._rows.guard.released if renewing or adding else 0
 
@@ -256,6 +258,10 @@ class EvidenceRule:
         self._refit()
 
     def has_work(self, round: Round) -> bool:
+        if self._stages:
+            self._stages.route(round.reachable)
+            if self._published != (self._ledger.version, self._ledger.roster):
+                return True
         return (
             self._step_is_due
             or self._addend_is_due
@@ -281,7 +287,7 @@ class EvidenceRule:
             missing=self._ledger.awaited,
             versions=self._ledger.versions,
             pending=self._stale or (self._outdated and self._may_write),
-            agreement=f"{self._ledger.version:016x}",
+            agreement=f"{self._stages.agreement if self._stages else self._ledger.version:016x}",
             left_out={} if self._withdrawn else rows.left_out,
             estimates=fit.posterior.estimates() if fit else {},
             classes=getattr(fit.posterior, "classes", ()) if fit else (),

@@ -19,6 +19,7 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.models.masked import LOWER_ALL_FLOORS, REMEDY, TARGET, MaskedSite
+from peer.totals.encoding import Encoding, encoding_of
 from peer.totals.guard import Cell, Guard, Objection
 from peer.totals.masking import rare, ring, union
 from peer.totals.masking.masks import Masks
@@ -66,6 +67,9 @@ class MaskedSums:
     def _model(self, state: Parcel) -> Computation:
         return self.site.computation(state.names("names"))
 
+    def _encoding(self, state: Parcel) -> Encoding:
+        return encoding_of(self._model(state), state.part("model"))
+
     def _counts(self, state: Parcel) -> dict[Cell, float]:
         layout, classes = shape = self.site.agreed(state.names("names"))
         return self.site.cached(shape, lambda own: self.guard.counts(own, layout.features, classes))
@@ -85,7 +89,7 @@ class MaskedSums:
                 return len(self._counts(state)), 1
             case "vote":
                 return len(self._columns), ring.LIMBS
-        return self._model(state).length(state.part("model")) + 1, ring.LIMBS
+        return self._model(state).length(state.part("model")) + 1, ring.limbs(self._encoding(state))
 
     def addend(self, state: Parcel, masks: Masks) -> np.ndarray:
         match self._step(state):
@@ -105,8 +109,8 @@ class MaskedSums:
                     vetoes[at] = ring.uniform((1, ring.LIMBS))
                 return vetoes
         objects = self.spent is not None and self._objection(state, self.spent + points_in(state))
-        vetoes = ring.uniform((1, ring.LIMBS)) * bool(objects)
-        return np.vstack([ring.encode(self._model(state).addend(state.part("model"))), vetoes])
+        own = ring.encode(self._model(state).addend(state.part("model")), self._encoding(state))
+        return np.vstack([own, ring.uniform((1, own.shape[1])) * bool(objects)])
 
     def _objection(self, state: Parcel, expansions: int) -> Objection | None:
         """To the sum of the other sites' rows."""
@@ -131,7 +135,8 @@ class MaskedSums:
                 return _refused(self._vetoed(self._columns[total.any(axis=1).argmax()]))
             case "vote":
                 return state | Parcel({"step": "model", "sums": 0})
-        model = self._model(state).advance(state.part("model"), ring.decode(total[:-1]))
+        numbers = ring.decode(total[:-1], self._encoding(state))
+        model = self._model(state).advance(state.part("model"), numbers)
         final = model.facts.get("final") is True
         facts = {name: state.facts[name] for name in ("step", "names", "agreed")}
         arrays = {name: state.arrays[name] for name in state.arrays.keys() & {"counts"}}

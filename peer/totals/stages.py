@@ -1,42 +1,45 @@
 """Totals in stages: a site's next addend follows from the complete totals before it.
 
 The ledger holds each site's announcement, which has no sums. Once all are in they fix the sites and
-the computation, and any change to them starts the stages again. A stage has a ledger of addends of
-its own. When that is full, its total is folded into the computation's state and the addends go.
+the computation, and any change to them starts the stages again. A stage's addends are summed along
+a tree (`convergecast`), and the site at its root folds the total into the computation's state.
 
-An agent that is behind is sent the state alone, signed by one of the sites. Any of those could move
-the total through its own addend, but a relay cannot, so a relay never closes a stage. The addends
-would be no proof, since the state that follows from them differs in rounding between machines.
+The others are sent the state alone, signed by one of the sites. Any of those could move the total
+through its own addend, but a relay cannot, so a relay never closes a stage.
 
-So two totals of a stage can arise: the later stage wins, and then the greater key.
+Two roots can close one stage, with other rounding: the later stage wins, and then the greater key.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.membership.members import Roster
 from peer.membership.signing import Forged
+from peer.totals.convergecast import Position
 from peer.totals.double_double import DoubleDouble
+from peer.totals.encoding import OpenArithmetic, encoding_of
 from peer.totals.ledger import Delivery, Ledger
+from peer.totals.partial_sums import Arithmetic, PartialSums
 from peer.totals.provenance import is_total_of, signed_total
-from peer.totals.records import check_records, to_record, total_of
-from peer.totals.table import Check
+from peer.totals.table import Check, RecordTable
 
-_HEADER = "addend"
-_FOR_ALL = Parcel({"origins": []}, {"versions": np.zeros((0, 2), np.uint64)})
+_NO_RECORDS = Delivery(RecordTable.empty(()), None)
 
 
 class Computation(Protocol):
-    """A sequence of totals. Its state starts empty, and has a true fact "final" at the end."""
+    """A sequence of totals. Its state starts empty, and has a true fact "final" at the end.
+
+    Totals have 32 digits, unless it also has a method `encoding(state)` that gives an `Encoding`.
+    """
 
     def length(self, state: Parcel) -> int:
         """Of every site's addend in this stage."""
@@ -86,13 +89,24 @@ class Stage:
 class _StagedDelivery(Delivery):
     stage: Stage
     signed: Parcel
-    addends: Delivery
+    sums: dict[int, Parcel]
+
+
+class _Heard(NamedTuple):
+    """From a neighbour's latest digest."""
+
+    epoch: int
+    key: int
+    position: Position | None
 
 
 class Stages(Ledger):
     """`plan` gives the computation for the distinct headers of the sites that have announced one.
 
     It is called often, and raises InvalidParcel with the reason if there can be none.
+
+    The rule that carries it calls `route` in every round and when it is asked for work, and
+    publishes whenever the `version` has changed.
     """
 
     def __init__(
@@ -100,6 +114,8 @@ class Stages(Ledger):
     ) -> None:
         self._plan = plan
         self.stage = Stage(-1, 0, Parcel())
+        self._heard: dict[str, _Heard] = {}
+        self._moves = 0  # in the tree
         super().__init__(roster, check)
 
     def _changed(self) -> None:
@@ -108,11 +124,12 @@ class Stages(Ledger):
 
     def _enter(self, stage: Stage, signed: Parcel | None = None) -> None:
         """`signed` is the state as another site has signed it."""
-        self.stage, self._signed = stage, signed or Parcel()
-        if stage.number and self.roster.me in self.sites:
+        self.stage, self._signed, sites = stage, signed or Parcel(), self.sites
+        if stage.number and self.roster.me in sites:
             self._signed = signed_total(self._to_sign(stage), self.roster)
-        self.problem: str | None = None  # why the stages cannot go on
-        self._addends = self._ledger_of(stage)
+        self._problem: str | None = None
+        leads = stage.number > 0 and signed is None
+        self._sums = PartialSums(self.roster, sites, stage.key, self._arithmetic, leads)
 
     def _to_sign(self, stage: Stage) -> Parcel:
         return stage.state.under("state") | Parcel({"place": self._place(stage)})
@@ -121,23 +138,10 @@ class Stages(Ledger):
         """Where a signed state holds, so that none can be replayed elsewhere."""
         return f"{stage.epoch} {stage.number}"
 
-    def _ledger_of(self, stage: Stage) -> Ledger:
-        def check(header: str, records: np.ndarray) -> None:
-            if header != _HEADER:
-                raise InvalidParcel("a stage holds a record that is no addend")
-            self._check_addends(stage.state, records)
-
-        return Ledger(self._roster_of(stage), check)
-
-    def _roster_of(self, stage: Stage) -> Roster:
-        """An addend's signature holds in one stage alone."""
-        keyring = self.roster.keyring
-        keyring = replace(keyring, study=f"{keyring.study} {stage.key}")
-        return Roster(self.roster.me, (), self.sites, keyring=keyring)
-
     def set_roster(self, roster: Roster) -> None:
         super().set_roster(roster)
-        self._addends.set_roster(self._roster_of(self.stage))
+        self._sums.set_roster(roster)
+        self._moves += 1
         if self._signed.facts and not is_total_of(self.sites, self._signed, roster.keyring):
             # Its signer's key is revoked. A relay starts again, to take it from another site.
             is_site = roster.me in self.sites
@@ -149,16 +153,19 @@ class Stages(Ledger):
         slots = sorted(at for header in self._headers for at in self._table.by_schema[header])
         return tuple(self._table.origins[at] for at in slots)
 
+    def _arithmetic(self) -> Arithmetic:
+        return self._open
+
+    @property
+    def _open(self) -> OpenArithmetic:
+        computation, state = self.computation, self.stage.state
+        return OpenArithmetic(computation.length(state), encoding_of(computation, state))
+
     def _own_addend(self) -> np.ndarray:
-        return to_record(self.computation.addend(self.stage.state))
+        return self._open.write(self.computation.addend(self.stage.state))
 
-    def _check_addends(self, state: Parcel, records: np.ndarray) -> None:
-        if records.shape[1] != 2 * self.computation.length(state):
-            raise InvalidParcel("an addend has the wrong length")
-        check_records(records)
-
-    def _advance(self, records: np.ndarray) -> Parcel:
-        return self.computation.advance(self.stage.state, total_of(records))
+    def _advance(self, total: np.ndarray) -> Parcel:
+        return self.computation.advance(self.stage.state, self._open.numbers(total))
 
     def _check_state(self, state: Parcel) -> None:
         self.computation.check(state)
@@ -174,82 +181,119 @@ class Stages(Ledger):
 
     @property
     def version(self) -> int:
-        return self.stage.key ^ self._addends.whole
+        return self.stage.key + self._moves * self._is_summing
+
+    @property
+    def agreement(self) -> int:
+        return self.stage.key
 
     @property
     def own_version(self) -> int:
-        return super().own_version ^ self._addends.own_version
+        """The last state is saved at once. An addend need not be, as it can be worked out again."""
+        return super().own_version ^ self.stage.key * self.stage.final
+
+    @property
+    def _is_summing(self) -> bool:
+        return bool(self._sums.sites) and not (self.stage.final or self.missing)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the stages cannot go on."""
+        verdict = self._sums.position.verdict
+        return self._problem or (verdict.problem if verdict else None) or None
 
     @property
     def awaited(self) -> tuple[str, ...]:
-        return self.missing or (() if self.stage.final else self._addends.missing)
+        return self._sums.lacking if self._is_summing else self.missing
 
     @property
     def is_due(self) -> bool:
         """Whether the stage waits for this site's addend."""
-        return not (self.missing or self.problem) and self.roster.me in self.awaited
+        is_open = self._sums.addend is None and not self._problem
+        return is_open and self._is_summing and self.roster.me in self._sums.sites
 
     def contribute(self) -> None:
         """The site must hold just the rows that it has announced."""
         try:
             while self.is_due:
-                self._addends.write(1, _HEADER, addend := self._own_addend())
+                self._sums.addend = addend = self._own_addend()
                 self.written += addend.nbytes
-                self._close()
+                if len(self.sites) == 1:
+                    self._close(addend)
         except InvalidParcel as error:
-            self.problem = str(error)
+            self._problem = str(error)
 
-    def _close(self) -> None:
-        if self._addends.missing or self.roster.me not in self.sites:
-            return
+    def route(self, reachable: Collection[str]) -> None:
+        """Takes this agent's place in the tree, and closes the stage if it has the total."""
+        self._heard = heard = {name: self._heard[name] for name in reachable if name in self._heard}
+        while self._is_summing:
+            stage, sites, before = self.stage, self._sums.sites, self._sums.position
+            here = {n: at for n, (_, key, at) in heard.items() if at and key == stage.key}
+            # No total can do without a site. A relay is waited for only if it is about to join.
+            waits = any(
+                name in sites or (heard[name].position and heard[name].epoch == stage.epoch)
+                for name in heard.keys() - here.keys()
+            )
+            if (total := self._sums.route(here, waits)) is not None:
+                self._close(total)
+            self._moves += self._sums.position != before
+            if self.stage is stage:
+                return
+
+    def _close(self, total: np.ndarray) -> None:
         try:
-            state = self._advance(self._addends.groups()[_HEADER])
+            state = self._advance(total)
         except InvalidParcel as error:
-            self.problem = f"the total of stage {self.stage.number + 1} is unusable: {error}"
+            self._sums.refuse(f"the total of stage {self.stage.number + 1} is unusable: {error}")
+            self._moves += 1
         else:
             self._enter(Stage(self.whole, self.stage.number + 1, state))
 
     def digest(self) -> Parcel:
-        return super().digest() | (self.stage.heading() | self._addends.digest()).under("stage")
+        position = self._sums.position.pack() if self._is_summing else Parcel()
+        return super().digest() | (self.stage.heading() | position).under("stage")
 
     def has_news(self, neighbour: str, digest: Parcel) -> bool:
-        if (theirs := self.stage.rank_in(part := digest.part("stage"))) is None:
+        """It also notes where the neighbour stands, for `route`."""
+        position = _position_in(part := digest.part("stage"))
+        self._heard[neighbour] = _Heard(part.fact("epoch", int), part.fact("key", int), position)
+        if (theirs := self.stage.rank_in(part)) is None:
             return super().has_news(neighbour, digest)
         if theirs == self.stage.rank:
-            return self._addends.has_news(neighbour, part)
+            return bool(position and self._sums.wanted(position))
         return theirs > self.stage.rank
 
     def request(self, digest: Parcel) -> Parcel:
         if (theirs := self.stage.rank_in(part := digest.part("stage"))) is None:
             return super().request(digest)
-        wanted = self._addends.request(part) if theirs == self.stage.rank else _FOR_ALL
+        position = _position_in(part) if theirs == self.stage.rank else None
+        wanted = self._sums.request(position) if position else Parcel()
         return super().digest() | (self.stage.heading() | wanted).under("stage")
 
     def server(self) -> Callable[[Parcel], Parcel]:
-        announcements, addends, stage = super().server(), self._addends.server(), self.stage
-        signed = self._signed.under("total")
+        announcements, sums = super().server(), self._sums.server()
+        stage, signed = self.stage, self._signed
 
         def answer(request: Parcel) -> Parcel:
             theirs = stage.rank_in(part := request.part("stage"))
             if theirs is None or theirs > stage.rank:
                 return announcements(request)
-            behind = theirs < stage.rank
-            sent = signed | addends(_FOR_ALL) if behind else addends(part)
-            return announcements(request) | (stage.heading() | sent).under("stage")
+            sent = signed.under("total") if theirs < stage.rank else sums(part)
+            return (stage.heading() | sent).under("stage")
 
         return answer
 
     def pack(self) -> Parcel:
-        stage = self.stage.heading() | self._signed.under("total") | self._addends.pack()
-        return super().pack() | stage.under("stage")
+        return super().pack() | (self.stage.heading() | self._signed.under("total")).under("stage")
 
     def read(self, parcel: Parcel, stored: bool = False) -> Delivery:
         """A stage is taken only by an agent that already holds its announcements."""
-        delivery, stage, ledger = super().read(parcel), self.stage, self._addends
-        theirs = stage.rank_in(part := parcel.part("stage"))
-        if theirs is None or theirs < stage.rank:
+        stage, part = self.stage, parcel.part("stage")
+        is_bare = part.facts and "origins" not in parcel.facts
+        delivery = _NO_RECORDS if is_bare else super().read(parcel)
+        if (theirs := stage.rank_in(part)) is None or theirs < stage.rank:
             return delivery
-        signed = part.part("total")
+        signed, sums = part.part("total"), {}
         if theirs > stage.rank:
             stage = Stage(self.whole, theirs[0], signed.part("state"))
             if stage.rank != theirs or signed.facts.get("place") != self._place(stage):
@@ -259,24 +303,23 @@ class Stages(Ledger):
             if not (is_total_of(self.sites, signed, self.roster.keyring) or stored):
                 return delivery
             self._check_state(stage.state)
-            ledger = self._ledger_of(stage)
-        addends = ledger.read(part)
-        origins, counters = addends.records.origins, addends.records.counters
-        if "" in addends.records.by_schema or (counters != 1).any():
-            raise InvalidParcel("a stage holds a record that is no addend")
-        if not set(origins) <= set(ledger.roster.members) or (stage.final and origins):
-            raise InvalidParcel("an addend is from a site that has no part in the stage")
-        return _StagedDelivery(delivery.records, delivery.all_of, stage, signed, addends)
+        elif self._is_summing:
+            sums = self._sums.read(part)
+        return _StagedDelivery(delivery.records, delivery.all_of, stage, signed, sums)
 
     def merge(self, delivery: Delivery, sender: str | None = None) -> None:
-        super().merge(delivery, sender)
+        if delivery.records is not _NO_RECORDS.records:
+            super().merge(delivery, sender)
         if isinstance(delivery, _StagedDelivery) and delivery.stage.epoch == self.whole:
             if delivery.stage.rank > self.stage.rank:
                 self._enter(delivery.stage, delivery.signed)
             if delivery.stage.rank == self.stage.rank:
-                self._addends.merge(delivery.addends, sender)
-                self._close()
+                self._sums.merge(delivery.sums)
 
     def _restore_rest(self, state: Parcel) -> None:
         self.merge(self.read(state, stored=True))
         self.set_roster(self.roster)
+
+
+def _position_in(heading: Parcel) -> Position | None:
+    return Position.read(heading) if "wave" in heading.facts else None

@@ -180,19 +180,22 @@ def test_on_the_wire_a_masked_record_is_noise_and_nothing_else_tells_of_a_site()
     parcels = overheard(simulation)
     with watching_masks() as sent:
         assert simulation.run().complete
-    own = {masked.astype(float).tobytes() for site, _, masked in sent if site == "s3"}
-    limbs, announced = set(), set()
+    # A leaf of the tree sends its addend as it is, and the others add theirs to such.
+    own = {ring.packed(masked).tobytes() for _, _, masked in sent}
+    sums, announced = {}, set()
     for parcel in parcels:
-        for part, found in ((parcel.part("stage"), limbs), (parcel, announced)):
-            if part.facts.get("origins") and "table" in part.arrays:
-                ends = part.arrays["table"][:, 2].cumsum() // 8
-                records = zip(part.facts["origins"], pairwise([0, *ends]), strict=True)
-                values = part.arrays["values"]
-                found |= {values[a:b].tobytes() for name, (a, b) in records if name == "s3"}
-                assert not any(word in str(part.facts["headers"]) for word in ("kind", "c0"))
-    assert len(limbs) > 10 and {each[8:] for each in limbs} <= own
-    words = np.frombuffer(b"".join(each[8:] for each in limbs)).astype(np.int64)
-    octets = words.view(np.uint8).reshape(-1, 8)[:, : ring.BITS // 8]
+        if "stage.sum0.of" in parcel.facts:
+            sums[parcel.arrays["stage.sum0.values"].tobytes()] = parcel.facts["stage.sum0.of"][0]
+        if parcel.facts.get("origins") and "table" in parcel.arrays:
+            ends = parcel.arrays["table"][:, 2].cumsum() // 8
+            records = zip(parcel.facts["origins"], pairwise([0, *ends]), strict=True)
+            values = parcel.arrays["values"]
+            announced |= {values[a:b].tobytes() for name, (a, b) in records if name == "s3"}
+            assert not any(word in str(parcel.facts["headers"]) for word in ("kind", "c0"))
+    single = {each for each, sites in sums.items() if int(sites, 16).bit_count() == 1}
+    assert len(single) > 10 and single <= own
+    octets = np.frombuffer(b"".join(single), np.uint8).reshape(-1, ring.BITS // 8)
+    words = octets @ 256.0 ** np.arange(ring.BITS // 8)
     for column in octets.T:
         assert stats.chisquare(np.bincount(column, minlength=256)).pvalue > 1e-9
     assert abs(np.corrcoef(words[1:], words[:-1])[0, 1]) < 6 / len(words) ** 0.5

@@ -46,9 +46,8 @@ def fuzz_masked(model, seed):
             parcel = _with_part(good, part, bad) if part else bad
             if part == "stage.total.state":
                 stage = Stage(good.facts["stage.epoch"], good.facts["stage.number"] + 1, bad)
-                empty = rule._masked._ledger_of(stage).pack()
                 signed = signed_total(rule._masked._to_sign(stage), plan.network.rosters()["s2"])
-                parcel |= (stage.heading() | signed.under("total") | empty).under("stage")
+                parcel |= (stage.heading() | signed.under("total")).under("stage")
             delivery = rule.read("s2", parcel)
             counts["accepted"] += 1
             break

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from peer.beliefs.parcel import InvalidParcel
+from peer.membership.members import MOST_MEMBERS
 from peer.totals.double_double import DoubleDouble
+from peer.totals.encoding import Encoding
 from peer.totals.masking import rare, ring, union
 from peer.totals.masking.masks import MOST_PARTNERS, MaskKey, Masks, partners
 
@@ -38,6 +40,15 @@ def test_masks_cancel_to_the_exact_sum_at_every_scale(count):
     expected = map(sum, zip(*map(exactly, addends), strict=True))
     for found, right in zip(exactly(total), expected, strict=True):
         assert abs(found - right) <= abs(right) * 1e-31
+
+
+def test_a_narrow_ring_takes_six_bytes_a_number_and_holds_the_sum_of_every_member():
+    numbers, narrow = np.array([-8, 8, np.pi, -1e-5]), Encoding.narrow(8)
+    sent = ring.packed(ring.encode(DoubleDouble.of(numbers), narrow))
+    total = ring.unpacked(ring.RingArithmetic((4, 1)).add([sent] * MOST_MEMBERS))
+    assert sent.nbytes == 4 * 6
+    found = ring.decode(total, narrow).high / MOST_MEMBERS
+    np.testing.assert_allclose(found, numbers, rtol=0, atol=8 * 2.0**-33)
 
 
 def test_a_sum_too_large_for_the_ring_is_refused():

@@ -12,7 +12,7 @@ from peer.membership.signing import Forged, Keyring
 from peer.totals.masking.stages import MaskedStages
 from peer.totals.provenance import signed_total
 from peer.totals.stages import Stage, Stages
-from tests.totals.test_stages import Powers, assert_ends_at, gossip
+from tests.totals.test_stages import Powers, about_to_deliver, assert_ends_at, gossip
 
 MEMBERS = tuple("abcr")
 
@@ -38,7 +38,7 @@ def line(rosters):
 
 
 def offered(giver, stage, total):
-    parts = stage.heading() | total.under("total") | giver._ledger_of(stage).pack()
+    parts = stage.heading() | total.under("total")
     return giver._table.pack({}) | parts.under("stage")
 
 
@@ -61,6 +61,28 @@ def test_a_relay_cannot_make_up_change_or_replay_a_total(line):
             taker.read(offered(relay, stage, total))
     assert taker.version == version
     assert_ends_at(line, 1.25)
+
+
+def test_a_relay_cannot_make_up_change_or_replay_a_partial_sum(line):
+    line = line[:3]  # so that it lies between the root and a site
+    for each in line:
+        each.set_roster(replace(each.roster, members=tuple("abr")))
+    taker, relay, offer = about_to_deliver(line, "r")
+    genuine, version = offer.part("stage.sum0"), taker.version
+    other = Parcel(arrays={"values": genuine.arrays["values"] * 2})
+    unsigned = Parcel(genuine.facts, other.arrays)
+    for bad in (
+        genuine | other,
+        genuine | Parcel({"of": ["3"]}),
+        signed_total(unsigned, relay.roster),
+    ):
+        with pytest.raises(InvalidParcel):
+            taker.read(offer | bad.under("stage.sum0"))
+    assert taker.version == version
+    gossip(line, 10)
+    with pytest.raises(InvalidParcel):
+        taker.read(offer | taker.stage.heading().under("stage"))
+    assert_ends_at(line, 0.75)
 
 
 def test_a_relay_takes_the_total_again_when_its_signer_is_revoked(line):

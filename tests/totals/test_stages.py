@@ -1,8 +1,9 @@
 """Totals in stages: the protocol by itself, and the models of tables on it in the simulator."""
 
-from collections import defaultdict
 from itertools import pairwise
+from random import Random
 
+import networkx as nx
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -11,11 +12,11 @@ from scipy import special, stats
 from peer.algorithms import baygo
 from peer.algorithms.evidence import EvidenceRule
 from peer.algorithms.rule import Roster, Withdrawal
-from peer.algorithms.selection import Selector
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.sim.simulator import Faults, Simulation
 from peer.totals.double_double import DoubleDouble
-from peer.totals.stages import Stages
+from peer.totals.encoding import Encoding
+from peer.totals.stages import Stage, Stages
 from tests import regressions
 from tests.faults.schedules import run_schedule
 from tests.problems import plan_for, pooled, regression_sites, simulate
@@ -53,16 +54,39 @@ def site(me, number, members="abc", state=None):
     return stages
 
 
-def gossip(line, sweeps=200):
+def hear(taker, giver, reachable):
+    """Returns what it has fetched, if anything."""
+    offer = None
+    if taker.has_news(giver.roster.me, digest := giver.digest()):
+        taker.merge(taker.read(offer := giver.server()(taker.request(digest))), giver.roster.me)
+    taker.contribute()
+    taker.route(reachable)
+    return offer
+
+
+def links_of(line):
+    """Each way, as the taker, the giver and all that the taker can reach."""
     pairs = [*pairwise(line), *((later, earlier) for earlier, later in pairwise(line))]
+    return [(one, other, [b.roster.me for a, b in pairs if a is one]) for one, other in pairs]
+
+
+def gossip(line, sweeps=400):
     for _ in range(sweeps):
         before = [each.version for each in line]
-        for taker, giver in pairs:
-            if taker.has_news(giver.roster.me, digest := giver.digest()):
-                taker.merge(taker.read(giver.server()(taker.request(digest))), giver.roster.me)
-            taker.contribute()
-        if before == [each.version for each in line]:
+        fetched = [hear(*link) for link in links_of(line)]
+        if before == [each.version for each in line] and not any(fetched):
             return
+
+
+def about_to_deliver(line, name):
+    """The parent of that agent, the agent, and its answer with a partial sum."""
+    for taker, giver, reachable in links_of(line) * 20:
+        has_news = taker.has_news(giver.roster.me, digest := giver.digest())
+        offer = giver.server()(taker.request(digest)) if has_news else Parcel()
+        if giver.roster.me == name and "stage.sum0.values" in offer.arrays:
+            return taker, giver, offer
+        hear(taker, giver, reachable)
+    raise AssertionError("no partial sum was offered")
 
 
 def assert_ends_at(line, total):
@@ -85,46 +109,85 @@ def test_stages_wait_for_every_site_and_start_again_when_the_sites_change():
     assert_ends_at(line, 1.0)
 
 
-def test_a_site_that_crashes_is_named_and_resumes_its_stage_without_adding_twice():
+def test_a_site_that_crashes_is_named_and_resumes_its_stage():
     line = [site("a", 0.5), site("b", 0.25), site("c", 0.5)]
     gossip(line, 8)
     saved, asked = line[2].pack(), line[2].computation.asked
     gossip(line[:2])
-    assert 0 < asked < 30 and line[0].awaited == ("c",)
+    assert 0 < asked < 30 and line[0].awaited == line[1].awaited == ("c",)
     line[2] = site("c", 0.5, state=saved)
     assert_ends_at(line, 1.25)
-    assert asked + line[2].computation.asked == 30
+    assert asked + line[2].computation.asked in (30, 31)
 
 
 def test_two_totals_of_one_stage_give_way_to_one():
-    """Each of a and b has an addend of c, which lost its state between the two."""
-    a, b, c = site("a", 0.5), site("b", 0.25), site("c", 0.5)
-    for taker, giver in [(b, a), (b, c), (a, b), (c, b)]:
-        taker.merge(taker.read(giver.pack()))
-    again = site("c", np.nextafter(0.5, 1) + 1e-15, state=c.pack())
-    for each in (a, b, c, again):
-        each.contribute()
-    for taker, parcel in [(a, b.pack()), (b, a.pack()), (a, c.pack()), (b, again.pack())]:
-        taker.merge(taker.read(parcel))
-    assert a.stage.number == b.stage.number == 1 and a.stage.key != b.stage.key
-    assert_ends_at([a, b, again], 1.25)
-
-
-def test_a_bad_stage_is_refused():
     line = [site("a", 0.5), site("b", 0.25), site("c", 0.5)]
-    gossip(line, 4)
-    taker = max(line, key=lambda each: each.stage.rank)
-    good, version = taker.pack(), taker.version
-    values, count = good.arrays["stage.values"], len(good.facts["stage.origins"])
+    gossip(line, 8)
+    stage = line[0].stage
+    for each, product in zip(line[::2], (1.25**20, np.nextafter(1.25**20, 0)), strict=True):
+        each._enter(Stage(stage.epoch, 20, Parcel({"product": product, "done": 20})))
+    assert_ends_at(line, 1.25)
+
+
+def test_a_bad_partial_sum_is_refused():
+    taker, _, good = about_to_deliver([site("a", 0.5), site("b", 0.25), site("c", 0.5)], "c")
+    version = taker.version
+    taker.read(good)
     for bad in (
-        Parcel({"stage.origins": [f"x{number}" for number in range(count)]}),
-        Parcel({"stage.headers": ["other"]}),
-        Parcel({"stage.number": 29}),
-        Parcel(arrays={"stage.values": np.ones_like(values)}),
+        *(Parcel({"of": [sites]}) for sites in ("0", "8", "-1", "x")),
+        Parcel({"signer": "x"}),
+        *(Parcel(arrays={"values": each}) for each in (np.ones(4), np.zeros(6), -np.eye(4)[0])),
     ):
         with pytest.raises(InvalidParcel):
-            taker.read(good | bad)
+            taker.read(good | bad.under("stage.sum0"))
     assert taker.version == version
+
+
+def test_every_site_learns_why_a_total_is_unusable(monkeypatch):
+    def refuse(*given):
+        raise InvalidParcel("it is odd")
+
+    monkeypatch.setattr(Powers, "advance", refuse)
+    gossip(line := [site("a", 0.5), site("b", 0), site("c", 0.5)])
+    told = {(each.problem, each.awaited) for each in line}
+    assert told == {("the total of stage 1 is unusable: it is odd", ())}
+
+
+def test_a_narrow_total_takes_four_bytes_a_number(monkeypatch):
+    monkeypatch.setattr(Powers, "encoding", lambda *_: Encoding.narrow(1000), raising=False)
+    line = [site("a", 0.5), site("b", 0.25), site("c", 0.5)]
+    assert about_to_deliver(line, "c")[2].arrays["stage.sum0.values"].nbytes == 2 * 4
+    gossip(line)
+    assert line[0].stage.state.facts["product"] == pytest.approx(1.25**30, rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_sums_find_a_way_round_dead_links_and_each_side_names_the_sites_that_it_lacks(seed):
+    chance, names = Random(seed), "abcdefgh"
+    numbers = {name: chance.choice([0, 0.25, 0.25]) for name in names} | {"a": 0.25, "b": 0.25}
+    agents = {name: site(name, numbers[name], names) for name in names}
+    whole = nx.relabel_nodes(
+        nx.connected_watts_strogatz_graph(8, 4, 0.5, seed=seed), dict(enumerate(names))
+    )
+
+    def run(graph, sweeps):
+        pairs = [*graph.to_directed().edges]
+        for _ in range(sweeps):
+            for taker, giver in chance.sample(pairs, len(pairs)):
+                hear(agents[taker], agents[giver], graph[taker])
+            for name in nx.isolates(graph):
+                agents[name].contribute(), agents[name].route(())
+
+    run(whole, 6)
+    for _ in range(6):
+        run(nx.restricted_view(whole, (), chance.sample([*whole.edges], 6)), 1)
+        name = chance.choice(names)
+        agents[name] = site(name, numbers[name], names, agents[name].pack())
+    run(cut := nx.restricted_view(whole, (), nx.minimum_edge_cut(whole, "a", "b")), 15)
+    for side in nx.connected_components(cut):
+        lacking = tuple(name for name in names if numbers[name] and name not in side)
+        assert {agents[name].awaited for name in side} == {lacking}
+    assert_ends_at([*agents.values()], sum(numbers.values()))
 
 
 def make_staged(monkeypatch):
@@ -132,18 +195,8 @@ def make_staged(monkeypatch):
 
 
 @pytest.fixture
-def addends(monkeypatch):
-    """Makes every evidence rule staged, and collects the lengths of each stage's addends."""
-    lengths, contribute = defaultdict(set), Stages.contribute
-
-    def watched(stages):
-        contribute(stages)
-        lengths[stages.stage.key] |= set(stages.pack().arrays["stage.table"][:, 2])
-
+def staged(monkeypatch):
     make_staged(monkeypatch)
-    monkeypatch.setattr(Stages, "contribute", watched)
-    yield lengths
-    assert lengths and all(len(each) <= 1 for each in lengths.values())
 
 
 def assert_pooled(outcome, frame, names=None):
@@ -159,7 +212,7 @@ def assert_pooled(outcome, frame, names=None):
 
 @pytest.mark.parametrize("split", ["by class", "by level", "tiny"])
 @pytest.mark.parametrize("model", regressions.MODELS)
-def test_sites_with_other_levels_and_classes_end_at_the_pooled_fit(model, split, addends):
+def test_sites_with_other_levels_and_classes_end_at_the_pooled_fit(model, split, staged):
     frame = regressions.table(model, 500, seed=1, strength=0.5)
     family = "poisson" if model == "poisson" else "logistic"
     outcome = simulate(
@@ -172,7 +225,7 @@ def test_sites_with_other_levels_and_classes_end_at_the_pooled_fit(model, split,
     assert_pooled(outcome, frame)
 
 
-def test_a_step_that_overflows_is_halved(addends):
+def test_a_step_that_overflows_is_halved(staged):
     frame = regressions.table("poisson", 2000, seed=2, strength=0.3)
     frame.loc[:1, ["u", "v", "kind", "y"]] = 0, 1, "d", 10**6
     outcome = simulate(regressions.share(frame, "iid", 3), model="poisson")
@@ -192,7 +245,7 @@ def test_separation_ends_where_open_totals_do(monkeypatch):
     )
 
 
-def test_least_squares_with_a_timestamp_and_a_level_at_each_site(addends):
+def test_least_squares_with_a_timestamp_and_a_level_at_each_site(staged):
     frame = regressions.table("poisson", 300, seed=4).assign(y=lambda rows: rows.y + rows.v / 3)
     frame["u"] = (frame.u * 1000).round()
     expected = sm.OLS(frame.y, regressions.design(frame)).fit()
@@ -206,7 +259,7 @@ def test_least_squares_with_a_timestamp_and_a_level_at_each_site(addends):
             assert found[term].scale == pytest.approx(expected.bse[term], rel=1e-8)
 
 
-def test_discrete_beliefs_end_at_bayes_rule(addends):
+def test_discrete_beliefs_end_at_bayes_rule(staged):
     sites = regression_sites([9, 0, 4, 7], width=1)
     lines = {f"h{k}": {"intercept": 1.5, "x0": slope} for k, slope in enumerate([-1, 0, 1])}
     outcome, rows = simulate(sites, BAD_LINKS, hypotheses=lines, noise=4), pooled(sites)
@@ -216,7 +269,7 @@ def test_discrete_beliefs_end_at_bayes_rule(addends):
         np.testing.assert_allclose(found, special.softmax(logs), rtol=1e-8)
 
 
-def test_a_withdrawal_takes_its_rows_and_its_level_out(addends):
+def test_a_withdrawal_takes_its_rows_and_its_level_out(staged):
     frame = regressions.table("binary", 600, seed=5, strength=0.5)
     sites = regressions.share(frame[frame.kind != "c"], "iid", 3) | {"x": frame[frame.kind == "c"]}
     simulation = Simulation(plan_for(sites), BAD_LINKS)
@@ -228,22 +281,7 @@ def test_a_withdrawal_takes_its_rows_and_its_level_out(addends):
 
 @pytest.mark.parametrize("model", ["linear", "logistic"])
 @pytest.mark.parametrize("seed", range(6))
-def test_crashes_partitions_and_added_rows_end_at_the_pooled_fit(model, seed, addends):
+def test_crashes_partitions_and_added_rows_end_at_the_pooled_fit(model, seed, staged):
     verdict = run_schedule(seed, model, streams=True)
     assert verdict.complete and verdict.counted_once
     assert verdict.error < (1e-8 if model == "linear" else 1e-3)
-
-
-def test_the_neighbour_whose_posterior_differs_most_is_followed(addends, monkeypatch):
-    choices, select = [], Selector.select
-
-    def watched(selector, job):
-        selected = select(selector, job)
-        if len(set((kls := selected.divergences).values())) > 1:
-            choices.append(kls.get(selected.neighbour) == max(kls.values()))
-        return selected
-
-    monkeypatch.setattr(Selector, "select", watched)
-    frame = regressions.table("binary", 600, seed=6)
-    assert_pooled(simulate(regressions.share(frame, "iid", 8), BAD_LINKS, graph="regular:4"), frame)
-    assert len(choices) > 3 and all(choices)

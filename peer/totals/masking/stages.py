@@ -13,12 +13,13 @@ from typing import NoReturn, Protocol
 
 import numpy as np
 
-from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.beliefs.parcel import Parcel
 from peer.membership.members import Roster
 from peer.totals.ledger import Delivery
 from peer.totals.masking import ring
 from peer.totals.masking.masks import MaskKey, Masks
 from peer.totals.masking.sites import Announcement, Cohort, Pledge, check_announcements
+from peer.totals.partial_sums import Arithmetic
 from peer.totals.provenance import is_total_of
 from peer.totals.stages import Stage, Stages
 
@@ -119,26 +120,29 @@ class MaskedStages(Stages):
         return refused or (None if self.missing else self.cohort.obstacle)
 
     @property
-    def awaited(self) -> tuple[str, ...]:
-        if self.missing or self.stage.final or self.cohort.obstacle:
-            return self.missing
-        return (self._agreed and self.cohort.unpledged) or self._addends.missing
+    def _unpledged(self) -> tuple[str, ...]:
+        """The sites whose pledges the stage waits for."""
+        is_open = self._agreed and not (self.stage.final or self.cohort.obstacle)
+        return self.cohort.unpledged if is_open else ()
 
     @property
-    def _is_awaited(self) -> bool:
-        return super().is_due
+    def _is_summing(self) -> bool:
+        return super()._is_summing and not (self.cohort.obstacle or self._unpledged)
+
+    @property
+    def awaited(self) -> tuple[str, ...]:
+        return super().awaited or self._unpledged
 
     @property
     def must_announce(self) -> bool:
         """Whether the stage waits for this site's key or pledge."""
-        if not self._is_awaited:
-            return False
-        unpledged = self._agreed and self.roster.me in self.cohort.unpledged
-        return unpledged or self.cohort.sites[self.roster.me].key != self._key.public
+        if self.roster.me in self._unpledged and not self.missing:
+            return True
+        return super().is_due and self.cohort.sites[self.roster.me].key != self._key.public
 
     @property
     def is_due(self) -> bool:
-        return self._is_awaited and not self.must_announce
+        return super().is_due and not self.must_announce
 
     def announcement(self, min_rows: int, alone: bool, rows: bytes) -> tuple[str, np.ndarray]:
         """The site's record. A restart leaves it as it was, unless the site has to add again."""
@@ -156,20 +160,13 @@ class MaskedStages(Stages):
         scope = f"{self._scope} {self.cohort.subject} {self.whole}"
         masks = Masks(self._key, self.roster.me, keys, scope)
         addend = self._masked_plan(self.cohort).addend(self.stage.state, masks)
-        # A record starts with a count.
-        return np.append(1.0, masks.applied(addend, f"{self.stage.number} {self.stage.key}"))
+        return ring.packed(masks.applied(addend, f"{self.stage.number} {self.stage.key}"))
 
-    def _check_addends(self, state: Parcel, records: np.ndarray) -> None:
-        elements, limbs = self._masked_plan(self.cohort).shape(state)
-        if records.shape[1] != 1 + elements * limbs:
-            raise InvalidParcel("an addend has the wrong length")
-        if ((records < 0) | (records > ring.LIMB) | (records != np.trunc(records))).any():
-            raise InvalidParcel("a masked addend is not in the ring")
+    def _arithmetic(self) -> Arithmetic:
+        return ring.RingArithmetic(self._masked_plan(self.cohort).shape(self.stage.state))
 
-    def _advance(self, records: np.ndarray) -> Parcel:
-        computation, state = self._masked_plan(self.cohort), self.stage.state
-        total = records[:, 1:].sum(axis=0, dtype=np.int64).reshape(computation.shape(state))
-        return computation.advance(state, ring.reduced(total))
+    def _advance(self, total: np.ndarray) -> Parcel:
+        return self._masked_plan(self.cohort).advance(self.stage.state, ring.unpacked(total))
 
     def _check_state(self, state: Parcel) -> None:
         self._masked_plan(self.cohort).check(state)
