@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from ipaddress import IPv4Network
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -26,6 +27,18 @@ _out = click.option(
     help="The folder to write. Default: one named after this command, beside NETWORK.",
 )
 _neural = click.option("--neural", is_flag=True, help="Install torch, for neural studies to come.")
+_requirements = click.option(
+    "--requirements",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="What pip installs for your own code. Default: requirements.txt in the current folder.",
+)
+_include = click.option(
+    "--include",
+    "included",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="A file or folder that your own code reads, such as pretrained weights. All sites get it.",
+)
 
 
 @click.group("deploy")
@@ -37,15 +50,17 @@ def command() -> None:
 @_network
 @_out
 @_neural
+@_requirements
+@_include
 @click.option(
     "--subnet",
     type=IPv4Network,
     metavar="CIDR",
     help="The addresses to cut Docker networks from. Default: a /16 within 10.128.0.0/9.",
 )
-def compose(path: Path, out: Path | None, neural: bool, subnet: IPv4Network | None) -> None:
+def compose(path: Path, subnet: IPv4Network | None, **options: Any) -> None:
     """A container an agent and a Docker network an edge, with Prometheus and Grafana."""
-    deployment, folder = _prepared(path, out, neural, "compose")
+    deployment, folder = _prepared(path, "compose", **options)
     _write(deployment, compose_project(deployment, subnet, is_checkout(folder)), folder)
     click.echo(f"Start it with\n  cd {_typed(folder)} && docker compose up")
 
@@ -54,9 +69,11 @@ def compose(path: Path, out: Path | None, neural: bool, subnet: IPv4Network | No
 @_network
 @_out
 @_neural
-def systemd(path: Path, out: Path | None, neural: bool) -> None:
+@_requirements
+@_include
+def systemd(path: Path, **options: Any) -> None:
     """A bundle for each device, with a hardened unit and its install script."""
-    deployment, folder = _prepared(path, out, neural, "systemd")
+    deployment, folder = _prepared(path, "systemd", **options)
     _write(deployment, systemd_bundles(deployment), folder)
     first = safe_name(next(iter(deployment.network.members)))
     click.echo("Copy each bundle to its own device, and install it there:")
@@ -68,6 +85,8 @@ def systemd(path: Path, out: Path | None, neural: bool) -> None:
 @_network
 @_out
 @_neural
+@_requirements
+@_include
 @click.option("--image", help="The agents' image, as the cluster pulls it. Default: baygo:VERSION.")
 @click.option(
     "--monitoring",
@@ -76,15 +95,15 @@ def systemd(path: Path, out: Path | None, neural: bool) -> None:
     show_default=True,
     help="The namespace that may read the metrics.",
 )
-def kubernetes(
-    path: Path, out: Path | None, neural: bool, image: str | None, monitoring: str
-) -> None:
+def kubernetes(path: Path, image: str | None, monitoring: str, **options: Any) -> None:
     """Manifests with volumes, secrets, probes, and network policies for the graph."""
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", monitoring):
         raise BaygoError(f"--monitoring: {monitoring!r} cannot be the name of a namespace")
-    deployment, folder = _prepared(path, out, neural, "kubernetes")
+    deployment, folder = _prepared(path, "kubernetes", **options)
     extras = deployment.extras
-    image = image or f"baygo:{version('baygo')}{'-neural' if extras else ''}"
+    # A node keeps the image that it has under a tag, so other code gets another tag.
+    tag = version("baygo"), extras, deployment.code.digest * bool(deployment.code.files())
+    image = image or f"baygo:{'-'.join(filter(None, tag))}"
     _write(deployment, kubernetes_manifests(deployment, image, monitoring), folder)
     build = ["docker", "build", *["--build-arg", f"EXTRAS={extras}"] * bool(extras), "--tag", image]
     click.echo("Build the image, bring it to the cluster, and apply the manifests:")
@@ -103,8 +122,10 @@ def keys(path: Path, folder: Path) -> None:
     click.echo(f"Issued credentials to {names}." if issued else "All credentials are in order.")
 
 
-def _prepared(path: Path, out: Path | None, neural: bool, kind: str) -> tuple[Deployment, Path]:
-    deployment = replace(prepare(read_settings(path)), neural=neural)
+def _prepared(
+    path: Path, kind: str, out: Path | None, neural: bool, **code: Any
+) -> tuple[Deployment, Path]:
+    deployment = replace(prepare(read_settings(path), **code), neural=neural)
     issued = deployment.credentials is not None and deployment.credentials.exists()
     if kind != "compose" and not issued and not deployment.network.insecure:
         click.echo(

@@ -47,6 +47,6 @@ def command(
     else:
         click.echo(f"Wrote {path} and credentials for {len(members)} members. Start each with")
         has_data = settings.sites.data or settings.network.members[members[0]].data
-        floors = settings.network.members[members[0]].floor_arguments
+        floors = settings.network.members[members[0]].site_arguments
         start = shlex.join(["baygo", "agent", str(path), "--id", members[0], *floors])
         click.echo(f"  {start}{'' if has_data else ' --data FILE'}")

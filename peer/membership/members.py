@@ -76,16 +76,22 @@ class Member(Options):
     neighbours: Names | None = None
     data: Sources = ()
     state: Location | None = None
-    # The site's floors and policy. `baygo deploy` starts its agent with them.
+    # The site's floors, policy and further data. `baygo deploy` starts its agent with them.
     min_rows: int | None = Field(default=None, ge=1)
     privacy: Literal["open", "masked"] | None = None
-    approve: Literal["manual", "all"] | None = None
+    approve: Literal["manual", "all"] | Location | None = None
+    allow_modules: Names = ()
+    data_sets: dict[str, Location] = Field(default_factory=dict)
 
     @property
-    def floor_arguments(self) -> list[str]:
-        """For `baygo agent`, which lets no network file lower a floor or approve a study."""
+    def site_arguments(self) -> list[str]:
+        """For `baygo agent`, which lets no network file lower a floor, approve or offer more."""
         floors = {"min-rows": self.min_rows, "privacy": self.privacy, "approve": self.approve}
-        return [f"--{name}={value}" for name, value in floors.items() if value]
+        return [
+            *(f"--{name}={value}" for name, value in floors.items() if value),
+            *(f"--allow-module={name}" for name in self.allow_modules),
+            *(f"--data={name}={path}" for name, path in self.data_sets.items()),
+        ]
 
     @property
     def bind(self) -> str | None:

@@ -15,6 +15,7 @@ from peer.provision.monitoring import grafana_files, prometheus_files
 from peer.provision.output import File, Output, template, under, without_expansion
 from peer.provision.source import build_context
 from peer.provision.yaml_text import MERGE, Inherited, yaml_file
+from peer.study.offer import UNNAMED
 
 PROMETHEUS_IMAGE = "prom/prometheus:v2.53.4"
 GRAFANA_IMAGE = "grafana/grafana:11.6.3"
@@ -37,8 +38,12 @@ def compose_project(
     deployment: Deployment, pool: IPv4Network | None = None, in_checkout: bool = False
 ) -> Output:
     """In a checkout the image is built from the source there; elsewhere from a copy."""
-    for agent, path in deployment.in_place.items():
-        if not path.is_file():
+    mounted = [
+        (a, path) for a in deployment.network.members for path in deployment.sources(a).values()
+    ]
+    in_checkout &= not deployment.code.files()
+    for agent, path in mounted:
+        if not path.exists():
             raise BaygoError(f"{path}, the data of {agent}, is not a file on this machine")
     # The project has an authority of its own, which signs the list when it issues the keys.
     deployment = replace(deployment, settings=deployment.settings | {"signed_list": None})
@@ -81,19 +86,24 @@ def compose_project(
         **under("prometheus", prometheus_files(deployment.name, targets)),
         **under("grafana", grafana_files()),
         **{f"rows/{safe_name(a)}/{ROWS_FILE}": File(site) for a, site in deployment.rows.items()},
+        **{
+            f"rules/{safe_name(agent)}/{name}": File(content)
+            for agent in agents
+            for name, content in deployment.rules(agent).items()
+        },
     }
     if in_checkout:
         files["Dockerfile"] = File(template("Dockerfile"))
     else:
-        files |= under("image", build_context())
+        files |= under("image", build_context(deployment.code))
     return Output(
         {"docker-compose.yml": yaml_file(project, preface=_PREFACE), **under("deploy", files)},
         mark="docker-compose.yml",
         # The engine mounts what lies inside, which the container's user can then read.
         private=("deploy/rows",) if deployment.rows else (),
         notes=tuple(
-            f"{agent} follows {path} as user 10001, who must be able to read it."
-            for agent, path in deployment.in_place.items()
+            f"{agent} reads {path} as user 10001, who must be able to read it."
+            for agent, path in mounted
         ),
     )
 
@@ -120,15 +130,17 @@ def _keys(deployment: Deployment, in_checkout: bool) -> dict[str, Any]:
 def _agent(deployment: Deployment, agent: str) -> dict[str, Any]:
     name = safe_name(agent)
     command = ["agent", _NETWORK_FILE, f"--id={agent}", "--state=/state"]
-    command += deployment.network.members[agent].floor_arguments
     volumes: list[Any] = [_NETWORK_MOUNT, f"{name}_key:/credentials:ro", f"{name}_state:/state"]
+    data = {}
     if agent in deployment.rows:
-        command.append(f"--data=/data/{ROWS_FILE}")
+        data[UNNAMED] = f"/data/{ROWS_FILE}"
         volumes.append(f"./deploy/rows/{name}:/data:ro")
-    elif path := deployment.in_place.get(agent):
-        command.append(f"--data=/data/{path.name}")
-        source, target = without_expansion(str(path)), without_expansion(f"/data/{path.name}")
+    for data_set, path in deployment.sources(agent).items():
+        data[data_set] = f"/data{'' if data_set == UNNAMED else f'-sets/{data_set}'}/{path.name}"
+        source, target = without_expansion(str(path)), without_expansion(data[data_set])
         volumes.append({"type": "bind", "source": source, "target": target, "read_only": True})
+    volumes += [f"./deploy/rules/{name}:/rules:ro"] * len(deployment.rules(agent))
+    command += deployment.arguments(agent, data, "/rules")
     return {
         "command": [without_expansion(argument) for argument in command],
         "depends_on": {"keys": {"condition": "service_completed_successfully"}},

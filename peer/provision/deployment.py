@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -17,16 +17,19 @@ from peer.membership.credentials import Credentials, Identity, Role, authority_f
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels
+from peer.provision.code import Code, gather
 from peer.provision.folder import FIRST_METRICS_PORT, FIRST_PORT, guard_advice, settle
 from peer.provision.output import HEADER, File
 from peer.provision.signed_list import sign_into_folder
 from peer.study import privacy
 from peer.study.files import FILE_NAME, settings_text
-from peer.study.offer import names_a_study
+from peer.study.offer import UNNAMED, names_a_study
 from peer.study.plan import algorithm_of, check_streams, plan_network
+from peer.study.policy import Policy
 from peer.study.settings import Settings
+from peer.study.submission import NAME
 
-ROWS_FILE = "rows.safetensors"
+ROWS_FILE, RULES_FILE = "rows.safetensors", "approve.toml"
 # In a container each agent has the ports to itself.
 AGENT_PORT, METRICS_PORT = FIRST_PORT, FIRST_METRICS_PORT
 _TAKEN_NAMES = ("grafana", "keys", "localhost", "operator", "prometheus")
@@ -51,11 +54,12 @@ class Deployment:
 
     settings: Settings
     rows: Mapping[str, Site]  # to be handed to that member alone
-    in_place: Mapping[str, Path]  # files that members read where they are
+    in_place: Mapping[str, Path]  # files and folders that members read where they are
     attachments: Mapping[str, bytes]  # what every agent needs beside the network file
     credentials: Path | None
     notes: tuple[str, ...]
     neural: bool = False  # studies to come may need torch
+    code: Code = field(default_factory=Code)
 
     @property
     def network(self) -> Network:
@@ -72,6 +76,24 @@ class Deployment:
     def neighbours(self, agent: str) -> tuple[str, ...]:
         return self.network.members[agent].neighbours or ()
 
+    def sources(self, agent: str) -> dict[str, Path]:
+        """By the name of the data set: what the member reads as it is, in this machine's terms."""
+        own = {UNNAMED: self.in_place[agent]} if agent in self.in_place else {}
+        named = self.network.members[agent].data_sets
+        return own | {name: Path(os.path.abspath(path)) for name, path in named.items()}
+
+    def rules(self, agent: str) -> dict[str, bytes]:
+        """By file name: the member's rules of approval, if it has any."""
+        path = self.network.members[agent].approve
+        return {RULES_FILE: path.read_bytes()} if isinstance(path, Path) else {}
+
+    def arguments(self, agent: str, data: Mapping[str, Path | str], own: Path | str) -> list[str]:
+        """Of `baygo agent`, given where it finds each data set, and the folder of its rules."""
+        named = {name: path for name, path in data.items() if name != UNNAMED}
+        rules = {"approve": Path(own, RULES_FILE)} if self.rules(agent) else {}
+        member = self.network.members[agent].model_copy(update={"data_sets": named, **rules})
+        return [*([f"--data={data[UNNAMED]}"] if UNNAMED in data else []), *member.site_arguments]
+
     def shared_files(
         self, members: dict[str, Member], credentials: Path | None = None
     ) -> dict[str, File]:
@@ -79,6 +101,8 @@ class Deployment:
         # Any folder would do: paths inside it are written as relative ones.
         home = Path("/settings")
         tables = {key: home / path for key, path in _tables(self.settings).items()}
+        blank: dict[str, object] = {"approve": None, "allow_modules": (), "data_sets": {}}
+        members = {name: each.model_copy(update=blank) for name, each in members.items()}
         shared = self.settings | {"members": members, "credentials": credentials, **tables}
         text = settings_text(shared, home)
         attached = {name: File(content) for name, content in self.attachments.items()}
@@ -128,7 +152,12 @@ class Deployment:
         return certificate.exists() and not key.exists()
 
 
-def prepare(settings: Settings) -> Deployment:
+def prepare(
+    settings: Settings, requirements: Path | None = None, included: Sequence[Path] = ()
+) -> Deployment:
+    """`requirements` and `included` add to the user's own code, which every agent gets."""
+    _check_offers(settings.network)
+    code = gather(_modules(settings), requirements, included, _private(settings))
     settings = privacy.pinned(settings)
     network, data, follow = settings.network, settings.sites.data, settings.streams.follow
     notes: tuple[str, ...] = ()
@@ -152,7 +181,9 @@ def prepare(settings: Settings) -> Deployment:
         # Studies to come may ask for any column, so each member reads its own file as it is.
         absent, settings = list(own), _without_reading(settings)
         notes += tuple(
-            f"{n} has no `data`, and only relays." for n in network.members if n not in own
+            f"{name} has no `data`, and only relays."
+            for name, each in network.members.items()
+            if not (each.data or each.data_sets)
         )
     elif absent or not (own or data):
         settings = _without_reading(settings)
@@ -164,6 +195,7 @@ def prepare(settings: Settings) -> Deployment:
         raise BaygoError("to follow files, give each member its own `data` in the network file")
     check_streams(settings)
     in_place = {name: Path(os.path.abspath(own[name])) for name in own if absent or follow}
+    in_place |= (folders := _lazy_sources(sites))
     generated = tuple(name for name in sites if data == ("demo",) and name not in own)
     attachments, remarks = _attachments(settings, private)
     portable = settings | {
@@ -177,11 +209,36 @@ def prepare(settings: Settings) -> Deployment:
         **{key: Path(_table_name(key, path)) for key, path in _tables(settings).items()},
     }
     # A following member without a file has nothing to follow, and no rows either.
-    skipped = {*generated, *(sites if follow else ())}
+    skipped = {*generated, *folders, *(sites if follow else ())}
     rows = {name: _own(site) for name, site in sites.items() if name not in skipped}
-    return Deployment(
-        portable, rows, in_place, attachments, network.credentials, (*notes, *remarks)
-    )
+    notes = (*notes, *remarks, *code.notes)
+    return Deployment(portable, rows, in_place, attachments, network.credentials, notes, code=code)
+
+
+def _check_offers(network: Network) -> None:
+    for agent, member in network.members.items():
+        Policy.named(str(member.approve or "manual"))
+        for name in member.data_sets:
+            if name == UNNAMED or not NAME.fullmatch(name):
+                raise BaygoError(f"{name!r}, a data set of {agent}, needs another name")
+
+
+def _private(settings: Settings) -> dict[Path, str]:
+    found = {Path(each): "the data" for each in settings.sites.data}
+    for agent, member in settings.network.members.items():
+        own = map(Path, (*member.data, *member.data_sets.values()))
+        found |= dict.fromkeys(own, f"the data of {agent}")
+    credentials = settings.network.credentials
+    return found | ({credentials: "the keys"} if credentials else {})
+
+
+def _lazy_sources(sites: Mapping[str, Site]) -> dict[str, Path]:
+    """Folders of images, and what a job's data set reads. Their rows cannot be handed out."""
+    lazy = {n: site for n, site in sites.items() if site.rows.store is not None}
+    paths = {name: Path(os.path.abspath(site.source)) for name, site in lazy.items()}
+    if len(set(paths.values())) < len(paths):
+        raise BaygoError("each site would get all of the one source: give each its own `data`")
+    return paths
 
 
 def _own(site: Site) -> Site:
@@ -201,7 +258,9 @@ def _without_reading(settings: Settings) -> Settings:
     members = settings.network.members
     bare = {name: each.model_copy(update={"data": ()}) for name, each in members.items()}
     spelt_out, _ = settle(settings | {"members": bare})
-    may_relay = not names_a_study(settings) and any(each.data for each in members.values())
+    may_relay = not names_a_study(settings) and any(
+        each.data or each.data_sets for each in members.values()
+    )
     for name in () if may_relay else spelt_out.network.members:
         if not settings.schema.settled and not members.get(name, Member()).data:
             raise BaygoError(
@@ -212,9 +271,10 @@ def _without_reading(settings: Settings) -> Settings:
 
 
 def _modules(settings: Settings) -> set[str]:
-    """The names of the models that need torch."""
+    """The names of the models that need torch, with those that members allow."""
     name = settings.learning.model or PROVISIONAL_MODEL
-    return algorithm_of(settings).modules(model_class(name).of(settings.keys, name=name))
+    own = algorithm_of(settings).modules(model_class(name).of(settings.keys, name=name))
+    return own.union(*(each.allow_modules for each in settings.network.members.values()))
 
 
 def _tables(settings: Settings) -> dict[str, Path]:
@@ -238,10 +298,4 @@ def _attachments(
                 f"{name} is left empty, as one site must not get another's observations: fill it "
                 "on each machine with that site's own."
             )
-    for model in sorted(each for each in _modules(settings) if ":" in each):
-        module = model.partition(":")[0]
-        if module.isidentifier() and (path := Path(f"{module}.py")).is_file():
-            attached[path.name] = path.read_bytes()
-        else:
-            notes.append(f"{module} is not a file in this folder: install it where agents run.")
     return attached, notes

@@ -16,6 +16,7 @@ from peer.provision.monitoring import dashboard_file, prometheus_files
 from peer.provision.output import File, Output, under, without_expansion
 from peer.provision.source import build_context
 from peer.provision.yaml_text import yaml_file
+from peer.study.offer import UNNAMED
 
 _USER = 10001
 _AGENT_LABEL = "baygo/agent"
@@ -40,20 +41,24 @@ def kubernetes_manifests(deployment: Deployment, image: str, monitoring: str) ->
         # A certificate's file name may hold what a secret's key may not.
         paths = dict(zip(("authority.crt", "tls.crt", "tls.key"), keys, strict=False))
         secret = {key: keys[path] for key, path in paths.items()}
-        data, source = None, None
-        if path := deployment.in_place.get(agent):
-            source, data = str(path), f"/state/data{''.join(path.suffixes[-2:])}"
-        elif agent in deployment.rows:
+        inline, sources = deployment.rules(agent), deployment.sources(agent)
+        data = {
+            data_set: f"/state/data{f'-{data_set}' * (data_set != UNNAMED)}{_suffixes(path)}"
+            for data_set, path in sources.items()
+        }
+        if agent in deployment.rows:
             if len(rows := _shard(deployment.rows[agent])) <= _MOST_INLINE_BYTES:
-                secret[ROWS_FILE], paths[ROWS_FILE] = rows, ROWS_FILE
-                data = f"/credentials/{ROWS_FILE}"
+                inline[ROWS_FILE], data[UNNAMED] = rows, f"/credentials/{ROWS_FILE}"
             else:
-                source, data = f"rows/{name}.safetensors", f"/state/{ROWS_FILE}"
-                files[source] = File(rows, 0o600)
-        if source and data:
-            uploads.append(f"upload {name} {shlex.quote(source)} {shlex.quote(data)}\n")
+                sources[UNNAMED], data[UNNAMED] = (
+                    Path(f"rows/{name}.safetensors"),
+                    f"/state/{ROWS_FILE}",
+                )
+                files[str(sources[UNNAMED])] = File(rows, 0o600)
+        secret, paths = secret | inline, paths | {each: each for each in inline}
+        uploads += [f"upload {name} {shlex.join([str(sources[n]), data[n]])}\n" for n in sources]
         secrets.append(_manifest("v1", "Secret", space, name, data=_encoded(secret)))
-        pod = _pod(deployment, agent, image, paths, data, waits=source is not None)
+        pod = _pod(deployment, agent, image, paths, data, [data[each] for each in sources])
         manifests += [
             _service(space, name),
             _stateful_set(space, name, pod),
@@ -67,7 +72,7 @@ def kubernetes_manifests(deployment: Deployment, image: str, monitoring: str) ->
         "secrets.yaml": yaml_file(*secrets, mode=0o600),
         **under("prometheus", prometheus_files(space, targets)),
         "grafana/baygo.json": dashboard_file(),
-        **under("image", build_context()),
+        **under("image", build_context(deployment.code)),
     }
     note = "Some rows travel outside the manifests: after applying them, run upload-rows.sh."
     return Output(files, "agents.yaml", notes=(note,) if uploads else ())
@@ -75,17 +80,27 @@ def kubernetes_manifests(deployment: Deployment, image: str, monitoring: str) ->
 
 _UPLOAD = """\
 #!/bin/sh
-# Copies each site's file into its own agent's volume. An agent waits for it before it first starts.
+# Copies each site's data into its own agent's volume. An agent waits for it before it first starts.
 set -eu
 cd "$(dirname "$0")"
 
+archive=$(mktemp)
+trap 'rm -f "$archive"' EXIT
+
 upload() {{
-    size=$(wc -c <"$2")
+    file=$2 place='mv "$1.part" "$1"'
+    if [ -d "$2" ]; then
+        tar -chf "$archive" -C "$2" .
+        file=$archive
+        place='rm -rf "$1.new" && mkdir "$1.new" && tar -xf "$1.part" -C "$1.new" &&
+            rm -rf "$1.part" "$1" && mv "$1.new" "$1"'
+    fi
+    size=$(wc -c <"$file")
     for _ in $(seq 60); do
         for container in agent rows; do
             kubectl exec --stdin --namespace {space} "$1-0" --container $container -- \\
-                sh -c 'cat >"$1.part" && [ $(wc -c <"$1.part") -eq $2 ] && mv "$1.part" "$1"' \\
-                sh "$3" "$size" <"$2" && return
+                sh -c 'cat >"$1.part" && [ $(wc -c <"$1.part") -eq $2 ] && '"$place" \\
+                sh "$3" "$size" <"$file" && return
         done
         sleep 5
     done
@@ -93,6 +108,10 @@ upload() {{
 }}
 
 """
+
+
+def _suffixes(path: Path) -> str:
+    return "".join(path.suffixes[-2:])
 
 
 def _shard(site: Site) -> bytes:
@@ -159,12 +178,11 @@ def _pod(
     agent: str,
     image: str,
     secret_paths: dict[str, str],
-    data: str | None,
-    waits: bool,
+    data: dict[str, str],
+    awaited: list[str],
 ) -> Manifest:
     arguments = ["agent", "/etc/baygo", f"--id={agent}", "--state=/state/agent"]
-    arguments += [f"--data={data}"] * bool(data)
-    arguments += deployment.network.members[agent].floor_arguments
+    arguments += deployment.arguments(agent, data, "/credentials")
     state = {"name": "state", "mountPath": "/state"}
     confined = {
         "image": image,
@@ -196,7 +214,7 @@ def _pod(
             state,
         ],
     }
-    wait = ["sh", "-c", 'until [ -e "$1" ]; do sleep 1; done', "sh", data or ""]
+    wait = ["sh", "-c", 'for f; do until [ -e "$f" ]; do sleep 1; done; done', "sh", *awaited]
     waiter = {"name": "rows", **confined, "command": [without_expansion(word) for word in wait]}
     items = [{"key": key, "path": path} for key, path in secret_paths.items()]
     secret = {"secretName": safe_name(agent), "defaultMode": 0o440, "items": items}
@@ -211,7 +229,7 @@ def _pod(
             "fsGroup": _USER,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        **({"initContainers": [{**waiter, "volumeMounts": [state]}]} if waits else {}),
+        **({"initContainers": [{**waiter, "volumeMounts": [state]}]} if awaited else {}),
         "containers": [container],
         "volumes": [
             {"name": "network", "configMap": {"name": "network"}},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ _Listing = Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class File:
-    content: str | bytes | Site
+    content: str | bytes | Site | Path  # a path is copied
     mode: int = 0o644
 
 
@@ -63,10 +64,12 @@ def write_output(output: Output, folder: Path) -> list[str]:
         _make_folders(folder, Path(name).parent)
         if isinstance(content := file.content, Site):
             write_site(content, path)
+        elif isinstance(content, Path):
+            shutil.copyfile(content, path)
         else:
             _write(path, content.encode() if isinstance(content, str) else content, file.mode)
         path.chmod(file.mode)
-    _write_listing(listing, {name: _hash(folder / name) for name in output.files})
+    _write_listing(listing, {name: hash_of(folder / name) for name in output.files})
     return notes
 
 
@@ -86,7 +89,7 @@ def _check_room(output: Output, folder: Path, earlier: _Listing) -> None:
 def _delete_outdated(folder: Path, outdated: _Listing) -> list[str]:
     """Such as a removed member's key and rows, unless they have been changed since."""
     present = sorted(name for name in outdated if _is_in(folder, name))
-    deleted = [name for name in present if _hash(folder / name) == outdated[name]]
+    deleted = [name for name in present if hash_of(folder / name) == outdated[name]]
     for name in deleted:
         (folder / name).unlink()
         with suppress(OSError):
@@ -112,7 +115,7 @@ def _write_listing(path: Path, listing: _Listing) -> None:
     write_atomically(path, json.dumps(listing, indent=0, sort_keys=True).encode())
 
 
-def _hash(path: Path) -> str:
+def hash_of(path: Path) -> str:
     with path.open("rb") as file:
         return file_digest(file, "sha256").hexdigest()
 

@@ -10,9 +10,15 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 import tomli_w
 
+from peer.provision.code import FOLDER, REQUIREMENTS, Code
 from peer.provision.output import File, template
 
 PACKAGE = Path(__file__).resolve().parents[1]
+_JOB_REQUIREMENTS = f"""
+COPY {REQUIREMENTS} ./
+RUN pip install --no-cache-dir --prefer-binary -r requirements.txt -r {REQUIREMENTS}
+"""
+_JOB = f"\nCOPY {FOLDER} /opt/job\n"
 
 
 def is_checkout(folder: Path) -> bool:
@@ -64,5 +70,8 @@ def source_archive() -> File:
     return File(buffer.getvalue())
 
 
-def build_context() -> dict[str, File]:
-    return {"Dockerfile": File(template("Dockerfile")), **source_files()}
+def build_context(code: Code) -> dict[str, File]:
+    steps = _JOB_REQUIREMENTS * bool(code.requirements) + _JOB * bool(code.paths)
+    recipe = template("Dockerfile").replace("\nUSER ", f"{steps}\nUSER ")
+    recipe = recipe.replace("PYTHONPATH=", "PYTHONPATH=/opt/job:") if code.paths else recipe
+    return {"Dockerfile": File(recipe), **source_files(), **code.files()}

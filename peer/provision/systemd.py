@@ -5,10 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from peer.membership.members import Member, is_loopback, split_address
+from peer.provision.code import FOLDER
 from peer.provision.deployment import AGENT_PORT, ROWS_FILE, Deployment, safe_name
 from peer.provision.monitoring import dashboard_file, prometheus_files
 from peer.provision.output import HEADER, File, Output, template, under, without_expansion
 from peer.provision.source import source_archive
+from peer.study.offer import UNNAMED
 
 _SOURCE = "baygo-source.zip"
 _CONFINEMENT = {
@@ -47,11 +49,13 @@ def systemd_bundles(deployment: Deployment) -> Output:
         settings = {**shared, **under("credentials", keys)}
         if agent in deployment.rows:
             settings[ROWS_FILE] = File(deployment.rows[agent], 0o600)
+        settings |= {name: File(content) for name, content in deployment.rules(agent).items()}
         unit = unit_name(deployment, agent)
         bundle = {
             f"{unit}.service": File(_unit(deployment, agent, unit)),
             "install.sh": File(template("install.sh"), 0o755),
             "requirements.txt": File(f"{wanted}\n"),
+            **deployment.code.files(),
             **under("settings", settings),
             _SOURCE: source,
         }
@@ -60,7 +64,8 @@ def systemd_bundles(deployment: Deployment) -> Output:
         files |= under(safe_name(agent), bundle)
     notes += [
         f"{agent} reads {path} on its device, where the user baygo must be able to read it."
-        for agent, path in deployment.in_place.items()
+        for agent in members
+        for path in deployment.sources(agent).values()
     ]
     targets = {agent: found for agent, each in members.items() if (found := _metrics_at(each))}
     files |= under("prometheus", prometheus_files(deployment.name, targets))
@@ -102,13 +107,17 @@ def _metrics_at(member: Member) -> str | None:
 
 def _unit(deployment: Deployment, agent: str, name: str) -> str:
     settings = Path("/etc/baygo", name)
-    data = settings / ROWS_FILE if agent in deployment.rows else deployment.in_place.get(agent)
+    sources = deployment.sources(agent)
+    data = sources | ({UNNAMED: settings / ROWS_FILE} if agent in deployment.rows else {})
     arguments = [
         f"--id={agent}",
         f"--state=/var/lib/baygo/{name}",
-        *[f"--data={data}"] * bool(data),
-        *deployment.network.members[agent].floor_arguments,
+        *deployment.arguments(agent, data, settings),
     ]
+    environment = f"MALLOC_ARENA_MAX=2 PYTHONPATH=/opt/baygo/{name}/{FOLDER}:{settings}"
+    if deployment.extras:
+        # Where libraries keep the pretrained weights that they download. The user has no home.
+        environment += f" XDG_CACHE_HOME=/var/lib/baygo/{name}/cache"
     start = [f"/opt/baygo/{name}/bin/baygo", "agent", str(settings), *map(_word, arguments)]
     sections = {
         "Unit": {
@@ -125,11 +134,11 @@ def _unit(deployment: Deployment, agent: str, name: str) -> str:
             "WorkingDirectory": str(settings),
             "StateDirectory": f"baygo/{name}",
             "StateDirectoryMode": "0700",
-            "Environment": f"MALLOC_ARENA_MAX=2 PYTHONPATH={settings}",
+            "Environment": environment,
             "Restart": "on-failure",
             "RestartSec": "10",
             "TimeoutStopSec": "60",
-            "ProtectHome": "read-only" if agent in deployment.in_place else "yes",
+            "ProtectHome": "read-only" if sources else "yes",
             # torch may want a GPU, and generates machine code.
             "PrivateDevices": "no" if deployment.extras else "yes",
             "MemoryDenyWriteExecute": "no" if deployment.extras else "yes",

@@ -130,15 +130,6 @@ def test_no_observations_travel_when_the_sites_own_columns_are_unknown(tmp_path)
     assert "stream.csv is left empty" in " ".join(deployment.notes)
 
 
-def test_a_module_of_the_users_own_travels_with_the_network(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text("def make(): ...\n")
-    (tmp_path / "n.toml").write_text('model = "mine:make"\nmembers.a.data = "/on/the/device.csv"')
-    deployment = prepare(read_settings("n.toml"))
-    assert deployment.attachments == {"mine.py": b"def make(): ...\n"}
-    assert deployment.extras == "neural"
-
-
 @pytest.mark.parametrize(
     ("text", "problem"),
     [

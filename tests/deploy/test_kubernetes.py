@@ -25,6 +25,17 @@ def pod_of(found, agent):
     return found["StatefulSet", safe_name(agent)]["spec"]["template"]
 
 
+def upload(folder, tmp_path):
+    """With a kubectl that runs the script's command here, in a folder for each pod."""
+    (fake := tmp_path / "kubectl").write_text(
+        f'#!/bin/sh\npod={tmp_path}/$5; shift 8; mkdir -p "$pod/state"\n'
+        'exec "$1" "$2" "$3" "$4" "$pod$5" "$6"\n'
+    )
+    fake.chmod(0o755)
+    found_first = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run([folder / "upload-rows.sh"], env=found_first, check=True, timeout=20)
+
+
 @pytest.fixture
 def large(tmp_path, init, deploy):
     """One site's rows are too many for a secret."""
@@ -85,13 +96,6 @@ def test_rows_too_many_for_a_secret_are_uploaded_to_their_own_pod(tmp_path, larg
     assert "rows.safetensors" not in found["Secret", "a1"]["data"]
     assert "initContainers" in pod_of(found, "a1")["spec"]
     assert "--data=/state/rows.safetensors" in pod_of(found, "a1")["spec"]["containers"][0]["args"]
-    # A kubectl that runs the script's command here, with a folder for each pod.
-    (fake := tmp_path / "kubectl").write_text(
-        f'#!/bin/sh\npod={tmp_path}/$5; shift 8; mkdir -p "$pod/state"\n'
-        'exec "$1" "$2" "$3" "$4" "$pod$5" "$6"\n'
-    )
-    fake.chmod(0o755)
-    found_first = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    subprocess.run([large / "upload-rows.sh"], env=found_first, check=True, timeout=20)
+    upload(large, tmp_path)
     assert len(read_site(tmp_path / "a1-0/state/rows.safetensors").rows) == 48_000
     assert not (tmp_path / "a2-0").exists()

@@ -14,6 +14,9 @@ python3 -m venv "$program"
 [ ! -f install-torch.sh ] || sh install-torch.sh "$program/bin/python"
 # Wheels only: compiling gRPC on a small device takes hours, or all its memory.
 "$program/bin/pip" install --quiet --only-binary :all: --requirement requirements.txt
+[ ! -f job-requirements.txt ] || "$program/bin/pip" install --quiet --prefer-binary -r requirements.txt -r job-requirements.txt
+rm -rf "$program/job"
+[ ! -d job ] || { cp -R job "$program/job" && chmod -R a+rX "$program/job"; }
 
 install -d -m 755 /etc/baygo
 install -d -m 750 -g baygo "$settings" "$settings/credentials"
