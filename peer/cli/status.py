@@ -3,6 +3,7 @@ from __future__ import annotations
 import asyncio
 import json
 import sys
+import time
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,27 +19,42 @@ if TYPE_CHECKING:
     from peer.runtime.health import Health
 
 _MOST_CALLS_AT_ONCE = 64
+_WATCH_SECONDS = 2
 
 
 @click.command("status")
 @click.argument("network_path", metavar="NETWORK")
+@click.option("--watch", is_flag=True, help=f"Ask again every {_WATCH_SECONDS} s, until Ctrl-C.")
 @study_option
 @json_option
 @insecure_option
-def command(network_path: str, study: str, as_json: bool, insecure: bool | None) -> None:
+def command(
+    network_path: str, watch: bool, study: str, as_json: bool, insecure: bool | None
+) -> None:
     """Ask the agents of NETWORK how they stand. Exit with 1, and say why, unless all is well.
 
     With an agent's credentials in place of the operator's, only that agent is asked.
     """
-    from peer.runtime.health import versions_of
-
     network, target = (
         live_network(network_path, insecure),
         read_settings(network_path).schema.target,
     )
     if study != FOUNDING:
         network, target = asyncio.run(_of_study(network, study))
-    network, health = asyncio.run(_examine(network, study))
+    while True:
+        network, health = asyncio.run(_examine(network, study))
+        if watch and not as_json:
+            click.clear()  # only a terminal
+            click.echo(time.strftime("At %H:%M:%S:"))
+        _show(health, network, target, as_json)
+        if not watch:
+            sys.exit(bool(health.reasons))
+        time.sleep(_WATCH_SECONDS)
+
+
+def _show(health: Health, network: Network, target: str | None, as_json: bool) -> None:
+    from peer.runtime.health import versions_of
+
     unasked = sorted(network.members.keys() - set(_callable(network)))
     if as_json:
         reports = health.reports.values()
@@ -57,7 +73,6 @@ def command(network_path: str, study: str, as_json: bool, insecure: bool | None)
         click.echo(json.dumps(whole))
     else:
         _print(health, network, unasked, target)
-    sys.exit(bool(health.reasons))
 
 
 async def _of_study(network: Network, study: str) -> tuple[Network, str | None]:
@@ -128,9 +143,10 @@ def _version_lines(health: Health) -> list[str]:
 
 
 def _print(health: Health, network: Network, unasked: list[str], target: str | None) -> None:
+    from peer.report.learning import measures_sentence
     from peer.report.terminal import console, contrast_sentence, printable, reports_table, table
 
-    out, lines = console(), []
+    out, lines = console(), measures_sentence(health.reports.values())
     if silent := [name for name in unasked if not network.members[name].bind]:
         lines.append(f"Not asked, since they do not listen: {', '.join(silent)}.")
     if others := [name for name in unasked if network.members[name].bind]:

@@ -39,10 +39,8 @@ def _as_edges(query: str) -> str:
 _CHOSEN = "round(increase(baygo_selections_total[1m]))"
 _MEANS = "by (coefficient) (baygo_coefficient_mean)"
 _SENT = "rate(baygo_sent_bytes_total[1m])"
-_OF_A_STUDY = tuple(
-    f"baygo_{start}"
-    for start in ("coef", "kl", "missing", "model", "posterior", "rounds", "rows", "selections")
-)
+_PREDICTED = "sum by (agent) (increase(baygo_predicted_rows_total{}[10m]))"
+_OF_A_STUDY = "baygo_(coef|kl|missing|model|posterior|predicted|problems|rounds|rows|sel|stream)"
 _EDGE = "{{agent}} from {{neighbour}}"
 
 _ROWS: dict[str, tuple[int, list[_Panel]]] = {
@@ -66,10 +64,11 @@ _ROWS: dict[str, tuple[int, list[_Panel]]] = {
                 about="A stalled stream, or lost rows. `baygo status` says how to mend it.",
                 alarm=1,
             ),
-            _Panel("state-timeline", 7, "Up", 'up{service="baygo"}'),
+            _Panel("stat", 3, "Stalled streams", "sum(baygo_stream_stalled)", alarm=1),
+            _Panel("state-timeline", 6, "Up", 'up{service="baygo"}'),
             _Panel(
                 "timeseries",
-                8,
+                6,
                 "Neighbours without a link",
                 'sum by (agent) (baygo_neighbour_state{state="down"})',
             ),
@@ -87,8 +86,16 @@ _ROWS: dict[str, tuple[int, list[_Panel]]] = {
             ),
             _Panel("stat", 3, "Members unheard", "max(baygo_missing_members)", alarm=1),
             _Panel(
+                "stat",
+                3,
+                "Sites in conflict",
+                'sum(baygo_model_quality{measure="site_conflict"}) or vector(0)',
+                about="Sites whose rows conflict with the others'. `baygo status` says how.",
+                alarm=1,
+            ),
+            _Panel(
                 "timeseries",
-                10,
+                9,
                 "Largest gap between agents",
                 f"(max {_MEANS} - min {_MEANS}) / min by (coefficient) (baygo_coefficient_sd) "
                 'or label_replace(max(baygo_kl_nats >= 0), "coefficient", "KL, nats", "", "") '
@@ -97,7 +104,31 @@ _ROWS: dict[str, tuple[int, list[_Panel]]] = {
                 about="In posterior standard deviations. For a model without coefficients, "
                 "the largest KL divergence between neighbours.",
             ),
-            _Panel("timeseries", 8, "Rounds", "rate(baygo_rounds_total[1m])", unit="hertz"),
+            _Panel("timeseries", 6, "Rounds", "rate(baygo_rounds_total[1m])", unit="hertz"),
+        ],
+    ),
+    "How good is the model?": (
+        8,
+        [
+            _Panel(
+                "timeseries",
+                12,
+                "Model quality",
+                "quantile by (measure) (0.5, baygo_model_quality{measure=~"
+                '"loss|validation_.*|stream_accuracy|noise_sd|dispersion|site_sd"})',
+                "{{measure}}",
+                about="At the median agent: a neural model's loss and validation scores, or a "
+                "regression's noise and spread between sites.",
+            ),
+            _Panel(
+                "timeseries",
+                12,
+                "Unfamiliar rows",
+                _PREDICTED.format('{kind="unfamiliar"}')
+                + f" / clamp_min({_PREDICTED.format('')}, 1)",
+                unit="percentunit",
+                about="Of the rows predicted in the last 10 minutes. Ordinary rows give under 2%.",
+            ),
         ],
     ),
     "Who follows whom?": (
@@ -229,7 +260,7 @@ def _of_one_network(query: str) -> str:
     series = r"\b(up|(?:job:)?baygo_[\w:]+|process_\w+)(\{|\b)"
 
     def selector(found: re.Match[str]) -> str:
-        study = ', study="$study"' if found[1].startswith(_OF_A_STUDY) else ""
+        study = ', study="$study"' if re.match(_OF_A_STUDY, found[1]) else ""
         return found[1] + '{job="$job"' + study + (", " if found[2] else "}")
 
     return re.sub(series, selector, query)

@@ -55,6 +55,7 @@ def line_chart(
     *,
     logarithmic: bool = False,
     square: bool = False,
+    from_zero: bool = True,
 ) -> Markup:
     """A `square` chart is of shares, on one scale both ways, with its diagonal and dots."""
     lines = {
@@ -65,7 +66,9 @@ def line_chart(
     both = [0, min(1.05 * max(map(max, every)), 1) or 1]
     xs = Axis.over(both if square else [0, *(x for x, _ in every)], _LEFT, _RIGHT)
     heights = both if square else [y for _, y in every]
-    ends = [floor(min(heights)), ceil(max(heights) + 1e-9)] if logarithmic else [0, *heights]
+    ends = [0, *heights] if from_zero else heights
+    if logarithmic:
+        ends = [floor(min(heights)), ceil(max(heights) + 1e-9)]
     ys = Axis.over(ends if any(ends) else [0, 1], _BOTTOM, _TOP)
     parts = _grid(ys, (lambda y: f"{10.0**y:g}") if logarithmic else y_text, float(logarithmic))
     x_text = y_text if square and y_text else xs.label

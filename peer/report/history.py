@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median
 
+from peer.report.learning import measures_of
 from peer.study.reports import AgentReport
 
 _MOST_MOMENTS = 200
@@ -23,6 +24,7 @@ class Moment:
     rounds: int  # of the agent that had done fewest
     kl: float | None  # the median over the edges
     means: dict[str, dict[str, float | None]]  # by agent and coefficient, for some of each
+    measures: dict[str, float]  # loss and validation scores
 
 
 @dataclass
@@ -54,6 +56,7 @@ class History:
                 min(each.rounds for each in everyone),
                 median(kls) if kls else None,
                 {name: _means(reports[name]) for name in self._traced & reports.keys()},
+                measures_of(everyone),
             )
         )
         if len(self.moments) > _MOST_MOMENTS and not last:

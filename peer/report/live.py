@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from peer.report.figures import size
+from peer.report.learning import measures_of, measures_text
 from peer.report.terminal import printable, reports_table
 from peer.study.outcome import Watcher
 from peer.study.reports import AgentReport, is_complete
@@ -35,18 +36,20 @@ def live_view(members: Sequence[str], rounds: int | None, out: Console) -> Itera
         ordered = [reports[name] for name in members if name in reports]
         heard = sum(len(members) - len(report.missing) for report in ordered) / len(members) ** 2
         least, most = min(each.rounds for each in ordered), max(each.rounds for each in ordered)
-        line = (
-            f"{seconds:.1f} s: {len(ordered)}/{len(members)} agents up, rounds {least} to {most}, "
-            f"{_stage(heard, members, reports)}, {size(sum(each.bytes for each in ordered))} sent"
-        )
+        lines = [
+            f"{seconds:.1f} s: {len(ordered)}/{len(members)} agents up, rounds {least} to {most}",
+            f"{_stage(heard, members, reports)}, {size(sum(each.bytes for each in ordered))} sent",
+            *filter(None, [measures_text(measures_of(ordered))]),
+        ]
         if out.is_terminal:
-            fitting = {report.id: report for report in ordered[: max(out.height - 6, 1)]}
+            fitting = {report.id: report for report in ordered[: max(out.height - 7, 1)]}
             share = least / rounds if rounds else heard
             bar = ProgressBar(1, share, width=40, pulse=share >= 1)
-            live.update(Group(reports_table(fitting, len(members)), Text(line), bar), refresh=True)
+            agents = reports_table(fitting, len(members), narrow=True)
+            live.update(Group(agents, *map(Text, lines), bar), refresh=True)
         else:
             edges = [f"{each.id} follows {each.following}" for each in ordered if each.following]
-            out.print(printable("; ".join([line, *edges[:4]])), soft_wrap=True)
+            out.print(printable("; ".join([", ".join(lines), *edges[:4]])), soft_wrap=True)
 
     if out.is_terminal:
         with live:

@@ -19,6 +19,7 @@ from peer.report.figures import figure, size
 from peer.report.forest import forest_table
 from peer.report.graph import MOST_WITH_ALL_ARROWS, graph_figure
 from peer.report.history import MOST_TRACED_AGENTS, History, Moment
+from peer.report.learning import MEASURES, measures_sentence
 from peer.report.markup import Markup, table, tag
 from peer.report.overview import overview, title_of
 from peer.report.summary_sections import summary_sections
@@ -35,22 +36,21 @@ _FLOOR = 1e-4
 def report_page(outcome: Outcome, history: History) -> str:
     study, best = outcome.plan.study, outcome.best_informed
     posterior = best.posterior if best else None
+    curves = {"Learning curves": _curves(outcome, history.moments)}
     if isinstance(posterior, Summary):
-        sections = summary_sections(posterior)
+        sections = summary_sections(posterior) | curves
     elif best:
         sections = {
-            "Description": description_section(study.schema, posterior),
             "Estimates": _estimates(outcome, best),
+            "Scores": _scores(outcome),
+            **curves,
             "Calibration": calibration_section(outcome, best) if study.schema.target else [],
+            "Description": description_section(study.schema, posterior),
             "Site by site": _site_by_site(outcome, best),
         }
     else:
-        sections = {"Estimates": [tag("p", "No agent has a posterior.")]}
-    sections |= {
-        "Agents": [_agents(outcome)],
-        "Convergence": _convergence(outcome, history.moments),
-        "Who followed whom": _graph(outcome),
-    }
+        sections = {"Estimates": [tag("p", "No agent has a posterior.")], **curves}
+    sections |= {"Agents": [_agents(outcome)], "Who followed whom": _graph(outcome)}
     title = title_of(study, posterior)
     body = tag(
         "body",
@@ -71,7 +71,7 @@ def report_page(outcome: Outcome, history: History) -> str:
 def _estimates(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
     assert best.posterior is not None
     if not best.posterior.estimates():
-        return [tag("p", "This model has too many weights to read one by one.")]
+        return []
     agreed = outcome.complete and best.report.agreement
     parts = [] if agreed else [tag("p", f"The posterior of {best.report.id}.")]
     if isinstance(best.posterior, DiscretePosterior):
@@ -80,6 +80,18 @@ def _estimates(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
     sentences = sentences_on(outcome.plan.study.schema.target, best.posterior)
     about = tag("p", " ".join([*reading_sentence(best.posterior), *sentences]))
     return [*parts, forest_table(best.posterior), about]
+
+
+def _scores(outcome: Outcome) -> list[Markup]:
+    agents = outcome.agents.values()
+    parts = [tag("p", each) for each in measures_sentence(each.report for each in agents)]
+    found: dict[str, list[float]] = {}
+    for agent in agents:
+        for name, value in agent.test.items():
+            if name != "rows" and value is not None and isfinite(value):
+                found.setdefault(name, []).append(value)
+    rows = [(name, figure(min(each)), figure(max(each))) for name, each in found.items()]
+    return parts + [table(["on the test rows", "lowest agent", "highest agent"], rows)] * bool(rows)
 
 
 def _site_by_site(outcome: Outcome, best: AgentOutcome) -> list[Markup]:
@@ -136,14 +148,32 @@ def _graph(outcome: Outcome) -> list[Markup]:
     return [tag("p", about), graph_figure(neighbours, followed, rows)]
 
 
-def _convergence(outcome: Outcome, moments: list[Moment]) -> list[Markup]:
+def _training_charts(moments: list[Moment]) -> list[Markup]:
+    def series(*names: str) -> dict[str, list[tuple[float, float]]]:
+        found = {n: [(m.seconds, m.measures[n]) for m in moments if n in m.measures] for n in names}
+        return {MEASURES[name]: points for name, points in found.items() if points}
+
+    charts = (
+        ("Loss", series("loss", "validation_loss"), None),
+        ("Accuracy", series("validation_accuracy"), lambda share: f"{100 * share:.4g}%"),
+        ("Root mean square error", series("validation_rmse"), None),
+    )
+    return [
+        line_chart(title, "seconds", lines, text, from_zero=title != "Accuracy")
+        for title, lines, text in charts
+        if lines
+    ]
+
+
+def _curves(outcome: Outcome, moments: list[Moment]) -> list[Markup]:
     if len(moments) < 2:
         return []
     count = len(outcome.plan.network.members)
     heard = [(each.seconds, (each.agents * count - each.lacking) / count**2) for each in moments]
     spread = line_chart("How far the data had spread", "seconds", {"": heard}, "{:.0%}".format)
+    charts = _training_charts(moments)
     # In stages it starts again with every total.
-    charts = [spread] * all(before <= after for (_, before), (_, after) in pairwise(heard))
+    charts += [spread] * all(before <= after for (_, before), (_, after) in pairwise(heard))
     found = [(each.seconds, _distances(outcome, each)) for each in moments]
     if any(distances for _, distances in found):
         series = {

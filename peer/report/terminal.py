@@ -16,6 +16,7 @@ from peer.models.inference import validation_of
 from peer.models.posterior import Estimate, Posterior
 from peer.report.estimates import estimate_cells, fit_sentence
 from peer.report.figures import figure, size
+from peer.report.learning import measures_sentence
 from peer.report.validation import validation_cells
 from peer.study.reports import AgentReport, contrast_in
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from peer.study.outcome import Outcome
 
 _MOST_AGENTS = 60
+_NARROW_NAME = 12
 
 
 def console(stderr: bool = False) -> Console:
@@ -102,6 +104,8 @@ def print_outcome(outcome: Outcome, out: Console, with_agents: bool = True) -> N
             )
         print_estimates(outcome.plan.study.schema.target, posterior, out)
     print_summaries(best.posterior if best else None, out)
+    for line in measures_sentence(each.report for each in agents):
+        out.print(line, soft_wrap=True)
     for note in outcome.notes[len(outcome.plan.notes) :]:
         out.print(printable(f"Note: {note}."), soft_wrap=True)
     state = "Complete" if outcome.complete else "Not complete"
@@ -143,22 +147,35 @@ def _agents_table(outcome: Outcome) -> Table:
     return table(header, rows, left=(0, 4 + len(names) + len(scores)))
 
 
-def reports_table(reports: Mapping[str, AgentReport], members: int) -> Table:
-    """Who follows whom, how far apart they are, and how much of the network each has heard."""
+def reports_table(reports: Mapping[str, AgentReport], members: int, narrow: bool = False) -> Table:
+    """Who follows whom, how far apart they are, and how much of the network each has heard.
+
+    A `narrow` one has one line of 80 columns an agent: it cuts names, and omits bars and links.
+    """
 
     def row(report: AgentReport) -> list[object]:
         followed = report.neighbours.get(report.following or "")
         known = len(report.members) or members  # its own network file may list others
         heard = known - len(report.missing)
-        bar = ("█" * (10 * heard // max(known, members))).ljust(10, "░")
+        bar = ("█" * (10 * heard // max(known, members))).ljust(10, "░") + " "
         down = [
             f"{name} {each.state}" for name, each in report.neighbours.items() if each.state != "up"
         ]
         return [
             *(report.id, report.rows_text, report.rounds, report.following or report.phase),
             "-" if followed is None or followed.kl is None else f"{followed.kl:.3g}",
-            *(f"{bar} {heard}/{max(known, members)}", size(report.bytes), ", ".join(down)),
+            *(
+                f"{bar * (not narrow)}{heard}/{max(known, members)}",
+                size(report.bytes),
+                ", ".join(down),
+            ),
         ]
 
     header = ["agent", "rows", "round", "follows", "KL", "data of", "sent", "neighbours"]
-    return table(header, map(row, reports.values()), left=(0, 3, 5, 7))
+    rows = [row(each) for each in reports.values()]
+    kept = len(header) - (narrow or not any(each[-1] for each in rows))
+    made = table(header[:kept], (each[:kept] for each in rows), left=(0, 3, 5, 7))
+    made.collapse_padding = narrow
+    for column in (made.columns[0], made.columns[3]) if narrow else ():
+        column.max_width, column.no_wrap, column.overflow = _NARROW_NAME, True, "ellipsis"
+    return made

@@ -55,7 +55,7 @@ def test_the_demo_shows_each_agent_alone_the_network_and_the_truth(baygo):
 def test_a_terminal_gets_the_live_view(tmp_path, table):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "peer", "simulate", *TABLE, "--agents", "4"]
-    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "80"}
     environment.pop("TTY_COMPATIBLE", None)
     shown = b""
     with subprocess.Popen(command, cwd=tmp_path, stdout=theirs, stderr=theirs, env=environment):
@@ -65,7 +65,7 @@ def test_a_terminal_gets_the_live_view(tmp_path, table):
                 shown += chunk
         except OSError:  # how Linux ends a terminal's output
             os.close(ours)
-    for expected in ("follows", "KL", "█", "95% interval", "Complete"):
+    for expected in ("follows", "KL", "data of", "95% interval", "Complete"):
         assert expected in shown.decode()
 
 

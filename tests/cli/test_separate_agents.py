@@ -1,6 +1,7 @@
 """`init`, `agent` and `status`, as sites on separate machines use them."""
 
 import json
+import signal
 import socket
 import time
 
@@ -57,6 +58,16 @@ def test_agents_started_one_by_one_agree_and_status_says_who_is_down(baygo, agen
     assert slopes == pytest.approx([expected] * 3)
     last.terminate()
     assert last.wait(60) == 0
+
+
+def test_a_watched_status_follows_the_network_until_it_is_interrupted(start, agent, network):
+    watching = start("status", network, "--watch")
+    lines = iter(watching.stdout.readline, "")
+    assert "Not complete.\n" in lines
+    agent("a1"), agent("a2"), agent("a3")
+    assert "Complete.\n" in lines
+    watching.send_signal(signal.SIGINT)
+    assert watching.wait(60) == 130 and "Traceback" not in watching.stderr.read()
 
 
 async def test_the_standard_health_service_answers(agent, network):

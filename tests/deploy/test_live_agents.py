@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from peer.membership.credentials import issue_network
@@ -92,6 +93,27 @@ async def test_the_dashboard_alerts_and_manual_name_the_metrics_that_exist(pair)
     assert set(re.findall(r"(?<!:)baygo_\w+", json.dumps([dashboard(), rule_groups()]))) <= served
     manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
     assert set(re.findall(r"`(baygo_\w+)`", manual)) == served
+
+
+def queries():
+    panels = dashboard()["panels"]
+    return [target["expr"] for panel in panels for target in panel.get("targets", ())]
+
+
+async def test_queries_choose_one_study_of_just_the_metrics_that_have_one(pair):
+    families = text_string_to_metric_families(await scrape(pair[0]))
+    labels = {each.name: {*each.labels} for family in families for each in family.samples}
+    selectors = re.findall(r"(?<!:)\b((?:baygo|process)_\w+)\{(.*?)\}", " ".join(queries()))
+    assert len(selectors) > 20
+    for name, matchers in selectors:
+        used = set(re.findall(r'(\w+)=~?"', matchers)) - {"job"}
+        assert used <= labels[name] and ("study" in used) == ("study" in labels[name]), name
+
+
+def test_promtool_accepts_the_dashboards_queries(tool, tmp_path):
+    rules = [{"record": f"panel:{at}", "expr": each} for at, each in enumerate(queries())]
+    (tmp_path / "rules.yml").write_text(yaml.dump({"groups": [{"name": "all", "rules": rules}]}))
+    assert f"{len(rules)} rules found" in tool("promtool", "check", "rules", tmp_path / "rules.yml")
 
 
 class Recorder:

@@ -13,6 +13,7 @@ from peer.report import progress
 from peer.report.graph import graph_figure
 from peer.report.history import History
 from peer.report.live import live_view
+from peer.report.page import report_page
 from peer.study.baseline import estimates_alone
 from tests.problems import pooled, regression_sites
 from tests.regressions import assert_matches, reference, share, table
@@ -107,7 +108,7 @@ def test_a_report_leads_with_what_was_modelled_and_describes_the_rows_used(tmp_p
     ):
         assert told in head
     sections = {each[0].text: each for each in body.findall("section")}
-    assert list(sections)[:2] == ["Description", "Estimates"] and "Site by site" not in sections
+    assert list(sections)[:2] == ["Estimates", "Learning curves"] and "Site by site" not in sections
     cells = {row[0].text: row[1].text for row in sections["Description"].iter("tr")}
     assert cells["age, mean (sd)"] == f"{used.age.mean():.4g} ({used.age.std():.4g})"
     for name, rows in (("ill=1", used.ill == 1), ("arm=b", used.arm == "b")):
@@ -190,3 +191,31 @@ def test_progress_does_not_say_that_a_settling_run_is_done(change, told):
     with live_view(list(reports), None, Console(file=(out := io.StringIO()))) as watch:
         watch(1.0, reports)
     assert told in out.getvalue() and "100%" not in out.getvalue()
+
+
+def test_the_live_view_has_one_line_of_80_columns_an_agent_and_shows_the_loss(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    done = peer.fit(NUMBERS, "y", agents=2).outcome.agents["a1"].report
+    names = [f"St. Bartholomew's Hospital 病院 {n}" for n in range(1000)]
+    edge = replace(done.neighbours["a2"], kl=1.234e-15, bytes=123_400_000, state="down")
+    quality = {"loss": 0.01234, "validation_loss": 0.05678, "validation_accuracy": 0.9812}
+    wide = {"rows": 12_345_678, "rounds": 12_345, "neighbours": {names[1]: edge}}
+    report = replace(done, following=names[1], quality=quality, **wide)
+    out = Console(file=io.StringIO(), force_terminal=True, width=80, height=24, color_system=None)
+    with live_view(names, None, out) as watch:
+        watch(1234.5, {name: replace(report, id=name) for name in names})
+        lines = out.file.getvalue().splitlines()
+    row = r"St. Barthol\S*… +12,345,678 +12345 +St. Barthol\S*… +1.23e-15 +1000/1000 +123.* MB"
+    assert len(lines) <= 24 and sum(bool(re.fullmatch(row, line)) for line in lines) == 17
+    assert "training loss 0.0123, validation loss 0.0568, validation accuracy 98.1%" in lines
+
+
+def test_a_report_draws_the_loss_and_the_validation_score_that_agents_gave():
+    outcome, history = peer.fit(NUMBERS, "y", agents=1).outcome, History()
+    (report,) = (each.report for each in outcome.agents.values())
+    for second, quality in enumerate([{}, {"loss": 2.0}, {"loss": 1.0, "validation_rmse": 0.5}]):
+        report.quality = quality
+        history.record(second, {report.id: report})
+    page = report_page(outcome, history)
+    parts = "Training loss 1, validation RMSE 0.5.", ">Loss<", ">Root mean square error<", "Agents"
+    assert sorted(places := [page.index(each) for each in parts]) == places
