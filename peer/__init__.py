@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from peer.api.fitting import describe, fit
     from peer.api.result import Result, load
     from peer.api.studies import Studies, connect
+    from peer.data.images import ImageFolder
     from peer.errors import BaygoError
     from peer.models.neural.job import Job
     from peer.models.posterior import Estimate
@@ -19,6 +20,7 @@ __all__ = [
     "BaygoError",
     "Comparison",
     "Estimate",
+    "ImageFolder",
     "Job",
     "LiveAgent",
     "Result",
@@ -35,6 +37,7 @@ _HOMES = {
     "BaygoError": "errors",
     "Comparison": "study.comparison",
     "Estimate": "models.posterior",
+    "ImageFolder": "data.images",
     "Job": "models.neural.job",
     "LiveAgent": "api.embedding",
     "Result": "api.result",

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from peer.algorithms.rule import FollowingRule, Instruction, Publication, Round,
 from peer.algorithms.selection import Selector
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
+from peer.errors import BaygoError
+from peer.membership.members import Roster
 from peer.models.posterior import Posterior
 from peer.models.scoring import reaches, score
 from peer.protocol.jobs import Job, Outcome, Published, Step, Stepped
@@ -22,6 +24,7 @@ from peer.seeds import generator
 from peer.wire.parcels import decode_parcel, encode_parcel
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,12 @@ class LearnerSettings:
     # Called at the end of every `keep_every`th round, if there is a new posterior.
     keep: Callable[[int, Snapshot], None] | None = None
     keep_every: int = 1
+    # Makes the rule anew with no rows, if it runs the user's own code on them, which may fail.
+    without_rows: Callable[[Roster | None], Rule] | None = None
 
 
 class Learner:
     def __init__(self, rule: Rule, settings: LearnerSettings) -> None:
-        self.rule = rule
         self.rejections = Rejections(settings.agent)
         self.status = Status(rows=0, missing=(), pending=True)
         self.diverged: str | None = None
@@ -57,6 +61,13 @@ class Learner:
         self._decode = partial(decode_parcel, limit=settings.max_message_bytes)
         self._screened: Posterior | None = None
         self._kept: Posterior | None = None
+        self.failure: str | None = None  # why it goes on without its rows
+        self.unscored: str | None = None  # why the test rows have no scores
+        self._roster: Roster | None = None  # if it has changed
+        self._use(rule)
+
+    def _use(self, rule: Rule) -> None:
+        self.rule, settings = rule, self._settings
         self._selector = None
         if isinstance(rule, FollowingRule):
             draws = partial(generator, settings.seed, settings.agent, "selection")
@@ -80,22 +91,41 @@ class Learner:
         if self.passed is not None:
             return self.passed
         posterior, test = self.rule.posterior(), self._settings.test
-        return posterior, score(posterior, test) if posterior and test is not None else {}
+        try:
+            return posterior, score(posterior, test) if posterior and test is not None else {}
+        except BaygoError as error:
+            self.unscored = f"{self._settings.agent} cannot score the test rows: {error}"
+            return posterior, {}
+
+    def _surviving(self, work: Callable[[], T]) -> T:
+        """If the user's code fails, the site goes on as it would after a restart with no rows."""
+        try:
+            return work()
+        except BaygoError as error:
+            if self.failure or self._settings.without_rows is None:
+                raise
+            self.failure = f"{self._settings.agent} goes on without its rows: {error}"
+        log.warning(self.failure)
+        relay = self._settings.without_rows(self._roster)
+        relay.restore(self.rule.state())
+        self._use(relay)
+        return work()
 
     def _step(self, job: Step) -> Stepped:
         if job.ended is not None:
-            heard = self._read(job.heard)
-            self.rule.combine(Round(job.ended, job.reachable), heard)
+            heard, ended = self._read(job.heard), Round(job.ended, job.reachable)
+            self._surviving(lambda: self.rule.combine(ended, heard))
             self._keep(job.ended, tuple(heard))
             self._check_accuracy()
         for instruction in job.instructions:
             self.rule.instruct(cast(Instruction, instruction))
+            self._roster = instruction if isinstance(instruction, Roster) else self._roster
         if self._selector:
             self._selector.reconsider()
         processed, has_work, published = 0, False, None
         if job.begins is not None:
             round = Round(job.begins, job.reachable)
-            processed = self.rule.adapt(round)
+            processed = self._surviving(lambda: self.rule.adapt(round))
             has_work = self.rule.has_work(round)
         # A last step only combines, but a fair rule may then hold what others still wait for.
         if job.begins is not None or (self._selector and self._selector.rule.fair):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from os import PathLike
@@ -130,6 +129,8 @@ class Result:
 
         `decimal`, `missing`, `encoding` and `names` say how the table is written, as in `fit`.
         """
+        if self.saved.columns.lazy:
+            return self.saved.predict(data, level)
         features = input_columns(self.saved.columns, self.saved.posterior).features
         features = None if self.saved.columns.formula else features
         return self.saved.predict(as_table(data, features), level, **reading)
@@ -169,7 +170,7 @@ def load(
     path: str | PathLike[str],
     agent: str | None = None,
     *,
-    factory: Callable[..., Any] | None = None,
+    factory: Any = None,
 ) -> Result:
     """From what `--out` or `Result.save` wrote. Your own model needs its `factory` to predict."""
     return Result(load_posterior(Path(path).expanduser(), agent).with_model(factory))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
 
 from peer.data.formats.opening import Source, is_path
 from peer.errors import BaygoError
+from peer.models.neural.store import is_dataset
 
 TARGET, SITE = "y", "site"
 
@@ -21,6 +23,8 @@ def is_table(value: object) -> bool:
 
 def as_sources(data: Any) -> list[Source] | dict[str, Source]:
     """One table to share out, or one a site: in a list, or in a mapping from the sites' ids."""
+    if isinstance(data, Mapping) and data and all(map(is_dataset, data.values())):
+        return {str(name): each for name, each in data.items()}
     if isinstance(data, Mapping) and data and all(map(_is_site, data.values())):
         return {str(name): as_table(each) for name, each in data.items()}
     if isinstance(data, list) and data and all(map(_is_site, data)):
@@ -31,8 +35,11 @@ def as_sources(data: Any) -> list[Source] | dict[str, Source]:
 def as_table(data: Any, features: Sequence[str] | None = None) -> Source:
     """A pair is (inputs, targets). The columns of an array are `features`, or x1, x2 and so on."""
     if _is_pair(data):
-        return with_column(as_table(data[0], features), TARGET, data[1])
-    if is_table(data):
+        table = as_table(data[0], features)
+        for name, values in _targets(data[1]).items():
+            table = with_column(table, name, values)
+        return table
+    if is_table(data) or (is_dataset(data) and not isinstance(data, list)):
         return data
     try:
         array = np.asarray(data)
@@ -50,6 +57,23 @@ def as_table(data: Any, features: Sequence[str] | None = None) -> Source:
             f"{', '.join(names)[:500]}"
         )
     return dict(zip(names, columns, strict=True))
+
+
+def _targets(values: Any) -> dict[str, Any]:
+    """The columns of a matrix are y1, y2 and so on, unless they only mark classes."""
+    if len(getattr(values, "shape", ())) != 2 or values.shape[1] == 1:
+        return {TARGET: values}
+    matrix = np.asarray(values)
+    if np.isin(matrix, (0, 1)).all() and (matrix.sum(1) == 1).all():
+        raise BaygoError("the targets are one-hot: give each row's class, as `argmax(1)` does")
+    return {f"{TARGET}{at}": column for at, column in enumerate(matrix.T, 1)}
+
+
+def usual_target(table: Any) -> str | None:
+    """What `as_table` has called the targets of a pair."""
+    names = table if isinstance(table, dict) else ()
+    several = takewhile(names.__contains__, (f"{TARGET}{at}" for at in count(1)))
+    return TARGET if TARGET in names else ",".join(several) or None
 
 
 def with_column(table: Source, name: str, values: Any) -> dict[str, Any]:
@@ -72,4 +96,4 @@ def _is_pair(value: object) -> bool:
 
 
 def _is_site(value: object) -> bool:
-    return is_table(value) or _is_pair(value)
+    return is_table(value) or _is_pair(value) or (is_dataset(value) and type(value) is not list)

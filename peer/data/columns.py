@@ -50,6 +50,9 @@ class Columns:
     predicting: bool = False
     # There is no target, and rows are kept whatever they lack: see `missing.fill_gaps`.
     incomplete: bool = False
+    # As in `Schema`. Of several targets, `target` names the first.
+    lazy: bool = False
+    targets: tuple[str, ...] = ()
 
     @property
     def derives(self) -> bool:

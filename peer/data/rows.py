@@ -70,6 +70,10 @@ class Store(Protocol):
     def shape(self) -> tuple[int, ...]:
         """Of one row's input, if that is a lone array of a fixed shape; else ()."""
 
+    @property
+    def holds_integers(self) -> bool:
+        """Whether that array is of integers."""
+
     def read(self, positions: np.ndarray, training: bool) -> tuple[Any, Column | None]:
         """The collated inputs and the targets. Only `training` augments. Raises BaygoError."""
 
@@ -127,6 +131,7 @@ class Site:
     # How it read columns that nothing had settled, for neighbours to compare with theirs.
     codings: Mapping[str, str] = field(default_factory=dict)
     missing_values: Mapping[str, MissingValues] = field(default_factory=dict)  # by column
+    problem: str = ""  # why it has no rows, if the user's own code failed to give them
 
 
 def featureless(count: int) -> Rows:
@@ -140,7 +145,7 @@ def concatenate(batches: Sequence[Rows]) -> Rows:
     if len(filled) == 1:
         return filled[0]
     if any(rows.store is not filled[0].store for rows in filled):
-        raise BaygoError("rows cannot be added to a folder of images or to a job's data set")
+        raise BaygoError("a folder of images or a data set cannot be joined to other rows")
     features = {
         name: _join([rows.features[name] for rows in filled]) for name in filled[0].features
     }

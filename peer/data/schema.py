@@ -36,13 +36,23 @@ def _parsed_by(parse: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _numbers(value: Any) -> Any:
+    parts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple) or len(parts) != 3:
+        raise ValueError(f"give three numbers, such as 3,224,224, not {value!r}")
+    return [int(each) if str(each).strip().isdecimal() else each for each in parts]
+
+
 _Expression = Annotated[str, _parsed_by(parse_expression)]
+_Side = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Schema(Options):
     title = "Columns"
 
-    target: str | None = Field(None, description="The column to predict.")
+    target: str | None = Field(
+        None, description="The column to predict; for a neural model, also numbers as A,B."
+    )
     features: Names | None = Field(
         None, description="The columns to predict from, as A,B. Default: the others."
     )
@@ -75,6 +85,9 @@ class Schema(Options):
         None, description="The encoding of a text table, such as windows-1252. Default: UTF-8."
     )
     names: Names | None = Field(None, description="Column names for a table without a header.")
+    image_shape: Annotated[tuple[Literal[1, 3], _Side, _Side], BeforeValidator(_numbers)] | None = (
+        Field(None, description="What a folder's images are resized to: CHANNELS,HEIGHT,WIDTH.")
+    )
 
     # Found in the data. `init` writes them, so that sites read their files alike.
     settled: bool = False
@@ -117,7 +130,7 @@ class Schema(Options):
         return self.model_copy(update=found)
 
     def settled_as(self, columns: Columns) -> Self:
-        found = ("target", "features", "categorical", "yes_no", "knots")
+        found = ("target", "features", "categorical", "yes_no", "knots", "lazy", "targets")
         return self.knowing(settled=True, **{name: getattr(columns, name) for name in found})
 
     def of_features(self, names: Sequence[str]) -> Self:
@@ -135,6 +148,7 @@ class Schema(Options):
             role: column(name if role == "event" else None) for role, name in self.roles.items()
         }
         target = None if "time" in roles or self.incomplete else column(self.target)
+        target = np.zeros((0, len(self.targets))) if self.targets else target
         return Rows(features, target, roles, self.terms)
 
     def check_levels(self, rows: Rows) -> None:

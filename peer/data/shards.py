@@ -21,7 +21,9 @@ def write_site(site: Site, path: Path) -> None:
 
     arrays, described = _flatten(site.rows)
     arrays["stream"] = np.frombuffer(site.stream, np.uint8)
-    about = {"id": site.id, "source": site.source, "left_out": dict(site.left_out), **described}
+    source = site.rows.store.source if site.rows.store else site.source
+    about = {"id": site.id, "source": source, "left_out": dict(site.left_out), **described}
+    about |= {"problem": site.problem} if site.problem else {}
     try:
         # The library chooses the file's mode, so it writes inside a private folder.
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".rows-") as folder:
@@ -49,7 +51,8 @@ def read_site(path: Path) -> Site:
         target = columns.pop() if len(columns) > len(names) else None
         terms = read_terms(about.get("terms", ()))
         rows = Rows(dict(zip(names, columns, strict=True)), target, others, terms)
-        return Site(about["id"], rows, about["source"], about["left_out"], stream)
+        problem = about.get("problem", "")
+        return Site(about["id"], rows, about["source"], about["left_out"], stream, problem=problem)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BaygoError(f"{path} does not hold a site's rows: {error}") from None
 

@@ -78,7 +78,7 @@ def load(
     if rule.column is not None:
         columns = replace(columns, extra=(*columns.extra, rule.column))
 
-    _refuse_repeats(given)
+    refuse_repeats(given)
     owners = source_ids(sources, agents) if one_each and columns.site is None else None
     tables = [
         open_table(
@@ -231,7 +231,7 @@ def _name(source: Source, number: int, count: int, site: str | None = None) -> s
     return "the table" if count == 1 else f"table {number + 1}"
 
 
-def _refuse_repeats(sources: Sequence[Source]) -> None:
+def refuse_repeats(sources: Sequence[Source]) -> None:
     seen = set()
     for source in filter(is_path, sources):
         if (path := os.path.realpath(source)) in seen:

@@ -39,8 +39,11 @@ def choose_model(
 
     `dealt`: the sites are arbitrary shares of one table. `alone`: other sites choose on their own.
     """
-    if any(isinstance(each, np.ndarray) and each.ndim > 1 for each in sites[0].features.values()):
+    arrays = (isinstance(each, np.ndarray) and each.ndim > 1 for each in sites[0].features.values())
+    if sites[0].store or any(arrays):
         return "mlp", "is predicted from images or other arrays"
+    if isinstance(sites[0].target, np.ndarray) and sites[0].target.ndim > 1:
+        return "mlp", "is one of several targets"
     if isinstance(sites[0].target, Labels):
         return "logistic", "is categorical"
     if "logistic" in numeric and (classes := two_classes(sites)):

@@ -74,6 +74,7 @@ class Numbers:
     upper: np.ndarray
     novelty: np.ndarray | None = None
     support: Literal["real", "positive", "counts"] = "real"
+    targets: tuple[str, ...] = ()  # if there are several, the arrays have a column for each
 
     @classmethod
     def bare(cls, mean: np.ndarray) -> Numbers:

@@ -23,17 +23,22 @@ class Answer:
     missing: tuple[str, ...] = ()  # members whose data the posterior lacks
     notes: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()  # why rows of some site do not count in the posterior
+    files: tuple[str, ...] = ()  # of a folder of images, each row's
 
     def columns(self) -> dict[str, np.ndarray]:
         """`mean`, `sd`, `lower` and `upper`; or the likeliest `class` and each `p(CLASS)`.
 
-        Then `novelty`, and `unfamiliar` as 0 or 1. Both are NaN if the model cannot tell.
+        Then `novelty`, and `unfamiliar` as 0 or 1. Both are NaN if the model cannot tell. Several
+        targets have `mean(TARGET)` and so on, and images have their `file` last.
         """
         arrays = arrays_of(self.prediction)
         novelty = arrays.pop("novelty", np.full(len(next(iter(arrays.values()))), np.nan))
         marks = {"novelty": novelty, "unfamiliar": np.where(np.isnan(novelty), np.nan, novelty > 1)}
+        marks |= {"file": np.array(self.files, object)} if self.files else {}
         if not isinstance(self.prediction, Classes):
-            return arrays | marks
+            targets = enumerate(self.prediction.targets)
+            named = {f"{n}({name})": a[:, at] for at, name in targets for n, a in arrays.items()}
+            return (named or arrays) | marks
         classes, probabilities = self.prediction.classes, self.prediction.probabilities
         chosen = np.where(np.isnan(probabilities[:, 0]), -1, probabilities.argmax(axis=1))
         return {
@@ -108,6 +113,8 @@ def widened(prediction: Prediction) -> Prediction:
         trust = 1 / factor[:, None]
         mixed = trust * prediction.probabilities + (1 - trust) / len(prediction.classes)
         return replace(prediction, probabilities=mixed)
+    if prediction.targets:
+        far, factor = far[:, None], factor[:, None]
     # The interval of a small count may be a single number.
     half_width = np.fmax((prediction.upper - prediction.lower) / 2, prediction.sd)
     margin = np.where(far, (factor - 1) * half_width, 0)

@@ -6,6 +6,8 @@ import numpy as np
 
 from peer.data.rows import Labels, Rows
 from peer.models.design import UnknownLevel, feature_of
+from peer.models.neural.fitted import Fitted
+from peer.models.neural.job import blaming
 from peer.models.posterior import Classes, Numbers, Posterior, Prediction
 from peer.models.site_effects.posterior import at_new_site
 from peer.models.survival.outcome import concordance
@@ -21,11 +23,26 @@ def score(posterior: Posterior, test: Rows) -> dict[str, float]:
     prediction, test = predict_known(at_new_site(posterior), test)
     if not len(test):
         return {"rows": 0}
+    own = _own_scores(posterior, prediction, test)
     if isinstance(prediction, Classes):
-        return {"rows": len(test), **_score_classes(prediction, test)}
+        return {"rows": len(test), **_score_classes(prediction, test), **own}
     if "time" in test.roles:
         return {"rows": len(test), "concordance": concordance(prediction.mean, test)}
-    return {"rows": len(test), **_score_numbers(prediction, np.asarray(test.target))}
+    return {"rows": len(test), **_score_numbers(prediction, np.asarray(test.target)), **own}
+
+
+def _own_scores(posterior: Posterior, prediction: Prediction, test: Rows) -> dict[str, float]:
+    """A job's, of probabilities and the classes' positions, or of means and the targets."""
+    found = {}
+    for name, function in (posterior.scores if isinstance(posterior, Fitted) else {}).items():
+        if isinstance(prediction, Classes):
+            assert isinstance(test.target, Labels)
+            given = prediction.probabilities, test.target.positions(prediction.classes)
+        else:
+            given = prediction.mean, np.asarray(test.target)
+        with blaming(f"the job's score {name!r}"):
+            found[str(name)] = float(function(*(each.copy() for each in given)))
+    return found
 
 
 def predict_known(posterior: Posterior, rows: Rows) -> tuple[Prediction, Rows]:
@@ -60,7 +77,8 @@ def reaches(posterior: Posterior, test: Rows, accuracy: float) -> dict[str, floa
         return None
     whole = Classes(parts[0][0].classes, np.vstack([each.probabilities for each, _ in parts]))
     truth = Labels(np.concatenate([each.codes for _, each in parts]), parts[0][1].levels)
-    return {"rows": seen, **_score_classes(whole, Rows({}, truth))}
+    scored = Rows({}, truth)
+    return {"rows": seen, **_score_classes(whole, scored), **_own_scores(posterior, whole, scored)}
 
 
 def calibration(prediction: Classes, test: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -100,8 +118,9 @@ def _score_numbers(prediction: Numbers, truth: np.ndarray) -> dict[str, float]:
     errors = truth - prediction.mean
     with np.errstate(all="ignore"):
         nll = np.log(2 * np.pi) / 2 + np.log(prediction.sd) + (errors / prediction.sd) ** 2 / 2
+    names = [f"rmse({name})" for name in prediction.targets] or ["rmse"]
     return {
-        "rmse": float(np.sqrt(np.mean(errors**2))),
+        **dict(zip(names, np.sqrt(np.mean(errors**2, axis=0)).ravel().tolist(), strict=True)),
         "nll": float(nll.mean()),
         "coverage": float(np.mean((prediction.lower <= truth) & (truth <= prediction.upper))),
     }

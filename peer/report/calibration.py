@@ -105,6 +105,7 @@ def _rows(outcome: Outcome, agent: AgentOutcome) -> tuple[Rows, str]:
     else:
         # Agents that may end with different models are each judged on their own site.
         pooled = plan.study.algorithm.asynchronous and not with_intercepts(agent.posterior)
+        pooled &= not plan.study.schema.lazy
         sites = plan.sites.values() if pooled else [plan.sites[agent.report.id]]
         batches = [site.rows for site in sites]
         which = "rows that it learned from, which flatter it: --test gives a fair check."

@@ -14,6 +14,7 @@ import numpy as np
 
 from peer.models.posterior import Classes
 from peer.models.predictions import Answer
+from peer.report.terminal import printable
 
 _BLOCK_ROWS = 10_000
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@\t\r\uff0b\uff0d\uff1d\uff20]")
@@ -30,6 +31,8 @@ def write_csv(answer: Answer, out: IO[str]) -> None:
     if isinstance(answer.prediction, Classes):
         quoted = {name: as_text(name) for name in answer.prediction.classes}
         columns["class"] = np.array([quoted.get(name, name) for name in columns["class"]], object)
+    if answer.files:
+        columns["file"] = np.array([as_text(printable(name)) for name in answer.files], object)
     csv.writer(out, lineterminator="\n").writerow(["row", *columns])
     for start in range(0, len(next(iter(columns.values()))), _BLOCK_ROWS):
         block = [_listed(each[start : start + _BLOCK_ROWS], np.isnan) for each in columns.values()]
@@ -42,6 +45,7 @@ def write_csv(answer: Answer, out: IO[str]) -> None:
 
 def write_json(answer: Answer, level: float, out: IO[str]) -> None:
     prediction, columns = answer.prediction, _columns(answer)
+    columns.pop("file", None)
     rows = zip(
         *(_listed(each, lambda x: ~np.isfinite(x)) for each in columns.values()), strict=True
     )
@@ -55,6 +59,8 @@ def write_json(answer: Answer, level: float, out: IO[str]) -> None:
         ]
     else:
         about, entries = {"level": level}, [dict(zip(columns, row, strict=True)) for row in rows]
+    for entry, name in zip(entries, answer.files, strict=False):
+        entry["file"] = name
     about |= {"complete": not answer.missing + answer.problems, "missing": answer.missing}
     about |= {"notes": answer.notes + answer.problems}
     out.write(json.dumps({**about, "predictions": entries}) + "\n")

@@ -114,10 +114,8 @@ class Simulation:
                 watcher(self.now, reports)
             if ending is None and time.monotonic() > deadline:
                 ending = Ending.TIMEOUT
-        agents = {
-            name: AgentOutcome(reports[name], *self.participant(name, study).learner.result())
-            for name in reports
-        }
+        results = {name: self.participant(name, study).learner.result() for name in reports}
+        agents = {n: AgentOutcome(each, *results[n]) for n, each in self.reports(study).items()}
         return Outcome(plan, ending, round(self.now, 6), self.sent.total(), agents)
 
     def participant(self, name: str, study: str) -> Participant:

@@ -17,6 +17,8 @@ from peer.errors import BaygoError
 from peer.models.choice import choose_model, models_for_numbers, two_classes
 from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import Model
+from peer.models.neural.job import is_job
+from peer.models.neural.model import Neural
 from peer.models.own import OWN, Own
 from peer.models.site_effects.options import SiteOptions
 from peer.study.settings import Settings
@@ -43,9 +45,9 @@ def examine(
     A site that `proposes` chooses a model even where in doubt, as the sites then compare choices.
     What is found for `separate` agents goes to all of them.
     """
-    if factory is not None and not callable(factory):
+    if factory is not None and not (callable(factory) or is_job(factory)):
         raise BaygoError(
-            f"`factory` takes a class or function that makes the model, not {factory!r:.80}"
+            f"`factory` takes a class or function for the model, or a job, not {factory!r:.80}"
         )
     settings, asked = reader.settings, reader.settings.schema
     if algorithm.vertical and asked.columns.derives:
@@ -83,6 +85,10 @@ def examine(
         note = f"The model is {chosen}: {target or 'the outcome'} {reason}. --model overrides."
         dataset = replace(dataset, notes=(*dataset.notes, note))
         model = model or model_named(chosen, settings, factory)
+    if (dataset.columns.lazy or dataset.columns.targets) and not (model and model.needs_torch):
+        what = "images and data sets" if dataset.columns.lazy else "several targets"
+        raise BaygoError(f"{what} need --model mlp, or a module or job of your own")
+    stays_numeric |= dataset.columns.lazy  # a data set's types say which targets are classes
     if model and (model.needs_classes or _may_be_classes(model, settings, stays_numeric, batches)):
         dataset = with_classes(dataset)
     if model is None or is_own:
@@ -92,6 +98,9 @@ def examine(
     schema, model = asked.settled_as(dataset.columns), algorithm.model_for(model, settings.keys)
     _check_formula(schema, model, algorithm)
     require_knots(settings, algorithm, schema, model)
+    if isinstance(model, Neural):
+        notes = model.notes(schema)
+        dataset = replace(dataset, notes=(*dataset.notes, *notes))
     return Findings(dataset, schema, _for_sites(model, algorithm, settings, dataset.dealt))
 
 

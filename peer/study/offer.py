@@ -13,7 +13,7 @@ import numpy as np
 
 from peer.data.codings import few_values
 from peer.data.formats.opening import is_path
-from peer.data.rows import Column, Labels, Rows
+from peer.data.rows import ITEM, Column, Labels, Rows
 from peer.data.sensors import TARGET, sensor_rows
 from peer.data.shards import read_site
 from peer.data.sources import header_of
@@ -21,12 +21,14 @@ from peer.data.values import key, quoted
 from peer.errors import Declined
 from peer.membership.members import Member
 from peer.models.neural.architecture import import_factory
+from peer.models.neural.store import LABEL
 from peer.study.agreement import Agreement, Reading
 from peer.study.files import plain
 from peer.study.floor import ONE_OWNER, Floor
 from peer.study.plan import Plan, examine_site, plan_agent
 from peer.study.policy import Policy
 from peer.study.settings import Settings, parse
+from peer.study.sources import Reader
 from peer.study.submission import Submission
 from peer.study.used_rows import UsedRows
 
@@ -75,6 +77,8 @@ class Offer:
         own = settings.network.members[self.site].data or settings.sites.data
         if table is None and own == ("demo",):
             return (*sensor_rows(0, 0).features, TARGET)
+        if Reader(settings).opener.takes(own[0] if table is None else table):
+            return ITEM, settings.schema.target or LABEL
         columns = replace(settings.schema.columns, growing=settings.streams.follow)
         return header_of(own[0] if table is None else table, columns)
 

@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 
 from peer.algorithms.learner import Learner, LearnerSettings
+from peer.algorithms.rule import Rule
 from peer.beliefs.parcel import Parcel
 from peer.membership.members import Roster
 from peer.protocol.neighbour import Neighbour
@@ -22,6 +23,11 @@ class Participant:
         study, self._network, self._site = plan.study, plan.network.name, plan.sites[self.id]
         # Rows that could not be used, by reason. Streams add to it.
         self.left_out = dict(self._site.left_out)
+
+        def without_rows(changed: Roster | None) -> Rule:
+            empty = replace(self._site, rows=self._site.rows[:0])
+            return study.algorithm.rule(study, empty, changed or roster)
+
         self.learner = Learner(
             study.algorithm.rule(study, self._site, roster),
             LearnerSettings(
@@ -33,6 +39,7 @@ class Participant:
                 until_accuracy=plan.run.until_accuracy,
                 keep=HistoryWriter.of(plan, self.id),
                 keep_every=plan.run.history_every,
+                without_rows=without_rows if study.model.needs_torch else None,
             ),
         )
         self.settings = replace(
@@ -82,8 +89,8 @@ class Participant:
             left_out=left_out,
             coefficients=coefficients_of(status.estimates),
             quality=dict(status.quality),
-            notes=status.notes + ((problem,) if problem else ()),
-            problems=status.problems,
+            notes=(*status.notes, *filter(None, [problem, learner.unscored])),
+            problems=(*status.problems, *filter(None, [self._site.problem, learner.failure])),
             rows_in_all=status.rows_in_all,
             contrast=contrast_of(status.classes),
             neighbours={

@@ -73,7 +73,7 @@ def plan_network(
     One user holds these rows, so `auto` is open, unless the plan is for `separate` agents.
     """
     algorithm, network = algorithm_of(settings), settings.network
-    reader = Reader(with_choices_of_run(settings), tables, None, algorithm.vertical)
+    reader = Reader(with_choices_of_run(settings), tables, None, algorithm.vertical, factory)
     found = examine(reader, algorithm, factory, separate=separate)
     sites = {site.id: site for site in found.dataset.sites if site.id not in network.removed}
     _check_sharing(settings, sites, tables is not None)
@@ -123,7 +123,7 @@ def plan_agent(
     else:
         source = own[0] if table is None and own else table
         kept, stays_numeric = with_choices_of_agent(settings, source, state)
-        reader = Reader(kept, tables, agent, algorithm.vertical)
+        reader = Reader(kept, tables, agent, algorithm.vertical, factory)
         found = examine(reader, algorithm, factory, stays_numeric)
         test = reader.test_rows(found.dataset, None, notes := list(found.dataset.notes))
     site = next((each for each in found.dataset.sites if each.id == agent), None)
@@ -160,7 +160,9 @@ def examine_site(
     """What the rows of `agent` would settle by themselves. Raises Declined if they cannot pass."""
     algorithm, learning = algorithm_of(settings), settings.learning
     tables = None if table is None else {agent: table}
-    reader = Reader(_without_shared_file(settings, agent), tables, agent, algorithm.vertical)
+    reader = Reader(
+        _without_shared_file(settings, agent), tables, agent, algorithm.vertical, factory
+    )
     found = examine(reader, algorithm, factory, proposes=True)
     schema, model, member = found.schema, found.model, settings.network.members[agent]
     site = next((s for s in found.dataset.sites if s.id == agent), Site(agent, schema.no_rows()))

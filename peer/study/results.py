@@ -15,13 +15,14 @@ import numpy as np
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.columns import Columns
 from peer.data.formats.opening import Source
-from peer.data.rows import Labels
+from peer.data.rows import ITEM, Labels, Rows
 from peer.data.schema import Schema
 from peer.data.shards import digest
 from peer.data.sources import header_of, read_rows
 from peer.data.values import key
 from peer.errors import BaygoError
 from peer.file_kinds import kind_of
+from peer.models.neural.fitted import Fitted
 from peer.models.own import storable
 from peer.models.posterior import Posterior, unpack_posterior
 from peer.models.predictions import Answer, answer, input_columns
@@ -85,6 +86,8 @@ class SavedPosterior:
         return replace(self, posterior=give(factory))
 
     def predict(self, source: Source, level: float = 0.95, **reading: Any) -> Answer:
+        if self.columns.lazy:
+            return self._predict_lazily(source, level)
         columns = input_columns(self.columns, self.posterior)
         rows, usable = read_rows(source, columns := columns.for_another_table(**reading))
         posterior, notes = self.posterior, self.notes
@@ -100,6 +103,14 @@ class SavedPosterior:
                 )
         found = answer(posterior, rows, level, self.missing).over(usable)
         return replace(found, notes=notes + found.notes, problems=self.problems)
+
+    def _predict_lazily(self, source: Source, level: float) -> Answer:
+        assert isinstance(self.posterior, Fitted)
+        store = self.posterior.open(source, self.columns.target)
+        rows = Rows({ITEM: np.arange(len(store.dataset))}, store=store)
+        found = answer(self.posterior, rows, level, self.missing)
+        notes = self.notes + store.notes + found.notes
+        return replace(found, notes=notes, problems=self.problems, files=store.files())
 
     def _sites_of(self, source: Source, like: Columns, count: int) -> np.ndarray:
         """Each row's position among the sites, or -1."""

@@ -48,6 +48,8 @@ def with_choices_of_agent(
     schema, target = settings.schema, key(settings.schema.target or "")
     if schema.settled or source is None or not (owner := state and _owner(state, target)):
         return settings, False
+    if owner.get("lazy"):
+        return settings, False
     categorical = {target: owner["target"].endswith("(categorical)")} | {
         name.removeprefix("column "): kind == "categorical"
         for name, kind in owner.items()

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from peer.data.columns import Columns
 from peer.data.formats.opening import Source, is_path
-from peer.data.rows import Rows
+from peer.data.rows import ITEM, Rows, Site
 from peer.data.shards import read_site
 from peer.data.sources import Dataset, header_of, is_site, load, read_rows
 from peer.data.values import key
 from peer.data.vertical import load_vertical
 from peer.errors import BaygoError
+from peer.models.neural.architecture import import_factory
+from peer.models.neural.job import Job, is_job
+from peer.models.neural.store import Opener
+from peer.study.lazy_sources import labelled_rows, listed, load_lazily, staged_site
 from peer.study.settings import Settings
 
 
@@ -26,6 +31,14 @@ class Reader:
     tables: Any = None
     only: str | None = None
     vertical: bool = False  # the sites' tables have different columns
+    factory: Any = None  # the model's code, if it was given and not named
+
+    @cached_property
+    def opener(self) -> Opener:
+        schema, name = self.settings.schema, self.settings.learning.model or ""
+        code = self.factory or (import_factory(name) if ":" in name else None)
+        job = Job.of(code) if is_job(code) else None
+        return Opener(job, schema.target, schema.image_shape or schema.shapes.get(ITEM))
 
     def read(self, columns: Columns) -> tuple[Dataset, bool]:
         """The rows, and whether they are those of a site that settles its columns alone."""
@@ -66,9 +79,11 @@ class Reader:
     def test_rows(self, dataset: Dataset, table: Any, notes: list[str]) -> Rows | None:
         named = self.settings.run.test
         if table is None and named is not None and named.endswith(".safetensors"):
-            return read_site(Path(named)).rows
+            return self._staged(named).rows
         if (source := named if table is None else table) is None:
             return dataset.test
+        if dataset.columns.lazy:
+            return self._lazy_test_rows(dataset, source, notes)
         rows, usable = read_rows(source, dataset.columns)
         if lacking := len(usable) - len(rows):
             why = "have a missing value" + " or are excluded by --where" * bool(
@@ -77,11 +92,26 @@ class Reader:
             notes.append(f"{lacking:,} test rows {why}, and are not scored.")
         return rows
 
+    def _lazy_test_rows(self, dataset: Dataset, source: Source, notes: list[str]) -> Rows:
+        """With images in the shape that the sites' have."""
+        shapes = (site.rows.store.shape for site in dataset.sites if site.rows.store)
+        opener = replace(self.opener, image_shape=self.opener.image_shape or next(shapes, None))
+        try:
+            rows = labelled_rows(store := opener.open(source))
+        except BaygoError as error:
+            raise BaygoError(f"the test rows: {error}") from None
+        notes += store.notes
+        return rows
+
+    def _staged(self, path: Source) -> Site:
+        is_lazy = self.settings.schema.lazy
+        return staged_site(Path(path), self.opener) if is_lazy else read_site(Path(path))
+
     def _own(self, files: Mapping[str, Source], columns: Columns, alone: bool) -> list[Dataset]:
         """Of a file that has the site column, a member takes its own rows."""
         staged = [is_path(each) and Path(each).suffix == ".safetensors" for each in files.values()]
         if columns.settled and files and all(staged):
-            sites = (replace(read_site(Path(source)), id=name) for name, source in files.items())
+            sites = (replace(self._staged(source), id=name) for name, source in files.items())
             return [Dataset(tuple(sites), columns)]
         column, datasets = columns.site, []
         mixed = [
@@ -118,7 +148,9 @@ class Reader:
         split: str,
         alone: bool = False,
     ) -> Dataset:
+        seed = self.settings.learning.seed
+        if not self.vertical and any(map(self.opener.takes, listed(sources))):
+            return load_lazily(sources, columns, self.opener, agents, split, seed)
         if one_each and self.vertical and split == "iid":
             return load_vertical(sources, columns, agents)
-        seed = self.settings.learning.seed
         return load(sources, columns, agents=agents, split=split, seed=seed, alone=alone)

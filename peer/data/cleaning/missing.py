@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from peer.data.cleaning.levels import without_unused
 from peer.data.cleaning.reader import Typed
 from peer.data.columns import Columns
 from peer.data.rows import Column, Labels, MissingValues, Rows, featureless
+from peer.errors import BaygoError
 
 # Before the name of a column, a reason for which rows are left out.
 MISSING = "missing "
@@ -104,8 +106,21 @@ def take(typed: Typed, columns: Columns, shares: Sequence[np.ndarray]) -> list[R
         {role: gather(name) for role, name in columns.roles.items()},
         typed.terms,
     )
+    if columns.target and columns.targets:
+        rows = _with_joined_targets(rows, columns.targets)
     ends = np.cumsum([len(share) for share in shares]).tolist()
     return [rows[end - len(share) : end] for share, end in zip(shares, ends, strict=True)]
+
+
+def _with_joined_targets(rows: Rows, names: Sequence[str]) -> Rows:
+    further = {role: each for role, each in rows.roles.items() if role.startswith("target ")}
+    numbers = []
+    for name, column in zip(names, (rows.target, *further.values()), strict=True):
+        if not isinstance(column, np.ndarray):
+            raise BaygoError(f"Several targets must all be numbers, but {name} holds classes.")
+        numbers.append(column)
+    roles = {role: each for role, each in rows.roles.items() if role not in further}
+    return replace(rows, target=np.column_stack(numbers), roles=roles)
 
 
 def complete_rows(typed: Typed, columns: Columns) -> tuple[Rows, np.ndarray, dict[str, int]]:

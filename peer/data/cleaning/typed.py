@@ -15,6 +15,7 @@ from peer.data.formats.cells import MAX_LEVELS, Table, listing
 from peer.data.spelling import class_level
 from peer.data.values import key, quoted
 from peer.errors import BaygoError
+from peer.options import split_commas
 
 _NUMERIC_ROLES = ("time", "offset", "weight")
 
@@ -188,6 +189,9 @@ def _distinct(names: Iterable[str | None]) -> list[str]:
 
 
 def require_target(table: Table, columns: Columns) -> Columns:
+    names = tuple(_distinct(split_commas(target := columns.target or "")))
+    if len(names) > 1 and table.find(target) is None:
+        return replace(columns, target=names[0], targets=names)
     if (
         columns.target is not None
         or columns.formula

@@ -32,6 +32,11 @@ def is_path(source: Source) -> bool:
 def open_table(source: Source, columns: Columns, name: str) -> Table:
     if columns.decimal not in (None, ".", ","):
         raise BaygoError(f"The decimal mark is '.' or ',', not {columns.decimal!r}.")
+    if columns.lazy:
+        raise BaygoError(
+            "This model reads a folder of images or a job's data set, so its agents take no rows "
+            "while they run. Predict from its saved result; to add rows, restart the agent."
+        )
     if isinstance(source, bytes):
         text = replace(columns, encoding=None, names=None, growing=False)
         return open_text(lambda: io.BytesIO(source), name, text)

@@ -41,6 +41,9 @@ def derive(
     tables: Sequence[Table], asked: Columns, alone: bool = False
 ) -> tuple[list[Typed], Columns, list[str]]:
     """As `clean`, whose columns are replaced by those that the study makes of them."""
+    if asked.target and asked.targets:
+        further = {f"target {at}": name for at, name in enumerate(asked.targets[1:], 2)}
+        asked = replace(asked, roles={**asked.roles, **further})
     typed, columns, notes = (_derived if asked.derives else clean)(tables, asked, alone)
     for each in typed if asked.incomplete else ():
         missing.fill_gaps(each, columns.features or ())

@@ -90,4 +90,4 @@ class Architecture:
         module, shape = build_module(
             self.job.module, encoding.shape, encoding.outputs, self.seed, encoding.tokens
         )
-        return FlatModule(module, shape, self.device, self.job)
+        return FlatModule(module, shape, self.device, self.job, encoding.outputs)

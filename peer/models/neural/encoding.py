@@ -174,7 +174,7 @@ class Scaler:
     def inputs(self, rows: Rows) -> Inputs:
         """Without augmentation. Of rows in memory a new float32 array, or int64 for tokens."""
         if self.encoding.lazy:
-            return _read(rows, training=False)[0]
+            return self._read(rows, training=False)[0]
         raw = self.encoding.raw(rows)
         if self.encoding.tokens:
             return raw.astype(np.int64)
@@ -197,8 +197,17 @@ class Scaler:
         """In `training` a job's data set may augment the inputs, and the targets with them."""
         if not self.encoding.lazy:
             return Minibatch(self.inputs(rows), self.targets(rows))
-        inputs, target = _read(rows, training)
+        inputs, target = self._read(rows, training)
         return Minibatch(inputs, self._encoded(target))
+
+    def _read(self, rows: Rows, training: bool) -> tuple[Inputs, Column | None]:
+        if rows.store is None:
+            raise BaygoError("this model takes a folder of images or a data set, not a table")
+        inputs, target = rows.store.read(np.asarray(rows.features[ITEM]), training)
+        found, shape = tuple(getattr(inputs, "shape", ()))[1:], self.encoding.shape
+        if shape and found != shape:
+            raise BaygoError(f"the model takes rows of the shape {shape}, not {found}")
+        return inputs, target
 
     def pack(self) -> Parcel:
         return self.encoding.pack() | Parcel(arrays={"centre": self.centre, "scale": self.scale})
@@ -210,9 +219,3 @@ class Scaler:
         return cls(
             encoding, parcel.array("centre", shape), parcel.array("scale", shape, positive=True)
         )
-
-
-def _read(rows: Rows, training: bool) -> tuple[Inputs, Column | None]:
-    if rows.store is None:
-        raise BaygoError("this model takes a folder of images or its job's data set, not a table")
-    return rows.store.read(np.asarray(rows.features[ITEM]), training)

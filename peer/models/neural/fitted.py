@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.formats.opening import Source
 from peer.errors import BaygoError
 from peer.models.neural.architecture import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
+from peer.models.neural.store import DatasetStore, Opener
 from peer.models.posterior import Estimate
 
 if TYPE_CHECKING:
@@ -36,6 +38,17 @@ class Fitted:
     def with_factory(self, factory: Factory | str) -> Self:
         """With the code of a user's module, or its `module:factory` name. Raises BaygoError."""
         return replace(self, architecture=self.architecture.with_factory(factory))
+
+    @property
+    def scores(self) -> Mapping[str, Callable[[Any, Any], float]]:
+        """The job's own."""
+        return {} if self.needs_factory else self.architecture.job.scores or {}
+
+    def open(self, source: Source, target: str | None) -> DatasetStore:
+        """Lazy rows to predict, read as those that it learned from were."""
+        return Opener(self.architecture.job, target, self.scaler.encoding.shape or None).open(
+            source
+        )
 
     def estimates(self) -> Mapping[str, Estimate]:
         return {}

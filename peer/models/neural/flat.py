@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from hashlib import blake2b
+from math import prod
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch.func import functional_call
 from peer.errors import BaygoError
 from peer.models.neural.calling import arguments_of, logits_of
 from peer.models.neural.encoding import Inputs
-from peer.models.neural.job import Job
+from peer.models.neural.job import Job, blaming
 
 _CUDNN_SWITCH = threading.RLock()
 
@@ -36,9 +37,11 @@ class FlatModule:
         shape: tuple[int, ...],
         device: torch.device | None = None,
         job: Job | None = None,
+        width: int | None = None,
     ) -> None:
         self.module, self.shape = module.to(device), shape  # the shape of one row, if it has one
         self.job = job or Job(type(module))
+        self._width = width  # the outputs that each row must have
         trainable = {name: each for name, each in module.named_parameters() if each.requires_grad}
         if not trainable or any(each.dtype != torch.float32 for each in trainable.values()):
             raise BaygoError("the model must have trainable parameters, all of them real numbers")
@@ -79,13 +82,18 @@ class FlatModule:
         batch = inputs.reshape(len(inputs), *self.shape) if self.shape else inputs
         given, keywords = arguments_of(batch, self.weights.device)
         named = dict(zip(self._names, parameters, strict=False))
-        with _without_cudnn() if self._is_recurrent else nullcontext():
+        with blaming("the module"), _without_cudnn() if self._is_recurrent else nullcontext():
             found = logits_of(
                 functional_call(self.module, named, given, keywords)
                 if named
                 else self.module(*given, **keywords)
             )
         self._reattach()
+        if not found.ndim or self._width not in (None, prod(found.shape[1:])):
+            raise BaygoError(
+                f"the module must give {self._width} outputs for each row, but for a batch it "
+                f"gives shape {tuple(found.shape)}"
+            )
         return found.reshape(len(found), -1)
 
     def views(self, vector: torch.Tensor) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from math import prod
 from typing import Annotated, Any, Literal, Self
@@ -10,13 +11,14 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from peer.data.rows import Labels, Rows
+from peer.data.rows import ITEM, Labels, Rows
 from peer.data.schema import Schema
 from peer.errors import BaygoError
 from peer.models.design import Layout
 from peer.models.model import KnownNoise, Minibatches, Model, NormalPrior, Standardising
-from peer.models.neural.architecture import Architecture, Perceptron, import_factory
+from peer.models.neural.architecture import Architecture, Factory, Perceptron, import_factory
 from peer.models.neural.encoding import Encoding
+from peer.models.neural.job import Job
 from peer.options import split_commas
 
 MOST_MLP_WEIGHTS = 200_000_000
@@ -78,6 +80,22 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
     def is_mlp(self) -> bool:
         return ":" not in self.name
 
+    @property
+    def code(self) -> Factory:
+        return self.factory or (
+            Perceptron(self.hidden) if self.is_mlp else import_factory(self.name)
+        )
+
+    def notes(self, schema: Schema) -> list[str]:
+        if Job.of(self.code).loss is None:
+            return []
+        offered = (
+            "probabilities are the softmax of the outputs, and need not be calibrated"
+            if schema.is_categorical(schema.target)
+            else "sd and intervals show only how the outputs vary with the weights, with no noise"
+        )
+        return [f"The job's loss is no known likelihood, so {offered}."]
+
     def loaded(self) -> Self:
         if find_spec("torch") is None:
             raise BaygoError("neural models need torch: install baygo with its extra, [neural]")
@@ -87,6 +105,9 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         return self
 
     def schema_for(self, schema: Schema, batches: Sequence[Rows]) -> Schema:
+        if store := next((rows.store for rows in batches if rows.store), None):
+            shapes = schema.shapes or ({ITEM: store.shape} if store.shape else {})
+            return schema.knowing(shapes=shapes, tokens=store.holds_integers)
         arrays = {
             name: column
             for rows in batches
@@ -105,6 +126,10 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
             raise BaygoError(f"{schema.target} is categorical, so it has no --noise")
         if not prod(encoding.shape):
             raise BaygoError("a neural model needs at least one feature")
+        if self.is_mlp and (not encoding.shape or (schema.lazy and schema.tokens)):
+            raise BaygoError("mlp takes one array of floats a row: give a module of your own")
+        if rows.store and rows.store.shape != encoding.shape:
+            raise BaygoError(f"the rows have the shape {rows.store.shape}, not {encoding.shape}")
         if isinstance(target, Labels):
             if not 2 <= len(encoding.classes) <= MOST_CLASSES:
                 raise BaygoError(
@@ -112,10 +137,10 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
                     f"not {len(encoding.classes):,}. A lone agent takes them from `classes` in its "
                     "file"
                 )
-        elif target is not None and target.ndim > 1:
-            raise BaygoError(f"{schema.target} holds arrays; a target is one number or class a row")
+        elif target is not None and prod(target.shape[1:]) != encoding.target_scales:
+            raise BaygoError(f"each row must have {encoding.target_scales} numeric targets")
         schema.check_levels(rows)
-        if len(rows):
+        if len(rows) and not schema.lazy:
             encoding.raw(rows[:1])
         if self.is_mlp and (size := Perceptron(self.hidden).size(encoding)) > MOST_MLP_WEIGHTS:
             raise BaygoError(f"mlp would have {size:,} weights; the limit is {MOST_MLP_WEIGHTS:,}")
@@ -123,7 +148,10 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
     def specification(self, schema: Schema, seed: int) -> dict[str, Any]:
         built = self._architecture(schema, seed, "cpu").build()
         keys = ("noise", "prior_variance", "prior_centre", "tempering", "standardise")
+        # Only what is unusual, so that stored checkpoints keep their specification.
+        unusual = {"lazy": schema.lazy, "targets": schema.targets, "own loss": bool(built.job.loss)}
         return {key: getattr(self, key) for key in keys} | {
+            **{key: value for key, value in unusual.items() if value},
             "seed": seed,
             "shapes": schema.shapes,
             "parameter layout": built.signature,
@@ -153,7 +181,6 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
     def _architecture(self, schema: Schema, seed: int, device: str) -> Architecture:
         from peer.models.neural.device import choose_device
 
-        factory = self.factory or (
-            Perceptron(self.hidden) if self.is_mlp else import_factory(self.name)
-        )
-        return Architecture(self.name, factory, self.encoding(schema), seed, choose_device(device))
+        # A loss of the user's own may depend on the targets' units.
+        encoding = replace(self.encoding(schema), standardise_targets=not Job.of(self.code).loss)
+        return Architecture(self.name, self.code, encoding, seed, choose_device(device))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,12 +13,13 @@ from torch.nn import functional
 
 from peer.errors import BaygoError
 from peer.models.neural.adam import Adam
-from peer.models.neural.architecture import cause_of
 from peer.models.neural.encoding import Minibatch
 from peer.models.neural.flat import FlatModule
+from peer.models.neural.job import blaming
 from peer.models.neural.modules import seeded
 
 B = TypeVar("B")
+_SANE = 1e3
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,28 @@ class Objective:
 
     def row_losses(self, batch: Minibatch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         """Shape (rows,). `parameters`, if given, stand in for the model's own."""
-        return self.of_outputs(self.model.outputs(batch.inputs, parameters), batch.targets)
+        outputs = self.model.outputs(batch.inputs, parameters)
+        losses = self.of_outputs(outputs, batch.targets)
+        # NaN from weights that have blown up is divergence, which smaller steps may cure.
+        if not (losses.isfinite().all() or parameters) and self.model.weights.abs().max() < _SANE:
+            if outputs.isnan().any():
+                raise BaygoError("the module gives NaN: look for NaN in its inputs and its layers")
+            if self.model.job.loss and outputs.isfinite().all():
+                raise BaygoError("the job's loss gives NaN or infinity, though the outputs do not")
+        return losses
 
     def of_outputs(self, outputs: torch.Tensor, encoded: np.ndarray) -> torch.Tensor:
         """The rows' losses, from what `FlatModule.outputs` gave and the batch's targets."""
         targets, own = torch.from_numpy(encoded).to(outputs.device), self.model.job.loss
+        if len(outputs) != len(targets):
+            raise BaygoError(f"the module gives {len(outputs)} rows for a batch of {len(targets)}")
         if targets.is_floating_point():
             # Equal shapes, or a loss would broadcast one against the other.
             outputs = outputs if targets.ndim > 1 else outputs[:, 0]
-            losses = (own or self._gaussian)(outputs, targets)
         else:
-            logits = outputs[:, : self.classes] + self.logit_adjustment
-            losses = (own or partial(functional.cross_entropy, reduction="none"))(logits, targets)
+            outputs = outputs[:, : self.classes] + self.logit_adjustment
+        with blaming("the job's loss") if own else nullcontext():
+            losses = (own or self._likelihood)(outputs, targets)
         if (shape := tuple(getattr(losses, "shape", ())))[:1] != (len(targets),):
             raise BaygoError(
                 f"the job's loss must give a value for each row, as with reduction='none', but "
@@ -54,8 +65,10 @@ class Objective:
             )
         return losses.flatten(1).sum(1) if losses.ndim > 1 else losses
 
-    def _gaussian(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return (outputs - targets).square() / (2 * self.noise)
+    def _likelihood(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if targets.is_floating_point():
+            return (outputs - targets).square() / (2 * self.noise)
+        return functional.cross_entropy(outputs, targets, reduction="none")
 
     def loss(self, batch: Minibatch, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         return self.row_losses(batch, parameters).mean()
@@ -73,13 +86,9 @@ def minimise(
 
     `gradients` gives one for each of `adam`'s tensors. Raises BaygoError.
     """
-    try:
-        with seeded(int(random.integers(2**63)), model.weights.device):
-            model.set_training(True)
-            for batch in batches:
-                adam.step(gradients(batch))
-                after_step(batch)
-            model.set_training(False)
-    except Exception as error:
-        # A module is the user's own code, and may fail in training though it passed its probe.
-        raise BaygoError(f"the model failed in training: {cause_of(error)}") from error
+    with blaming("training the module"), seeded(int(random.integers(2**63)), model.weights.device):
+        model.set_training(True)
+        for batch in batches:
+            adam.step(gradients(batch))
+            after_step(batch)
+        model.set_training(False)
