@@ -214,5 +214,5 @@ def test_learning_on_a_gpu(algorithm, model):
 @pytest.mark.parametrize("algorithm", ["baygo", "baygo-paper"])
 def test_a_module_that_fails_only_in_training_gets_a_message(algorithm):
     options = {"model": "tests.networks:Awkward", "batch": 1, "rounds": 2, "algorithm": algorithm}
-    with pytest.raises(BaygoError, match=r"failed in training: .*more than 1 value"):
-        Simulation(neural_plan({"a": blobs(20)}, **options)).run()
+    (problem,) = Simulation(neural_plan({"a": blobs(20)}, **options)).run().problems
+    assert problem.startswith("a goes on without its rows: the module failed: ValueError")
