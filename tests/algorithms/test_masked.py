@@ -240,6 +240,20 @@ def test_newton_steps_stop_when_the_rows_outside_one_site_have_paid_for_no_more(
     assert "--min-rows 1" in outcome.shortfall() and outcome.best_informed
 
 
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_a_poisson_fit_needs_no_more_points_than_few_rows_allow(seed):
+    """The 36 rows outside a site pay for five points. A flat start takes more."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(random.normal(size=(54, 3)), columns=[*"uvw"])
+    frame["y"] = random.poisson(np.exp(1 + frame.to_numpy() @ [0.8, -0.6, 0.5]))
+    sites = {f"s{at}": frame[at::3] for at in range(3)}
+    outcome = masked(sites, model="poisson", site_effects="none").run()
+    assert outcome.complete, outcome.shortfall()
+    expected = sm.Poisson(frame.y, sm.add_constant(frame[[*"uvw"]])).fit(disp=False, tol=1e-12)
+    found = [each.mean for each in outcome.agents["s0"].posterior.estimates().values()]
+    np.testing.assert_array_less(abs(found - expected.params), 1e-3 * expected.bse)
+
+
 def test_stages_at_one_point_cost_the_rows_one_expansion():
     """The test of the sites and the scoring take dozens of stages, and 42 rows pay for 11."""
     frame = regressions.table("binary", 300, seed=7, strength=0.3)[["u", "y"]]
