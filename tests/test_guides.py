@@ -36,7 +36,7 @@ def run(*arguments):
             break
         time.sleep(0.5)
     assert done.exit_code == 0, done.output
-    return done.output
+    return done.stdout
 
 
 @contextmanager
