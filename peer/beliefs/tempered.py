@@ -8,7 +8,7 @@ the precision of a million weights takes a few thousand numbers. This is the dia
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -50,17 +50,22 @@ class Blocks:
     def size(self) -> int:
         return int(self._starts[0, -1])
 
+    def size_without(self, blocks: Collection[int]) -> int:
+        return self.size - sum(prod(self.shapes[block]) for block in blocks)
+
     @property
     def factors(self) -> int:
         return int(self._starts[1, -1])
 
     def precisions(
-        self, fisher: np.ndarray, floor: float, fisher_scale: float
+        self, fisher: np.ndarray, floor: float, fisher_scale: float, skipped: Collection[int] = ()
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """The precision of every weight, piece by piece, in arrays that the caller may change."""
         scaled = self._scaled(fisher, fisher_scale)
         blocks = zip(self.shapes, self.widths, *self._starts.tolist(), strict=False)
-        for (rows, columns), width, start, at in blocks:
+        for block, ((rows, columns), width, start, at) in enumerate(blocks):
+            if block in skipped:
+                continue
             # As a matrix product, row x column + 1 x floor takes one pass instead of two.
             by_row, by_column = np.ones((rows, 2), np.float32), np.empty((2, columns), np.float32)
             by_row[:, 0] = scaled[at : at + rows]
@@ -69,6 +74,22 @@ class Blocks:
             for row in range(0, rows if columns else 0, stride):
                 piece = (by_row[row : row + stride] @ by_column).ravel()
                 yield slice(start + row * columns, start + row * columns + len(piece)), piece
+
+    def matrix(self, block: int, weights: np.ndarray) -> np.ndarray:
+        """A view of one block of a flat vector of weights."""
+        start, end = self._starts[0, block : block + 2]
+        return weights[start:end].reshape(self.shapes[block])
+
+    def margins(
+        self, block: int, fisher: np.ndarray, floor: float, fisher_scale: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Row and column factors whose products have the block's row and column mean precisions."""
+        start, end = self._starts[1, block : block + 2]
+        scaled = self._scaled(fisher, fisher_scale)[start:end]
+        by_row, by_column = np.split(scaled, self.shapes[block][:1])
+        least = np.float32(floor / self.widths[block] ** 2)
+        row_means = least + by_row * by_column.mean()
+        return row_means / row_means.mean(), least + by_column * by_row.mean()
 
     def precision_at(
         self, coordinates: np.ndarray, fisher: np.ndarray, floor: float, fisher_scale: float
@@ -113,8 +134,12 @@ class Tempered:
         )
         return cls(blocks, floor, 0.0, displacement, fisher, statistics)
 
-    def precisions(self) -> Iterator[tuple[slice, np.ndarray]]:
-        return self.blocks.precisions(self.fisher, self.floor, self.fisher_scale)
+    def precisions(self, skipped: Collection[int] = ()) -> Iterator[tuple[slice, np.ndarray]]:
+        return self.blocks.precisions(self.fisher, self.floor, self.fisher_scale, skipped)
+
+    def tempered(self, factor: float) -> Tempered:
+        """With `factor` times the precision."""
+        return replace(self, floor=self.floor * factor, fisher_scale=self.fisher_scale * factor)
 
     def expanded(self, initial: np.ndarray) -> MeanField:
         precision = np.empty_like(self.displacement)

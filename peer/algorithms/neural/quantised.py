@@ -6,12 +6,13 @@ encoding serves every neighbour.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
+from peer.algorithms.neural.low_rank import Factors, is_large
 from peer.beliefs.meanfield import LARGEST_WEIGHT, SKETCH_SIZE, MeanField, bounded
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import LOG_FISHERS, PIECE, Tempered
@@ -27,31 +28,25 @@ _LARGEST_SCALE = 1e24
 def quantise(belief: Tempered, step: float, random: np.random.Generator) -> Parcel:
     """The mean in steps of `step` posterior sd, and the log of the Fisher factors.
 
-    The mean's rounding is stochastic, and so unbiased, as in QSGD (Alistarh et al., 2017).
-
-    Two codes share a byte: zstd's entropy coder then gets close to their entropy, in half the time.
+    A large matrix goes as low-rank factors if those are close enough. Other weights are rounded
+    stochastically, and so without bias, as in QSGD (Alistarh et al., 2017).
     """
     logs = np.log(np.clip(belief.fisher, *np.exp(LOG_FISHERS)))
     log_fisher = np.rint(logs * _FISHER_STEPS_A_NAT).astype(np.int16)
-    sent = replace(belief, fisher=_fisher(log_fisher))
-    half = (len(belief.displacement) + 1) // 2
-    codes, far = np.zeros(2 * half, np.uint8), [np.empty(0, np.float32)]
-    for span, piece in _inverse_steps(sent, step):
-        piece *= belief.displacement[span]
-        piece += _uniform(len(piece), random)
-        np.floor(piece, out=piece)
-        beyond = np.flatnonzero(np.abs(piece) > _ZERO)
-        far.append(piece[beyond])
-        piece += _ZERO
-        piece[beyond] = _FAR
-        codes[span] = piece
-    arrays = {
-        "codes": codes[:half] * np.uint8(16) + codes[half:],
-        "far": np.concatenate(far),
-        "log_fisher": log_fisher,
-        "statistics": belief.statistics,
-    }
-    return Parcel({"gain": float(belief.fisher_scale), "step": step}, arrays)
+    # Its sd is the step.
+    grid = replace(belief, fisher=_fisher(log_fisher)).tempered(step**-2)
+    parcel = Parcel(
+        {"gain": float(belief.fisher_scale), "step": step},
+        {"log_fisher": log_fisher, "statistics": belief.statistics},
+    )
+    factored = []
+    for block, by_row, by_column in _large_blocks(grid):
+        matrix = grid.blocks.matrix(block, grid.displacement) * by_column
+        matrix *= by_row[:, None]
+        if factors := Factors.of(matrix):
+            parcel |= factors.pack().under(str(block))
+            factored.append(block)
+    return parcel | _pack_codes(grid, factored, random)
 
 
 def dequantise(parcel: Parcel, like: Tempered) -> Tempered:
@@ -60,26 +55,66 @@ def dequantise(parcel: Parcel, like: Tempered) -> Tempered:
     if not (0 <= fisher_scale <= _LARGEST_SCALE and 1e-3 <= step <= 1e3):
         raise InvalidParcel("its gain or step is out of range")
     least, most = (log * _FISHER_STEPS_A_NAT for log in LOG_FISHERS)
-    fisher = _fisher(bounded(parcel, "log_fisher", like.fisher.shape, least, most, np.int16))
-    size = len(like.displacement)
-    pairs = parcel.array("codes", ((size + 1) // 2,), np.uint8)
-    high = pairs // np.uint8(16)
-    codes = np.concatenate([high, pairs & np.uint8(15)])[:size]
-    beyond = np.flatnonzero(codes == _FAR)
-    displacement = np.subtract(codes, _ZERO, dtype=np.float32)
-    displacement[beyond] = bounded(parcel, "far", beyond.shape, -1e24, 1e24)
     belief = replace(
         like,
         fisher_scale=fisher_scale,
-        displacement=displacement,
-        fisher=fisher,
+        displacement=np.empty_like(like.displacement),
+        fisher=_fisher(bounded(parcel, "log_fisher", like.fisher.shape, least, most, np.int16)),
         statistics=like.read_statistics(parcel),
     )
-    for span, piece in _inverse_steps(belief, step):
-        displacement[span] /= piece
-    if len(beyond) and np.abs(displacement[beyond]).max() > LARGEST_WEIGHT:
+    grid, factored = belief.tempered(step**-2), []
+    for block, by_row, by_column in _large_blocks(grid):
+        if (part := parcel.part(str(block))).arrays:
+            factors = Factors.unpack(part, len(by_row), len(by_column))
+            left = factors.left.T * factors.scales / by_row[:, None]
+            matrix = grid.blocks.matrix(block, belief.displacement)
+            np.matmul(left, factors.right / by_column, out=matrix)
+            factored.append(block)
+    codes, at = _unpack_codes(parcel, grid.blocks.size_without(factored)), 0
+    for span, piece in grid.precisions(factored):
+        np.divide(codes[at : at + len(piece)], np.sqrt(piece), out=belief.displacement[span])
+        at += len(piece)
+    if not max(belief.displacement.max(), -belief.displacement.min()) <= LARGEST_WEIGHT:
         raise InvalidParcel("a weight is out of range")
     return belief
+
+
+def _large_blocks(grid: Tempered) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each one's position, and the factors by row and by column that put it in units of sd."""
+    for block, shape in enumerate(grid.blocks.shapes):
+        if is_large(*shape):
+            by_row, by_column = grid.blocks.margins(
+                block, grid.fisher, grid.floor, grid.fisher_scale
+            )
+            yield block, np.sqrt(by_row), np.sqrt(by_column)
+
+
+def _pack_codes(grid: Tempered, skipped: Sequence[int], random: np.random.Generator) -> Parcel:
+    """Two codes share a byte: zstd's entropy coder then gets close to their entropy."""
+    half, at = (grid.blocks.size_without(skipped) + 1) // 2, 0
+    codes, far = np.zeros(2 * half, np.uint8), [np.empty(0, np.float32)]
+    for span, piece in grid.precisions(skipped):
+        np.sqrt(piece, out=piece)
+        piece *= grid.displacement[span]
+        piece += _uniform(len(piece), random)
+        np.floor(piece, out=piece)
+        beyond = np.flatnonzero(np.abs(piece) > _ZERO)
+        far.append(piece[beyond])
+        piece += _ZERO
+        piece[beyond] = _FAR
+        codes[at : at + len(piece)] = piece
+        at += len(piece)
+    pairs = codes[:half] * np.uint8(16) + codes[half:]
+    return Parcel(arrays={"codes": pairs, "far": np.concatenate(far)})
+
+
+def _unpack_codes(parcel: Parcel, size: int) -> np.ndarray:
+    pairs = parcel.array("codes", ((size + 1) // 2,), np.uint8)
+    codes = np.concatenate([pairs // np.uint8(16), pairs & np.uint8(15)])[:size]
+    beyond = np.flatnonzero(codes == _FAR)
+    steps: np.ndarray = np.subtract(codes, _ZERO, dtype=np.float32)
+    steps[beyond] = bounded(parcel, "far", beyond.shape, -1e24, 1e24)
+    return steps
 
 
 def pack_sketch(sketch: MeanField, floor: float) -> Parcel:
@@ -109,13 +144,6 @@ def _precision(logs: np.ndarray, floor: float) -> np.ndarray:
 def _fisher(log_fisher: np.ndarray) -> np.ndarray:
     fisher: np.ndarray = np.exp(log_fisher / np.float32(_FISHER_STEPS_A_NAT))
     return fisher
-
-
-def _inverse_steps(belief: Tempered, step: float) -> Iterator[tuple[slice, np.ndarray]]:
-    finer = replace(
-        belief, floor=belief.floor / step**2, fisher_scale=belief.fisher_scale / step**2
-    )
-    return ((span, np.sqrt(piece, out=piece)) for span, piece in finer.precisions())
 
 
 def _uniform(count: int, random: np.random.Generator) -> np.ndarray:

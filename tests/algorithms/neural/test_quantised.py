@@ -69,6 +69,53 @@ def test_a_weight_costs_little_more_than_its_entropy():
     assert bits < np.log2(np.sqrt(2 * np.pi * np.e) / STEP) + 0.35
 
 
+def with_matrix(matrix):
+    """A wide layer and its bias, whose precision is a row factor times a column factor."""
+    belief = belief_of([matrix.shape, matrix.shape[:1]], floor=1e-3)
+    belief.displacement[: matrix.size] = matrix.ravel() * sd(belief)[: matrix.size]
+    return belief
+
+
+def of_rank(rank, spread):
+    random = np.random.default_rng(rank)
+    return spread * random.normal(size=(600, rank)) @ random.normal(size=(rank, 520)) / rank**0.5
+
+
+@pytest.mark.parametrize(
+    ("rank", "spread", "factored"),
+    [(1, 0, True), (1, 100, True), (20, 1, True), (20, 1e-4, True), (200, 1, False)],
+)
+def test_a_wide_matrix_goes_as_factors_only_if_they_are_closer_than_rounding(
+    rank, spread, factored
+):
+    belief = with_matrix(of_rank(rank, spread))
+    size = len(encode_parcel(quantise(belief, STEP, np.random.default_rng(0))))
+    assert (8 * size / belief.blocks.size < 0.6) == factored
+    errors = (sent(belief).displacement - belief.displacement) / sd(belief)
+    assert errors[:-600].std() <= max(min(STEP / 2, spread / 3), spread / 50)
+    assert np.abs(errors[-600:]).max() <= 1.06 * STEP
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"0.scales": np.full(1, 1e20, np.float32)},
+        {"0.scales": np.full(1, np.nan, np.float32)},
+        {"0.left": np.zeros((1, 599), np.int8)},
+        {
+            "0.scales": np.ones(99, np.float32),
+            "0.left": np.zeros((99, 600), np.int8),
+            "0.right": np.zeros((99, 520), np.int8),
+        },
+    ],
+)
+def test_damaged_factors_are_refused(damage):
+    parcel = quantise(belief := with_matrix(of_rank(1, 0.5)), STEP, np.random.default_rng(0))
+    assert parcel.arrays["0.scales"].shape == (1,)
+    with pytest.raises(InvalidParcel):
+        dequantise(parcel | Parcel(arrays=damage), belief)
+
+
 def test_a_sketch_is_small_and_keeps_the_kl():
     own, other = (belief_of([(500, 400)], seed=seed) for seed in (0, 1))
     packed = pack_sketch(other.sketch(0, 0), other.floor)
