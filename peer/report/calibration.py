@@ -12,7 +12,7 @@ from peer.models.inference import validation_of
 from peer.models.posterior import Classes
 from peer.models.regression import RegressionPosterior
 from peer.models.scoring import calibration, predict_known
-from peer.models.site_effects.posterior import with_intercepts
+from peer.models.site_effects.posterior import at_new_site, with_intercepts
 from peer.models.validation.scores import Scores
 from peer.report.charts import line_chart
 from peer.report.markup import Markup, table, tag
@@ -41,6 +41,8 @@ def calibration_section(outcome: Outcome, agent: AgentOutcome) -> list[Markup]:
             len(getattr(posterior, "classes", ())) == 2 and study.is_exact
         )
     rows, which = _rows(outcome, agent)
+    if outcome.plan.test is not None:
+        posterior = at_new_site(posterior)  # as they are scored: they are not this agent's rows
     try:
         if getattr(posterior, "needs_factory", False):
             posterior = posterior.with_factory(study.model.name)  # type: ignore[attr-defined]

@@ -219,3 +219,13 @@ def test_a_report_draws_the_loss_and_the_validation_score_that_agents_gave():
     page = report_page(outcome, history)
     parts = "Training loss 1, validation RMSE 0.5.", ">Loss<", ">Root mean square error<", "Agents"
     assert sorted(places := [page.index(each) for each in parts]) == places
+
+
+def test_test_rows_are_not_judged_by_one_sites_intercept(tmp_path):
+    frame = NUMBERS.assign(site=NUMBERS.index % 4, y=NUMBERS.y + 100 * (NUMBERS.index % 4))
+    body = report(tmp_path, frame, "y", site="site", test=frame)
+    (chart,) = (each for each in body.iter("svg") if "interval held" in each.get("aria-label", ""))
+    last = list(chart.iter("circle"))[-1]
+    assert float(last.get("cy")) == pytest.approx(
+        float(chart.find("line[@class='ideal']").get("y2"))
+    )

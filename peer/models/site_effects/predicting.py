@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.beliefs.parcel import Parcel
 from peer.data.rows import Rows
-from peer.models.posterior import Classes, Estimate, Numbers, Posterior, Prediction
+from peer.models.posterior import Estimate, Posterior, Prediction, arrays_of
 
 # Each site's posterior, which is read only if it is needed.
 SitePosteriors = Mapping[str, Callable[[], Posterior]]
@@ -36,10 +36,6 @@ class BySite:
         for position in np.unique(positions[positions >= 0]):
             own = positions == position
             part = loaders[position]().predict(rows[own], level)
-            for into, values in zip(_arrays(whole), _arrays(part), strict=True):
-                into[own] = values
+            for name, into in arrays_of(whole).items():
+                into[own] = getattr(part, name)
         return whole
-
-
-def _arrays(prediction: Numbers | Classes) -> list[np.ndarray]:
-    return [each for each in vars(prediction).values() if isinstance(each, np.ndarray)]
