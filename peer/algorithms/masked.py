@@ -50,7 +50,7 @@ class MaskedRule(EvidenceRule):
         self._deferred = False
         # The points at which the rows were expanded: for earlier totals, and for the latest.
         self._earlier, self._subject, self._points = 0, "", 0
-        self._fit_of: Parcel | Stage | None = None
+        self._fit_of: Parcel | None = None
 
     @property
     def _site(self) -> MaskedSite:
@@ -148,9 +148,9 @@ class MaskedRule(EvidenceRule):
         latest = stages.result if stages.result.facts and not stages.stage.final else stages.stage
         if isinstance(latest, Stage) and "refused" in latest.state.facts and stages.result.facts:
             latest = stages.result
-        if self._fit_of is not latest:
-            state = latest.state if isinstance(latest, Stage) else latest.part("state")
-            self._fit_of, self._fit = latest, self._site.fit_of(state.part("model"))
+        if self._fit_of is not (source := latest.state if isinstance(latest, Stage) else latest):
+            state = source if isinstance(latest, Stage) else source.part("state")
+            self._fit_of, self._fit = source, self._site.fit_of(state.part("model"))
 
     def appraise(self, neighbour: str, summary: Parcel) -> Appraisal | None:
         offer = super().appraise(neighbour, summary)

@@ -194,7 +194,7 @@ class Stages(Ledger):
 
     @property
     def _is_summing(self) -> bool:
-        return bool(self._sums.sites) and not (self.stage.final or self.missing)
+        return bool(self._sums.sites) and not self.stage.final and bool(self.versions.all())
 
     @property
     def problem(self) -> str | None:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel
+from peer.membership.members import MOST_MEMBERS
 
 # With two, the total less one site's addend is the other's.
 FEWEST_SITES = 3
@@ -60,6 +61,12 @@ class Announcement(NamedTuple):
     def read(cls, values: np.ndarray) -> Announcement:
         words = values[3:].astype("<u4").tobytes()
         return cls(int(values[1]), bool(values[2]), words[:32], words[32:])
+
+
+@lru_cache(maxsize=2 * MOST_MEMBERS)
+def read_announcement(body: bytes) -> Announcement:
+    """All are read again whenever one has changed."""
+    return Announcement.read(np.frombuffer(body))
 
 
 def check_announcements(header: str, values: np.ndarray) -> None:
@@ -116,5 +123,6 @@ class Cohort:
     @cached_property
     def subject(self) -> str:
         """A hash of all that the totals depend on. Keys and pledges have no part in it."""
-        parts = [(name, *each[:-1]) for name, each in self.sites.items()]
-        return blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+        parts = [(name, each.min_rows, each.alone) for name, each in self.sites.items()]
+        rows = b"".join(each.rows for each in self.sites.values())
+        return blake2b(ascii(parts).encode() + rows, digest_size=16).hexdigest()

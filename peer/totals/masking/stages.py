@@ -18,7 +18,13 @@ from peer.membership.members import Roster
 from peer.totals.ledger import Delivery
 from peer.totals.masking import ring
 from peer.totals.masking.masks import MaskKey, Masks
-from peer.totals.masking.sites import Announcement, Cohort, Pledge, check_announcements
+from peer.totals.masking.sites import (
+    Announcement,
+    Cohort,
+    Pledge,
+    check_announcements,
+    read_announcement,
+)
 from peer.totals.partial_sums import Arithmetic
 from peer.totals.provenance import is_total_of
 from peer.totals.stages import Stage, Stages
@@ -44,6 +50,7 @@ class MaskedComputation(Protocol):
 class _WithResult(Delivery):
     stages: Delivery
     result: Parcel
+    agreed: Parcel
 
 
 class MaskedStages(Stages):
@@ -65,9 +72,9 @@ class MaskedStages(Stages):
             return
         self._seen, table, before = (self.whole, self.roster.removed), self._table, self.cohort
         announced = {
-            table.origins[at]: (header, Announcement.read(values))
-            for header, records in self.groups().items()
-            for at, values in zip(table.by_schema[header], records, strict=True)
+            table.origins[at]: (header, read_announcement(table.bodies[at]))
+            for header in self._headers
+            for at in table.by_schema[header].tolist()
         }
         self.cohort = Cohort.of(announced, self.withdrawn)
         if self.stage.epoch != self.whole:
@@ -172,15 +179,23 @@ class MaskedStages(Stages):
         self._masked_plan(self.cohort).check(state)
 
     def request(self, digest: Parcel) -> Parcel:
-        return super().request(digest) | Parcel({"order": _order(self.result)})
+        return super().request(digest) | Parcel(
+            {"order": _order(self.result), "opening": not _outlasts_keys(self.stage)}
+        )
 
     def server(self) -> Callable[[Parcel], Parcel]:
         stages, result, is_current = super().server(), self.result, self.stage.final
+        agreed = self._signed if self._unpledged else Parcel()
 
         def answer(request: Parcel) -> Parcel:
+            sent = stages(request)
+            # Each pledge changes the announcements. The state that asks for pledges spreads with
+            # them, or the sites that lack it would start the opening stages again and again.
+            if request.facts.get("opening") and "stage.number" not in sent.facts:
+                sent |= agreed.under("agreed")
             if is_current or _order(request) >= _order(result):
-                return stages(request)
-            return stages(request) | result.under("result")
+                return sent
+            return sent | result.under("result")
 
         return answer
 
@@ -198,11 +213,28 @@ class MaskedStages(Stages):
         else:
             result = Parcel()
         delivery = super().read(parcel, stored)
-        return _WithResult(delivery.records, delivery.all_of, delivery, result)
+        agreed = parcel.part("agreed")
+        if self._carried(agreed) and is_total_of(self.sites, agreed, self.roster.keyring):
+            self._check_state(agreed.part("state"))
+        else:
+            agreed = Parcel()
+        return _WithResult(delivery.records, delivery.all_of, delivery, result, agreed)
+
+    def _carried(self, signed: Parcel) -> Stage | None:
+        """The stage of a state from other announcements of the same rows, past the opening."""
+        if not signed.facts or _outlasts_keys(self.stage):
+            return None
+        subject, _, number = signed.fact("place", str).partition(" ")
+        if subject != self.cohort.subject or not (number.isdecimal() and len(number) < 10):
+            return None
+        stage = Stage(self.whole, int(number), signed.part("state"))
+        return stage if stage.number and _outlasts_keys(stage) and not stage.final else None
 
     def merge(self, delivery: Delivery, sender: str | None = None) -> None:
         assert isinstance(delivery, _WithResult)
         super().merge(delivery.stages, sender)
+        if stage := self._carried(delivery.agreed):
+            self._enter(stage, delivery.agreed)
         if delivery.result.facts:
             self._keep(delivery.result)
 
