@@ -53,6 +53,7 @@ class Columns:
     # As in `Schema`. Of several targets, `target` names the first.
     lazy: bool = False
     targets: tuple[str, ...] = ()
+    image_shape: tuple[int, ...] | None = None
 
     @property
     def derives(self) -> bool:

@@ -62,6 +62,7 @@ class ImageFolder:
         self._root, self._transform = os.path.abspath(os.path.expanduser(folder)), transform
         self._listing = listing = _listing(self._root, _stamp(self._root))
         self.stored_shape, self.shape = listing.shape, tuple(shape or (3, *listing.shape[1:]))
+        self.is_plain = transform is None and type(self) is ImageFolder
         self.targets, self.left_out = listing.targets, listing.left_out
         self.notes = tuple(f"{os.fspath(folder)}: {note}" for note in listing.notes)
 

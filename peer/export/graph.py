@@ -43,6 +43,9 @@ class Value:
     def sum(self, axis: int) -> Value:
         return self.op("ReduceSum", np.array([axis]), keepdims=0)
 
+    def mean(self, axis: int) -> Value:
+        return self.op("ReduceMean", np.array([axis]), keepdims=0)
+
     def blanks(self) -> Value:
         """0, or NaN where this is not finite: a term that makes any sum missing there."""
         return self - self
@@ -86,6 +89,11 @@ class Graph:
         self.inputs += [declared] * (declared not in self.inputs)
         return Value(self, name)
 
+    def input_like(self, name: str, other: onnx.ValueInfoProto) -> Value:
+        tensor = other.type.tensor_type
+        shape = [each.dim_value or f"{name} {at}" for at, each in enumerate(tensor.shape.dim)]
+        return self.input(name, helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape[1:])
+
     def output(self, name: str, value: Value, dtype: Any, shape: Sequence[int] = ()) -> None:
         while name in (each.name for each in self.inputs):
             name = f"predicted {name}"
@@ -106,14 +114,22 @@ class Graph:
         self._constants.append(numpy_helper.from_array(array, name))
         return Value(self, name)
 
-    def inline(self, model: onnx.ModelProto, inputs: Sequence[Value]) -> list[Value]:
-        """The outputs of another model, which has the same operator set."""
+    def inline(
+        self, model: onnx.ModelProto, inputs: Sequence[Value], draws: np.ndarray | None = None
+    ) -> Value:
+        """The output of another model, which has the same operator set.
+
+        With `draws` it runs once for each, as its last input, and the outputs are joined.
+        """
         graph = onnx.compose.add_prefix_graph(model.graph, "module/", inplace=True)
-        for own, given in zip(graph.input, inputs, strict=True):
-            self._nodes.append(helper.make_node("Identity", [given.name], [own.name]))
-        self._nodes += graph.node
+        pairs = zip(graph.input, inputs, strict=False)
+        self._nodes += [helper.make_node("Identity", [v.name], [own.name]) for own, v in pairs]
         self._constants += graph.initializer
-        return [Value(self, each.name) for each in graph.output]
+        if draws is None:
+            self._nodes += graph.node
+            return Value(self, graph.output[0].name)
+        body = helper.make_graph(graph.node, "draw", graph.input[-1:], graph.output)
+        return self.op("Scan", draws, body=body, num_scan_inputs=1).op("Squeeze", np.array([1]))
 
     def model(self, metadata: Mapping[str, str]) -> onnx.ModelProto:
         graph = helper.make_graph(self._nodes, "baygo", self.inputs, self._outputs, self._constants)

@@ -37,7 +37,7 @@ class Inputs:
     """Adds an input to the graph for each column that is used, when it is first used."""
 
     def __init__(self, graph: Graph, columns: Columns, knots: Knots | None = None) -> None:
-        self.graph, self._columns = graph, columns
+        self.graph, self.columns = graph, columns
         self._knots = {key(n): each for n, each in {**columns.knots, **(knots or {})}.items()}
         self._derivation = Derivation(columns)
         self._variables = {key(n): each for each in self._derivation.named for n in each.features}
@@ -97,29 +97,27 @@ class Inputs:
         return self._is_missing(name).where(np.int64(lacking), found)
 
     def _level(self, name: str, word: str) -> str:
-        is_yes_no = key(name) in map(key, self._columns.yes_no)
+        is_yes_no = key(name) in map(key, self.columns.yes_no)
         return (yes_no_level(word) or "") if is_yes_no else plain_level(word)
 
     def _has_unknown(self, name: str) -> bool:
-        return key(name) in map(key, self._columns.unknown)
+        return key(name) in map(key, self.columns.unknown)
 
     def _is_text(self, node: Tree) -> bool:
-        return node.kind == "column" and key(node.value) in map(
-            key, self._columns.categorical or ()
-        )
+        return node.kind == "column" and key(node.value) in map(key, self.columns.categorical or ())
 
     def _column(self, name: str) -> Value:
         if key(name) not in self._read:
             is_text = self._is_text(Tree("column", name))
             column = self.graph.input(name, object if is_text else float)
-            marks = () if is_text else sorted(marks_of(name, self._columns.missing, False))
+            marks = () if is_text else sorted(marks_of(name, self.columns.missing, False))
             for code in (parse_number(mark, ".") for mark in marks):
                 column = column if code is None else column.op("Equal", code).where(nan, column)
             self._read[key(name)] = column
         return self._read[key(name)]
 
     def _is_missing(self, name: str) -> Value:
-        marks = marks_of(name, self._columns.missing, False)
+        marks = marks_of(name, self.columns.missing, False)
         return self._matches(name, f"(?i:{_any_of(marks)})")
 
     def _matches(self, name: str, pattern: str) -> Value:

@@ -30,12 +30,12 @@ def put_regression(
     posterior: RegressionPosterior, inputs: Inputs, site: str | None, sites: SitePosteriors
 ) -> None:
     """With `sites`, the input `site` chooses the intercept, and `posterior` is for a new one."""
-    coefficients, classes = posterior._averaged, posterior.classes
+    coefficients, classes = posterior.averaged, posterior.classes
     matrix = _matrix(coefficients.design, inputs)
     if len(classes) > 2:
         draws = coefficients.draws.reshape(-1, len(coefficients.design.terms))
         predictors = (matrix @ draws.T).reshape(-1, len(coefficients.draws), len(classes) - 1)
-        put_classes(_softmax(predictors, 2).sum(1) / len(coefficients.draws), classes)
+        put_classes(_softmax(predictors, 2).mean(1), classes)
         return
     mean, spread = matrix @ coefficients.belief.mean[:, None], matrix @ coefficients.belief.root
     mean, variance = mean.reshape(-1) + inputs.offset(), (spread * spread).sum(1)
@@ -69,8 +69,8 @@ def _shift(new: Coefficients, known: object) -> np.ndarray:
 
     Sites differ only in the intercept, and so in the first row and column of the covariance.
     """
-    if isinstance(known, RegressionPosterior) and known._averaged.names == new.names:
-        own, sd = known._averaged.belief, np.sqrt(new.belief.variances)
+    if isinstance(known, RegressionPosterior) and known.averaged.names == new.names:
+        own, sd = known.averaged.belief, np.sqrt(new.belief.variances)
         means, covariances = own.mean - new.belief.mean, own.covariance - new.belief.covariance
         gaps = [means / sd, covariances[1:].T / sd[1:] / sd[:, None]]
         if max(np.abs(each[1:]).max(initial=0) for each in gaps) < 1e-6:

@@ -126,4 +126,12 @@ class Minibatches(Options):
 class Standardising(Options):
     title, harmless = "Local updates", True
 
-    standardise: bool = Field(True, description="Scale the inputs. Turn it off for token numbers.")
+    standardise: bool | None = Field(
+        None,
+        description="Scale the inputs. Default: yes, unless a pretrained layer reads them. Turn it "
+        "off for token numbers.",
+    )
+
+    @property
+    def may_standardise(self) -> bool:
+        return self.standardise is not False

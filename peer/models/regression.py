@@ -46,11 +46,11 @@ class RegressionPosterior:
 
     def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
         rows = with_bases(rows, self.knots)
-        prediction = self.likelihood.predict(self._averaged, rows, self.dispersion, level)
+        prediction = self.likelihood.predict(self.averaged, rows, self.dispersion, level)
         return replace(prediction, novelty=self.extent.novelty(rows) if self.extent else None)
 
     @cached_property
-    def _averaged(self) -> Coefficients:
+    def averaged(self) -> Coefficients:
         """What predictions average over: all but the directions of separation.
 
         Along those the true posterior lies wholly on one side, while its Gaussian straddles both

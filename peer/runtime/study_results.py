@@ -204,7 +204,7 @@ async def _packed(runner: StudyRunner, is_own: bool) -> bytes:
     if runner.study.masked and not is_own:
         posterior = at_new_site(posterior)  # the site's own intercept is no total
     saved = SavedPosterior.of(posterior, runner.study.schema, ())
-    return await asyncio.to_thread(lambda: parcel_bytes(saved.pack()))
+    return await asyncio.to_thread(lambda: parcel_bytes(saved.without_frozen().pack()))
 
 
 def _news_in(runner: StudyRunner, report: AgentReport) -> tuple[str, AgentReport]:

@@ -32,7 +32,7 @@ class HistoryWriter:
 
     def __call__(self, round_number: int, snapshot: Snapshot) -> None:
         saved = SavedPosterior.of(snapshot.posterior, self.schema, snapshot.missing)
-        parcel = saved.pack() | Parcel({"heard": list(snapshot.heard)})
+        parcel = saved.without_frozen().pack() | Parcel({"heard": list(snapshot.heard)})
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             # Waiting for the disk would take longer than most rounds do.

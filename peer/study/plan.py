@@ -16,6 +16,7 @@ from peer.errors import BaygoError, Declined
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels
+from peer.models.neural.model import Neural
 from peer.study import privacy
 from peer.study.findings import Findings, examine
 from peer.study.floor import Floor, refusal
@@ -240,6 +241,7 @@ def _plan(
     )
     sites = {name: _prepared(study, site) for name, site in sites.items()}
     sites = algorithm.with_inputs(study, sites)
+    notes = (*notes, *(model.pretrained_notes(schema) if isinstance(model, Neural) else ()))
     rounds = algorithm.default_rounds(study, sites)
     return Plan(
         settings, network, replace(study, rounds=study.rounds or rounds), sites, test, notes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from peer.data.sources import header_of, read_rows
 from peer.data.values import key
 from peer.errors import BaygoError
 from peer.file_kinds import kind_of
-from peer.models.neural.fitted import Fitted
+from peer.models.neural.fitted import FROZEN, Fitted
 from peer.models.own import storable
 from peer.models.posterior import Posterior, unpack_posterior
 from peer.models.predictions import Answer, answer, input_columns
@@ -76,6 +77,11 @@ class SavedPosterior:
         facts |= {"problems": list(self.problems)} if self.problems else {}
         facts |= {"site": self.site} if self.site else {}
         return storable(self.posterior).under("posterior") | Parcel(facts)
+
+    def without_frozen(self) -> SavedPosterior:
+        if isinstance(self.posterior, Fitted):
+            return replace(self, posterior=self.posterior.without_frozen())
+        return self
 
     def with_model(self, factory: Callable[..., Any] | str | None) -> SavedPosterior:
         """With the code of a user's own model, which a file is not trusted to name."""
@@ -174,7 +180,7 @@ def claim_folder(plan: Plan, folder: Path) -> None:
 
 def refuse_foreign(folder: Path) -> None:
     """Refuses a folder with files of a result's names that no run has claimed."""
-    written = RESULT, REPORT, COEFFICIENTS, POSTERIORS, "state"
+    written = RESULT, REPORT, COEFFICIENTS, POSTERIORS, FROZEN, "state"
     for name in () if (folder / _CLAIM).exists() else written:
         if (folder / name).exists():
             raise BaygoError(f"{folder / name} would be overwritten: give --out another folder")
@@ -198,9 +204,12 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
 def save_outcome(outcome: Outcome, folder: Path) -> None:
     """Into a folder that has been claimed. Raises OSError."""
     (folder / POSTERIORS).mkdir(exist_ok=True)
-    for name, agent in outcome.agents.items():
-        if agent.posterior is not None:
-            save_posterior(posterior_of(outcome, name), _posterior_path(folder, name))
+    held = {name: each.posterior for name, each in outcome.agents.items() if each.posterior}
+    modules = (each.frozen for each in held.values() if isinstance(each, Fitted))
+    if frozen := next(modules, None):
+        write_parcel(folder / FROZEN, Parcel(arrays=frozen))
+    for name in held:
+        save_posterior(posterior_of(outcome, name).without_frozen(), _posterior_path(folder, name))
     text = json.dumps({"format": FORMAT, **outcome.as_json()}, indent=1)
     write_atomically(folder / RESULT, text.encode(), 0o644)
 
@@ -218,7 +227,10 @@ def load_posterior(path: Path, agent: str | None = None) -> SavedPosterior:
             path, notes, files = _choose(path / RESULT if path.is_dir() else path, agent)
         elif agent is not None:
             raise BaygoError(f"{path} holds one posterior, so there is no agent to choose")
-        parcel = read_parcel(path)
+        parcel, folder = read_parcel(path), path.absolute().parent
+        if "posterior.frozen" in parcel.facts and folder.name == POSTERIORS:
+            with suppress(FileNotFoundError):  # a result from running agents has none
+                parcel = read_parcel(folder.parent / FROZEN).under("posterior.constant") | parcel
         columns = Columns.from_json(parcel.fact("columns", dict))
         posterior = unpack_posterior(parcel.part("posterior"))
         problems = parcel.names("problems") if "problems" in parcel.facts else ()

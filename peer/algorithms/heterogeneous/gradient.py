@@ -99,7 +99,7 @@ class RegressionSteps(GradientSteps, Minibatches, Standardising):
         return 0
 
     def specification(self, study: Study) -> dict[str, Any]:
-        own = {"standardise": self.standardise, "batch": self.batch}
+        own = {"standardise": self.may_standardise, "batch": self.batch}
         return super().specification(study) | own
 
     def form(self, study: Study) -> RegressionForm:
@@ -108,7 +108,7 @@ class RegressionSteps(GradientSteps, Minibatches, Standardising):
         design = Design(layout, kept, np.zeros(len(kept)))
         classes = study.schema.classes or () if study.model.needs_classes else ()
         return RegressionForm(
-            design, classes, self.intercept, self.standardise, self.batch or _BATCH
+            design, classes, self.intercept, self.may_standardise, self.batch or _BATCH
         )
 
     def descent(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from itertools import pairwise
@@ -66,6 +67,7 @@ class Architecture:
     encoding: Encoding
     seed: int
     device: torch.device | None = None
+    pretrained: Mapping[str, float] = field(default_factory=dict)  # as `Pretrained.scales`
 
     def with_factory(self, factory: Factory | str) -> Architecture:
         if factory == "mlp" and self.factory is not None:

@@ -20,15 +20,23 @@ from peer.models.posterior import Estimate
 if TYPE_CHECKING:
     from peer.models.neural.flat import FlatModule
 
+# In a result's folder, the frozen weights that its posteriors share.
+FROZEN = "frozen.safetensors"
+
 
 @dataclass(frozen=True)
 class Fitted:
-    """`signature` and `constants` are those of the `FlatModule` that was trained."""
+    """`signature` and `constants` are those of the `FlatModule` that was trained.
+
+    Frozen weights may be many, so `constants` may lack them. The factory must then make the same,
+    which `checksums` tell.
+    """
 
     architecture: Architecture
     scaler: Scaler
     signature: str
     constants: Mapping[str, np.ndarray]
+    checksums: Mapping[str, float] = field(default_factory=dict, kw_only=True)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
 
     @property
@@ -53,6 +61,19 @@ class Fitted:
     def estimates(self) -> Mapping[str, Estimate]:
         return {}
 
+    @property
+    def frozen(self) -> dict[str, np.ndarray]:
+        return {name: each for name, each in self.constants.items() if each.dtype.kind == "f"}
+
+    def without_frozen(self) -> Self:
+        frozen = self.frozen
+        others = {name: each for name, each in self.constants.items() if name not in frozen}
+        return replace(self, constants=others, checksums=self.checksums or _checksums(frozen))
+
+    def trained(self) -> FlatModule:
+        """A new module with the final weights."""
+        raise NotImplementedError
+
     def _build(self) -> FlatModule:
         model = self.architecture.build()
         if model.signature != self.signature:
@@ -61,6 +82,15 @@ class Fitted:
             model.set_constants(self.constants)
         except (RuntimeError, AttributeError) as error:
             raise BaygoError(f"the result does not fit its model: {error}") from error
+        model.take_as_statistics_all_but(self.checksums or self.constants)
+        found = _checksums(model.constants())
+        for name, expected in self.checksums.items():
+            # Processors differ in the last bit of a random draw.
+            if not np.isclose(found.get(name, np.nan), expected, 1e-4, 1e-6):
+                raise BaygoError(
+                    f"the model's frozen {name} is not the one that this result was trained with: "
+                    f"give the factory those weights, or use the result's folder with its {FROZEN}"
+                )
         return model
 
     def pack(self) -> Parcel:
@@ -68,6 +98,7 @@ class Fitted:
         facts = {"model": architecture.name, "seed": architecture.seed, "layout": self.signature}
         if isinstance(architecture.factory, Perceptron):
             facts["hidden"] = list(architecture.factory.hidden)
+        facts |= {"frozen": dict(self.checksums)} if self.checksums else {}
         constants = Parcel(arrays=self.constants).under("constant")
         return Parcel(facts) | self.scaler.pack().under("inputs") | constants
 
@@ -83,7 +114,19 @@ class Fitted:
         name, seed = parcel.fact("model", str), parcel.fact("seed", int)
         architecture = Architecture(name, factory, scaler.encoding, seed)
         constants = parcel.part("constant").arrays
+        if "frozen" in parcel.facts:
+            listed = Parcel(parcel.fact("frozen", dict))
+            own["checksums"] = {name: listed.fact(name, float) for name in listed.facts}
         return cls(architecture, scaler, parcel.fact("layout", str), constants, **own)
+
+
+def _checksums(arrays: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """Of each array, a fixed projection of values from all over it."""
+    samples = {name: each.ravel()[:: 1 + each.size // 4096] for name, each in arrays.items()}
+    finite = {
+        name: np.nan_to_num(each.astype(float), False, 0, 0, 0) for name, each in samples.items()
+    }
+    return {name: float(each @ np.cos(np.arange(len(each)))) for name, each in finite.items()}
 
 
 def check_finite(outputs: np.ndarray) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from hashlib import blake2b
 from math import prod
@@ -16,6 +16,7 @@ from torch.func import functional_call
 from peer.errors import BaygoError
 from peer.models.neural.calling import arguments_of, logits_of
 from peer.models.neural.encoding import Inputs
+from peer.models.neural.frozen import FeatureCache, frozen_parts
 from peer.models.neural.job import Job, blaming
 
 _CUDNN_SWITCH = threading.RLock()
@@ -25,8 +26,8 @@ class FlatModule:
     """Takes `module` over: its trainable parameters become views of `weights`.
 
     A tied parameter appears once. Floating-point buffers, such as BatchNorm's running moments, are
-    the `statistics`. Frozen parameters and integer or boolean buffers are the `constants`, as far
-    as neighbours are concerned: they are never sent.
+    the `statistics`. Frozen parameters, the buffers of frozen parts, and integer or boolean buffers
+    are the `constants`, as far as neighbours are concerned: they are never sent.
 
     Run the module only through these methods, which keep the parameters views of `weights`.
     """
@@ -59,8 +60,13 @@ class FlatModule:
             for name, each in module.named_buffers()
             if name in saved and bool(each.isfinite().all())
         }
-        self._statistics = [name for name, each in buffers.items() if each.is_floating_point()]
-        self._counters = [name for name in buffers if name not in self._statistics]
+        parts = list(frozen_parts(module))
+        self._frozen_parts = [each.module for each in parts]
+        still = {id(each) for part in self._frozen_parts for each in part.buffers()}
+        self._moments = [name for name, each in buffers.items() if each.is_floating_point()]
+        self._statistics = [name for name in self._moments if id(buffers[name]) not in still]
+        self._counters = [name for name in buffers if name not in self._moments]
+        self.features = FeatureCache(parts)
         self._frozen = [name for name, _ in module.named_parameters() if name not in trainable]
 
     def _reattach(self) -> None:
@@ -74,27 +80,39 @@ class FlatModule:
                 parameter.data = view.copy_(parameter.detach())
 
     def set_training(self, training: bool) -> None:
+        """Frozen parts stay in evaluation mode: no dropout, and BatchNorm keeps its moments."""
         self.module.train(training)
+        for part in self._frozen_parts:
+            part.eval()
         self._reattach()
 
     def outputs(self, inputs: Inputs, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         """Shape (rows, outputs). `parameters`, if given, stand in for the module's own."""
-        batch = inputs.reshape(len(inputs), *self.shape) if self.shape else inputs
+        with (
+            blaming("the module"),
+            _without_cudnn() if self._is_recurrent else nullcontext(),
+            self.features.in_use() if self.module.training else nullcontext(),
+        ):
+            found = self.call(inputs, parameters)
+        self._reattach()
+        return found
+
+    def call(self, inputs: Inputs, parameters: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        """The bare computation of `outputs`, which torch can trace."""
+        batch = inputs.reshape(inputs.shape[0], *self.shape) if self.shape else inputs
         given, keywords = arguments_of(batch, self.weights.device)
         named = dict(zip(self._names, parameters, strict=False))
-        with blaming("the module"), _without_cudnn() if self._is_recurrent else nullcontext():
-            found = logits_of(
-                functional_call(self.module, named, given, keywords)
-                if named
-                else self.module(*given, **keywords)
-            )
-        self._reattach()
+        found = logits_of(
+            functional_call(self.module, named, given, keywords)
+            if named
+            else self.module(*given, **keywords)
+        )
         if not found.ndim or self._width not in (None, prod(found.shape[1:])):
             raise BaygoError(
                 f"the module must give {self._width} outputs for each row, but for a batch it "
                 f"gives shape {tuple(found.shape)}"
             )
-        return found.reshape(len(found), -1)
+        return found.reshape(found.shape[0], -1)
 
     def views(self, vector: torch.Tensor) -> list[torch.Tensor]:
         """A vector like `weights`, cut into the parameters' shapes."""
@@ -140,7 +158,12 @@ class FlatModule:
         return {name: self._held(name).numpy(force=True).copy() for name in self._counters}
 
     def constants(self) -> dict[str, np.ndarray]:
-        return {name: self._held(name).numpy(force=True) for name in self._frozen} | self.counters()
+        still = (*self._frozen, *(name for name in self._moments if name not in self._statistics))
+        return {name: self._held(name).numpy(force=True) for name in still} | self.counters()
+
+    def take_as_statistics_all_but(self, names: Collection[str]) -> None:
+        """Format 1 let the moments of frozen parts move, and stored them with the others."""
+        self._statistics = [name for name in self._moments if name not in names]
 
     def set_constants(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():

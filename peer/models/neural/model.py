@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
 from math import prod
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
+from peer.data.images import ImageFolder
 from peer.data.rows import ITEM, Labels, Rows
 from peer.data.schema import Schema
 from peer.errors import BaygoError
@@ -20,6 +22,9 @@ from peer.models.neural.architecture import Architecture, Factory, Perceptron, i
 from peer.models.neural.encoding import Encoding
 from peer.models.neural.job import Job
 from peer.options import split_commas
+
+if TYPE_CHECKING:
+    from peer.models.neural.pretrained import Pretrained
 
 MOST_MLP_WEIGHTS = 200_000_000
 MOST_CLASSES = 10_000
@@ -49,8 +54,8 @@ class NeuralOptions(Minibatches, Standardising):
     )
     prior_centre: Literal["start", "zero"] | None = Field(
         None,
-        description="Where a neural prior is centred: start (the default for mlp, and right for "
-        "pretrained weights) or zero.",
+        description="Where a neural prior is centred: start (the default for mlp and for "
+        "pretrained modules), or zero, which takes no weights for pretrained.",
     )
     tempering: float = Field(
         1200.0,
@@ -107,6 +112,9 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
     def schema_for(self, schema: Schema, batches: Sequence[Rows]) -> Schema:
         if store := next((rows.store for rows in batches if rows.store), None):
             shapes = schema.shapes or ({ITEM: store.shape} if store.shape else {})
+            folder = getattr(store, "dataset", None)
+            if isinstance(folder, ImageFolder) and folder.is_plain and store.shape:
+                schema = schema.knowing(image_shape=folder.shape)
             return schema.knowing(shapes=shapes, tokens=store.holds_integers)
         arrays = {
             name: column
@@ -117,7 +125,8 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         integers = [each.dtype.kind in "iu" and each.dtype != np.uint8 for each in arrays.values()]
         return schema.knowing(
             shapes={name: column.shape[1:] for name, column in arrays.items()} | schema.shapes,
-            tokens=schema.tokens or (integers == [True] and not (self.standardise or self.is_mlp)),
+            tokens=schema.tokens
+            or (integers == [True] and not (self.may_standardise or self.is_mlp)),
         )
 
     def check(self, schema: Schema, rows: Rows) -> None:
@@ -146,12 +155,14 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
             raise BaygoError(f"mlp would have {size:,} weights; the limit is {MOST_MLP_WEIGHTS:,}")
 
     def specification(self, schema: Schema, seed: int) -> dict[str, Any]:
-        built = self._architecture(schema, seed, "cpu").build()
-        keys = ("noise", "prior_variance", "prior_centre", "tempering", "standardise")
+        architecture = self._architecture(schema, seed, "cpu")
+        built, keys = architecture.build(), ("noise", "prior_variance", "prior_centre", "tempering")
         # Only what is unusual, so that stored checkpoints keep their specification.
         unusual = {"lazy": schema.lazy, "targets": schema.targets, "own loss": bool(built.job.loss)}
+        unusual["pretrained weights"] = bool(architecture.pretrained) and not self.prior_centre
         return {key: getattr(self, key) for key in keys} | {
             **{key: value for key, value in unusual.items() if value},
+            "standardise": architecture.encoding.standardise,
             "seed": seed,
             "shapes": schema.shapes,
             "parameter layout": built.signature,
@@ -165,7 +176,7 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
             layout=Layout.fixed(schema.of_features(plain)),
             arrays=dict(sorted(schema.shapes.items())),
             classes=schema.classes or (),
-            standardise=self.standardise,
+            standardise=self.may_standardise,
             tokens=schema.tokens and not plain,
             lazy=schema.lazy,
             targets=schema.targets,
@@ -183,4 +194,33 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
 
         # A loss of the user's own may depend on the targets' units.
         encoding = replace(self.encoding(schema), standardise_targets=not Job.of(self.code).loss)
-        return Architecture(self.name, self.code, encoding, seed, choose_device(device))
+        scales, reads_inputs = self._pretrained(encoding)
+        if reads_inputs and self.standardise is None:
+            encoding = replace(encoding, standardise=False)
+        return Architecture(self.name, self.code, encoding, seed, choose_device(device), scales)
+
+    def _pretrained(self, encoding: Encoding) -> Pretrained:
+        from peer.models.neural.pretrained import Pretrained
+
+        if isinstance(self.code, Perceptron) or self.prior_centre == "zero":
+            return Pretrained()
+        if (sizes := (encoding.shape, encoding.outputs, encoding.tokens)) not in self._examined:
+            build = Architecture(self.name, self.code, encoding, 0).build
+            self._examined[sizes] = Pretrained.of(build, encoding.tokens)
+        return self._examined[sizes]
+
+    @cached_property
+    def _examined(self) -> dict[object, Pretrained]:
+        return {}
+
+    def pretrained_notes(self, schema: Schema) -> list[str]:
+        if self.is_mlp and not self.factory:
+            return []
+        scales, reads_inputs = self._pretrained(self.encoding(schema))
+        unscaled = reads_inputs and self.standardise is None
+        note = (
+            f"{len(scales):,} of the module's tensors are pretrained, since no random draw decides "
+            f"them. Training keeps near them{', and inputs are not rescaled' * unscaled}. "
+            "--prior-centre zero treats them as new."
+        )
+        return [note] * bool(scales)

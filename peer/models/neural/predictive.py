@@ -36,6 +36,11 @@ class WeightDraws:
         self._sd = model.tensor(belief.precision).rsqrt_()
         model.set_statistics(belief.statistics)
 
+    def weights(self) -> np.ndarray:
+        """Shape (draws, weights)."""
+        noise = torch.stack(list(_normal_pairs(len(self._mean))))
+        return torch.addcmul(self._mean.cpu(), self._sd.cpu(), noise).numpy()
+
     @torch.no_grad()
     def outputs(self, batches: Sequence[np.ndarray]) -> torch.Tensor:
         """Shape (draws, rows, outputs)."""
@@ -73,7 +78,7 @@ class OutputDraws:
         return torch.addcmul(torch.cat(means), torch.cat(variances).sqrt(), self._noise)
 
     def _moments(self, batch: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs = torch.from_numpy(batch).flatten(1).float()
+        inputs = torch.as_tensor(batch).flatten(1).float()
         mean, variance = torch.addmm(self._mean[1], inputs, self._mean[0]), inputs.square()
         for factor in self._first_variance:
             variance = variance @ factor

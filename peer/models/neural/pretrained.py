@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-if TYPE_CHECKING:
-    from peer.models.neural.flat import FlatModule
+from peer.models.neural.flat import FlatModule
 
 _SAMPLE = 4096
 _LEAST_SCALE = 1e-3
 
 
-@dataclass(frozen=True)
-class Pretrained:
+class Pretrained(NamedTuple):
     # The root mean square of each such parameter, to which its step and prior sd are relative.
-    scales: dict[str, float] = field(default_factory=dict)
+    scales: Mapping[str, float] = MappingProxyType({})
     reads_inputs: bool = False  # the first layer to run is among them
 
     @classmethod

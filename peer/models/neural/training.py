@@ -78,6 +78,7 @@ class TemperedTrainer:
         widths, is_given = self._blocks.widths, bool(self._options.rate)
         factors = [(1.0, width**-2) if is_given else (width, 1 / width) for width in widths]
         self._adam = Adam(self._model.views(self._model.weights), self._rate, _BETAS, factors)
+        self._model.features.clear()
         self._deflations = deflations_of(self._model)
         self._drift = DriftCorrection()
         self._epoch = np.empty(0, np.intp)  # the rows still to come in the current pass

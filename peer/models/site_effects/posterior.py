@@ -52,7 +52,7 @@ class SitePosterior(RegressionPosterior):
         return own["intercept"]
 
     @cached_property
-    def _averaged(self) -> Coefficients:
+    def averaged(self) -> Coefficients:
         return self._at_site(self.coefficients.belief.root, self.unbounded)
 
     def _at_site(self, root: np.ndarray, unbounded: np.ndarray | None = None) -> Coefficients:
