@@ -23,7 +23,7 @@ def save(path, image, **options):
 
 def test_the_example_in_the_docs_learns_classes_that_no_site_has_together(command, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "jobs.md").read_text()
-    code, commands = re.findall(r"```(?:python|sh)\n(.*?)```", page, re.DOTALL)
+    code, commands = re.findall(r"```(?:python|sh)\n(.*?)```", page, re.DOTALL)[:2]
     assert len(code.splitlines()) < 30
     Path("digits.py").write_text(code)
     monkeypatch.setattr(sys, "path", [*sys.path])
