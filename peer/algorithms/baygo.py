@@ -9,7 +9,8 @@ from peer.algorithms.algorithm import Algorithm, Following
 from peer.algorithms.evidence import EvidenceRule
 from peer.algorithms.masked import MaskedRule
 from peer.algorithms.neural.budget import Budget
-from peer.algorithms.neural.rule import TemperedRule, TemperedSettings
+from peer.algorithms.neural.rule import TemperedSettings
+from peer.algorithms.neural.statistics import SharedStatistics
 from peer.algorithms.rule import Rule
 from peer.data.rows import Site
 from peer.errors import BaygoError
@@ -40,6 +41,7 @@ class Baygo(Algorithm, Following):
         return isinstance(model, ExactModel)
 
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
+        scope = f"{roster.keyring.network} {study.digest}" if study.masked else ""
         if isinstance(model := study.model, ExactModel):
             disclosure = Disclosure(
                 study.min_rows, study.masked, site.id, len(roster.members), study.is_stream
@@ -53,10 +55,12 @@ class Baygo(Algorithm, Following):
                 guard = None if study.masked else study.guard
                 make_model, staged = partial(finding_knots, make_model, study.schema, guard), True
             if study.masked:
-                scope, expands = f"{roster.keyring.network} {study.digest}", model.expansions > 0
+                expands = model.expansions > 0
                 return MaskedRule(make_model, site, roster, study.guard, scope, expands)
             return EvidenceRule(make_model, site.rows, roster, study.guard, staged)
         assert isinstance(model, Neural)
+        from peer.algorithms.neural.generations import NeuralRule
+        from peer.models.neural.last_layer.refitting import RefitOptions, Refitting
         from peer.models.neural.pretrained import Pretrained
         from peer.models.neural.training import TemperedTrainer, TrainingOptions
 
@@ -78,8 +82,11 @@ class Baygo(Algorithm, Following):
             budget=Budget(options.batch, model.local_steps, study.rounds),
             tempering=model.tempering,
             quantisation=model.quantisation,
-            min_rows=study.guard.rows_needed(1) if study.guard.is_on else 1,
             seed=study.seed,
         )
         trainer = TemperedTrainer(architecture, options)
-        return TemperedRule(trainer, site.rows, roster, settings)
+        is_on, about_start = model.local_steps != 0, model.prior_centre == "start"
+        refit = RefitOptions(is_on, model.prior_variance, about_start, model.noise)
+        least = study.guard.rows_needed(1) if study.guard.is_on else 1
+        statistics = SharedStatistics(trainer.encoding, site.rows, roster, least)
+        return NeuralRule(trainer, Refitting(trainer, refit), statistics, settings, scope or None)

@@ -47,7 +47,7 @@ class Participant:
             follows=self.learner.follows,
             lockstep=study.lockstep,
             needs_all=study.algorithm.needs_all,
-            rounds=study.rounds,
+            rounds=None if getattr(self.learner.rule, "counts_rounds", False) else study.rounds,
         )
         self.node = Node(roster.neighbours, self.settings)
 
@@ -75,11 +75,14 @@ class Participant:
         for reason, count in status.left_out.items():
             left_out[reason] = left_out.get(reason, 0) + count
         under_way = not self.study.algorithm.asynchronous and node.phase is not Phase.FINISHED
+        phase = node.phase
+        if self.study.rounds and status.rounds is not None and not status.pending:
+            phase = Phase.FINISHED
         return AgentReport(
             id=self.id,
             rows=status.rows,
-            rounds=node.rounds,
-            phase=node.phase.value,
+            rounds=node.rounds if status.rounds is None else status.rounds,
+            phase=phase.value,
             following=node.following,
             published=node.channels.sequence,
             missing=status.missing,

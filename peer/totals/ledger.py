@@ -249,6 +249,12 @@ class Ledger:
             header: self._table.values(by_schema[header]) for header in sorted(by_schema) if header
         }
 
+    def rows_by_origin(self) -> dict[str, int]:
+        """In the order of `groups`."""
+        table, headers = self._table, sorted(self._table.by_schema.keys() - {""})
+        slots = (at for header in headers for at in table.by_schema[header])
+        return {table.origins[at]: int(np.frombuffer(table.bodies[at])[0]) for at in slots}
+
     def restore(self, state: Parcel) -> None:
         """From `pack`. It signs the own record again if the key is new. Raises InvalidParcel."""
         records = self._unpack(state)

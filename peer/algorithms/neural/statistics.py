@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
+from hashlib import blake2b
 
 import numpy as np
 
-from peer.beliefs.parcel import InvalidParcel
-from peer.data.rows import Labels, Rows
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.rows import Labels, Rows, concatenate
+from peer.errors import BaygoError
+from peer.membership.members import Roster
 from peer.models.neural.encoding import Encoding, Scaler
 from peer.totals.ledger import Ledger
 from peer.totals.moments import pooled_moments
@@ -29,11 +33,6 @@ def site_statistics(encoding: Encoding, rows: Rows) -> np.ndarray:
     return np.concatenate([[len(rows)], counts, *encoding.moments(rows)])
 
 
-def write_statistics(ledger: Ledger, values: np.ndarray) -> bool:
-    """Returns whether the own record has changed. Raises InvalidParcel."""
-    return ledger.renew(_HEADER, values) if values[0] else ledger.renew()
-
-
 def check_statistics(encoding: Encoding, header: str, values: np.ndarray) -> None:
     classes = len(encoding.classes)
     if header != _HEADER or values.shape[1] != 1 + classes + 2 * encoding.scales:
@@ -41,6 +40,80 @@ def check_statistics(encoding: Encoding, header: str, values: np.ndarray) -> Non
     counts, variances = values[:, 1 : 1 + classes], values[:, -encoding.scales :]
     if (values[:, 0] < 1).any() or (counts < 0).any() or (variances < 0).any():
         raise InvalidParcel("a record has no rows, or a negative count or variance")
+
+
+class SharedStatistics:
+    """A site's rows, its record of those in use, and what the records of all add up to.
+
+    `subject` is a hash of the records' contents, so it is equal where agents learn the same rows.
+    """
+
+    def __init__(self, encoding: Encoding, rows: Rows, roster: Roster, min_rows: int) -> None:
+        self.ledger = Ledger(roster, partial(check_statistics, encoding))
+        self.rows = rows[:0]  # in use
+        self.own = site_statistics(encoding, self.rows)
+        self.waiting = 0
+        self._encoding, self._min_rows = encoding, min_rows
+        self._batches: list[Rows] = []
+        self._whole: int | None = None
+        self.add(rows)
+        self.refresh()
+
+    def add(self, rows: Rows) -> None:
+        self._batches += [rows] if len(rows) else []
+        self.waiting += len(rows)
+
+    def clear(self) -> None:
+        self._use(self.rows[:0] if len(self.rows) else self.rows)
+        self._batches, self.waiting = [], 0
+
+    def _use(self, rows: Rows) -> None:
+        self.rows, self.own = rows, site_statistics(self._encoding, rows)
+
+    @property
+    def has_withdrawn(self) -> bool:
+        return self.ledger.own is not None and self.ledger.own.is_tombstone
+
+    @property
+    def has_update(self) -> bool:
+        return self.waiting >= self._min_rows and not self.has_withdrawn
+
+    def release(self) -> None:
+        """Uses the rows that wait. After a restart, those of the record come first, alone."""
+        record, batches = self.ledger.own, [self.rows] * bool(len(self.rows)) + self._batches
+        rows = batches[0] if len(batches) == 1 else concatenate(batches)
+        if record and not len(self.rows) and 0 < record.rows < len(rows):
+            self._use(rows[: record.rows])
+            if np.array_equal(self.own, record.values):
+                self._batches, self.waiting = [rows[record.rows :]], len(rows) - record.rows
+                return
+        self._use(rows)
+        self._batches, self.waiting = [], 0
+
+    def write(self) -> None:
+        if self.has_withdrawn:
+            self.clear()
+        try:
+            self.ledger.renew(_HEADER, self.own) if len(self.rows) else self.ledger.renew()
+        except InvalidParcel as error:
+            me = self.ledger.roster.me
+            raise BaygoError(f"the rows of {me} cannot be summarised: {error}") from error
+
+    def refresh(self) -> None:
+        if self._whole != self.ledger.whole:
+            self._whole, self.sizes = self.ledger.whole, self.ledger.rows_by_origin()
+            self.pooled = GlobalStatistics.of(self.ledger, self._encoding)
+            content = [each.tobytes() for each in self.ledger.groups().values()]
+            content.append(ascii([self.sizes, self.pooled.departed]).encode())
+            self.subject = int.from_bytes(blake2b(b"".join(content), digest_size=6).digest())
+
+    def restored(self, records: Parcel) -> SharedStatistics:
+        """A copy with these records, before any row is in use. Raises InvalidParcel."""
+        other = SharedStatistics(self._encoding, self.rows, self.ledger.roster, self._min_rows)
+        other._batches, other.waiting = list(self._batches), self.waiting
+        other.ledger.restore(records)
+        other.refresh()
+        return other
 
 
 @dataclass(frozen=True)

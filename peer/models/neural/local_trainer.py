@@ -17,6 +17,7 @@ from peer.models.posterior import Posterior
 @dataclass(frozen=True)
 class RoundInput:
     rows: Rows
+    held_out: np.ndarray  # the positions of validation rows, which are not trained on
     scaler: Scaler
     steps: int
     progress: float  # through the whole schedule, from 0 to 1

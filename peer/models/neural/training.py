@@ -17,6 +17,7 @@ from peer.models.neural.architecture import Architecture
 from peer.models.neural.deflation import deflations_of, observing
 from peer.models.neural.drift import DriftCorrection
 from peer.models.neural.encoding import Minibatch, Scaler
+from peer.models.neural.flat import FlatModule
 from peer.models.neural.local_trainer import Diverged, RoundInput
 from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.posterior import NeuralPosterior
@@ -30,8 +31,6 @@ _BETAS = (0.6, 0.99)
 _MEASURE_EVERY = 4  # steps
 _AVERAGED = 0.35  # of a round's steps
 _FISHER_RENEWAL = 0.7  # the newest round's weight in the moving average
-# A numeric target's noise is estimated on validation rows, held out for this much of the schedule.
-_HELD_OUT_UNTIL = 0.6
 _MOST_SCORED_ROWS = 512
 _LEAST_NOISE = 1e-4
 _NOISE_RENEWAL = 0.3
@@ -84,6 +83,12 @@ class TemperedTrainer:
         self._epoch = np.empty(0, np.intp)  # the rows still to come in the current pass
         self._epoch_size = 0
 
+    def load(self, belief: Tempered) -> FlatModule:
+        """The module at the belief's mean, until the next round."""
+        self._model.weights.copy_(self._model.tensor(belief.displacement)).add_(self._initial)
+        self._model.set_statistics(belief.statistics)
+        return self._model
+
     def train(self, belief: Tempered, given: RoundInput) -> Tempered:
         model, rows = self._model, given.rows
         self._adam.rate = rate = self._rate * (1 - given.progress)
@@ -94,10 +99,8 @@ class TemperedTrainer:
         # the sites without the class would outvote the one that has it.
         self._adam.bound_second_moments(list(self._pooled_squares(belief)))
         model.set_statistics(belief.statistics)
-        holds_out = not self.encoding.classes and given.progress < _HELD_OUT_UNTIL
-        held = np.arange(4, len(rows) if holds_out else 0, max(5, len(rows) // _MOST_SCORED_ROWS))
-        trained = np.delete(np.arange(len(rows)), held)
-        errors = self._errors(belief, given, trained, held)
+        trained = np.delete(np.arange(len(rows)), given.held_out)
+        errors = self._errors(belief, given, trained, given.held_out[:_MOST_SCORED_ROWS])
         displacement, fisher = self._descend(given, trained, self._noise(belief, given.scaler))
         # An untrained belief has no Fisher information to average with.
         renewal = _FISHER_RENEWAL if belief.fisher.max() > 1e-20 else 1.0

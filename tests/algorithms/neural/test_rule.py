@@ -134,7 +134,7 @@ def test_a_withdrawal_leaves_no_trace_in_the_weights():
 
 
 @pytest.mark.parametrize("part", ["summary", "payload"])
-def test_a_broken_neighbour_is_refused_and_holds_nobody_up(part):
+def test_a_broken_neighbour_is_refused_and_holds_no_training_up(part):
     sites = {f"s{at}": blobs(200, seed=at) for at in range(3)}
     run = Simulation(neural_plan(sites, TEST))
     rule = run.agents["s2"].learner.rule
@@ -151,7 +151,7 @@ def test_a_broken_neighbour_is_refused_and_holds_nobody_up(part):
     outcome = run.run()
     for name in ("s0", "s1"):
         agent = outcome.agents[name]
-        assert agent.report.neighbours["s2"].rejected and not agent.report.pending
+        assert agent.report.neighbours["s2"].rejected and agent.report.quality["progress"] == 1
         assert agent.test["accuracy"] > 0.97
 
 

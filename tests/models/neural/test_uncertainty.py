@@ -144,7 +144,7 @@ def test_output_draws_have_the_moments_of_weight_draws(factored):
 @pytest.mark.parametrize("hidden", [16, 128])
 def test_predictions_average_draws_and_do_not_depend_on_other_rows(hidden):
     plan = neural_plan({"s": blobs(200)}, blobs(700, seed=1), hidden=hidden, rounds=5)
-    posterior = Simulation(plan).run().agents["s"].posterior
+    posterior = replace(Simulation(plan).run().agents["s"].posterior, last_layer=None)
     whole = posterior.predict(plan.test).probabilities
     np.testing.assert_allclose(
         posterior.predict(plan.test[650:]).probabilities, whole[650:], atol=1e-5

@@ -1,0 +1,436 @@
+"""`baygo` for neural models: train a body, adopt one, fit its last layer, and again for new rows.
+
+A generation trains from the initial weights, so it ends as if its rows had always been there. Once
+every site has finished, the largest offers its body, and whoever holds that stops training. Any
+change of rows after that, or a departure at any time, starts the next generation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from peer.algorithms.neural.adoption import Adoption, generation_in
+from peer.algorithms.neural.models import Models, Offer
+from peer.algorithms.neural.rule import HOLD, TemperedRule, TemperedSettings, Weights
+from peer.algorithms.neural.statistics import SharedStatistics
+from peer.algorithms.neural.validation import Validation
+from peer.algorithms.rule import (
+    Appended,
+    Appraisal,
+    Publication,
+    Reload,
+    Round,
+    Status,
+    StreamInstruction,
+)
+from peer.beliefs.parcel import Parcel
+from peer.beliefs.tempered import Tempered
+from peer.data.rows import Rows
+from peer.membership.members import Roster
+from peer.models.neural.last_layer.features import LinearLayer
+from peer.models.neural.last_layer.refitting import Refitting
+from peer.models.neural.local_trainer import LocalTrainer
+from peer.models.neural.validation import is_held_out
+from peer.models.posterior import Posterior
+from peer.totals.ledger import Delivery
+
+_SCORINGS = 10  # in a schedule
+_TRAINER_KEY = "pupil"  # as checkpoints store it
+
+
+@dataclass(frozen=True)
+class _Payload:
+    generation: int
+    departed: tuple[str, ...]
+    records: Delivery | None
+    scores: Delivery | None
+    offer: Offer
+    weights: Weights | None
+
+
+class NeuralRule:
+    """`scope` names the study if the last layer's totals are masked."""
+
+    fair = True
+    counts_rounds = True  # the node's go on after those of training, for the stages
+
+    def __init__(
+        self,
+        trainer: LocalTrainer,
+        refitting: Refitting,
+        statistics: SharedStatistics,
+        settings: TemperedSettings,
+        scope: str | None,
+    ) -> None:
+        self._trainer, self._refitting, self._settings = trainer, refitting, settings
+        self._statistics, self._scope = statistics, scope
+        self._me = statistics.ledger.roster.me
+        self._validation = Validation(statistics.ledger.roster, bool(trainer.encoding.classes))
+        self._models = Models(trainer, refitting, statistics, scope)
+        self._layer: LinearLayer | None = None
+        self._has_probed = False
+        self._subject, self._departed = statistics.subject, statistics.pooled.departed
+        self._rounds = 0  # of training, in all generations
+        self._updated_after: object = self  # the finished model at the time of the last update
+        self._reachable: tuple[str, ...] = statistics.ledger.roster.neighbours
+        self._published: object = None
+        self._saved: object = None
+        self._begin(0)
+
+    def _begin(self, generation: int) -> None:
+        self._generation, self._first_round = generation, self._rounds
+        # None once a body has been adopted.
+        self._training: TemperedRule | None = self._new_training()
+        self._weights: Publication | None = None
+        self._provisional: tuple[Tempered, Posterior] | None = None
+        self._is_format_1 = False  # finished in that format, so it stays as it was
+        self._has_scored = False
+        self._validation.restart()
+
+    def _new_training(self) -> TemperedRule:
+        return TemperedRule(self._trainer, self._statistics, self._settings)
+
+    def _follow(self, generation: int = 0) -> None:
+        """Brings the generation and its phase in line with the rows, and with a neighbour's."""
+        statistics, models = self._statistics, self._models
+        statistics.refresh()
+        changed, self._subject = statistics.subject != self._subject, statistics.subject
+        left, self._departed = (
+            statistics.pooled.departed != self._departed,
+            statistics.pooled.departed,
+        )
+        models.drop_departed()
+        if self._training is None and not self._is_adopted or left:
+            generation = max(generation, self._generation + 1)
+        generation = max(generation, models.adoption.generation if models.adoption else 0)
+        if generation > self._generation:
+            self._begin(generation)
+        elif changed and self._training:
+            self._training.note_new_rows()
+            self._validation.restart()
+            self._is_format_1 = False
+        if self._is_adopted:
+            self._training = self._weights = None
+
+    @property
+    def _is_adopted(self) -> bool:
+        adoption = self._models.adoption
+        return adoption is not None and adoption.heading[:2] == [self._generation, self._subject]
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self._layer is not None and self._layer.is_all_that_is_trained
+
+    @property
+    def _body(self) -> TemperedRule | None:
+        """The training under way, unless the last layer is all that there is to learn."""
+        return None if self._is_frozen else self._training
+
+    @property
+    def _is_busy(self) -> bool:
+        return self._body is not None and self._body.has_rounds_left()
+
+    @property
+    def _has_finished_training(self) -> bool:
+        missing = set(self._statistics.ledger.missing)
+        if self._scope and missing:
+            return False  # totals with and without a site would differ by its sums
+        return self._body.is_finished if self._body else missing.isdisjoint(self._reachable)
+
+    @property
+    def _leader(self) -> str | None:
+        sizes = self._statistics.sizes
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+    @property
+    def _may_update(self) -> bool:
+        """New rows start training again, so a site brings some once a model, or as they double."""
+        statistics, models = self._statistics, self._models
+        is_blocked = self._is_adopted and models.fitting is not None and models.fitting.problem
+        is_turn = self._updated_after is not models.finished or bool(is_blocked)
+        return statistics.has_update and (is_turn or statistics.waiting >= len(statistics.rows))
+
+    def instruct(self, instruction: StreamInstruction) -> None:
+        statistics = self._statistics
+        if isinstance(instruction, Reload):
+            statistics.clear()
+            self._refitting.drop_features(lasting=True)
+            for rows in instruction.rows:
+                self.instruct(rows)
+        elif isinstance(instruction, Rows | Appended):
+            statistics.add(instruction if isinstance(instruction, Rows) else instruction.rows)
+        elif isinstance(instruction, Roster):
+            for ledger in (statistics.ledger, self._validation.ledger, self._models.fitting):
+                if ledger:
+                    ledger.set_roster(instruction)
+            self._follow()
+        else:
+            statistics.ledger.withdraw()
+            self._refitting.drop_features(lasting=True)
+            self._follow()
+
+    def _take_rows(self) -> None:
+        statistics = self._statistics
+        while self._may_update:
+            if len(statistics.rows):
+                self._updated_after = self._models.finished
+            statistics.release()
+        statistics.write()
+        self._follow()
+        if len(statistics.rows) and not self._has_probed:
+            self._layer = self._refitting.last_layer(statistics.rows, statistics.pooled.scaler)
+            self._has_probed = True
+
+    def adapt(self, round: Round) -> int:
+        self._reachable = round.reachable
+        self._take_rows()
+        processed = self._train(round)
+        if self._training:
+            self._validation.write(self._generation, self._subject, self._has_finished_training)
+            self._propose()
+        if (fitting := self._models.fitting) and self._is_adopted:
+            fitting.contribute()
+        self._models.route(round.reachable)
+        return processed
+
+    def _train(self, round: Round) -> int:
+        body, statistics, limit = self._body, self._statistics, self._settings.budget.rounds
+        if body is None:
+            return 0
+        done, is_busy = self._rounds - self._first_round, body.has_rounds_left()
+        held = np.flatnonzero(is_held_out(np.arange(len(statistics.rows)), statistics.pooled.rows))
+        # Without a last layer to fit on all rows, these have to be trained on in the end.
+        held = held[: 0 if self._layer is None and body.progress > HOLD else None]
+        is_due = done % ceil(body.length / _SCORINGS) == 0 if is_busy else not self._has_scored
+        self._has_scored = not is_busy
+        if is_due and (served := body.served()):
+            if len(held):
+                given = statistics.pooled.scaler, statistics.rows, held
+                self._validation.own = self._refitting.scores(served, *given)
+            self._validation.write(self._generation, self._subject, False)
+            self._validation.note_loss()
+        if limit and not is_busy:
+            return 0
+        self._rounds, self._is_format_1 = self._rounds + is_busy, self._is_format_1 and not is_busy
+        return body.adapt(Round(done + 1, round.reachable), held, self._validation.is_improving)
+
+    def _propose(self) -> None:
+        statistics, layer = self._statistics, self._layer and self._layer.name
+        is_ready = not (self._validation.unfinished(statistics.sizes) or self._is_format_1)
+        if is_ready and self._leader == self._me:
+            body = self._body.served() if self._body else self._trainer.prior()
+            assert body is not None
+            scores = self._validation.total()
+            self._models.adopt(Adoption.of(body, layer, scores, self._generation, statistics))
+            self._follow()
+
+    @property
+    def _version(self) -> tuple[object, ...]:
+        ledger, scores = self._statistics.ledger, self._training and self._validation.ledger.whole
+        own = self._generation, self._is_format_1
+        return *own, ledger.whole, ledger.roster, scores, self._models.version
+
+    def publish(self) -> Publication | None:
+        if self._body and (weights := self._body.publish()):
+            self._weights, self._published = weights, None
+        if self._published == self._version:
+            return None
+        self._published, weights, models = self._version, self._weights, self._models
+        heading = Parcel({"generation": self._generation, "departed": list(self._departed)})
+        ledgers = {"ledger": self._statistics.ledger}
+        ledgers |= {"scores": self._validation.ledger} if self._training else {}
+        summary = heading | models.digest().under("model")
+        summary |= Parcel({"format_1": True} if self._is_format_1 else {})
+        servers = {name: each.server() for name, each in ledgers.items()}
+        servers["model"] = models.server()
+        for name, each in ledgers.items():
+            summary |= each.digest().under(name)
+
+        def payload(neighbour: str, request: Parcel) -> Parcel:
+            whole = heading
+            for name, answer in servers.items():
+                if (part := request.part(name)).facts:
+                    whole |= answer(part).under(name)
+            if weights and weights.payload and "weights" in request.facts:
+                whole |= weights.payload(neighbour, request)
+            return whole
+
+        stages = models.fitting.stages.own_version if models.fitting else 0
+        saved, self._saved = self._saved, (self._departed, models.version[0], stages)
+        summary |= weights.summary if weights else Parcel()
+        return Publication(summary, payload, save_first=saved not in (None, self._saved))
+
+    def _trains_too(self, summary: Parcel) -> bool:
+        return summary.facts.get("generation") == self._generation and "version" in summary.facts
+
+    def observe(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
+        self._reachable = round.reachable
+        self._is_format_1 &= all("format_1" in each.facts for each in summaries.values())
+        if self._body:
+            peers = {
+                n: each if self._trains_too(each) else Parcel() for n, each in summaries.items()
+            }
+            self._body.observe(round, peers)
+
+    def _has_news(self, name: str, neighbour: str, summary: Parcel) -> bool:
+        ledger = self._statistics.ledger if name == "ledger" else self._validation.ledger
+        is_kept = name == "ledger" or (self._training and summary.part(name).facts)
+        return bool(is_kept) and ledger.has_news(neighbour, summary.part(name))
+
+    def _weights_of(self, neighbour: str, summary: Parcel) -> Appraisal | None:
+        if not (self._body and self._trains_too(summary)):
+            return None
+        has_records = self._is_busy and self._has_news("ledger", neighbour, summary)
+        return self._body.appraise(neighbour, summary, has_records)
+
+    def appraise(self, neighbour: str, summary: Parcel) -> Appraisal | None:
+        models, model = self._models, summary.part("model")
+        stages = models.has_news_of_stages(neighbour, model)
+        records, scores = (
+            self._has_news(name, neighbour, summary) for name in ("ledger", "scores")
+        )
+        is_urgent = generation_in(summary) > self._generation or models.has_later(model)
+        if offer := self._weights_of(neighbour, summary):
+            return offer
+        if self._is_busy:
+            # Each exchange ends a round of training, so other news comes with the next weights.
+            stages, scores, records = False, False, records and not self._trains_too(summary)
+        return Appraisal(None) if is_urgent or stages or records or scores else None
+
+    def request(self, neighbour: str, summary: Parcel) -> Parcel:
+        whole = self._models.request(neighbour, summary.part("model")).under("model")
+        ledgers = {"ledger": self._statistics.ledger, "scores": self._validation.ledger}
+        for name, ledger in ledgers.items():
+            if self._has_news(name, neighbour, summary):
+                whole |= ledger.request(summary.part(name)).under(name)
+        if self._body and self._weights_of(neighbour, summary):
+            whole |= self._body.request(neighbour, summary) | Parcel({"weights": True})
+        return whole
+
+    def read(self, neighbour: str, parcel: Parcel) -> _Payload:
+        records, scores = parcel.part("ledger"), parcel.part("scores")
+        return _Payload(
+            generation_in(parcel),
+            parcel.names("departed"),
+            self._statistics.ledger.read(records) if records.facts else None,
+            self._validation.ledger.read(scores) if scores.facts else None,
+            self._models.read(parcel.part("model")),
+            self._body.read(neighbour, parcel) if self._body and self._trains_too(parcel) else None,
+        )
+
+    def combine(self, round: Round, heard: Mapping[str, _Payload]) -> None:
+        for name, payload in heard.items():
+            if payload.records:
+                self._statistics.ledger.merge(payload.records, name)
+                self._statistics.refresh()
+            if payload.scores:
+                self._validation.ledger.merge(payload.scores, name)
+            self._models.merge(payload.offer, name)
+            self._follow(payload.generation)
+        # Weights that were trained on a departed site's rows must not come back in.
+        own = self._generation, self._departed
+        usable = {n: each for n, each in heard.items() if (each.generation, each.departed) == own}
+        if self._body:
+            self._body.combine(
+                round, {n: each.weights for n, each in usable.items() if each.weights}
+            )
+
+    def has_work(self, round: Round) -> bool:
+        self._models.route(round.reachable)
+        fitting, own = self._models.fitting, self._validation.says_finished
+        return (
+            self._published != self._version
+            or self._may_update
+            or bool(self._training and own != self._has_finished_training)
+            or bool(self._body and self._body.has_work(round))
+            or bool(fitting and self._is_adopted and fitting.is_due)
+        )
+
+    def status(self) -> Status:
+        statistics, models, body = self._statistics, self._models, self._body
+        fitting = models.fitting if self._is_adopted else None
+        is_done = (self._is_adopted and models.is_finished) or self._is_format_1 or not self._leader
+        notes, missing = [], set(statistics.ledger.missing)
+        if statistics.has_withdrawn:
+            notes.append(f"{self._me} has withdrawn or been removed, and its rows are not used")
+        if body and body.diverged:
+            notes.append(f"training diverges at {self._me}, so its last round was left out")
+        if models.finished and not is_done:
+            notes.append(
+                "the last finished model answers, while a new one learns the rows as they are"
+            )
+            missing |= statistics.sizes.keys() - set(models.finished.adoption.sites)
+        if not (is_done or self._is_busy):
+            awaited = self._validation.unfinished(statistics.sizes) or (str(self._leader),)
+            awaited = fitting.stages.awaited if fitting else awaited
+            notes += [f"the shared model waits for {', '.join(awaited):.500}"] * bool(awaited)
+        scores = models.finished.scores if models.finished and is_done else self._validation.total()
+        quality = {"progress": body.progress if body else 1.0}
+        quality |= {"weight_sd": body.typical_sd()} if body else {}
+        stage = fitting.stages.stage if fitting else None
+        is_short = statistics.waiting and not statistics.has_update
+        return Status(
+            rows=len(statistics.rows),
+            missing=tuple(sorted(missing)),
+            versions=statistics.ledger.versions,
+            pending=not is_done or statistics.has_update,
+            agreement=f"{self._subject ^ models.version[0] ^ (stage.key if stage else 0):016x}",
+            left_out={"min_rows": statistics.waiting} if is_short else {},
+            quality=quality | scores.quality(bool(self._trainer.encoding.classes)),
+            notes=tuple(notes),
+            problems=(fitting.problem,) if fitting and fitting.problem else (),
+            withdrawn=statistics.has_withdrawn,
+            rounds=self._rounds or (stage.number if stage else 0),
+        )
+
+    def posterior(self) -> Posterior | None:
+        """The last finished model or, until there is one, the body as it stands."""
+        if finished := self._models.finished:
+            return finished.posterior()
+        adoption, scaler = self._models.adoption, self._statistics.pooled.scaler
+        body = self._body.served() if self._body else None
+        if adoption and self._is_adopted and adoption.body.fisher_scale:
+            body = adoption.body
+        if body and not (self._provisional and self._provisional[0] is body):
+            self._provisional = body, self._trainer.posterior(body, scaler)
+        return self._provisional[1] if self._provisional else None
+
+    def state(self) -> Parcel:
+        facts = {"generation": self._generation, "first": self._first_round, "total": self._rounds}
+        more = {"limit": self._settings.budget.rounds, "format_1": self._is_format_1}
+        return (
+            Parcel(facts | more)
+            | self._statistics.ledger.pack().under("ledger")
+            | self._trainer.state().under(_TRAINER_KEY)
+            | self._models.pack().under("model")
+            | (self._training.state() if self._training else Parcel())
+        )
+
+    def restore(self, state: Parcel) -> None:
+        if "generation" not in state.facts:
+            rounds, is_finished = state.fact("round", int), state.fact("progress", float) >= 1
+            limit = self._settings.budget.rounds
+            facts = {"generation": 0, "first": 0, "total": rounds, "limit": limit}
+            state |= Parcel(facts | {"format_1": is_finished})
+        generation, first = generation_in(state), state.fact("first", int)
+        rounds, is_format_1 = state.fact("total", int), state.fact("format_1", bool)
+        statistics = self._statistics.restored(state.part("ledger"))
+        models = Models(self._trainer, self._refitting, statistics, self._scope)
+        models.restore(state.part("model"))
+        training = None
+        if "version" in state.facts:
+            training = TemperedRule(self._trainer, statistics, self._settings)
+            training.restore(state)
+        self._trainer.restore(state.part(_TRAINER_KEY))
+        self._statistics, self._models, self._training = statistics, models, training
+        self._subject, self._departed = statistics.subject, statistics.pooled.departed
+        self._generation, self._first_round, self._rounds = generation, first, rounds
+        self._is_format_1 = is_format_1
+        # A finished run that is given other `rounds` trains again.
+        self._follow(
+            generation + (not training and state.facts.get("limit") != self._settings.budget.rounds)
+        )

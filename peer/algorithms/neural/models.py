@@ -1,0 +1,191 @@
+"""The models that an agent holds: the newest adopted body, and the last one that was finished."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache, partial
+
+from peer.algorithms.neural.adoption import Adoption, Fitting
+from peer.algorithms.neural.statistics import SharedStatistics
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.models.neural.last_layer.refitting import Refitting
+from peer.models.neural.last_layer.stages import LastLayerFit
+from peer.models.neural.local_trainer import LocalTrainer
+from peer.models.neural.validation import Scores
+from peer.models.posterior import Posterior
+from peer.totals.ledger import Delivery
+
+
+@dataclass(frozen=True)
+class Finished:
+    adoption: Adoption
+    state: Parcel  # the final one of its stages, if it has a last layer
+    posterior: Callable[[], Posterior]
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a neighbour has sent: a later adoption, or news of the stages of the one held."""
+
+    adoption: Adoption | None = None
+    stages: Delivery | None = None
+
+
+class Models:
+    """Both spread by gossip. `scope` names the study if the totals are masked."""
+
+    def __init__(
+        self,
+        trainer: LocalTrainer,
+        refitting: Refitting,
+        statistics: SharedStatistics,
+        scope: str | None,
+    ) -> None:
+        self.adoption: Adoption | None = None
+        self.fitting: Fitting | None = None
+        self.finished: Finished | None = None
+        self._trainer, self._refitting, self._statistics = trainer, refitting, statistics
+        self._scope, self._prior = scope, trainer.prior()
+
+    def _computation(self, adoption: Adoption) -> LastLayerFit | None:
+        if adoption.layer is None:
+            return None
+        given = adoption.layer, adoption.body, adoption.scaler, adoption.rows
+        return self._refitting.computation(*given, lambda: self._statistics.rows)
+
+    def _unpack(self, parcel: Parcel) -> Adoption:
+        adoption = Adoption.unpack(parcel, self._prior, self._trainer.encoding)
+        self._computation(adoption)
+        return adoption
+
+    def _fitting(self, adoption: Adoption) -> Fitting | None:
+        computation, roster = self._computation(adoption), self._statistics.ledger.roster
+        return computation and Fitting(adoption, computation, roster, self._scope)
+
+    def _finish(self, adoption: Adoption, state: Parcel) -> Finished:
+        body, scaler = adoption.body, adoption.scaler
+        if (computation := self._computation(adoption)) is None:
+            plain = cache(partial(self._trainer.posterior, body, scaler))
+            return Finished(adoption, state, plain, adoption.scores)
+        layer, weights, scores = computation.result(state)
+        posterior = cache(partial(self._refitting.posterior, body, scaler, layer, weights))
+        return Finished(adoption, state, posterior, scores)
+
+    def adopt(self, adoption: Adoption) -> None:
+        self.adoption, self.fitting = adoption, self._fitting(adoption)
+        self.note_result()
+
+    def note_result(self) -> None:
+        adoption, held = self.adoption, self.finished
+        stage = self.fitting.stages.stage if self.fitting else None
+        if adoption is None or (stage and not stage.final):
+            return
+        if not (held and held.adoption is adoption and (not stage or held.state is stage.state)):
+            self.finished = self._finish(adoption, stage.state if stage else Parcel())
+            self._refitting.drop_features(lasting=False)
+
+    @property
+    def is_finished(self) -> bool:
+        """The newest adoption."""
+        return self.adoption is not None and (not self.fitting or self.fitting.stages.stage.final)
+
+    def drop_departed(self) -> None:
+        """Weights cannot unlearn a site's rows, so no model from before it left may stay."""
+        departed = self._statistics.pooled.departed
+        if self.adoption and self.adoption.departed != departed:
+            self.adoption = self.fitting = None
+        if self.finished and self.finished.adoption.departed != departed:
+            self.finished = None
+
+    def route(self, reachable: Collection[str]) -> None:
+        if self.fitting:
+            self.fitting.stages.route(reachable)
+            self.note_result()
+
+    @property
+    def version(self) -> tuple[int, int]:
+        key = self.adoption.key if self.adoption else 0
+        return key, self.fitting.stages.version if self.fitting else 0
+
+    def digest(self) -> Parcel:
+        if self.adoption is None:
+            return Parcel()
+        facts = {"adoption": self.adoption.heading, "departed": list(self.adoption.departed)}
+        return Parcel(facts) | (self.fitting.stages.digest() if self.fitting else Parcel())
+
+    def _is_later(self, heading: list[int], departed: tuple[str, ...]) -> bool:
+        def rank(generation: int, subject: int, key: int) -> tuple[int, bool, int]:
+            return generation, subject == self._statistics.subject, key
+
+        is_later = self.adoption is None or rank(*heading) > rank(*self.adoption.heading)
+        return is_later and departed == self._statistics.pooled.departed
+
+    def has_later(self, digest: Parcel) -> bool:
+        if "adoption" not in digest.facts:
+            return False
+        if list(map(type, heading := digest.fact("adoption", list))) != [int] * 3:
+            raise InvalidParcel("it names no adoption")
+        return self._is_later(heading, digest.names("departed"))
+
+    def _shared(self, parcel: Parcel) -> Fitting | None:
+        """The stages, if the parcel is about them."""
+        is_same = self.adoption and parcel.facts.get("adoption") == self.adoption.heading
+        return self.fitting if is_same else None
+
+    def has_news_of_stages(self, neighbour: str, digest: Parcel) -> bool:
+        fitting = self._shared(digest)
+        return fitting is not None and fitting.stages.has_news(neighbour, digest)
+
+    def request(self, neighbour: str, digest: Parcel) -> Parcel:
+        if self.has_later(digest):
+            return Parcel({"body": True})
+        if self.fitting and self.has_news_of_stages(neighbour, digest):
+            return self.fitting.request(digest) | Parcel({"adoption": digest.facts["adoption"]})
+        return Parcel()
+
+    def server(self) -> Callable[[Parcel], Parcel]:
+        adoption, stages = self.adoption, self.fitting and self.fitting.server()
+
+        def answer(request: Parcel) -> Parcel:
+            if adoption and "body" in request.facts:
+                return adoption.parcel.under("body")
+            if adoption and stages and request.facts.get("adoption") == adoption.heading:
+                return stages(request) | Parcel({"adoption": adoption.heading})
+            return Parcel()
+
+        return answer
+
+    def read(self, parcel: Parcel) -> Offer:
+        if (body := parcel.part("body")).facts:
+            return Offer(self._unpack(body))
+        fitting = self._shared(parcel)
+        return Offer(None, fitting and fitting.stages.read(fitting.completed(parcel)))
+
+    def merge(self, offer: Offer, sender: str) -> None:
+        if offer.adoption and self._is_later(offer.adoption.heading, offer.adoption.departed):
+            self.adopt(offer.adoption)
+        elif offer.stages and self.fitting:
+            self.fitting.stages.merge(offer.stages, sender)
+            self.note_result()
+
+    def pack(self) -> Parcel:
+        whole = self.adoption.parcel.under("body") if self.adoption else Parcel()
+        if self.fitting:
+            whole |= self.fitting.stages.pack().under("stages")
+        if (finished := self.finished) and not self.is_finished:
+            whole |= finished.adoption.parcel.under("finished") | finished.state.under("layer")
+        return whole
+
+    def restore(self, state: Parcel) -> None:
+        """Raises InvalidParcel."""
+        if (finished := state.part("finished")).facts:
+            self.finished = self._finish(self._unpack(finished), state.part("layer"))
+        if (body := state.part("body")).facts:
+            self.adoption = self._unpack(body)
+            if fitting := self._fitting(self.adoption):
+                fitting.stages.restore(state.part("stages"))
+            self.fitting = fitting
+            self.note_result()
+        self.drop_departed()

@@ -1,0 +1,132 @@
+"""What the rule asks of a module beside training: scores, and its last layer on a given body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import torch
+
+from peer.beliefs.meanfield import PRECISIONS, MeanField
+from peer.beliefs.parcel import InvalidParcel
+from peer.beliefs.tempered import Tempered
+from peer.data.rows import Rows
+from peer.models.neural.encoding import Scaler
+from peer.models.neural.job import blaming
+from peer.models.neural.last_layer.features import BATCH, Features, LinearLayer
+from peer.models.neural.last_layer.fit import LastLayer
+from peer.models.neural.last_layer.stages import LastLayerFit
+from peer.models.neural.objective import Objective
+from peer.models.neural.posterior import NeuralPosterior
+from peer.models.neural.training import TemperedTrainer
+from peer.models.neural.validation import Scores
+
+_LARGEST_LOSS = 1e30
+
+
+@dataclass(frozen=True)
+class RefitOptions:
+    """`prior_variance` and `about_start` are the user's, and hold under a frozen body alone."""
+
+    is_on: bool
+    prior_variance: float | None
+    about_start: bool
+    noise: float | None
+
+
+class Refitting:
+    """It borrows the trainer's module, whose weights each round sets anew."""
+
+    def __init__(self, trainer: TemperedTrainer, options: RefitOptions) -> None:
+        self._trainer, self._options = trainer, options
+        model = trainer.load(trainer.prior())
+        layers = LinearLayer.all_of(model, trainer.encoding.outputs)
+        # A loss of the user's own is no known likelihood.
+        is_on = options.is_on and model.job.loss is None
+        self._layers = {each.name: each for each in layers if is_on}
+        self._features: tuple[object, Features] | None = None
+
+    def last_layer(self, rows: Rows, scaler: Scaler) -> LinearLayer | None:
+        inputs = scaler.inputs(rows[:2])
+        return next((each for each in self._layers.values() if each.is_last(inputs)), None)
+
+    @torch.no_grad()
+    def scores(self, belief: Tempered, scaler: Scaler, rows: Rows, held: np.ndarray) -> Scores:
+        """On the rows at the positions `held`, and on as many others. Numbers are standardised."""
+        # With this noise, a row's loss is the mean of its targets' squared errors.
+        objective = Objective(self._trainer.load(belief), scaler.encoding.outputs / 2)
+
+        def sums(positions: np.ndarray) -> tuple[int, float, float]:
+            loss = measure = 0.0
+            for at in range(0, len(positions), BATCH):
+                inputs, targets = scaler.batch(rows[positions[at : at + BATCH]], training=False)
+                with blaming("the model"):
+                    found = objective.model.outputs(inputs)
+                    loss += float(objective.of_outputs(found, targets).sum())
+                outputs = found.numpy(force=True)
+                if scaler.encoding.classes:
+                    measure += (outputs.argmax(1) == targets).sum()
+                else:
+                    errors = (outputs - targets.reshape(outputs.shape)) * scaler.target_scale
+                    measure += np.square(errors).mean(1).sum()
+            return len(positions), loss, measure
+
+        others = np.setdiff1d(held - 1, [-1, *held])
+        found = np.nan_to_num([*sums(others)[:2], *sums(held)], nan=_LARGEST_LOSS)
+        return Scores(*found.clip(-_LARGEST_LOSS, _LARGEST_LOSS).tolist())
+
+    def computation(
+        self, name: str, body: Tempered, scaler: Scaler, total_rows: int, rows: Callable[[], Rows]
+    ) -> LastLayerFit:
+        """`rows` gives the site's own. Raises InvalidParcel."""
+        if (layer := self._layers.get(name)) is None:
+            raise InvalidParcel("the model has no such last layer")
+        self._trainer.load(body)
+        options, is_frozen = self._options, layer.is_all_that_is_trained
+        # A frozen body's features hold for as long as the inputs' scales do.
+        inputs = slice(-scaler.encoding.target_scales)
+        scales = scaler.centre[inputs].tobytes() + scaler.scale[inputs].tobytes()
+        key = scales if is_frozen else object()
+
+        def features() -> Features:
+            if self._features is None or self._features[0] != key:
+                self._features = key, Features(layer.module.in_features)
+            if (own := self._features[1]).rows < len(rows()):
+                self._trainer.load(body)
+                own.extend(layer, scaler, rows())
+            return own
+
+        return LastLayerFit(
+            name,
+            layer.weights() * (options.about_start or not is_frozen),
+            layer.module.bias is not None,
+            is_frozen,
+            scaler,
+            total_rows,
+            options.prior_variance if is_frozen else None,
+            options.noise,
+            features,
+            cache(lambda: scaler.targets(rows())),
+        )
+
+    def drop_features(self, lasting: bool) -> None:
+        """A frozen body's are `lasting`."""
+        if self._features and (lasting or not isinstance(self._features[0], bytes)):
+            self._features = None
+
+    def posterior(
+        self, body: Tempered, scaler: Scaler, layer: LastLayer, weights: np.ndarray
+    ) -> NeuralPosterior:
+        """The body's, with these `weights` in its last layer."""
+        found, spans = self._trainer.posterior(body, scaler), self._layers[layer.name].spans()
+
+        def expand() -> MeanField:
+            belief, precision = found.belief, layer.mean_field().clip(*PRECISIONS)
+            for span, columns in zip(spans, (slice(-1), -1), strict=False):
+                belief.mean[span] = weights[:, columns].ravel()
+                belief.precision[span] = precision[:, columns].ravel()
+            return belief
+
+        return replace(found, expand=expand, last_layer=layer)

@@ -1,0 +1,282 @@
+"""The last layer as a computation on totals. It sees sums alone, and needs no torch.
+
+| Phase | A site adds |
+| --- | --- |
+| scale | its rows, and its features' squared lengths |
+| sketch | its features' cross-products, and the histograms of a table's numbers |
+| threshold | the histograms of its rows' leverages |
+| select | the loss and the gradient without the validation rows, and its scores on those |
+| fit | the loss and the gradient of all its rows |
+
+The prior of a classifier whose body was trained is chosen by the validation loss along a path of
+ever weaker ones: that body has seen the other rows, so their marginal likelihood would flatter it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from peer.beliefs.meanfield import LARGEST_WEIGHT, bounded
+from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.models.neural.encoding import Scaler
+from peer.models.neural.last_layer import novelty, sums
+from peer.models.neural.last_layer.fit import LastLayer, scaled, scales_of
+from peer.models.neural.last_layer.low_rank import LowRank, sketch, sketch_shape
+from peer.models.neural.last_layer.novelty import Novelty
+from peer.models.neural.last_layer.search import Evaluation, Problem, Search
+from peer.models.neural.validation import Scores, is_held_out
+from peer.totals.double_double import DoubleDouble
+from peer.totals.encoding import EXACT, Encoding
+
+if TYPE_CHECKING:
+    from peer.models.neural.last_layer.features import Features
+
+_PHASES = ("scale", "sketch", "threshold", "select", "fit", "done")
+_FIRST_PRECISION, _PATH_FACTOR, _PATH_LENGTH = 5.0, 5, 7
+_FEWEST_HELD_OUT = 50  # for the path
+# A phase ends when the next step would gain less than this, as `Search.gain` measures it.
+_ON_THE_PATH, _NEAR, _CONVERGED = 0.015, 2e-3, 1e-6
+_MOST_STAGES = 300  # in a phase
+# A site's sums are cut off at this much a row. Only a step that has failed comes near it.
+_LARGEST_A_ROW = 64
+
+
+@dataclass(frozen=True)
+class LastLayerFit:
+    """`centre` is the prior's, as `LinearLayer.weights` gives it. `rows` are those of all sites.
+
+    `prior_variance` and `noise`, in the target's units, are learned unless they are given.
+    """
+
+    name: str
+    centre: np.ndarray
+    has_bias: bool
+    is_frozen: bool  # the body
+    scaler: Scaler
+    rows: int
+    prior_variance: float | None
+    noise: float | None
+    features: Callable[[], Features]  # of this site, like `targets`
+    targets: Callable[[], np.ndarray]
+
+    @property
+    def _is_numeric(self) -> bool:
+        return not self.scaler.encoding.classes
+
+    @property
+    def _columns(self) -> int:
+        return int(self.scaler.encoding.layout.numeric.sum())
+
+    @property
+    def _score_count(self) -> int:
+        return len(self.centre) if self._is_numeric else 1 + len(sums.TEMPERATURES)
+
+    def _shapes(self, state: Parcel) -> list[tuple[int, ...]]:
+        """Of the parts of an addend, which follow its count."""
+        outputs, size = self.centre.shape
+        match _phase(state):
+            case "scale":
+                return [(2,)]
+            case "sketch":
+                sketches = 1 + self._is_numeric, *sketch_shape(size)
+                return [sketches, (self._columns, len(novelty.RANGE_EDGES) - 1)]
+            case "threshold":
+                return [(2, len(novelty.LEVERAGE_EDGES))]
+        return [(outputs, size), (outputs,), (1,), (self._score_count,)]
+
+    def length(self, state: Parcel) -> int:
+        return 1 + sum(int(np.prod(shape)) for shape in self._shapes(state))
+
+    def encoding(self, state: Parcel) -> Encoding:
+        if (phase := _phase(state)) == "scale":
+            return EXACT
+        return Encoding.narrow(self.rows * (2 if phase == "sketch" else _LARGEST_A_ROW))
+
+    def addend(self, state: Parcel) -> DoubleDouble:
+        own, phase = self.features(), _phase(state)
+        parts = [np.zeros(shape) for shape in self._shapes(state)]
+        if phase == "scale":
+            parts[0] += is_held_out(np.arange(own.rows), self.rows).sum(), own.squares
+            return DoubleDouble.of(np.append(own.rows, parts[0]))
+        scales = state.arrays["scales"]
+        leverages = self._novelty(state).leverages if phase == "threshold" else None
+        for positions, features in own.blocks():
+            held = is_held_out(positions, self.rows)
+            if phase == "sketch":
+                features = scaled(features, scales)
+                parts[0][0] += sketch(novelty.unit_length(features[~held]))
+                parts[0][1:] += sketch(features) if self._is_numeric else 0
+            elif leverages:
+                found = leverages(scaled(features, scales))
+                parts[0] += [novelty.leverage_counts(found[which]) for which in (~held, held)]
+            else:
+                targets = self.targets()[positions]
+                self._add_terms(parts, state, features, targets, held & (phase == "select"))
+        if phase == "sketch":
+            parts[1] += own.ranges
+        largest = _LARGEST_A_ROW * self.rows
+        whole = np.concatenate([[own.rows], *(part.ravel() for part in parts)])
+        return DoubleDouble.of(np.nan_to_num(whole, nan=largest).clip(-largest, largest))
+
+    def _add_terms(
+        self,
+        parts: list[np.ndarray],
+        state: Parcel,
+        features: np.ndarray,
+        targets: np.ndarray,
+        held: np.ndarray,
+    ) -> None:
+        scales = state.arrays["scales"]
+        weights = self.centre + state.arrays["point"] * scales
+        outputs = (features @ weights[:, :-1].T + weights[:, -1]).T.astype(float, order="C")
+        terms, scores = sums.class_terms, sums.class_scores
+        if self._is_numeric:
+            terms, scores = sums.number_terms, sums.number_scores
+        errors = np.zeros(outputs.shape, np.float32)
+        errors[:, ~held], losses, curvature = terms(outputs[:, ~held], targets[~held])
+        parts[0] += np.column_stack([errors @ features, errors.sum(1)]) * scales
+        parts[1] += losses
+        parts[2] += curvature
+        parts[3] += scores(outputs[:, held], targets[held])
+
+    def advance(self, state: Parcel, total: DoubleDouble) -> Parcel:
+        shapes, phase = self._shapes(state), _phase(state)
+        ends = np.cumsum([1, *map(np.prod, shapes)])
+        parts = list(map(np.reshape, np.split(total.high.astype(float), ends)[1:], shapes))
+        try:
+            with np.errstate(all="ignore"):
+                following: Parcel = getattr(self, f"_after_{phase}")(state, *parts)
+        except np.linalg.LinAlgError as error:
+            raise InvalidParcel(str(error)) from error
+        self.check(following)
+        return following
+
+    def _after_scale(self, state: Parcel, total: np.ndarray) -> Parcel:
+        norm = max((abs(total[1]) / self.rows) ** 0.5, 1e-15)
+        scales = scales_of(norm, self.centre.shape[1] - 1, self.has_bias)
+        return Parcel({"phase": "sketch", "held": round(total[0])}, {"scales": scales})
+
+    def _after_sketch(self, state: Parcel, sketches: np.ndarray, counts: np.ndarray) -> Parcel:
+        state |= Novelty(LowRank.of(sketches[0]), novelty.ranges_of(counts)).pack().under("novelty")
+        if self._is_numeric:
+            state |= LowRank.of(sketches[1]).pack().under("products")
+        return state | Parcel({"phase": "threshold"})
+
+    def _after_threshold(self, state: Parcel, counts: np.ndarray) -> Parcel:
+        found = replace(self._novelty(state), threshold=novelty.threshold_of(*counts.round()))
+        problem, ones = self._problem(state), np.ones(len(self.centre))
+        first = problem.precision or (_FIRST_PRECISION if self._takes_path(state) else 0.1)
+        search = Search(problem, first * ones, ones if problem.noise is None else problem.noise)
+        arrays = {"point": np.zeros_like(self.centre), "path": np.empty((0, self._score_count))}
+        state |= found.pack().under("novelty") | search.pack().under("search")
+        return state | Parcel({"phase": "select", "steps": 0}, arrays)
+
+    def _after_select(self, state: Parcel, *parts: np.ndarray) -> Parcel:
+        search = self._including(state, self.rows - state.facts["held"], *parts[:3])
+        path, on_path = state.arrays["path"], self._takes_path(state)
+        if not self._has_reached(search, state, _ON_THE_PATH if on_path else _NEAR):
+            return self._going_on(state, search)
+        path = np.vstack([path, parts[3].clip(0)])
+        state |= Parcel(arrays={"path": path})
+        if on_path:
+            losses = np.array([sums.least_loss(each) for each in path])
+            behind = len(path) - 1 - int(losses.argmin())
+            if len(path) < _PATH_LENGTH and behind < 2 and losses[-1] < 1.02 * losses.min():
+                weaker = search.precision / _PATH_FACTOR
+                return self._going_on(state, replace(search, precision=weaker))
+            search = replace(search, precision=search.precision * _PATH_FACTOR**behind)
+            state |= Parcel(arrays={"path": path[: len(path) - behind]})
+        return self._going_on(state | Parcel({"phase": "fit", "steps": 0}), search)
+
+    def _after_fit(self, state: Parcel, *parts: np.ndarray) -> Parcel:
+        search = self._including(state, self.rows, *parts[:3])
+        if not self._has_reached(search, state, _CONVERGED if self.is_frozen else _NEAR):
+            return self._going_on(state, search)
+        best, held, scores = search.best, state.facts["held"], state.arrays["path"][-1]
+        temperature, noise, loss = 1.0, search.noise, best.losses.sum()
+        if self._is_numeric:
+            if not (self.noise or self.is_frozen):
+                noise = sums.noise_of(noise, scores, held)
+            loss, validation_loss = 2 * loss / len(noise), scores.mean()
+            measure = np.mean(scores * self.scaler.target_scale**2)
+        else:
+            (temperature, validation_loss), measure = sums.temperature_of(scores), scores[0]
+        scales, problem = state.arrays["scales"], search.problem
+        curvature = max(best.curvature, 1e-20) * self.rows / problem.rows / noise
+        found = self._novelty(state)
+        products = problem.products if self._is_numeric else found.products
+        layer = LastLayer(self.name, scales, found, products, curvature, search.precision, noise)
+        weights = ((self.centre + best.point * scales) / temperature).astype(np.float32)
+        final = Parcel({"phase": "done", "final": True}, {"weights": weights})
+        return final | layer.pack() | Scores(self.rows, loss, held, validation_loss, measure).pack()
+
+    def _including(
+        self, state: Parcel, rows: int, gradient: np.ndarray, losses: np.ndarray, bend: np.ndarray
+    ) -> Search:
+        point, curvature = state.arrays["point"], max(float(bend[0]), 0) / rows
+        new = Evaluation(point, gradient.astype(np.float32), losses.clip(0), rows, curvature)
+        search = self._search(state).including(new)
+        return search if self._takes_path(state) else search.retuned()
+
+    def _has_reached(self, search: Search, state: Parcel, gain: float) -> bool:
+        is_near = search.gain < gain and not search.failures
+        return is_near or search.is_stuck or state.facts["steps"] >= _MOST_STAGES
+
+    def _going_on(self, state: Parcel, search: Search) -> Parcel:
+        step = Parcel({"steps": state.facts["steps"] + 1}, {"point": search.next_point()})
+        return state | search.pack().under("search") | step
+
+    def _takes_path(self, state: Parcel) -> bool:
+        is_trained_classifier = not (self._is_numeric or self.is_frozen)
+        return is_trained_classifier and state.facts["held"] >= _FEWEST_HELD_OUT
+
+    def _novelty(self, state: Parcel) -> Novelty:
+        return Novelty.unpack(state.part("novelty"), self.centre.shape[1], self._columns)
+
+    def _problem(self, state: Parcel) -> Problem:
+        precision = noise = None
+        if self.prior_variance:
+            precision = float(state.arrays["scales"][0]) ** 2 / self.prior_variance
+        if not self._is_numeric:
+            rows = self.rows - state.facts["held"]
+            return Problem(self._novelty(state).products, rows, False, precision, None)
+        if self.noise:
+            noise = np.square(self.noise / self.scaler.target_scale)
+        products = LowRank.unpack(state.part("products"), self.centre.shape[1])
+        return Problem(products, self.rows, True, precision, noise)
+
+    def _search(self, state: Parcel) -> Search:
+        return Search.unpack(state.part("search"), self._problem(state), self.centre.shape)
+
+    def check(self, state: Parcel) -> None:
+        phase = state.fact("phase", str)
+        if phase not in _PHASES[1:] or (phase == "done") != (state.facts.get("final") is True):
+            raise InvalidParcel("the last layer is in no known phase")
+        bounded(state, "scales", self.centre.shape[1:], 0, 1e30)
+        if phase == "done":
+            self.result(state)
+            return
+        if not 0 <= state.fact("held", int) < self.rows:
+            raise InvalidParcel("more rows are held out than there are")
+        if phase != "sketch":
+            self._novelty(state), self._problem(state)
+        if phase in ("select", "fit"):
+            self._search(state), state.fact("steps", int)
+            bounded(state, "point", self.centre.shape, -1e30, 1e30)
+            path = bounded(state, "path", (None, self._score_count), 0, 1e30, np.float64)
+            if phase == "fit" and not len(path):
+                raise InvalidParcel("the last layer lacks its validation scores")
+
+    def result(self, state: Parcel) -> tuple[LastLayer, np.ndarray, Scores]:
+        """Of the final state: the layer, its weights, and the scores. Raises InvalidParcel."""
+        layer = replace(LastLayer.unpack(state, self.scaler.encoding), name=self.name)
+        weights = bounded(state, "weights", self.centre.shape, -LARGEST_WEIGHT, LARGEST_WEIGHT)
+        return layer, weights, Scores.unpack(state)
+
+
+def _phase(state: Parcel) -> str:
+    return str(state.facts.get("phase", "scale"))

@@ -1,0 +1,44 @@
+"""The rows that are kept out of training, to tell when to stop and to calibrate on."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from peer.beliefs.parcel import Parcel
+
+_ROWS = 2000
+_LARGEST_SHARE = 0.1
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def is_held_out(positions: np.ndarray, total_rows: int) -> np.ndarray:
+    """For a site's rows. They are spread evenly, and more rows anywhere only ever release some."""
+    share = min(_LARGEST_SHARE, _ROWS / max(total_rows, 1))
+    return np.asarray((positions + 1) * _GOLDEN % 1 < share)
+
+
+class Scores(NamedTuple):
+    """Sums over rows. `measure` counts those that are right, or adds up their squared errors."""
+
+    trained: float = 0
+    loss: float = 0
+    held_out: float = 0
+    validation_loss: float = 0
+    measure: float = 0
+
+    def quality(self, has_classes: bool) -> dict[str, float]:
+        found = {"loss": self.loss / self.trained} if self.trained >= 1 else {}
+        if self.held_out >= 1:
+            found["validation_loss"], mean = (each / self.held_out for each in self[-2:])
+            name = "validation_accuracy" if has_classes else "validation_rmse"
+            found[name] = mean if has_classes else abs(mean) ** 0.5
+        return found
+
+    def pack(self) -> Parcel:
+        return Parcel(arrays={"scores": np.array(self, float)})
+
+    @classmethod
+    def unpack(cls, parcel: Parcel) -> Scores:
+        return cls(*parcel.array("scores", (len(cls._fields),)).tolist())
