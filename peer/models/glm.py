@@ -18,6 +18,7 @@ from peer.models.model import ExactModel, Forgetting
 from peer.models.moments import WEIGHT_RANGE
 from peer.models.site_effects.options import SiteOptions
 from peer.models.size import Shape, too_large
+from peer.totals.guard import Guard
 
 if TYPE_CHECKING:
     from peer.models.descriptive.procedure import Disclosure
@@ -66,7 +67,11 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
     def at_site(self, schema: Schema, disclosure: Disclosure) -> EvidenceModel:
         from peer.models.site_effects.records import SiteEffects
 
-        rules = self.rules(disclosure.is_stream or self.half_life is not None, disclosure.min_rows)
+        rules = self.rules(disclosure.is_stream or self.half_life is not None)._replace(
+            guard=Guard(disclosure.min_rows, half_life=self.half_life),
+            masked=disclosure.masked,
+            members=disclosure.members,
+        )
         return SiteEffects(self.evidence_model(schema), rules, disclosure.site)
 
 

@@ -196,17 +196,6 @@ def test_a_site_has_its_own_intercept_again_after_a_restart(model, privacy):
     assert after and after.mean == pytest.approx(before.posterior.own_intercept().mean, abs=1e-3)
 
 
-def test_under_masks_a_site_of_one_row_keeps_its_means_to_itself():
-    frame = confounded("linear").iloc[:901].assign(x=np.random.default_rng(0).normal(size=901))
-    result = fit(frame, "linear", privacy="masked", min_rows=3, site_effects="none")
-    assert result.estimates["x"].mean == pytest.approx(smf.ols("y ~ x", frame).fit().params["x"])
-    for asked in ({}, {"site_effects": "fixed"}, {"cluster_errors": True}):
-        options = {"formula": "y ~ x", "model": "linear", "privacy": "masked", "min_rows": 3}
-        outcome = simulation(frame, **options, **asked).run()
-        assert not outcome.complete and "its means would give away" in outcome.shortfall()
-        assert "Leave that site out" in outcome.shortfall()
-
-
 @pytest.mark.parametrize("privacy", PRIVACY)
 @pytest.mark.parametrize("model", ["linear", "logistic"])
 def test_clustered_errors(model, privacy):
@@ -262,6 +251,8 @@ def test_only_the_faulty_site_reports_a_conflict(fault, privacy):
     flags = {name: a.report.quality["site_conflict"] for name, a in result.outcome.agents.items()}
     assert flags == {"s0": 0, "s1": 1, "s2": 0, "s3": 0}
     assert any(note.startswith("s1 has") and words in note for note in result.notes)
+    own = (note.removeprefix("s1") for note in result.notes if note.startswith("s1 has"))
+    assert privacy == "open" or not any(map(str.isdigit, "".join(own)))
 
 
 def test_a_sensor_that_fails_on_the_demo_stream_is_caught_and_the_others_stay_quiet():

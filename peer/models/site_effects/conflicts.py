@@ -37,6 +37,7 @@ class Check:
     site: SiteMeans
     rows: float
     all_explained: Callable[[], float]
+    masked: bool  # the note then has no number, as all members read it
 
     def conflict(self) -> str | None:
         """What is amiss, as the end of a sentence about the site."""
@@ -79,7 +80,8 @@ class Check:
             return None
         if tail(squares, degrees, Dispersion(others, left)) >= _LEVEL:
             return None
-        return f"has {times:.2g} times the noise of the rest of the network"
+        much = "far more noise than" if self.masked else f"{times:.2g} times the noise of"
+        return f"has {much} the rest of the network"
 
     def _level(self) -> str | None:
         """Intercepts may well differ, but one alone among sites that agree is odd."""
@@ -101,7 +103,8 @@ class Check:
         if rest.degrees < 2 or tail(differ, rest.degrees, self.dispersion) < 1e-4:
             return None
         side = "above" if gap > 0 else "below"
-        return f"has an intercept {abs(gap):.3g} {side} that of the other sites, which agree"
+        far = "far" if self.masked else f"{abs(gap):.3g}"
+        return f"has an intercept {far} {side} that of the other sites, which agree"
 
 
 def _explained(within: np.ndarray) -> tuple[float, int]:

@@ -13,11 +13,12 @@ import numpy as np
 
 from peer.models.likelihoods.base import Dispersion
 from peer.models.site_effects.sums import Sums, Whitening
+from peer.totals.guard import Guard
 
 # A direction with less than this share of its information within sites is constant within them.
 _CONSTANT = 1e-8
 # A coefficient is compared between two fits if its variance differs by more than this share.
-_MATERIAL = 0.1
+MATERIAL = 0.1
 _DISAGREEMENT = 0.01
 # With fewer sites to estimate the spread from, that test has no power. Random intercepts must
 # then leave every slope within this many standard errors of the fixed ones'.
@@ -33,15 +34,13 @@ class Criteria(NamedTuple):
     asked: str  # auto, none, random or fixed
     level: float  # of the test that makes `auto` leave the pooled fit
     clustered: bool = False
-    # The sums can show a site's means, so under masks no site may have fewer rows than this.
-    min_rows: int = 1
+    guard: Guard = Guard()  # this site's
+    masked: bool = False
+    members: int = 1
 
 
 class Search(NamedTuple):
-    """`kind` goes from test, through compare if `auto` must choose, to none, random or fixed.
-
-    Under a guard it starts at count, and stays there if a site has too few rows.
-    """
+    """`kind` goes from test, through compare if `auto` must choose, to none, random or fixed."""
 
     kind: str = "test"
     ratio: float = 0.0
@@ -106,7 +105,7 @@ class Within:
             ((self.slopes @ each) * self.slopes).sum(axis=1)
             for each in (self.covariance, covariance)
         )
-        if not (compared := own > (1 + _MATERIAL) * other).any():
+        if not (compared := own > (1 + MATERIAL) * other).any():
             return 1.0
         squares = (self.slopes[compared] @ (self.point - point)) ** 2 / (own - other)[compared]
         return float(compared.sum() * tail(squares.max(), 1, self.dispersion))
@@ -169,19 +168,21 @@ def tested(within: Within, rules: Criteria, one_class: bool) -> Search:
     """The first step, from the sums at a ratio of 0. `one_class`: most sites hold only one."""
     if not within.is_testable or rules.asked == "none":
         return Search("none", done=True)
-    p_value = tail(within.explained, within.degrees, within.dispersion)
-    size = len(within.point)
+    # The pooled fit is at zero, unless the sums are blurred.
+    whole = within.sums.gram + within.frame.prior
+    covariance = np.linalg.inv(whole[:-1, :-1])
+    point = covariance @ whole[:-1, -1]
+    explained = within.explained - float(point @ whole[:-1, -1])
+    p_value = tail(explained, within.degrees, within.dispersion)
     if within.frame.pooled.likelihood.equations > 1 or (one_class and rules.asked == "auto"):
         return Search("none", p_value=p_value, done=True)
     # Intercepts that go with a feature do the harm, and the contrast has more power against those.
-    if rules.asked == "auto" and rules.level <= min(
-        p_value, within.contrast(np.zeros(size), np.eye(size))
-    ):
+    if rules.asked == "auto" and rules.level <= min(p_value, within.contrast(point, covariance)):
         return Search("none", p_value=p_value, done=True)
     # Henderson's third method, which does not need the pooled slopes to be right.
-    means = within.sums.between[2, :-1, :-1]
-    excess = within.explained / within.dispersion.value - within.degrees
-    ratio = max(excess, 0.0) / max(float(within.sums.traces[1] - means.trace()), 1e-12)
+    traces = within.sums.traces
+    excess = explained / within.dispersion.value - within.degrees
+    ratio = max(excess, 0.0) / max(float(traces[1] - traces[4]), 1e-12)
     return Search("compare" if rules.asked == "auto" else rules.asked, ratio, p_value)
 
 

@@ -29,13 +29,9 @@ class SiteOptions(Options):
     def effects_asked(self) -> str:
         return "none" if self.dealt and self.site_effects == "auto" else self.site_effects
 
-    def rules(self, is_stream: bool, min_rows: int = 1) -> Criteria:
-        return Criteria(
-            self.effects_asked,
-            _STREAM_LEVEL if is_stream else _LEVEL,
-            self.cluster_errors,
-            min_rows,
-        )
+    def rules(self, is_stream: bool) -> Criteria:
+        level = _STREAM_LEVEL if is_stream else _LEVEL
+        return Criteria(self.effects_asked, level, self.cluster_errors)
 
     def as_keys(self) -> dict[str, Any]:
         """An agent that is handed its share cannot tell that it came from a split."""

@@ -23,7 +23,7 @@ from peer.models.site_effects.expansion import Cavity, OwnExpansion, site_ratio
 from peer.models.site_effects.families import Expansions, Family, LeastSquares
 from peer.models.site_effects.reporting import OwnGram, SearchResult, amended
 from peer.models.site_effects.stages import StagedEffects
-from peer.models.site_effects.sums import SiteMeans, Sums, Whitening, score_products
+from peer.models.site_effects.sums import SiteMeans, Sums, Whitening, scores_of
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import addends_of, check_records, to_record
 
@@ -159,7 +159,8 @@ class SiteEffects(OpenTotals):
             point = solution.point
         sandwich = None
         if self._rules.clustered:
-            sandwich = np.sum([score_products(*e, search.ratio, point) for e in grams()], axis=0)
+            scores = np.array([scores_of(*each, search.ratio, point) for each in grams()])
+            sandwich = scores.T @ scores
         return SearchResult(
             search, within, sums, sandwich, lambda: sum(explained(*each) for each in grams())
         )

@@ -29,7 +29,7 @@ class OwnGram:
 
 @dataclass(frozen=True)
 class SearchResult:
-    """`sums` are at the search's ratio. `sandwich` is the total of the `score_products`."""
+    """`sums` are at the search's ratio. `sandwich` sums the outer products of `scores_of`."""
 
     search: Search
     within: Within
@@ -63,7 +63,9 @@ def amended(
         )
     elif own and site and single:
         dispersion = dispersion or frame.pooled.dispersion
-        check = Check(found.within, dispersion, own.gram, site, own.rows, found.all_explained)
+        check = Check(
+            found.within, dispersion, own.gram, site, own.rows, found.all_explained, rules.masked
+        )
         quality["site_conflict"] = float((conflict := check.conflict()) is not None)
         if conflict:
             notes += (f"{name} {conflict}: check its units, coding and instruments",)

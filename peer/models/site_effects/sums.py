@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -81,8 +82,10 @@ class Sums:
     gram: np.ndarray
     # The cross-products of the sites' means under w, and under the shrunk weight to powers 1 to 3.
     between: np.ndarray
-    # The sums of the shrunk weights to the powers 0 to 2, and of log(1 + ratio w).
+    # The sums of the shrunk weights to the powers 0 to 2, of log(1 + ratio w), and of the squared
+    # lengths of the terms' means under the second power.
     traces: np.ndarray
+    TRACES: ClassVar[int] = 5
     # Of expansions at each site's own intercept, whose Gram ends with the deviance: Pearson's
     # chi-square and the saturated log-likelihood. Otherwise it is empty.
     constants: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -93,8 +96,17 @@ class Sums:
     ) -> Sums:
         powers = sites.shrunk(ratio) ** np.arange(4)[:, None]
         between = sites.weighted(np.vstack([sites.weights, powers[1:]]))
-        traces = np.append(powers[:3].sum(axis=1), np.log1p(ratio * sites.weights).sum())
+        more = np.log1p(ratio * sites.weights).sum(), between[2, :-1, :-1].trace()
+        traces = np.append(powers[:3].sum(axis=1), more)
         return cls(gram, between, traces, np.array(constants, dtype=float))
+
+    @classmethod
+    def beside_the_rest(cls, frame: Whitening, own: np.ndarray | None, sites: float) -> Sums:
+        """From the pooled fit and one site's `own` Gram, if the others share an intercept."""
+        grams = np.array([frame.gram] if own is None else [own, frame.gram - own])
+        sums = cls.of(frame.gram, SiteMeans.of(frame, frame.intercepts.T @ grams[:, :-1]), 0.0)
+        sums.traces[0] = sites * frame.intercepts.shape[1]
+        return sums
 
     @property
     def within(self) -> np.ndarray:
@@ -109,14 +121,11 @@ class Sums:
     def unflat(cls, flat: np.ndarray, size: int) -> Sums:
         end = 5 * folded_size(size + 1)
         squares = unfold(flat[:end].reshape(5, -1), size + 1)
-        return cls(squares[0], squares[1:], flat[end : end + 4], flat[end + 4 :])
+        return cls(squares[0], squares[1:], *np.split(flat[end:], [cls.TRACES]))
 
 
-def score_products(
-    gram: np.ndarray, site: SiteMeans, ratio: float, point: np.ndarray
-) -> np.ndarray:
-    """A site's term of the sandwich: the outer product of its scores within and between sites."""
+def scores_of(gram: np.ndarray, site: SiteMeans, ratio: float, point: np.ndarray) -> np.ndarray:
+    """A site's, within and between sites. Their outer product is its term of the sandwich."""
     residual = np.append(-point, 1)
     within, between = gram - site.weighted(site.weights), site.weighted(site.shrunk(ratio))
-    scores = np.append(within[:-1] @ residual, between[:-1] @ residual)
-    return np.outer(scores, scores)
+    return np.append(within[:-1] @ residual, between[:-1] @ residual)
