@@ -77,10 +77,10 @@ class Numbers:
     targets: tuple[str, ...] = ()  # if there are several, the arrays have a column for each
 
     @classmethod
-    def bare(cls, mean: np.ndarray) -> Numbers:
+    def bare(cls, mean: np.ndarray, targets: tuple[str, ...] = ()) -> Numbers:
         """Of a model that gives no uncertainty."""
-        unknown = np.full(len(mean), np.nan)
-        return cls(mean, unknown, unknown, unknown)
+        unknown = np.full(mean.shape, np.nan)
+        return cls(mean, unknown, unknown, unknown, targets=targets)
 
 
 @dataclass(frozen=True)

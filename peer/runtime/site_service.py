@@ -190,6 +190,8 @@ def _predict(
     intake: Intake, posterior: Posterior, request: messages.PredictRequest
 ) -> tuple[messages.PredictReply, np.ndarray]:
     """The reply, and the rows' novelty if the model can tell it."""
+    if intake.study.schema.targets:
+        raise BaygoError("a running agent predicts one target: for several, use its saved result")
     rows, usable = _rows_to_predict(intake, request.table, posterior)
     found = answer(posterior, rows, request.level or 0.95).over(usable)
     arrays = arrays_of(prediction := found.prediction)

@@ -17,7 +17,7 @@ from peer.errors import BaygoError
 from peer.models.choice import choose_model, models_for_numbers, two_classes
 from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import Model
-from peer.models.neural.job import is_job
+from peer.models.neural.job import Job, is_job
 from peer.models.neural.model import Neural
 from peer.models.own import OWN, Own
 from peer.models.site_effects.options import SiteOptions
@@ -100,6 +100,8 @@ def examine(
     require_knots(settings, algorithm, schema, model)
     if isinstance(model, Neural):
         notes = model.notes(schema)
+        if Job.of(model.code).optimiser and not algorithm.asynchronous:
+            notes.append(f"{algorithm.name} takes steps of its own, not the job's optimiser's.")
         dataset = replace(dataset, notes=(*dataset.notes, *notes))
     return Findings(dataset, schema, _for_sites(model, algorithm, settings, dataset.dealt))
 

@@ -133,6 +133,11 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         encoding, target = self.encoding(schema), rows.target
         if self.noise is not None and schema.classes:
             raise BaygoError(f"{schema.target} is categorical, so it has no --noise")
+        job = Job.of(self.code)
+        if self.noise is not None and (schema.targets or job.loss):
+            raise BaygoError("--noise is for one numeric target, and not for a job's own loss")
+        if self.learning_rate and job.optimiser:
+            raise BaygoError("the job's optimiser has its own step size: leave out --learning-rate")
         if not prod(encoding.shape):
             raise BaygoError("a neural model needs at least one feature")
         if self.is_mlp and (not encoding.shape or (schema.lazy and schema.tokens)):

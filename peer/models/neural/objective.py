@@ -17,6 +17,7 @@ from peer.models.neural.encoding import Minibatch
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.job import blaming
 from peer.models.neural.modules import seeded
+from peer.models.neural.own_optimiser import OwnOptimiser
 
 B = TypeVar("B")
 _SANE = 1e3
@@ -76,7 +77,7 @@ class Objective:
 
 def minimise(
     model: FlatModule,
-    adam: Adam,
+    adam: Adam | OwnOptimiser,
     batches: Iterable[B],
     gradients: Callable[[B], list[torch.Tensor]],
     random: np.random.Generator,

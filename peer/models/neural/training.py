@@ -20,6 +20,7 @@ from peer.models.neural.encoding import Minibatch, Scaler
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.local_trainer import Diverged, RoundInput
 from peer.models.neural.objective import Objective, minimise
+from peer.models.neural.own_optimiser import OwnOptimiser
 from peer.models.neural.posterior import NeuralPosterior
 from peer.models.neural.pretrained import Pretrained
 
@@ -58,6 +59,7 @@ class TemperedTrainer:
         self._options = options
         self._model = model = architecture.build()
         self._initial = model.weights.clone()
+        self._has_noise = not (self.encoding.classes or model.job.loss)
         scales = options.pretrained.scales
         names = (name for name, each in model.module.named_parameters() if each.requires_grad)
         widths = [scales.get(name, 1.0) for name in names]
@@ -65,6 +67,7 @@ class TemperedTrainer:
         self._first_statistics = np.append(model.statistics(), [1.0, 0.0])
         normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())
         self._rate = options.rate or (_NORMALISED_RATE if normalised else _RATE)
+        self._rate = 1.0 if model.job.optimiser else self._rate
         self.forget()
 
     def prior(self) -> Tempered:
@@ -76,9 +79,11 @@ class TemperedTrainer:
         # follows the step times the prior's precision.
         widths, is_given = self._blocks.widths, bool(self._options.rate)
         factors = [(1.0, width**-2) if is_given else (width, 1 / width) for width in widths]
-        self._adam = Adam(self._model.views(self._model.weights), self._rate, _BETAS, factors)
-        self._model.features.clear()
-        self._deflations = deflations_of(self._model)
+        model, is_own = self._model, bool(self._model.job.optimiser)
+        views = model.views(model.weights)
+        self._adam = OwnOptimiser(model) if is_own else Adam(views, self._rate, _BETAS, factors)
+        self._deflations = {} if is_own else deflations_of(model)
+        model.features.clear()
         self._drift = DriftCorrection()
         self._epoch = np.empty(0, np.intp)  # the rows still to come in the current pass
         self._epoch_size = 0
@@ -192,10 +197,11 @@ class TemperedTrainer:
         """The moving averages of the training error and the generalisation gap, a round on."""
 
         def squared_error(positions: np.ndarray) -> float:
-            return 2 * float(Objective(self._model).loss(given.scaler.batch(given.rows[positions])))
+            batch = given.scaler.batch(given.rows[positions], training=False)
+            return 2 * float(Objective(self._model).loss(batch)) / self.encoding.outputs
 
         errors = belief.statistics[-2:].copy()
-        if not self.encoding.classes:
+        if self._has_noise:
             size = min(len(trained), _MOST_SCORED_ROWS)
             error = squared_error(given.random.choice(trained, size, False))
             errors[0] += _NOISE_RENEWAL * (error - errors[0])
@@ -204,6 +210,8 @@ class TemperedTrainer:
         return errors
 
     def _noise(self, belief: Tempered, scaler: Scaler) -> float:
+        if self._model.job.loss:
+            return 0.0
         if self._options.noise is not None:
             return max(float(self._options.noise / scaler.scale[-1]) ** 2, _LEAST_NOISE**2)
         error, gap = belief.statistics[-2:]

@@ -111,5 +111,7 @@ class Variational:
         return encoding.scaled(*central_moments(scales[0], *np.split(scales[1:], 2)))
 
     def _noise(self, scaler: Scaler) -> float:
+        if self._model.job.loss:
+            return 0.0
         sd = self._options.noise
         return 1.0 if sd is None else float(sd / scaler.scale[-1]) ** 2

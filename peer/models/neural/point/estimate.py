@@ -50,7 +50,9 @@ class NeuralPoint(Fitted):
         return (*(each.name for each in encoding.layout.features), *encoding.arrays)
 
     def predict(self, rows: Rows, level: float = 0.95) -> Prediction:
-        found = torch.empty((len(rows), len(self.classes) or 1), dtype=torch.float64)
+        found = torch.empty(
+            (len(rows), len(self.classes) or self.scaler.encoding.outputs), dtype=torch.float64
+        )
         with self._lock, torch.no_grad():
             for at in range(0, len(rows), _BATCH):
                 outputs = self._model.outputs(self.scaler.inputs(rows[at : at + _BATCH]))
@@ -58,7 +60,9 @@ class NeuralPoint(Fitted):
         check_finite(found.numpy())
         if self.classes:
             return Classes(self.classes, found.softmax(1).numpy())
-        return Numbers.bare(found[:, 0].numpy() * self.scaler.scale[-1] + self.scaler.centre[-1])
+        mean = found.numpy() * self.scaler.target_scale + self.scaler.target_centre
+        names = self.scaler.encoding.targets
+        return Numbers.bare(mean if names else mean[:, 0], names)
 
     def adapted(self, examples: Rows, steps: int | None = None) -> NeuralPoint:
         """The model for the task of these examples. Raises BaygoError."""
