@@ -1,6 +1,6 @@
 """The job in docs/jobs.md against a plain torch loop, on MNIST written out as folders of PNG files.
 
-python -m benchmarks.jobs [accuracy] [time] [memory] [--images 20000] [--seed 100]
+python -m benchmarks.jobs [baselines] [accuracy] [time] [memory] [--images 12000] [--seed 100]
 """
 
 import argparse
@@ -22,12 +22,12 @@ import peer
 from peer.data.columns import Columns
 from peer.data.sources import load
 
-BATCH, RATE, SITES, SPLIT = 128, 0.0035, 4, "dirichlet:0.1"
-_CHECKS = ("accuracy", "time", "memory")
+BATCH, RATE, PASSES, SITES, SPLIT = 128, 0.0035, 20, 4, "dirichlet:0.1"
+_CHECKS = ("baselines", "accuracy", "time", "memory")
 
 
 def example():
-    """The docs' own code. `drawn` counts the images that it augments, which are those trained on."""
+    """The docs' own code. `drawn` counts the images that it augments: those trained on."""
     page = (Path(__file__).parents[1] / "docs" / "jobs.md").read_text()
     code = ModuleType("digits")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], vars(code))
@@ -77,7 +77,7 @@ def accuracy_of(module, job, folder):
     return sum(int((module(x).argmax(1) == y).sum()) for x, y in batches) / len(rows)
 
 
-def check_accuracy(mnist, folder, images, seed):
+def skewed_folders(mnist, folder, images, seed):
     share = np.random.default_rng(seed).permutation(len(mnist.sites[0].rows))[:images]
     rows = mnist.sites[0].rows[share]
     table = {
@@ -87,17 +87,25 @@ def check_accuracy(mnist, folder, images, seed):
     columns = Columns("label", categorical=("label",))
     sites = load([table], columns, agents=SITES, split=SPLIT, seed=seed).sites
     folders = {site.id: write(site.rows, folder / site.id) for site in sites}
-    test, code = write(mnist.test, folder / "test"), example()
     for site in sites:
         print(f"{site.id} holds, by class: {site.rows.target.counts().tolist()}")
-    result = peer.fit(folders, factory=code.job, test=test, seed=seed)
+    return folders, write(mnist.test, folder / "test")
+
+
+def check_accuracy(mnist, folder, images, seed):
+    (folders, test), code = skewed_folders(mnist, folder, images, seed), example()
+    result = peer.fit(folders, factory=code.job, test=test, seed=seed, timeout=7200)
     scores, drawn = [each.test["accuracy"] for each in result.outcome.agents.values()], code.drawn
     print(f"BayGO, worst and best agent: {min(scores):.2%}, {max(scores):.2%} ({drawn:,} images)")
-    central = plain_loop(code.job, folders.values(), drawn, seed)
-    print(f"A plain loop on all sites' images, as many: {accuracy_of(central, code.job, test):.2%}")
-    for site in sites:
-        alone = plain_loop(code.job, [folders[site.id]], max(5 * len(site.rows), BATCH), seed)
-        print(f"{site.id} alone, five passes: {accuracy_of(alone, code.job, test):.2%}")
+
+
+def check_baselines(mnist, folder, images, seed):
+    (folders, test), job = skewed_folders(mnist, folder, images, seed), example().job
+    groups = {"All sites' images": list(folders.values())}
+    for name, own in (groups | {f"{n} alone": [each] for n, each in folders.items()}).items():
+        size = sum(len(job.dataset(each, False)) for each in own)
+        module = plain_loop(job, own, PASSES * size, seed)
+        print(f"{name}, by a plain loop of {PASSES} passes: {accuracy_of(module, job, test):.2%}")
 
 
 def _timed(folder, seed, images):
@@ -109,7 +117,7 @@ def _timed(folder, seed, images):
     if images:
         plain_loop(code.job, [folder], images, seed)
     else:
-        peer.fit(folder, factory=code.job, seed=seed)
+        peer.fit(folder, factory=code.job, seed=seed, timeout=7200)
     return time.process_time() - start, code.drawn
 
 
@@ -140,7 +148,7 @@ def in_new_process(function, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", help=f"Of {', '.join(_CHECKS)}. Default: all.")
-    parser.add_argument("--images", type=int, default=20_000)
+    parser.add_argument("--images", type=int, default=12_000)
     parser.add_argument("--seed", type=int, default=100)
     options = parser.parse_args()
     torch.set_num_threads(1)

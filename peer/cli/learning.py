@@ -84,6 +84,6 @@ def conclude(outcome: Outcome, as_json: bool, with_agents: bool = True) -> None:
         asked = outcome.ending is Ending.ACCURACY or (
             outcome.ending is Ending.ROUNDS and settings.learning.rounds
         )
-        if not asked:
+        if not asked or (outcome.problems and outcome.plan.study.model.needs_torch):
             raise BaygoError(shortfall)
         click.echo(shortfall, err=True)

@@ -96,7 +96,7 @@ def _site(name: str, source: Source, opener: Opener) -> Site:
     except BaygoError as error:
         if not (opener.opens_all or is_dataset(source)):  # no code of the user's has failed
             raise BaygoError(f"site {name}: {error}") from None
-        return Site(name, Rows({}), where, problem=f"{name} goes without its rows: {error}")
+        return Site(name, Rows({}), where, problem=f"{name} goes on without its rows: {error}")
     return Site(name, rows, where, left_out)
 
 
