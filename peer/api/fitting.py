@@ -70,8 +70,9 @@ def fit(
     claim_folders(plan)
     outcome = Simulation(plan).run(history.record)
     # Where a job has failed at some sites, the others' result is still of use.
-    went_on = plan.study.model.needs_torch and outcome.problems and outcome.rows_used
-    if outcome.ending is Ending.TIMEOUT or (outcome.ending is Ending.STUCK and not went_on):
+    has_failures = plan.study.model.needs_torch and outcome.problems
+    is_stuck = not outcome.rows_used if has_failures else outcome.ending is Ending.STUCK
+    if is_stuck or outcome.ending is Ending.TIMEOUT:
         raise BaygoError(outcome.shortfall())
     result = Result.of(outcome, history)
     if plan.run.out:
