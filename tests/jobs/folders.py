@@ -31,7 +31,7 @@ class Bars:
     """A job need not be a `peer.Job`."""
 
     def module(self, shape, outputs):
-        return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, outputs))
+        return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 8), nn.Linear(8, outputs))
 
     def dataset(self, folder, training):
         fails = training and Path(folder).name == "west"
