@@ -30,9 +30,9 @@ def test_fixed_weights_give_the_rates_of_theorem_1(claim, name, hubs):
     assert numbers(claim(name).ours) == pytest.approx(centrality @ INFORMATION, rel=0.15)
 
 
-def test_the_bound_of_theorem_2_holds_but_vanishes(claim):
-    assert claim("BayGO decays at least").holds
-    assert not claim("Eq. 12 tells").holds
+def test_the_bound_of_theorem_2_vanishes_and_so_does_not_pass(claim):
+    bound = claim("Eq. 12")
+    assert float(re.search(r"ends at (\S+)", bound.ours)[1]) < 1e-20 and not bound.holds
 
 
 def test_on_a_ring_the_kl_choice_is_reported_as_slower_than_equal_weights(claim):

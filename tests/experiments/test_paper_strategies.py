@@ -3,7 +3,7 @@ import pytest
 
 from peer.algorithms.learner import Snapshot
 from peer.experiments.bench import Bench
-from peer.experiments.paper.race import Race, for_good
+from peer.experiments.paper.race import Race, at_every_line, for_good
 from peer.experiments.paper.strategies import settings_of, stays_connected
 
 RANDOM = np.random.default_rng(1)
@@ -82,3 +82,14 @@ def test_a_verdict_is_doubted_where_the_seeds_overlap():
     near, far = (race.faster(rival, "") for rival in ("near", "far"))
     assert near.holds and near.doubt
     assert far.holds and not far.doubt
+
+
+def test_a_race_must_be_won_at_every_line_that_either_side_reaches():
+    def holds(ours, theirs):
+        curves = {"BayGO": np.array([ours]), "NegM": np.array([theirs])}
+        races = {n: Race({name: each >= n for name, each in curves.items()}) for n in (1, 2, 3)}
+        return at_every_line(races, Race.faster, "NegM", "").holds
+
+    assert holds([1, 2, 2], [0, 1, 2])
+    assert not holds([1, 2, 2], [0, 1, 3]) and not holds([0, 2, 2], [1, 1, 2])
+    assert not holds([0, 0, 0], [0, 0, 0])

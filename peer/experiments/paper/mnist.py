@@ -10,11 +10,13 @@ from peer.experiments.bench import Bench
 from peer.experiments.findings import Chart, Claim, Findings
 from peer.experiments.paper import digits
 from peer.experiments.paper.digits import MINIBATCH, SHARE, LearningCurves
-from peer.experiments.paper.race import Race, pairs
+from peer.experiments.paper.race import Race, at_every_line, pairs
 from peer.experiments.paper.strategies import DEFAULT, NOT_IN_THE_PAPER, seeded
 
 _STRATEGIES = ("BayGO", "Cen", "FulCon", "PosM", "NegM", "random", DEFAULT)
 _POINT = 0.01  # of accuracy
+# The paper names no finish line, and any one line may favour someone. So a race has all these.
+_LINES = (0.90, 0.92, 0.94, 0.96, 0.98)
 _FIGURES = {
     "figure-5": ("BayGO", "Cen"),
     "figure-6": ("BayGO", "FulCon"),
@@ -40,16 +42,16 @@ def reproduce(bench: Bench) -> Findings:
     method = (
         f"784-{hidden}-10, {seeds} seeds of {rounds} rounds, scored on every fifth test image. "
         f"Each round a site draws {SHARE:.0%} of its images and makes five passes over them, in "
-        f"minibatches of {MINIBATCH}. Rounds are until agents 1 and 2 are both within a point of "
-        "BayGO's best, as the median and range over seeds."
+        f"minibatches of {MINIBATCH}. Rounds are until agents 1 and 2 are both at an accuracy, as "
+        "the median and range over seeds. A race must be won at each of "
+        f"{', '.join(f'{line:.0%}' for line in _LINES)} that either side reaches."
     )
     return Findings(list(_claims(runs)), charts, method)
 
 
 def _claims(runs: Runs) -> Iterator[Claim]:
     worse = {name: np.array([run.accuracy.min(axis=1) for run in runs[name]]) for name in runs}
-    level = worse["BayGO"].max(axis=1, keepdims=True) - _POINT
-    race = Race({name: each >= level for name, each in worse.items()})
+    races = {line: Race({name: each >= line for name, each in worse.items()}) for line in _LINES}
     best = {name: each.max(axis=1).mean() for name, each in worse.items()}
     yield Claim(
         "BayGO's best accuracy is within a point of Cen's",
@@ -57,18 +59,18 @@ def _claims(runs: Runs) -> Iterator[Claim]:
         f"{best['BayGO']:.1%} against {best['Cen']:.1%}",
         best["BayGO"] >= best["Cen"] - _POINT,
     )
-    yield race.faster("FulCon", "fig. 6: 12 against 60")
+    yield at_every_line(races, Race.faster, "FulCon", "fig. 6: 12 against 60")
     yield _mismatch(runs["FulCon"])
-    yield race.comparable("PosM", "fig. 7: 12 and 12 to 18")
-    yield race.faster("NegM", "fig. 7: 12 against 70 to 80")
+    yield at_every_line(races, Race.comparable, "PosM", "fig. 7: 12 and 12 to 18")
+    yield at_every_line(races, Race.faster, "NegM", "fig. 7: 12 against 70 to 80")
     yield _confidence(runs)
-    yield _messages(runs, worse)
-    yield race.faster("random", NOT_IN_THE_PAPER)
+    yield _messages(runs, races)
+    yield at_every_line(races, Race.faster, "random", NOT_IN_THE_PAPER)
     yield Claim(
         "Our default's best accuracy is at least BayGO's",
         NOT_IN_THE_PAPER,
-        f"{best[DEFAULT]:.1%} against {best['BayGO']:.1%}; rounds: {race.told(DEFAULT)}"
-        + _megabytes(runs[DEFAULT], race.rounds(DEFAULT)),
+        f"{best[DEFAULT]:.1%} against {best['BayGO']:.1%}; "
+        f"{np.mean([run.bytes for run in runs[DEFAULT]]) / 1e6:,.1f} MB a round",
         best[DEFAULT] >= best["BayGO"],
     )
 
@@ -102,17 +104,17 @@ def _confidence(runs: Runs) -> Claim:
     )
 
 
-def _messages(runs: Runs, worse: Mapping[str, np.ndarray]) -> Claim:
-    level = np.minimum(worse["BayGO"].max(axis=1), worse["FulCon"].max(axis=1))
-    race = Race({name: each >= level[:, None] for name, each in worse.items()})
+def _messages(runs: Runs, races: Mapping[float, Race]) -> Claim:
+    both = (n for n, race in races.items() if race.rounds("BayGO") + race.rounds("FulCon") < np.inf)
+    race = races[line := max(both, default=_LINES[0])]
     sent = {name: race.rounds(name) * runs[name][0].payloads for name in ("FulCon", "BayGO")}
     many, few = (f"{sent[name]:g}{_megabytes(runs[name], race.rounds(name))}" for name in sent)
     ratio = sent["FulCon"] / sent["BayGO"]
     return Claim(
-        "FulCon sends 25 times as many posteriors as BayGO, to the best accuracy that both reach",
+        "FulCon sends 25 times as many posteriors as BayGO, to the highest line that both reach",
         "section IV-B: 1,800 against 72",
-        f"{many} against {few} to {level.mean():.1%}: {ratio:.1f} times",
-        ratio >= 25,
+        f"{many} against {few} to {line:.0%}: {ratio:.1f} times",
+        25 <= ratio < np.inf,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import inf
 
@@ -62,6 +62,24 @@ class Race:
             median < inf and wins(median, self.rounds(rival)),
             "it depends on the seed" if len(verdicts) > 1 else None,
         )
+
+
+def at_every_line(
+    races: Mapping[float, Race], judge: Callable[[Race, str, str], Claim], rival: str, source: str
+) -> Claim:
+    """It must hold at each accuracy that either side reaches, and fails if there is none."""
+    reached = {
+        line: race for line, race in races.items() if min(map(race.rounds, ("BayGO", rival))) < inf
+    }
+    claims = {line: judge(race, rival, source) for line, race in (reached or races).items()}
+    each = list(claims.values())
+    is_lost = any(not claim.holds and not claim.doubt for claim in each)
+    return replace(
+        each[0],
+        ours="; ".join(f"to {line:.0%}, {claim.ours}" for line, claim in claims.items()),
+        holds=all(claim.holds for claim in each),
+        doubt=None if is_lost else next((claim.doubt for claim in each if claim.doubt), None),
+    )
 
 
 def for_good(there: np.ndarray) -> np.ndarray:

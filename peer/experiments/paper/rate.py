@@ -55,7 +55,7 @@ def reproduce(bench: Bench) -> Findings:
     theory = {name: _centrality(runs[name][0].outcome) @ _INFORMATION for name in _FIXED}
     claims = [
         *(_theorem_1(name, rates[name].mean(axis=0), theory[name]) for name in _FIXED),
-        *_theorem_2([each.outcome for each in runs["BayGO"]], _slowest(rates["BayGO"])),
+        _theorem_2(runs["BayGO"], _slowest(rates["BayGO"]), theory["FulCon"].min()),
         _faster(rates, "FulCon", "section III-D"),
         _faster(rates, "random", NOT_IN_THE_PAPER),
         _faster_on_a_ring(rates[_ON_A_RING], runs[_ON_A_RING][0].outcome),
@@ -128,24 +128,23 @@ def _theorem_1(strategy: str, measured: np.ndarray, predicted: np.ndarray) -> Cl
     )
 
 
-def _theorem_2(outcomes: Sequence[Outcome], measured: float) -> list[Claim]:
-    """Eq. 12 in the last round, from the divergences that the agents chose by."""
-    rate = (1 - outcomes[0].plan.study.keys["delta"]) * max(
+def _theorem_2(runs: Sequence[Recording], measured: float, equal_weights: float) -> Claim:
+    """Eq. 12 in the last round, from the divergences that the agents chose by.
+
+    Any rate is above a bound of nearly zero, so the bound must also come near theorem 1's.
+    """
+    rate = (1 - runs[0].outcome.plan.study.keys["delta"]) * max(
         neighbour.kl or 0.0
-        for outcome in outcomes
-        for agent in outcome.agents.values()
+        for run in runs
+        for agent in run.outcome.agents.values()
         for neighbour in agent.report.neighbours.values()
     )
-    ours = f"it decays at {measured:.2f}, and eq. 12 ends at {rate:.0e} or less"
-    return [
-        Claim("BayGO decays at least at the rate of eq. 12", "Theorem 2", ours, measured >= rate),
-        Claim(
-            "Eq. 12 tells BayGO's rate, to a factor of ten",
-            "section III-C, which optimises it as the rate",
-            ours,
-            measured / 10 <= rate <= measured * 10,
-        ),
-    ]
+    return Claim(
+        "Eq. 12 bounds BayGO's rate from below, by a tenth or more of what equal weights reach",
+        f"Theorem 2; theorem 1 gives equal weights {equal_weights:.2f}",
+        f"it decays at {measured:.2f}, and eq. 12 ends at {rate:.0e} or less",
+        equal_weights / 10 <= rate <= measured,
+    )
 
 
 def _faster(rates: Mapping[str, np.ndarray], rival: str, source: str) -> Claim:
