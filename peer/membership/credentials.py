@@ -148,7 +148,8 @@ class Credentials:
 class Authority:
     """Its key is needed only to issue certificates, and belongs on no device."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, durable: bool = True) -> None:
+        """Without `durable`, new keys are written without waiting for the disk."""
         if (paths := authority_files(folder))[0].exists() and not paths[1].exists():
             raise BaygoError(
                 f"only the holder of authority.key can change the members, and {folder} has none"
@@ -163,14 +164,14 @@ class Authority:
         if not paired or not isinstance(loaded, ec.EllipticCurvePrivateKey):
             raise BaygoError(f"authority.key in {folder} is not the key of authority.crt")
         self._folder, self._subject, self._key = folder, parsed.subject, loaded
-        self._certificate = certificate
+        self._certificate, self._durable = certificate, durable
 
     @classmethod
-    def create(cls, folder: Path) -> Authority:
+    def create(cls, folder: Path, durable: bool = True) -> Authority:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         key, name = new_key(), _name(f"BayGO network {x509.random_serial_number():x}")
-        _write(authority_files(folder), _self_signed(name, key), key)
-        return cls(folder)
+        _write(authority_files(folder), _self_signed(name, key), key, durable)
+        return cls(folder, durable)
 
     def renew(self) -> None:
         """With the same name and key, so the old and the new vouch for the same certificates."""
@@ -187,7 +188,8 @@ class Authority:
         paths = identity.files(self._folder)
         if public_key is None:
             key = new_key()
-            _write(paths, certificate := self._certify(identity, key.public_key(), days), key)
+            certificate = self._certify(identity, key.public_key(), days)
+            _write(paths, certificate, key, self._durable)
         else:
             certificate = self._certify(identity, public_key, days)
             write_atomically(paths[0], certificate.public_bytes(_PEM), mode=0o644)
@@ -220,12 +222,14 @@ class Authority:
         )
 
 
-def issue_network(folder: Path, agents: Iterable[str]) -> None:
+def issue_network(
+    folder: Path, agents: Iterable[str], durable: bool = True
+) -> dict[Identity, bytes]:
     """A new authority, a certificate for each agent, and one for each role of client."""
-    authority = Authority.create(folder)
+    authority = Authority.create(folder, durable)
     clients = Identity(Role.OPERATOR), Identity(Role.PREDICTOR)
-    for identity in (*clients, *(Identity(Role.AGENT, agent) for agent in agents)):
-        authority.issue(identity)
+    holders = *clients, *(Identity(Role.AGENT, agent) for agent in agents)
+    return {identity: authority.issue(identity) for identity in holders}
 
 
 def der(pem: bytes) -> bytes:
@@ -307,10 +311,13 @@ def _usage(signs_certificates: bool) -> x509.KeyUsage:
 
 
 def _write(
-    paths: tuple[Path, Path], certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey
+    paths: tuple[Path, Path],
+    certificate: x509.Certificate,
+    key: ec.EllipticCurvePrivateKey,
+    durable: bool,
 ) -> None:
-    write_atomically(paths[1], key_pem(key), mode=0o600)
-    write_atomically(paths[0], certificate.public_bytes(_PEM), mode=0o644)
+    write_atomically(paths[1], key_pem(key), 0o600, durable)
+    write_atomically(paths[0], certificate.public_bytes(_PEM), 0o644, durable)
 
 
 def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:

@@ -75,12 +75,15 @@ class Network(Options):
         if not 0 < len(ids) <= MOST_MEMBERS:
             raise BaygoError(f"a network has from 1 to {MOST_MEMBERS:,} members, not {len(ids):,}")
         try:
-            members = {check_id(name): self.members.get(name, Member()) for name in ids}
+            members = {check_id(name): self.members.get(name) or Member() for name in ids}
         except ValueError as error:
             raise BaygoError(str(error)) from None
         graph = self._graph_of(members, seed) if graph is None else graph
         members = {
-            n: each.model_copy(update={"neighbours": graph[n]}) for n, each in members.items()
+            n: each
+            if each.neighbours == graph[n]
+            else each.model_copy(update={"neighbours": graph[n]})
+            for n, each in members.items()
         }
         return self.model_copy(update={"members": members, "graph": None})
 

@@ -53,6 +53,7 @@ class Agent:
     `plan` has the founding study, which the network file names; a bare, linked network has none.
     With `rows_are_fixed` a plan's rows always replace the site's record, as in `baygo run`.
     With an `offer` it takes part in submitted studies, and keeps an audit log.
+    `certificates` are those that the launcher has just issued, and stand in for a signed list.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Agent:
         timing: NodeSettings | None = None,
         rows_are_fixed: bool = False,
         offer: Offer | None = None,
+        certificates: Mapping[Identity, bytes] | None = None,
     ) -> None:
         self.id, self.network = id, plan.network if isinstance(plan, Plan) else plan
         self._state, self._timing = state, timing or NodeSettings()
@@ -74,7 +76,7 @@ class Agent:
         self.membership = Membership(
             id,
             self.network,
-            Keyring(self.network.name, self._credentials),
+            Keyring(self.network.name, self._credentials, certificates or {}),
             None if rows_are_fixed else state,
             lambda name, message: self._connections.send(name, "", message),
             lambda name, what, error: self._rejections.add(name, what, error),

@@ -4,7 +4,7 @@ import multiprocessing
 import signal
 from multiprocessing import forkserver
 
-from peer.catalogue import PROVISIONAL_MODEL, algorithm_class, model_class
+from peer.catalogue import MODELS, PROVISIONAL_MODEL, algorithm_class, model_class
 from peer.limits import raise_descriptor_limit, require_address_space
 from peer.study.settings import Settings
 
@@ -13,6 +13,8 @@ MOST_PROCESSES = 500
 DESCRIPTORS_AN_AGENT = 3
 _LEAST_MEGABYTES = 256
 _NEURAL = ("training", "predictive", "variational", "device", "point.descent")
+# What an agent would otherwise import by itself, on first use.
+_LAZY = ("safetensors.numpy", "encodings.idna", "multiprocessing.popen_forkserver")
 
 
 def warm_up(settings: Settings) -> None:
@@ -27,9 +29,12 @@ def warm_up(settings: Settings) -> None:
     learning = settings.learning
     model = model_class(learning.model or PROVISIONAL_MODEL)
     modules = [each.__module__ for each in (model, algorithm_class(learning.algorithm))]
-    modules.append("peer.runtime.launched")
+    modules += ["peer.runtime.launched", *_LAZY]
     if model.needs_torch:
         modules += [f"peer.models.neural.{name}" for name in _NEURAL]
+        modules += [model_class(name).__module__ for name in MODELS]  # for their options
+    else:
+        modules.append("peer.models.site_effects.records")
     multiprocessing.set_forkserver_preload(modules)
     # Ctrl-C reaches the whole process group. Its members inherit this, and leave it to us.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -10,7 +10,6 @@ import signal
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.errors import BaygoError
@@ -18,7 +17,7 @@ from peer.limits import exhausted
 from peer.runtime.agent import Agent
 from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.runtime.process import serve, state_folder
-from peer.study.files import read_settings
+from peer.runtime.staging import Staged
 from peer.study.floor import ONE_OWNER
 from peer.study.plan import plan_agent
 from peer.study.reports import finite
@@ -27,16 +26,19 @@ from peer.wire.parcels import encode_parcel
 _REPORT_SECONDS = 0.05
 
 
-def run_for_launcher(path: str, id: str, pipe: Connection) -> None:
+def run_for_launcher(staged: Staged, id: str, pipe: Connection) -> None:
     """The launcher reads reports and, at the end, asks for the result."""
     gc.freeze()  # collecting what the fork server imported would only copy its pages
+    if sys.platform == "linux":
+        # Agents outnumber the cores, and one that ran at every message would find cold caches.
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     logging.basicConfig(format="%(message)s")
     try:
-        settings = read_settings(path)
-        plan = plan_agent(settings, id, floor=ONE_OWNER)
-        state = state_folder(settings, Path(path), id)
+        plan = plan_agent(staged.settings, id, floor=ONE_OWNER)
+        state = state_folder(staged.settings, staged.file, id)
         serve(
-            lambda: Agent(plan, id, state, rows_are_fixed=True),
+            lambda: Agent(plan, id, state, rows_are_fixed=True, certificates=staged.certificates),
             lambda agent: _report(agent, pipe),
             (signal.SIGTERM,),
         )
@@ -61,7 +63,8 @@ async def _report(agent: Agent, pipe: Connection) -> None:
     try:
         while True:
             agent.changed.clear()
-            if last != (last := agent.report().to_json()) or loop.time() > sent_at + ALIVE_SECONDS:
+            report = agent.report()
+            if last != (last := report.to_json()) or loop.time() > sent_at + ALIVE_SECONDS:
                 pipe.send_bytes(REPORT + last.encode())
                 sent_at = loop.time()
             if pipe.poll():
@@ -73,7 +76,8 @@ async def _report(agent: Agent, pipe: Connection) -> None:
                 await asyncio.to_thread(pipe.send_bytes, RESULT + scoring.result())
             loop.add_reader(pipe.fileno(), wake)
             os.set_blocking(pipe.fileno(), True)  # uvloop has changed it
-            await asyncio.sleep(_REPORT_SECONDS)
+            # The more members it has yet to hear of, the further off is the end of the run.
+            await asyncio.sleep(_REPORT_SECONDS * (1 + len(report.missing) // 10))
             with suppress(TimeoutError):
                 await asyncio.wait_for(agent.changed.wait(), ALIVE_SECONDS)
     except (EOFError, OSError):

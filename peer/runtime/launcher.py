@@ -23,7 +23,7 @@ from peer.errors import BaygoError
 from peer.limits import reserve_descriptors
 from peer.models.posterior import unpack_posterior
 from peer.runtime.forks import DESCRIPTORS_AN_AGENT, MOST_PROCESSES, warm_up
-from peer.runtime.staging import stage
+from peer.runtime.staging import Staged, stage
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
 from peer.study.plan import Plan
 from peer.study.reports import AgentReport, Ending, judge
@@ -86,10 +86,10 @@ def _await_ending(plan: Plan, cluster: _Cluster, watcher: Watcher | None, starte
             watcher(time.monotonic() - started, cluster.reports)
 
 
-def _agent_main(path: str, name: str, pipe: Connection) -> None:
+def _agent_main(staged: Staged, name: str, pipe: Connection) -> None:
     from peer.runtime.launched import run_for_launcher  # the launcher itself needs no gRPC
 
-    run_for_launcher(path, name, pipe)
+    run_for_launcher(staged, name, pipe)
 
 
 @dataclass
@@ -100,11 +100,11 @@ class _Child:
 
 
 class _Cluster:
-    def __init__(self, network_file: Path) -> None:
+    def __init__(self, staged: Staged) -> None:
         self.reports: dict[str, AgentReport] = {}
         self.gone: set[str] = set()
         self.earlier_bytes = 0  # sent by agents that have died since
-        self._path = str(network_file)
+        self._staged = staged
         self._children: dict[Connection, _Child] = {}
         self._deaths: Counter[str] = Counter()
         self._results: dict[str, AgentOutcome] = {}
@@ -112,7 +112,7 @@ class _Cluster:
     def start(self, name: str) -> None:
         context = multiprocessing.get_context("forkserver")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_agent_main, args=(self._path, name, theirs), name=name)
+        process = context.Process(target=_agent_main, args=(self._staged, name, theirs), name=name)
         # An agent that freezes half-way through a message must not freeze the launcher too.
         with socket.socket(fileno=os.dup(ours.fileno())) as end:
             limit = struct.pack("ll", int(_FROZEN_SECONDS), 0)

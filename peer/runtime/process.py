@@ -13,7 +13,6 @@ import uvloop
 
 from peer.data.formats.opening import is_path
 from peer.errors import BaygoError
-from peer.membership.members import Member
 from peer.options import NAMED_SOURCES
 from peer.protocol.node import Phase
 from peer.runtime.agent import LIVE_KEYS, Agent
@@ -32,7 +31,8 @@ Chore = Callable[[Agent], Coroutine[Any, Any, None]]
 
 
 def state_folder(settings: Settings, path: Path, agent: str) -> Path:
-    own = settings.network.members.get(agent, Member()).state
+    member = settings.network.members.get(agent)
+    own = member.state if member else None
     return own or (settings.run.out or path.parent) / "state" / file_name(agent)
 
 

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from peer.data.rows import Site
 from peer.data.shards import write_site
-from peer.membership.credentials import authority_files, issue_network
+from peer.membership.credentials import Identity, authority_files, issue_network
 from peer.membership.members import is_loopback
 from peer.runtime.ports import free_addresses
 from peer.storage import file_name
-from peer.study.files import FILE_NAME, write_settings
+from peer.study.files import FILE_NAME, read_settings, write_settings
 from peer.study.plan import Plan
+from peer.study.settings import Settings
 
 
-def stage(plan: Plan, folder: Path) -> Path:
-    """Returns the network file. `folder` is private, and goes when the run ends."""
+@dataclass(frozen=True)
+class Staged:
+    """What all agents share, checked once here and not again by each."""
+
+    file: Path
+    settings: Settings  # as read from `file`
+    certificates: Mapping[Identity, bytes]  # those just issued, in DER
+
+
+def stage(plan: Plan, folder: Path) -> Staged:
+    """`folder` is private, and goes when the run ends."""
     network, addresses = plan.network, free_addresses()
     # In a file that gives addresses, a member without one is meant not to listen.
     addressed = any(member.address for member in network.members.values())
@@ -31,12 +43,12 @@ def stage(plan: Plan, folder: Path) -> Path:
     test = None
     if plan.test is not None:
         write_site(Site("test", plan.test), test := folder / "test.safetensors")
-    credentials = network.credentials
+    credentials, certificates = network.credentials, {}
     if not network.insecure and not (credentials and authority_files(credentials)[0].exists()):
-        issue_network(credentials := folder / "credentials", members)
+        certificates = issue_network(credentials := folder / "credentials", members, durable=False)
     # Each agent's file holds all that is its own.
     staged = dict.fromkeys(plan.study.algorithm.private) | {"data": (), "follow": False, "feed": 0}
     staged |= {"members": members, "credentials": credentials, "test": test and str(test)}
     staged |= {"signed_list": None}  # for one run, the file says who is a member
-    write_settings(plan.spelt_out() | staged, folder / FILE_NAME)
-    return folder / FILE_NAME
+    write_settings(plan.spelt_out() | staged, file := folder / FILE_NAME)
+    return Staged(file, read_settings(file), certificates)

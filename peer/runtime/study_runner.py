@@ -6,6 +6,8 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -185,13 +187,17 @@ class StudyRunner:
             self._observe(step, time.perf_counter() - started)
             return outcome
 
-        def finish(future: asyncio.Future[T]) -> None:
+        def finish(future: Future[T]) -> None:
             if self._succeeded(future):
                 self.tell(event(future.result()))
 
-        asyncio.wrap_future(worker.submit(timed), loop=self._loop).add_done_callback(finish)
+        def hand_over(future: Future[T]) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(finish, future)
 
-    def _succeeded(self, future: asyncio.Future[Any]) -> bool:
+        worker.submit(timed).add_done_callback(hand_over)
+
+    def _succeeded(self, future: asyncio.Future[Any] | Future[Any]) -> bool:
         error = None if future.cancelled() else future.exception()
         if error and self.failure is None:
             self.failure = error

@@ -74,7 +74,11 @@ class AgentReport:
 
     def to_json(self) -> str:
         neighbours = {name: vars(each) for name, each in self.neighbours.items()}
-        return json.dumps(finite({**vars(self), "neighbours": neighbours}))
+        keys = {**vars(self), "neighbours": neighbours}
+        try:
+            return json.dumps(keys, allow_nan=False)
+        except ValueError:  # rare, and looking for it would take ten times as long
+            return json.dumps(finite(keys))
 
     @classmethod
     def from_json(cls, text: str) -> AgentReport:
