@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -133,20 +134,22 @@ class Coordinates:
         """Over the design's terms, about the origin."""
         width = len(self.design.layout.terms) + 1
 
-        def places(terms: np.ndarray) -> np.ndarray:
-            return (np.arange(equations)[:, None] * width + np.append(0, 1 + terms)).ravel()
+        def places(terms: np.ndarray) -> tuple[Any, Any]:
+            """In the shift and in the precision. Slices, where they will do, are much quicker."""
+            if np.array_equal(terms, np.arange(width - 1)):
+                return slice(None), slice(None)
+            at = (np.arange(equations)[:, None] * width + np.append(0, 1 + terms)).ravel()
+            return at, np.ix_(at, at)
 
         precision = DoubleDouble.of(np.zeros((equations * width, equations * width)))
         shift = DoubleDouble.of(np.zeros(equations * width))
         for header, total in totals:
-            at, part = (
-                places(header.layout.positions_in(self.design.layout)),
-                header.expansion(total),
-            )
-            precision[at[:, None], at] += part.precision
+            at, block = places(header.layout.positions_in(self.design.layout))
+            part = header.expansion(total)
+            precision[block] += part.precision
             shift[at] += part.shift
-        kept = places(self.design.kept)
-        return Quadratic(precision[kept[:, None], kept], shift[kept])
+        kept, block = places(self.design.kept)
+        return Quadratic(precision[block], shift[kept])
 
     def are_outdated(self, totals: ParsedTotals) -> bool:
         """Whether some sites expanded their likelihood for other classes than these."""

@@ -102,7 +102,10 @@ class Generalised:
         totals, unexpanded = parse_totals(others), Header(layout, self._classes, ())
         coordinates = Coordinates.of(self._layout, [*totals, (unexpanded, self._described)])
         own, start = self.own(coordinates), self._start(coordinates, bool(others))
-        point, found = find_mode(own, *coordinates.natural(totals), start)
+        # At its own mode a site rules out the classes that it lacks, and then says nothing of them.
+        # If all sites did so, nothing would tie their classes together, and they would not settle.
+        lacks_classes = len(coordinates.classes) > max(len(self._classes), 2)
+        point, found = find_mode(own, *coordinates.natural(totals), start, lacks_classes)
         if self._extrapolations < _MOST_EXTRAPOLATIONS and (
             ahead := extrapolate(own, point, found)
         ):

@@ -21,6 +21,7 @@ _MOST_HALVINGS = 80
 # Log-odds that vary by this much over the rows hint at separation, and a site may `extrapolate`.
 _STEEP = 10.0
 _STRETCH = 1.25
+_TRUST_RADIUS = 1.0  # in log-odds; half the size of the starting point, if that is more
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class SiteLikelihood:
 
     def expand(self, point: np.ndarray) -> Expansion:
         return self.site.expand(self.likelihood, self.to_site @ point)
+
+    def size_of(self, point: np.ndarray) -> float:
+        """The root mean square of its predictors."""
+        return float(
+            np.sqrt(abs(point @ self.coordinates.metric @ point) / self.coordinates.equations)
+        )
 
     def largest_move(self, step: np.ndarray) -> float:
         return self.site.largest_move(self.to_site @ step)
@@ -68,10 +75,18 @@ class SiteLikelihood:
 
 
 def find_mode(
-    own: SiteLikelihood, precision: np.ndarray, shift: np.ndarray, point: np.ndarray
+    own: SiteLikelihood,
+    precision: np.ndarray,
+    shift: np.ndarray,
+    point: np.ndarray,
+    nearby: bool = False,
 ) -> tuple[np.ndarray, Expansion]:
-    """Fisher scoring on the likelihood times the cavity, halving any step that does not gain."""
-    found = own.expand(point)
+    """Fisher scoring on the likelihood times the cavity, halving any step that does not gain.
+
+    With `nearby` it stops at the edge of a trust region about `point`.
+    """
+    start, found = point, own.expand(point)
+    radius = max(_TRUST_RADIUS, own.size_of(start) / 2) if nearby else np.inf
     for _ in range(_MOST_NEWTON_STEPS):
         pull = shift - precision @ point
         information = precision + own.to_site.T @ found.information @ own.to_site
@@ -92,6 +107,9 @@ def find_mode(
         else:
             break
         point, found = point + step, tried
+        if (distance := own.size_of(point - start)) > radius:
+            point = start + (point - start) * (radius / distance)
+            return point, own.expand(point)
     return point, found
 
 

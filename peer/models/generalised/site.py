@@ -64,7 +64,7 @@ class WeightedRows:
         equations, width = likelihood.equations, len(self.design.terms)
         value, chi_square = 0.0, 0.0
         score, information = np.zeros((equations, width)), np.zeros((equations, width) * 2)
-        for block in blocks(len(self.rows), width + equations):
+        for block in blocks(len(self.rows), width * equations + 1):
             some = self.rows[block]
             weights = self.weights[block] * weights_of(some)
             assert some.target is not None
@@ -76,10 +76,10 @@ class WeightedRows:
             chi_square += float(likelihood.chi_square(response, mean) @ weights)
             score += (likelihood.score(response, mean) * weights) @ matrix
             for one in range(equations):
-                for other in range(one, equations):
-                    working = likelihood.weights(mean, one, other) * weights
-                    information[one, :, other] += (matrix.T * working) @ matrix
-                    information[other, :, one] = information[one, :, other]
+                working = likelihood.weights(mean, one) * weights
+                products = (working[:, None] * matrix.T).reshape(-1, len(matrix)) @ matrix
+                information[one:, :, one] += products.reshape(-1, width, width)
+                information[one, :, one + 1 :] = information[one + 1 :, :, one].transpose(2, 0, 1)
         square = information.reshape(at.size, at.size)
         return Expansion(at, value, score.ravel(), (square + square.T) / 2, min(chi_square, 1e90))
 

@@ -106,9 +106,9 @@ class Likelihood(ABC):
         factor = 1.0 if self.canonical else self.slope(mean) / self.variance(mean)
         return np.asarray((response - mean) * factor)
 
-    def weights(self, mean: np.ndarray, one: int, other: int) -> np.ndarray:
-        """Each row's expected information between two predictors: the weights of IRLS."""
-        return np.asarray(self.slope(mean[one]) ** 2 / self.variance(mean[one]))
+    def weights(self, mean: np.ndarray, one: int) -> np.ndarray:
+        """IRLS weights: each row's expected information between `one` and those from it on."""
+        return np.asarray(self.slope(mean) ** 2 / self.variance(mean))
 
     def chi_square(self, response: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """Each row's term of Pearson's statistic."""

@@ -51,8 +51,8 @@ class Logistic(Likelihood):
         own = (response * predictors).sum(axis=-2)
         return np.asarray(own - predictors.max(axis=-2, initial=0) + np.log(likeliest))
 
-    def weights(self, mean: np.ndarray, one: int, other: int) -> np.ndarray:
-        return np.asarray(mean[one] * ((one == other) - mean[other]))
+    def weights(self, mean: np.ndarray, one: int) -> np.ndarray:
+        return np.asarray(mean[one] * (np.eye(len(mean) - one, 1) - mean[one:]))
 
     def chi_square(self, response: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """Single trials say nothing about dispersion."""

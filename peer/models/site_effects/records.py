@@ -117,7 +117,9 @@ class SiteEffects(OpenTotals):
         if not wanted or (frame := self._family.frame(pooled)) is None:
             return _Fit(**_plain(pooled), pooled=pooled)
         found, own = self._search(pooled, frame, firsts, seconds), None
-        if self._first is not None and _is_among(self._first, firsts):
+        # With more than two classes no site has an intercept of its own, or a check for conflicts.
+        is_single = frame.pooled.likelihood.equations == 1
+        if is_single and self._first is not None and _is_among(self._first, firsts):
             second = self._second if found.search.has_intercepts else None
             addend = self._first.values if second is None else second
             own = self._family.gram(pooled, frame, self._first.header, addend)
