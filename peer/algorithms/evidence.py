@@ -35,6 +35,8 @@ from peer.totals.stages import Stages
 _MOST_DEFERRALS = 4
 # So many of the expansions that the guard allows are kept until every member has been heard from.
 _RESERVE = 10
+# An agent with more neighbours is a hub.
+_HUB_DEGREE = 16
 
 
 class EvidenceRule:
@@ -70,6 +72,8 @@ class EvidenceRule:
         self._published: tuple[int, Roster] | None = None
         self._published_own = 0
         self._published_depth: int | None = None
+        self._origins = self._published_origins = 0  # how many members' records it holds
+        self._batching = False
 
     @property
     def _staged(self) -> InStages:
@@ -140,7 +144,20 @@ class EvidenceRule:
         if self._stages:
             self._stages.route(round.reachable)
         self._refit()
+        self._batching = self._is_gathering()
         return self._rows.guard.released if renewing or adding else 0
+
+    def _is_gathering(self) -> bool:
+        """A hub's first records come one a round, and every neighbour would fetch each by itself.
+
+        So for as long as more come, it publishes them only when their number has doubled.
+        """
+        ledger = self._ledger
+        if self._stages or len(ledger.roster.neighbours) <= _HUB_DEGREE:
+            return False
+        before, self._origins = self._origins, int(np.count_nonzero(ledger.versions))
+        enough = min(2 * self._published_origins, len(ledger.roster.members))
+        return before < self._origins < enough and ledger.own_version == self._published_own
 
     def _release(self) -> bool:
         return self._rows.release(self._rows_of_others)
@@ -211,6 +228,10 @@ class EvidenceRule:
         self._stale = stale and spare > (_RESERVE if missing else 0)
 
     def publish(self) -> Publication | None:
+        if self._batching:
+            self._batching = False
+            return None
+        self._published_origins = self._origins
         same_depth, self._published_depth = self._published_depth == self._depth, self._depth
         if same_depth and self._published == (self._ledger.version, self._ledger.roster):
             return None
@@ -236,7 +257,7 @@ class EvidenceRule:
         if not has_news:
             self._catch_up.merged(neighbour)
             return None
-        belief = summary.part("belief")
+        belief = summary.as_read_by(_belief_in)
         return Appraisal(self._fit.belief.kl(belief) if self._fit and belief.arrays else None)
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
@@ -260,10 +281,9 @@ class EvidenceRule:
     def has_work(self, round: Round) -> bool:
         if self._stages:
             self._stages.route(round.reachable)
-            if self._published != (self._ledger.version, self._ledger.roster):
-                return True
         return (
-            self._step_is_due
+            self._published != (self._ledger.version, self._ledger.roster)
+            or self._step_is_due
             or self._addend_is_due
             or self._published_depth != self._depth
             or (self._stale and self._misled_by != self._others())
@@ -327,3 +347,7 @@ class EvidenceRule:
         self._ledger.restore(state)
         published.note_count(self._rows_published)
         self._rows.restore(seals or [Seal(self._rows_published, AT_LEAST)], published)
+
+
+def _belief_in(summary: Parcel) -> Parcel:
+    return summary.part("belief")

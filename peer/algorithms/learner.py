@@ -21,7 +21,7 @@ from peer.models.posterior import Posterior
 from peer.models.scoring import reaches, score
 from peer.protocol.jobs import Job, Outcome, Published, Step, Stepped
 from peer.seeds import generator
-from peer.wire.parcels import decode_parcel, encode_parcel
+from peer.wire.parcels import decode_parcel, decode_shared, encode_parcel
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -72,7 +72,8 @@ class Learner:
         if isinstance(rule, FollowingRule):
             draws = partial(generator, settings.seed, settings.agent, "selection")
             chance = draws if settings.random_selection else None
-            self._selector = Selector(rule, self._decode, self.rejections, chance)
+            summaries = partial(decode_shared, limit=settings.max_message_bytes)
+            self._selector = Selector(rule, summaries, self.rejections, chance)
 
     @property
     def follows(self) -> bool:

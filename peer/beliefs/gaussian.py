@@ -53,14 +53,17 @@ class Gaussian:
 
     @cached_property
     def precision(self) -> np.ndarray:
-        inverse = np.linalg.inv(self.root)
-        precision: np.ndarray = inverse.T @ inverse
+        precision: np.ndarray = self._whitening.T @ self._whitening
         return precision
 
+    @cached_property
+    def _whitening(self) -> np.ndarray:
+        return np.linalg.inv(self.root)
+
     def kl(self, other: Gaussian) -> float:
-        whitened = np.linalg.solve(other.root, np.column_stack([self.root, self.mean - other.mean]))
-        log_ratio = np.log(other.root.diagonal() / self.root.diagonal()).sum()
-        return float((np.vdot(whitened, whitened) - len(self.mean)) / 2 + log_ratio)
+        root, gap = other._whitening @ self.root, other._whitening @ (self.mean - other.mean)
+        log_ratio = -float(np.log(root.diagonal()).sum())
+        return (float(np.vdot(root, root)) + float(gap @ gap) - len(gap)) / 2 + log_ratio
 
     @classmethod
     def pool(cls, beliefs: Sequence[Gaussian], weights: Sequence[float]) -> Gaussian:

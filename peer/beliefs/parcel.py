@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -38,6 +39,16 @@ class Parcel:
     def part(self, prefix: str) -> Parcel:
         return Parcel(_strip(self.facts, f"{prefix}."), _strip(self.arrays, f"{prefix}."))
 
+    def as_read_by(self, reader: Callable[[Parcel], T]) -> T:
+        """`reader(self)`, worked out once: a summary is appraised again after every round."""
+        if reader not in self._read:
+            self._read[reader] = reader(self)
+        return cast(T, self._read[reader])
+
+    @cached_property
+    def _read(self) -> dict[object, object]:
+        return {}
+
     def fact(self, name: str, kind: type[T]) -> T:
         value = self.facts.get(name)
         if not isinstance(value, kind) or (isinstance(value, float) and not np.isfinite(value)):
@@ -46,7 +57,7 @@ class Parcel:
 
     def names(self, name: str) -> tuple[str, ...]:
         values = self.fact(name, list)
-        if not all(isinstance(value, str) for value in values):
+        if not set(map(type, values)) <= {str}:
             raise InvalidParcel(f"{name} is not a list of names")
         return tuple(values)
 

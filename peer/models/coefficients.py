@@ -74,11 +74,11 @@ class Coefficients:
 
     def kl(self, summary: Parcel) -> float | None:
         """KL(own || theirs) over the coefficients that both have; None if it cannot be computed."""
-        names, centre = summary.names("names"), summary.array("centre", (None,))
-        own, theirs = self.belief, _read_belief(summary)
-        if not names or len(theirs.mean) != len(names) or len(names) % (len(centre) + 1):
-            raise InvalidParcel("the coefficients do not match their names")
+        own, (names, centre, theirs) = self.belief, summary.as_read_by(_read_summary)
         if names == self.names and len(centre) == len(self.design.centre):
+            if "variances" not in summary.arrays:
+                # Either could be moved, and theirs keeps the inverse of its root.
+                return _moved(own, centre - self.design.centre).kl(theirs)
             theirs = _moved(theirs, self.design.centre - centre)
         elif len(self.equations) > 1 or len(names) > len(centre) + 1 or names[0] != "intercept":
             return None
@@ -108,6 +108,10 @@ class Coefficients:
 
 def recentred(mean: np.ndarray, shift: np.ndarray) -> np.ndarray:
     """Coefficients, along the first axis, for a centre that has moved by `shift`."""
+    if len(mean) == len(shift) + 1:
+        moved = mean.copy()
+        moved[0] += shift @ mean[1:]
+        return moved
     equations = mean.reshape(-1, len(shift) + 1, mean[0].size).copy()
     equations[:, 0] += shift @ equations[:, 1:]
     return equations.reshape(mean.shape)
@@ -119,6 +123,14 @@ def _moved(belief: Gaussian, shift: np.ndarray) -> Gaussian:
 
 def _marginal(belief: Gaussian, positions: list[int]) -> Gaussian:
     return Gaussian.from_root(belief.mean[positions], belief.root[positions])
+
+
+def _read_summary(summary: Parcel) -> tuple[tuple[str, ...], np.ndarray, Gaussian]:
+    names, centre = summary.names("names"), summary.array("centre", (None,))
+    belief = _read_belief(summary)
+    if not names or len(belief.mean) != len(names) or len(names) % (len(centre) + 1):
+        raise InvalidParcel("the coefficients do not match their names")
+    return names, centre, belief
 
 
 def _read_belief(summary: Parcel) -> Gaussian:

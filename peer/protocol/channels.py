@@ -128,6 +128,9 @@ class Channels:
         self._serve(event.neighbour)
 
     def deadline(self) -> float:
+        if self._settings.resend_seconds is None:  # asked at every event, so kept quick
+            awaited = [each.awaited_until for each in self.neighbours.values() if not each.channel]
+            return min((until for until in awaited if until is not None), default=inf)
         return min(map(self._due, self.neighbours.values()), default=inf)
 
     def expire(self, now: float) -> bool:

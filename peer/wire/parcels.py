@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Iterable, Mapping
 from math import isfinite, prod
+from weakref import WeakValueDictionary
 
 import numpy as np
 import zstandard
@@ -31,6 +32,7 @@ class _Contexts(threading.local):
 
 
 _contexts = _Contexts()
+_in_use: WeakValueDictionary[tuple[bytes, int], Parcel] = WeakValueDictionary()
 
 
 def encode_parcel(parcel: Parcel) -> bytes:
@@ -78,6 +80,13 @@ def decode_parcel(body: bytes, limit: int) -> Parcel:
         raise
     except (zstandard.ZstdError, DecodeError, ValueError, RecursionError) as error:
         raise InvalidParcel(f"it cannot be decoded ({error})") from error
+
+
+def decode_shared(body: bytes, limit: int) -> Parcel:
+    """Agents in one process, as in a simulation, share a summary that they have all been sent."""
+    if (parcel := _in_use.get((body, limit))) is None:
+        parcel = _in_use[body, limit] = decode_parcel(body, limit)
+    return parcel
 
 
 def _finite(text: str) -> float:
