@@ -149,9 +149,12 @@ class Result:
         except OSError as error:
             raise BaygoError(f"cannot write {path}: {error.strerror}") from None
 
-    def export(self, path: str | PathLike[str]) -> list[str]:
-        """To `*.onnx`, or as a `state_dict` to `*.safetensors`. Returns notes on the file."""
-        return export(self.saved, Path(path).expanduser())
+    def export(self, path: str | PathLike[str], example: Any = None) -> list[str]:
+        """To `*.onnx`, or as a `state_dict` to `*.safetensors`. Returns notes on the file.
+
+        ONNX needs an `example`, such as `predict` takes, if a job's inputs have no fixed shape.
+        """
+        return export(self.saved, Path(path).expanduser(), example)
 
     def __repr__(self) -> str:
         out, state = console(), "complete" if self.complete else "not complete"

@@ -15,6 +15,7 @@ from peer.study.files import is_network_file
 @click.option("--id", "name", help="Whose posterior to use. Default: the best informed agent's.")
 @click.option("--force", is_flag=True, help="Replace FILE.")
 @click.option("--model", metavar="MODULE:FACTORY", help="The code of your own model.")
+@click.option("--example", metavar="DATA", help="Rows that show ONNX a job's inputs, if they vary.")
 @study_option
 @insecure_option
 def command(
@@ -23,6 +24,7 @@ def command(
     name: str | None,
     force: bool,
     model: str | None,
+    example: str | None,
     study: str,
     insecure: bool | None,
 ) -> None:
@@ -44,5 +46,5 @@ def command(
         saved = posterior_of(outcome, name)
     else:
         saved = load_posterior(result, name)
-    for note in (f"Wrote {file}.", *export(saved.with_model(model), file)):
+    for note in (f"Wrote {file}.", *export(saved.with_model(model), file, example)):
         click.echo(printable(note), err=True)

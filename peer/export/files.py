@@ -7,7 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from peer.data.formats.opening import Source
 from peer.errors import BaygoError
+from peer.models.neural.fitted import Fitted
 from peer.models.point.linear import LinearPoint
 from peer.models.regression import RegressionPosterior
 from peer.storage import write_atomically
@@ -23,14 +25,22 @@ def check_name(path: Path) -> None:
         raise BaygoError("ONNX needs the extra [export]: install baygo with it")
 
 
-def export(saved: SavedPosterior, path: Path) -> list[str]:
+def export(saved: SavedPosterior, path: Path, example: Source | None = None) -> list[str]:
     """Returns what the user should know of the file. Raises BaygoError."""
     check_name(path)
-    if not isinstance(saved.posterior, RegressionPosterior | LinearPoint):
+    posterior = saved.posterior
+    if not isinstance(posterior, RegressionPosterior | LinearPoint | Fitted):
         raise BaygoError("only a regression or a neural model can be exported, and this is neither")
-    if path.suffix.lower() == STATE_DICT:
+    if isinstance(posterior, Fitted) and find_spec("torch") is None:
+        raise BaygoError("a neural model's export needs torch: install baygo with [neural]")
+    if path.suffix.lower() == ONNX:
+        content, notes = _onnx(saved, example)
+    elif isinstance(posterior, Fitted):
+        from peer.export.networks import state_dict
+
+        content, notes = state_dict(posterior, _metadata(saved))
+    else:
         raise BaygoError(f"a regression has no state_dict: name the file *{ONNX}")
-    content, notes = _onnx(saved)
     try:
         write_atomically(path, content, 0o644)
     except OSError as error:
@@ -40,7 +50,9 @@ def export(saved: SavedPosterior, path: Path) -> list[str]:
     return [*saved.notes, *notes, *_shortfalls(saved)]
 
 
-def _onnx(saved: SavedPosterior) -> tuple[bytes, list[str]]:
+def _onnx(saved: SavedPosterior, example: Source | None) -> tuple[bytes, list[str]]:
+    from google.protobuf.message import EncodeError
+
     from peer.export.graph import Graph
     from peer.export.inputs import Inputs
     from peer.export.regressions import put_point, put_regression
@@ -51,16 +63,25 @@ def _onnx(saved: SavedPosterior) -> tuple[bytes, list[str]]:
         put_regression(posterior, inputs, saved.site, saved.sites)
     elif isinstance(posterior, LinearPoint):
         put_point(posterior, inputs)
-    model = graph.model(_metadata(saved, levels=inputs.levels))
+    elif isinstance(posterior, Fitted):
+        from peer.export.networks import example_batch, put_network
+
+        put_network(posterior, inputs, example_batch(posterior, example, saved.columns.target))
+    try:
+        model = graph.model(_metadata(saved, levels=inputs.levels))
+        content = model.SerializeToString()
+    except EncodeError:
+        raise BaygoError(f"an ONNX file holds 2 GB at most: name the file *{STATE_DICT}") from None
     taken, given = (", ".join(v.name for v in each) for each in (graph.inputs, model.graph.output))
-    return model.SerializeToString(), [f"It takes {taken[:500]}, and gives {given}."]
+    return content, [f"It takes {taken[:500]}, and gives {given}."]
 
 
 def _metadata(saved: SavedPosterior, **more: Any) -> dict[str, str]:
+    encoding = saved.posterior.scaler.encoding if isinstance(saved.posterior, Fitted) else None
     facts = {
-        "target": saved.columns.target,
+        "target": saved.columns.targets or saved.columns.target,
         "formula": saved.columns.formula,
-        "classes": getattr(saved.posterior, "classes", ()),
+        "classes": getattr(saved.posterior, "classes", encoding and encoding.classes),
         "not_complete": _shortfalls(saved),
     }
     return {name: json.dumps(value) for name, value in (facts | more).items() if value}

@@ -13,7 +13,11 @@ import yaml
 
 from peer.cli import agent
 from peer.errors import BaygoError
+from peer.study.files import read_settings
+from peer.study.plan import plan_agent
 from tests.deploy.test_kubernetes import manifests, pod_of, upload
+from tests.jobs.folders import write_bars
+from tests.problems import with_data
 
 KINDS = ["compose", "systemd", "kubernetes"]
 CONTEXTS = {"compose": "deploy/image", "systemd": "a", "kubernetes": "image"}
@@ -120,6 +124,25 @@ def test_a_site_is_started_with_its_own_data_sets_rules_and_modules(deploy, kind
     assert (len(other["files"]), other["approve"], other["modules"]) == (1, "manual", ())
     shared = [*folder.rglob("network.toml"), *folder.glob("agents.yaml")]
     assert shared and not any(str(tmp_path) in each.read_text() for each in shared)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_site_gets_its_own_folder_of_images(deploy, init, kind, tmp_path):
+    write_bars("north", {"across": 4, "down": 4})
+    write_bars("south", {"down": 4, "rising": 4})
+    folder = deploy(kind, init(data=["north", "south"], model="mlp", hidden=4))
+    options, here = started(kind, folder, "south", tmp_path)
+    [images] = map(here, options["files"])
+    assert sorted(each.name for each in images.iterdir()) == ["down", "rising"]
+    assert not list(folder.rglob("rows.safetensors"))
+    for shared in list(folder.rglob("network.toml"))[:1]:
+        plan = plan_agent(with_data(read_settings(shared), "south", str(images)), "south")
+        assert plan.study.schema.classes == ("across", "down", "rising")
+        assert len(plan.sites["south"].rows) == 8
+
+    Path("one.toml").write_text('data = "north"\nagents = 2\nmodel = "mlp"')
+    with pytest.raises(BaygoError, match="give each its own `data`"):
+        deploy(kind, "one.toml")
 
 
 @pytest.mark.parametrize(

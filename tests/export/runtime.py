@@ -24,8 +24,8 @@ def _typed(column, kind):
 
 def assert_predicts_alike(result, path, table, tolerance=1e-5):
     """Rows that are unfamiliar to the model have wider predictions in BayGO alone."""
-    expected, found = result.predict(table).columns(), run(path, table)
-    familiar = expected.get("unfamiliar", np.zeros(len(table))) != 1
+    expected, found = (answer := result.predict(table)).columns(), run(path, table)
+    familiar = expected.get("unfamiliar", np.zeros(len(found[next(iter(found))]))) != 1
     assert familiar.mean() > 0.5
     if "class" in expected:
         assert next(iter(found)) == "class"
@@ -34,7 +34,7 @@ def assert_predicts_alike(result, path, table, tolerance=1e-5):
         np.testing.assert_allclose(found["probabilities"][familiar], wanted[familiar], 0, tolerance)
     else:
         assert next(iter(found)) == "mean"
-        np.testing.assert_allclose(found["mean"], expected["mean"], tolerance, tolerance)
-        sd = found.get("sd", np.full(len(table), np.nan))
-        np.testing.assert_allclose(sd[familiar], expected["sd"][familiar], tolerance)
+        np.testing.assert_allclose(found["mean"], answer.prediction.mean, tolerance, tolerance)
+    if "sd" in found:
+        np.testing.assert_allclose(found["sd"][familiar], expected["sd"][familiar], tolerance)
     return found

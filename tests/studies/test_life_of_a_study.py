@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import peer
 from peer.cli.main import baygo
 from peer.errors import BaygoError
+from tests.export import runtime
 from tests.faults.cluster import until
 from tests.studies.sites import LINE, assert_pooled, patients
 
@@ -90,6 +91,8 @@ async def test_commands_take_a_study_which_outlasts_restarts_and_its_stop(sites_
     predicted = json.loads(await run("predict", hq, path, "--id=b", "--study=costs", "--json"))
     fit = smf.ols(LINE["formula"], pd.concat(everyone, ignore_index=True)).fit()
     assert [each["mean"] for each in predicted["predictions"]] == pytest.approx(fit.predict(more))
+    await run("export", hq, tmp_path / "costs.onnx", "--study=costs")
+    assert runtime.run(tmp_path / "costs.onnx", more)["mean"] == pytest.approx(fit.predict(more))
 
     text = await asyncio.to_thread(lambda: list(sites["a"]._metrics.collect()))
     (rows,) = (each for each in text if each.name == "baygo_rows")

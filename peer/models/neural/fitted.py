@@ -72,7 +72,7 @@ class Fitted:
 
     def trained(self) -> FlatModule:
         """A new module with the final weights."""
-        raise NotImplementedError
+        return self._build()
 
     def _build(self) -> FlatModule:
         model = self.architecture.build()

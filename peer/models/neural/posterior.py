@@ -88,7 +88,7 @@ class NeuralPosterior(Fitted):
         """For each row, the mean probabilities over the draws, or their means and variances."""
         batches = [self.scaler.inputs(rows[at : at + _BATCH]) for at in range(0, len(rows), _BATCH)]
         with self._lock:
-            draws = self._draws.outputs(batches).double()
+            draws = self.draws.outputs(batches).double()
         if self.scaler.encoding.classes:
             # A softmax along a short last axis is several times slower.
             return draws.transpose(1, 2).softmax(1).mean(0).T.numpy()
@@ -113,7 +113,7 @@ class NeuralPosterior(Fitted):
         raise BaygoError("the result's last layer does not fit its model")
 
     @cached_property
-    def _draws(self) -> OutputDraws | WeightDraws:
+    def draws(self) -> OutputDraws | WeightDraws:
         from peer.models.neural.predictive import OutputDraws, WeightDraws
 
         factory, encoding, belief = self.architecture.factory, self.scaler.encoding, self.belief
