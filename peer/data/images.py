@@ -7,6 +7,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2b
@@ -16,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from peer.data.formats.arrays import idx_files
-from peer.data.formats.files import reading
 from peer.data.formats.opening import Source, is_path
 from peer.data.rows import Labels, merge_levels
 from peer.data.values import tidy
@@ -174,9 +174,10 @@ def _stamp(root: str) -> bytes:
     """Changes with any file, so that a folder's images are checked once, and again if need be."""
     stamp = blake2b()
     for name in _files(root):
-        with reading(path := os.path.join(root, name)):
-            status = os.stat(path) if os.path.exists(path) else os.lstat(path)
-        stamp.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
+        stamp.update(os.fsencode(name))
+        with suppress(OSError):  # reading it will fail too, and name it
+            status = os.stat(os.path.join(root, name))
+            stamp.update(b" %d %d " % (status.st_size, status.st_ctime_ns))
     return stamp.digest()
 
 

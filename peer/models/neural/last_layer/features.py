@@ -22,7 +22,7 @@ from peer.models.neural.last_layer.novelty import range_counts
 
 BATCH = 256
 # A site's features go to a temporary file beyond this size.
-_MEMORY_BYTES = 128 << 20
+_MEMORY_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
