@@ -28,12 +28,18 @@ class Measured:
         return json.loads(self.output)
 
 
-def measure(*arguments, watch_agents=False):
-    """Watching the agents' memory takes CPU from them, so time a run without it."""
+def measure(*arguments, watch_agents=False, checkout=None):
+    """Watching the agents' memory takes CPU from them, so time a run without it.
+
+    `checkout` is a folder with another version of the code.
+    """
+    place = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout)}} if checkout else {}
     agent = resident = pss = 0.0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
-        command = subprocess.Popen([*BAYGO, *map(str, arguments)], stdout=output, stderr=errors)
+        command = subprocess.Popen(
+            [*BAYGO, *map(str, arguments)], stdout=output, stderr=errors, **place
+        )
         process = psutil.Process(command.pid)
         while watch_agents and process.status() != psutil.STATUS_ZOMBIE:
             with suppress(psutil.Error):

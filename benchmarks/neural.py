@@ -1,65 +1,98 @@
-"""BayGO beside Flower and p2pfl on MNIST: python -m benchmarks.neural [--help].
+"""BayGO beside Flower on MNIST with skewed labels: python -m benchmarks.neural [--help].
 
-Six sites, a 784-1024-10 network. Every system keeps the models that its sites hold, and these are
-scored after the run. Bytes are the loopback interface's, so they include TCP and BayGO's TLS.
+Six sites, a 784-1024-10 network, until every site has held a model that is 97% right.
+The method is in docs/neural-figures.md.
 """
 
 import argparse
+import json
 import os
 import signal
 import sys
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from statistics import median
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from benchmarks.commands import print_header, print_row
 from benchmarks.competitors.environments import python_of
-from benchmarks.neural_meter import Reading, isolate
-from benchmarks.neural_systems import ACCURACY, Baygo, Competitor, Work, history, scratch
+from benchmarks.neural_meter import Race, Reading, isolate
+from benchmarks.neural_systems import (
+    ACCURACY,
+    BEST_FLOWER,
+    NODES,
+    OFFLINE,
+    Baygo,
+    Flower,
+    Work,
+    accuracy,
+    history,
+    scratch,
+)
 from peer.data.mnist import mnist_folder
 
-PARTS = ("paper", "dirichlet", "rounds")
-SPLITS = {"paper": "paper", "dirichlet": "dirichlet:0.3"}
-# For each split, the best rate and passes a round of the search in docs/neural-figures.md.
-BEST = {"paper": (0.002, 1.0), "dirichlet": (0.002, 1.0)}
-# Rounds that are enough as a rule. A run that falls short is made again with twice as many.
-ROUNDS = {"paper": (3, 2), "dirichlet": (20, 14)}
-_MOST_ROUNDS = 64
-_IDLE_ROUNDS = 20, 170
+_COMPRESSED = replace(BEST_FLOWER, bits=8)
+ENTRANTS = {
+    "race": {"baygo": Baygo(), "flower": BEST_FLOWER, "compressed": _COMPRESSED},
+    "slow": {"baygo": Baygo(), "compressed": _COMPRESSED},
+}
+PARTS = "race", "slow", "alone", "rounds"
+_SCORING_SECONDS = 1.5  # between looks at the models, which only decide when a run is stopped
+_PASSES_ALONE = 10
+_IDLE_ROUNDS = 20, 220
 
 
 @dataclass(frozen=True)
 class Finish:
     reading: Reading
-    start_seconds: float  # until every site has its first model
+    from_ready: float
     rounds: int
-    peak_mib: float
+
+    def cells(self):
+        at = self.reading
+        return self.from_ready, at.seconds, at.cpu_seconds, at.bytes / 1e6, self.rounds, at.peak_mib
 
 
-def race(system, work, rounds):
-    """Until the last site holds a model with the accuracy. None if the run times out."""
-    while rounds <= _MOST_ROUNDS:
-        with scratch() as folder:
-            trace, held = system.run(work, folder, rounds), history(folder)
-            firsts = [next((p for p in paths if system.passes(work, p)), None) for paths in held]
-            if all(firsts):
-                start = max(paths[0].stat().st_mtime for paths in held) - trace.started
-                reading = trace.at(max(path.stat().st_mtime for path in firsts))
-                return Finish(reading, start, max(int(p.stem) for p in firsts), trace.peak_mib)
-            if min(map(len, held)) < rounds + isinstance(system, Competitor):
-                return None
-        rounds *= 2
-    raise SystemExit(f"{system.name} did not reach {ACCURACY:.0%} in {_MOST_ROUNDS} rounds")
+COLUMNS = "From ready, s", "From launch, s", "CPU s", "MB", "Rounds", "Peak MiB"
 
 
-def race_scoring_itself(work):
-    """`--until-accuracy`, whose agents score the test set inside the timed part."""
+def start(commands, folder):
+    # A launcher that is killed cannot remove its own temporary folder.
+    return Race(commands, folder, OFFLINE | {"TMPDIR": str(folder), "FLWR_HOME": str(folder)})
+
+
+def race(system, work, cap):
+    """Until the last site holds a model with the accuracy. None if that takes over `cap` s."""
+    verdicts = {}
+
+    def first_passing(paths):
+        for path in paths:
+            if path not in verdicts:
+                verdicts[path] = system.reaches(work, path)
+            if verdicts[path]:
+                return path
+        return None
+
     with scratch() as folder:
-        trace, result = Baygo().finish(work, folder, until_accuracy=ACCURACY)
-    reading = trace.at(trace.started + result["seconds"])
-    rounds = max(agent["rounds"] for agent in result["agents"])
-    return Finish(reading, float("nan"), rounds, trace.peak_mib)
+        with start(system.commands(work, folder), folder) as run:
+            ready = now = run.run(lambda seconds: system.is_ready(folder) or seconds > cap)
+            behind = list(system.scored)
+            while now and behind and now.seconds < ready.seconds + cap:
+                now = run.run(lambda seconds, then=now.seconds: seconds > then + _SCORING_SECONDS)
+                with run.paused():
+                    # One site a look, so that no pause is as long as an agent's timeouts.
+                    if first_passing(history(folder, behind[0])[-1:]):
+                        behind.pop(0)
+            if now and not behind:
+                run.run(lambda seconds: seconds > now.seconds + _SCORING_SECONDS)
+        firsts = [first_passing(history(folder, site)) for site in system.scored]
+        if not all(firsts) or not all(map(os.path.exists, system.held_by_all(folder, firsts))):
+            return None
+        last = run.at(max(path.stat().st_mtime for path in system.held_by_all(folder, firsts)))
+    # The relay doubles the traffic on loopback.
+    last = replace(last, bytes=last.bytes // (1 + work.is_slow))
+    return Finish(last, last.seconds - ready.seconds, max(int(path.stem) for path in firsts))
 
 
 def spread(values, digits=1):
@@ -67,57 +100,64 @@ def spread(values, digits=1):
     return middle if low == high else f"{middle} ({low}-{high})"
 
 
-def compare(part, seeds, rate, passes, names):
-    ours, theirs = ROUNDS[part]
-    rate, passes = rate or BEST[part][0], passes or BEST[part][1]
-    entrants = {
-        "BayGO": lambda work: race(Baygo(), work, ours),
-        "BayGO, scoring as it goes": race_scoring_itself,
-        "Flower": lambda work: race(Competitor("Flower", rate, passes), work, theirs),
-        "Flower, with torch.optim": lambda work: race(
-            Competitor("Flower", rate, passes, bare=False), work, theirs
-        ),
-        # Slower, but one round is then enough, so it sends the least.
-        "Flower, three passes a round": lambda work: race(Competitor("Flower", rate, 3), work, 1),
-        "p2pfl": lambda work: race(Competitor("p2pfl", rate, passes), work, theirs),
-    }
-    # p2pfl runs the same FedAvg as Flower, more slowly, so one split is enough to place it.
-    chosen = [name for name in entrants if name.split(",")[0].lower() in names]
-    chosen = [name for name in chosen if part == "paper" or name in ("BayGO", "Flower")]
-    found = {name: [] for name in chosen}
-    for seed in range(seeds):
-        for name in chosen:
-            found[name].append(entrants[name](Work(SPLITS[part], seed)))
-            print(f"{part}, seed {seed}, {name}: {found[name][-1]}", file=sys.stderr)
-    print(f"\n{SPLITS[part]}, launch until all at {ACCURACY:.0%}: median (range) of {seeds} seeds")
-    print_header("System", "Seconds", "To first model", "CPU seconds", "MB", "Rounds", "Peak MiB")
-    for system, runs in found.items():
-        finishes = [each for each in runs if each]
-        stalled = len(runs) - len(finishes)
-        name = f"{system} ({stalled} of {len(runs)} runs timed out)" if stalled else system
-        if not finishes:
-            print_row(name, *[""] * 6)
-            continue
-        starts = [each.start_seconds for each in finishes]
-        cells = [
-            spread([each.reading.seconds for each in finishes]),
-            spread(starts) if not name.startswith("BayGO") else "",
-            spread([each.reading.cpu_seconds for each in finishes]),
-            spread([each.reading.bytes / 1e6 for each in finishes]),
-            spread([each.rounds for each in finishes], 0),
-            spread([each.peak_mib for each in finishes], 0),
-        ]
-        print_row(name, *cells)
+def compare(part, asked):
+    found = defaultdict(list)
+    names = [name for name in ENTRANTS[part] if name in asked.entrants]
+    print(f"\n{part}: until all are at {ACCURACY:.0%}")
+    print_header("Dirichlet", "Seed", "Entrant", *COLUMNS)
+    for work in works(asked, is_slow=part == "slow"):
+        for name in names:
+            finish = race(ENTRANTS[part][name], work, asked.cap)
+            cells = [f"{x:.1f}" for x in finish.cells()] if finish else [f"over {asked.cap:g}"]
+            print_row(skew := work.split.partition(":")[2], work.seed, name, *cells)
+            found[skew, name].append(finish)
+    print(f"\n{part}: median (range) of the runs that got there")
+    print_header("Dirichlet", "Entrant", "Got there", *COLUMNS)
+    for key, runs in found.items():
+        finished = [each.cells() for each in runs if each]
+        cells = map(spread, zip(*finished, strict=True), (1, 1, 0, 1, 0, 0))
+        print_row(*key, f"{len(finished)} of {len(runs)}", *cells)
+
+
+def works(asked, is_slow=False):
+    for seed in asked.seeds:
+        for skew in asked.skews:
+            yield Work(f"dirichlet:{skew}", seed, is_slow=is_slow)
+
+
+def alone(asked):
+    print(f"\nThe largest site alone: its best of {_PASSES_ALONE} passes")
+    print_header("Split", "Seed", "Rows", "Accuracy, %")
+    for work in works(asked):
+        sizes = [len(site.rows) for site in work.plan().sites.values()]
+        with scratch() as folder:
+            work.write_rows(folder)
+            (folder / "job.json").write_text(Flower(decay=2).job(work, rounds=_PASSES_ALONE))
+            largest = str(sizes.index(max(sizes)))
+            with start(
+                [[python_of("flower"), NODES / "local_work.py", folder, largest]], folder
+            ) as run:
+                run.run(lambda seconds: False)
+            best = max(accuracy(work, path) for path in history(folder, 0))
+        print_row(work.split, work.seed, f"{max(sizes):,}", f"{100 * best:.2f}")
 
 
 def baygo_round_seconds(work):
     """From trained weights, so that payloads are of their real size; start-up cancels out."""
+
+    def finish(**options):
+        commands = Baygo().commands(work, folder, out=folder / "out", **options)
+        with start(commands, folder) as run:
+            run.run(lambda seconds: False)
+        lines = (folder / "log").read_text().splitlines()
+        return json.loads(next(line for line in lines if line.startswith("{")))
+
     with scratch() as folder:
-        options, seconds, rounds = {"out": folder / "out"}, [], 2
-        Baygo().finish(work, folder, rounds=rounds, **options)
+        seconds, rounds = [], 2
+        finish(rounds=rounds, local_steps=5)
         for more in _IDLE_ROUNDS:
             rounds += more
-            _, result = Baygo().finish(work, folder, rounds=rounds, local_steps=0, **options)
+            result = finish(rounds=rounds, local_steps=0)
             # The quickest agent's rounds would flatter: all must have run them.
             assert all(agent["rounds"] == rounds for agent in result["agents"]), result
             seconds.append(result["seconds"])
@@ -127,44 +167,42 @@ def baygo_round_seconds(work):
 def flower_round_seconds(work):
     first, last = _IDLE_ROUNDS
     with scratch() as folder:
-        Competitor("Flower", 0.001, 0).run(work, folder, last)
-        held = history(folder)[0]
+        with start(Flower(passes=0).commands(work, folder), folder) as run:
+            run.run(lambda seconds: (folder / f"history/a1/{last:06}.npy").exists())
+        held = history(folder, 0)
         return (held[last].stat().st_mtime - held[first].stat().st_mtime) / (last - first)
 
 
-def compare_rounds(seeds):
-    print(f"\nA round with training off: median (range) of {seeds} seeds")
-    print_header("Weights", "BayGO, ms", "Flower, ms")
-    for hidden in (1, 1024):
-        works = [Work("iid", seed, hidden) for seed in range(seeds)]
-        cells = [
-            spread([1e3 * seconds(work) for work in works])
-            for seconds in (baygo_round_seconds, flower_round_seconds)
-        ]
-        print_row(f"{795 * hidden + 10:,}", *cells)
+def compare_rounds(asked):
+    print("\nA round with training off")
+    print_header("Weights", "Seed", "BayGO, ms", "Flower, ms")
+    for hidden in asked.hidden:
+        for seed in asked.seeds:
+            timers = baygo_round_seconds, flower_round_seconds
+            cells = [f"{1e3 * seconds(Work('iid', seed, hidden)):.1f}" for seconds in timers]
+            print_row(f"{795 * hidden + 10:,}", seed, *cells)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    systems = ("baygo", "flower", "p2pfl")
-    parser.add_argument("--systems", nargs="+", choices=systems, default=systems)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rate", type=float, help="the competitors' step size")
-    parser.add_argument("--passes", type=float, help="their passes over the rows a round")
+    parser.add_argument("--entrants", nargs="+", choices=ENTRANTS["race"], default=ENTRANTS["race"])
+    parser.add_argument("--skews", nargs="+", default=["0.3", "0.1"], help="Dirichlet's parameter")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
+    parser.add_argument("--cap", type=float, default=120, help="a run's most seconds from ready")
+    parser.add_argument("--hidden", nargs="+", type=int, default=[1, 1024], help="for `rounds`")
     asked = parser.parse_args()
     # What needs the internet comes before the network of our own.
     mnist_folder()
-    for name in set(asked.systems) - {"baygo"}:
-        python_of(name)
+    python_of("flower")
     isolate("benchmarks.neural")
     # Unwinds, so that the systems' processes go too.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for part in asked.parts:
-        if part == "rounds":
-            compare_rounds(asked.seeds)
+        if part in ENTRANTS:
+            compare(part, asked)
         else:
-            compare(part, asked.seeds, asked.rate, asked.passes, asked.systems)
+            {"alone": alone, "rounds": compare_rounds}[part](asked)
 
 
 if __name__ == "__main__":

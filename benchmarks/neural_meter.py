@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from bisect import bisect_left
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,52 +38,67 @@ def loopback_bytes():
 
 @dataclass(frozen=True)
 class Reading:
-    seconds: float
+    seconds: float  # since the launch, without the pauses
     bytes: int
     cpu_seconds: float
-
-
-@dataclass(frozen=True)
-class Trace:
-    started: float  # on the clock of files' times
-    readings: list[Reading]
     peak_mib: float  # of the largest process
 
+
+class Race:
+    """Commands that run side by side until the block is left. Their output goes to `log`."""
+
+    def __init__(self, commands, folder, environment):
+        self._log, self._readings, self._cpu, self._paused = folder / "log", [], {}, 0.0
+        self._started, self._bytes, self._peak = time.time(), loopback_bytes(), 0.0
+        with self._log.open("w") as log:
+            options = {"stdout": log, "stderr": log, "start_new_session": True}
+            options["env"] = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+            self._processes = [subprocess.Popen(command, **options) for command in commands]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._signal(signal.SIGKILL)
+        for process in self._processes:
+            process.wait()
+
+    def run(self, until):
+        """Until `until(seconds)`. Returns the last reading, or None if a command has ended."""
+        while True:
+            for pid in _families([each.pid for each in self._processes]):
+                with suppress(OSError, StopIteration):
+                    self._cpu[pid], self._peak = _cpu_seconds(pid), max(self._peak, _peak_mib(pid))
+            now, sent = time.time(), loopback_bytes() - self._bytes
+            seconds = now - self._started - self._paused
+            reading = Reading(seconds, sent, sum(self._cpu.values()), self._peak)
+            self._readings.append((now, reading))
+            if any(statuses := [each.poll() for each in self._processes]):
+                raise SystemExit(f"A command failed:\n{self._log.read_text()[-3000:]}")
+            if 0 in statuses:
+                return None
+            if until(seconds):
+                return reading
+            time.sleep(0.025)
+
+    @contextmanager
+    def paused(self):
+        """Stops the processes and the clock, so that scoring takes no CPU from them."""
+        self._signal(signal.SIGSTOP)
+        stopped = time.time()
+        yield
+        self._paused += time.time() - stopped
+        self._signal(signal.SIGCONT)
+
     def at(self, moment):
-        """With the counters of the first reading after `moment`."""
-        seconds = moment - self.started
-        position = bisect_left(self.readings, seconds, key=lambda reading: reading.seconds)
-        later = self.readings[min(position, len(self.readings) - 1)]
-        return Reading(seconds, later.bytes, later.cpu_seconds)
+        """The first reading after `moment`, which is on the clock of files' times."""
+        position = bisect_left(self._readings, moment, key=lambda each: each[0])
+        return self._readings[min(position, len(self._readings) - 1)][1]
 
-
-def watch(commands, folder, enough, environment=(), patience=600):
-    """Runs the commands side by side until `enough()` or one of them ends. Output goes to `log`."""
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **dict(environment)}
-    readings, cpu, peak = [], {}, 0.0
-    with open(folder / "log", "w") as log:
-        options = {"stdout": log, "stderr": log, "env": environment, "start_new_session": True}
-        started, before = time.time(), loopback_bytes()
-        processes = [subprocess.Popen(command, cwd=folder, **options) for command in commands]
-        try:
-            while True:
-                done = enough() or any(each.poll() is not None for each in processes)
-                for pid in _families([each.pid for each in processes]):
-                    with suppress(OSError, StopIteration):
-                        cpu[pid], peak = _cpu_seconds(pid), max(peak, _peak_mib(pid))
-                seconds = time.time() - started
-                readings.append(Reading(seconds, loopback_bytes() - before, sum(cpu.values())))
-                if done or seconds > patience:
-                    break
-                time.sleep(0.025)
-            if any(each.poll() for each in processes):
-                raise SystemExit(f"{commands[0]} failed:\n{(folder / 'log').read_text()[-3000:]}")
-        finally:
-            for process in processes:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-    return Trace(started, readings, peak)
+    def _signal(self, number):
+        for process in self._processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
 
 
 def _families(pids):

@@ -7,18 +7,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 TORCH = "torch==2.13.0"
 
-# p2pfl is GPL-3.0: it runs as a separate program. Its own bounds admit releases that it fails on.
 REQUIREMENTS = {
-    "flower": [TORCH, "flwr==1.42.0"],
+    "flower": [TORCH, "flwr==1.42.0", "zstandard"],
     "nvflare": ["nvflare==2.9.0"],
-    "p2pfl": [
-        TORCH,
-        "p2pfl==0.4.4",
-        "opendp==0.16.0",
-        "pyarrow==20.0.0",
-        "huggingface_hub==0.36.2",
-        "numpy==1.26.4",
-    ],
 }
 
 

@@ -16,6 +16,7 @@ from peer.protocol.messages import Heartbeat, Subscribe
 from peer.sim.simulator import Faults, Simulation
 from peer.study.plan import plan_network
 from peer.study.settings import parse
+from tests import regressions
 from tests.problems import (
     GRAPHS,
     assert_relatively_close,
@@ -267,3 +268,24 @@ def test_no_algorithm_learns_or_names_a_rare_level(options):
     sites["s0"]["kind"], sites["s1"]["kind"] = "a", ["a"] * 10 + ["b"] * 9 + ["secret"]
     with pytest.raises(BaygoError, match="a value of kind has fewer than 3 rows"):
         plan_for(sites, min_rows=3, **options)
+
+
+def test_a_hub_tells_of_its_first_records_in_batches():
+    sites = regression_sites([10] * 40, width=1)
+    outcome = simulate(sites, graph="star", site_effects="none")
+    expected = sm.OLS(pooled(sites)["y"], design(pooled(sites))).fit().params
+    for agent in outcome.agents.values():
+        assert_relatively_close(moments_of(agent)[0], expected)
+    leaves = sorted(agent.report.rounds for agent in outcome.agents.values())[:-1]
+    assert max(leaves) <= np.log2(len(sites)) + 3
+
+
+def test_sites_that_each_hold_their_own_few_of_many_classes_settle():
+    random, classes = np.random.default_rng(0), np.arange(600) % 12
+    inputs = random.normal(size=(12, 2))[classes] + random.normal(size=(600, 2))
+    frame = pd.DataFrame(inputs, columns=["u", "v"]).assign(y=[f"c{each:02}" for each in classes])
+    outcome = simulate({f"s{at}": frame[classes // 2 == at] for at in range(6)}, rounds=120)
+    assert outcome.ending == "converged"
+    regressions.assert_matches(
+        outcome.agents["s0"].posterior.estimates(), regressions.reference(frame)
+    )
