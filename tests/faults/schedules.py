@@ -17,6 +17,7 @@ from tests.problems import GRAPHS, moments_of, plan_for
 # Relative error for least squares. For logistic regression, errors in posterior sds: a site is
 # expanded again only when the posterior has moved by 0.01 sd.
 TOLERANCES = {"linear": 1e-8, "logistic": 0.01}
+_MOST_STRIDES = 2000
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class _Schedule:
         self.first = dict(self.plan.sites)
         self.stored = dict.fromkeys(tables, 1)  # how many of its blocks a site has on disk
         faults = Faults(chance.uniform(0, 0.3), chance.uniform(0, 0.3), 10 ** chance.uniform(-3, 0))
+        if options["lockstep"] and self.plan.study.masked:
+            # Such agents never rest, so fast links would spend the schedule on idle rounds.
+            faults = replace(faults, delay_seconds=max(faults.delay_seconds, 0.1))
+        self.stride = 0.01 + faults.delay_seconds
         self.simulation, self.ends_at = Simulation(self.plan, faults), 0.0
         for _ in range(chance.randint(1, 6)):
             self._at(self._moment(), chance.choice([self._crash, self._wipe, self._partition]))
@@ -122,6 +127,11 @@ class _Schedule:
     def play(self):
         while self.simulation.now < self.ends_at:
             self.simulation.run_until(self.ends_at)
+        # `run` reads every report after every few messages, which costs more than slow links do.
+        for _ in range(_MOST_STRIDES):
+            if not any(each.learner.status.missing for each in self.simulation.agents.values()):
+                break
+            self.simulation.run_until(self.simulation.now + self.stride)
         return self.simulation.run()
 
 

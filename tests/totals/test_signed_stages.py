@@ -12,6 +12,7 @@ from peer.membership.signing import Forged, Keyring
 from peer.totals.masking.stages import MaskedStages
 from peer.totals.provenance import signed_total
 from peer.totals.stages import Stage, Stages
+from tests.faults.watching import watching_masks
 from tests.totals.test_stages import Powers, about_to_deliver, assert_ends_at, gossip
 
 MEMBERS = tuple("abcr")
@@ -110,6 +111,19 @@ class Count:
 
     def check(self, state):
         state.fact("count", int)
+
+
+def test_a_site_that_enters_a_stage_again_adds_under_new_masks(rosters):
+    line = [MaskedStages(rosters[name], "", lambda cohort: Count()) for name in "abcr"]
+    for each in line:
+        each.renew(*each.announcement(1, True, bytes(32)))
+    for each in line[1:]:
+        line[0].merge(line[0].read(each.pack()))
+    with watching_masks() as sent:
+        line[0].contribute()
+        line[0]._enter(line[0].stage)
+        line[0].contribute()
+    assert len(sent) == 1 and line[0].must_announce
 
 
 def test_a_relay_cannot_make_up_or_change_a_masked_result(rosters):

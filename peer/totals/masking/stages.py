@@ -61,6 +61,7 @@ class MaskedStages(Stages):
     ) -> None:
         self._scope, self._masked_plan, self._key = scope, plan, MaskKey()
         self._seen: tuple[int, tuple[str, ...]] | None = None
+        self._added: set[int] = set()  # the keys of this epoch's stages in which it has added
         self.cohort = Cohort.of({}, ())
         # The last final state, which stands while the stages start again. It spreads with whatever
         # else is sent, so that sites whose rows keep changing do not keep it from anyone.
@@ -78,6 +79,7 @@ class MaskedStages(Stages):
         }
         self.cohort = Cohort.of(announced, self.withdrawn)
         if self.stage.epoch != self.whole:
+            self._added.clear()
             if _outlasts_keys(self.stage) and before.subject == self.cohort.subject:
                 self._enter(Stage(self.whole, self.stage.number, self.stage.state), self._signed)
             else:
@@ -85,6 +87,8 @@ class MaskedStages(Stages):
         self._keep(self.result)
 
     def _enter(self, stage: Stage, signed: Parcel | None = None) -> None:
+        if stage.key in self._added:
+            self._key = MaskKey()  # as after a restart, or its masks would serve a second addend
         super()._enter(stage, signed)
         if _is_result(stage):
             self._keep(self._signed)
@@ -167,6 +171,7 @@ class MaskedStages(Stages):
         scope = f"{self._scope} {self.cohort.subject} {self.whole}"
         masks = Masks(self._key, self.roster.me, keys, scope)
         addend = self._masked_plan(self.cohort).addend(self.stage.state, masks)
+        self._added.add(self.stage.key)
         return ring.packed(masks.applied(addend, f"{self.stage.number} {self.stage.key}"))
 
     def _arithmetic(self) -> Arithmetic:
