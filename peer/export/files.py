@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from peer.beliefs.parcel import InvalidParcel
 from peer.data.formats.opening import Source
 from peer.errors import BaygoError
 from peer.models.neural.fitted import Fitted
 from peer.models.point.linear import LinearPoint
 from peer.models.regression import RegressionPosterior
-from peer.storage import write_atomically
+from peer.storage import read_parcel, write_atomically
 from peer.study.results import SavedPosterior
 
 ONNX, STATE_DICT = ".onnx", ".safetensors"
@@ -23,6 +25,9 @@ def check_name(path: Path) -> None:
         raise BaygoError(f"name the file *{ONNX}, or *{STATE_DICT} for a state_dict, not {path}")
     if path.suffix.lower() == ONNX and find_spec("onnx") is None:
         raise BaygoError("ONNX needs the extra [export]: install baygo with it")
+    with suppress(OSError, InvalidParcel):
+        read_parcel(path)
+        raise BaygoError(f"{path} is a saved posterior or other work of BayGO's: give another name")
 
 
 def export(saved: SavedPosterior, path: Path, example: Source | None = None) -> list[str]:

@@ -94,7 +94,9 @@ class Inputs:
         places = level_positions([self._level(name, each) for each in spellings], levels)
         found = positions(self._column(name), dict(zip(spellings, places, strict=True)))
         lacking = level_positions([UNKNOWN], levels)[0] if self._has_unknown(name) else -1
-        return self._is_missing(name).where(np.int64(lacking), found)
+        return (
+            (found < np.int64(0)).op("And", self._is_missing(name)).where(np.int64(lacking), found)
+        )
 
     def _level(self, name: str, word: str) -> str:
         is_yes_no = key(name) in map(key, self.columns.yes_no)

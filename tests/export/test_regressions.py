@@ -159,3 +159,6 @@ def test_the_command_needs_no_torch_and_replaces_nothing_unasked(tmp_path):
     assert "It takes age, ward, and gives class, probabilities." in first.stderr
     assert_predicts_alike(result, tmp_path / "m.onnx", visits(100, 1))
     assert second.returncode == 1 and "--force" in second.stderr
+    result.save(saved := tmp_path / "posterior.safetensors")
+    with pytest.raises(peer.BaygoError, match="is a saved posterior"):
+        result.export(saved)
