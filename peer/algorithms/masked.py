@@ -18,7 +18,7 @@ from peer.data.rows import Site
 from peer.membership.members import Roster
 from peer.models.evidence import Evidence, EvidenceModel, Groups
 from peer.models.masked import MaskedSite
-from peer.totals.guard import Guard
+from peer.totals.guard import PADDING, Guard
 from peer.totals.ledger import Delivery
 from peer.totals.masking.sites import Announcement, Cohort, read_pledge
 from peer.totals.masking.stages import MaskedStages
@@ -42,7 +42,8 @@ class MaskedRule(EvidenceRule):
         self._rows = OwnRows(
             lambda: MaskedSite(make_model(), like, codings), site.rows, guard, True
         )
-        self._guard, self._expands = guard, expands
+        self._guard, self._expands = replace(guard, spent=site.spent), expands
+        self._padded = site.left_out.get(PADDING, 0)
         self._ledger = self._stages = self._masked = MaskedStages(roster, scope, self._sums)
         self._secret, self._restored = secrets.token_bytes(32), False
         self._has_heard = False
@@ -58,9 +59,8 @@ class MaskedRule(EvidenceRule):
 
     def _sums(self, cohort: Cohort) -> MaskedSums:
         guard = replace(self._guard, min_rows=cohort.min_rows)
-        return MaskedSums(
-            self._site, guard, cohort, self._spent_before(cohort) if self._expands else None
-        )
+        spent = self._spent_before(cohort) if self._expands else None
+        return MaskedSums(self._site, guard, cohort, spent, self._padded)
 
     def _spent_before(self, cohort: Cohort) -> int:
         return self._earlier + (self._points if cohort.subject != self._subject else 0)

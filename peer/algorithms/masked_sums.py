@@ -2,9 +2,10 @@
 
 1. "rare": which levels are common enough to be named. Sites that all pass the guard alone skip it.
 2. "names": the union of the levels and classes.
-3. "counts": the rows in each, for the guard.
-4. "vote": each site judges the counts less its own, which it alone can form, and may veto.
-5. "model": the model's own stages. Each carries the vetoes of one more.
+3. "spread": what outliers are measured against. Sites that all pass the guard alone skip it.
+4. "counts": the rows in each level and class, the outliers and the padding, for the guard.
+5. "vote": each site judges the counts less its own, which it alone can form, and may veto.
+6. "model": the model's own stages. Each carries the vetoes of one more.
 
 A veto is a random element of the ring, so a total shows neither who cast it nor how many did.
 """
@@ -19,17 +20,25 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.models.masked import LOWER_ALL_FLOORS, REMEDY, TARGET, MaskedSite
-from peer.totals.encoding import Encoding, encoding_of
-from peer.totals.guard import Cell, Guard, Objection
-from peer.totals.masking import rare, ring, union
+from peer.totals.encoding import EXACT, Encoding, encoding_of
+from peer.totals.guard import ALL, Cell, Guard, Objection
+from peer.totals.guard_differences import MOST_PADDING
+from peer.totals.masking import outliers, rare, ring, union
 from peer.totals.masking.masks import Masks
 from peer.totals.masking.sites import FEWEST_SITES, Cohort
+from peer.totals.records import addends_of, check_records, to_record
 from peer.totals.stages import Computation
 
 # A sketch or a table that turns out too small is made again, four times as large.
 _FIRST_SIZE = {"rare": 256, "names": 128}
 _MOST_SIZE = 1 << 15
 _MORE_ROWS = f"Add rows, use fewer columns, or {LOWER_ALL_FLOORS}"
+_COSTLY = (
+    "the rows differ so little from those of an earlier study that the difference would show them, "
+    f"and to hide it would cost over {MOST_PADDING:.0%} of the study's rows. Leave out a column "
+    "with missing values, a filter or a recoding that only one of the two has, or "
+    + LOWER_ALL_FLOORS
+)
 
 
 def points_in(state: Parcel) -> int:
@@ -44,6 +53,7 @@ class MaskedSums:
     guard: Guard  # the strictest of any site's
     cohort: Cohort
     spent: int | None  # points at which earlier totals expanded the rows; None if there is no need
+    padded: int = 0  # this site's rows that are left out to hide a difference from another study
 
     def _step(self, state: Parcel) -> str:
         if state.facts:
@@ -72,7 +82,14 @@ class MaskedSums:
 
     def _counts(self, state: Parcel) -> dict[Cell, float]:
         layout, classes = shape = self.site.agreed(state.names("names"))
-        return self.site.cached(shape, lambda own: self.guard.counts(own, layout.features, classes))
+        site, guard = self.site, self.guard
+        counts = site.cached(shape, lambda own: guard.counts(own, layout.features, classes))
+        if (spread := state.arrays.get("spread")) is None:
+            return counts
+        total = addends_of(spread[None])[0]
+        return counts | site.cached(
+            spread.tobytes(), lambda own: outliers.counts(guard, own, total)
+        )
 
     @property
     def _columns(self) -> list[str]:
@@ -85,8 +102,10 @@ class MaskedSums:
                 return rare.shape(len(self.site.labelled), self._size(state))
             case "names":
                 return 2 * self._size(state), ring.LIMBS
+            case "spread":
+                return outliers.length(self.guard, self.site.rows[:0]), ring.limbs(EXACT)
             case "counts":
-                return len(self._counts(state)), 1
+                return len(self._counts(state)) + 1, 1
             case "vote":
                 return len(self._columns), ring.LIMBS
         return self._model(state).length(state.part("model")) + 1, ring.limbs(self._encoding(state))
@@ -99,8 +118,12 @@ class MaskedSums:
                 return rare.addend(done, own, last, masks, self.guard.min_rows)
             case "names":
                 return union.table(self.site.names(self._is_common(state)), self._size(state))
+            case "spread":
+                return ring.encode(outliers.addend(self.guard, self.site.rows), EXACT)
             case "counts":
-                return np.array([*self._counts(state).values()]).astype(np.int64)[:, None]
+                return np.array([*self._counts(state).values(), self.padded]).astype(np.int64)[
+                    :, None
+                ]
             case "vote":
                 vetoes = np.zeros(self.shape(state), np.int64)
                 if objection := self._objection(state, self.spent or 0):
@@ -126,11 +149,16 @@ class MaskedSums:
                 return self._after_rare(state, total)
             case "names":
                 return self._after_names(state, total)
+            case "spread":
+                spread = to_record(ring.decode(total, EXACT))
+                return state | Parcel({"step": "counts"}, {"spread": spread})
             case "counts":
-                counts = dict(zip(self._counts(state), total[:, 0].tolist(), strict=True))
+                counts = dict(zip(self._counts(state), total[:-1, 0].tolist(), strict=True))
+                if (padded := total[-1, 0]) > MOST_PADDING * (counts[ALL] + padded):
+                    return _refused(_COSTLY)
                 if objection := self.guard.judge(counts):
                     return _refused(f"over all sites, {objection}. {_MORE_ROWS}")
-                return state | Parcel({"step": "vote"}, {"counts": total[:, 0]})
+                return state | Parcel({"step": "vote"}, {"counts": total[:-1, 0]})
             case "vote" if total.any():
                 return _refused(self._vetoed(self._columns[total.any(axis=1).argmax()]))
             case "vote":
@@ -139,7 +167,7 @@ class MaskedSums:
         model = self._model(state).advance(state.part("model"), numbers)
         final = model.facts.get("final") is True
         facts = {name: state.facts[name] for name in ("step", "names", "agreed")}
-        arrays = {name: state.arrays[name] for name in state.arrays.keys() & {"counts"}}
+        arrays = {name: state.arrays[name] for name in state.arrays.keys() & {"counts", "spread"}}
         kept = Parcel(facts | {"sums": state.facts["sums"] + 1, "final": final}, arrays)
         if not final and total[-1].any():
             reason = (
@@ -165,6 +193,8 @@ class MaskedSums:
         except InvalidParcel as error:
             return _refused(str(error))
         step = "counts" if self.guard.is_on and not self.site.guards_itself else "model"
+        if step == "counts" and self.cohort.pledge.small and self.guard.cross_products:
+            step = "spread"
         return Parcel({"step": step, "names": names, "agreed": True, "sums": 0})
 
     def _vetoed(self, column: str) -> str:
@@ -176,7 +206,7 @@ class MaskedSums:
 
     def check(self, state: Parcel) -> None:
         step, facts = state.fact("step", str), state.facts
-        agreed = step in ("counts", "vote", "model")
+        agreed = step in ("spread", "counts", "vote", "model")
         if facts.get("agreed", False) is not agreed:
             raise InvalidParcel("a stage's state is malformed")
         sound = facts.get("final", False) is False
@@ -194,6 +224,9 @@ class MaskedSums:
                 state.array("common", rare.shape(columns, state.fact("buckets", int)), np.bool_)
         elif agreed:
             model, part = self._model(state), state.part("model")
+            if "spread" in state.arrays:
+                size = 2 * outliers.length(self.guard, self.site.rows[:0])
+                check_records(state.array("spread", (size,))[None])
             if step == "vote" or "counts" in state.arrays:
                 state.array("counts", (len(self._counts(state)),), np.int64)
             if state.fact("sums", int) or part.facts or part.arrays:

@@ -131,6 +131,7 @@ class Site:
     # How it read columns that nothing had settled, for neighbours to compare with theirs.
     codings: Mapping[str, str] = field(default_factory=dict)
     missing_values: Mapping[str, MissingValues] = field(default_factory=dict)  # by column
+    spent: int = 0  # as in `Guard`
     problem: str = ""  # why it has no rows, if the user's own code failed to give them
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,10 @@ from peer.data.fingerprints import row_hashes
 from peer.data.rows import Column, Rows, Site
 from peer.errors import BaygoError, Declined
 from peer.storage import read_parcel, write_parcel
+from peer.study.sketches import BUCKETS, is_near, sketches
 from peer.study.study import Study
 from peer.totals.guard import ALL, LOWER_THE_FLOOR, PADDING, Cell, columns_of
-from peer.totals.guard_differences import Tally, padding
+from peer.totals.guard_differences import MOST_PADDING, Tally, padding
 
 # Of a larger table, whose padding costs little, the cells' hashes are not kept.
 _MOST_CELLS = 100_000
@@ -41,6 +43,9 @@ class _Use:
     sources: tuple[str, ...] = ()  # "COLUMN INPUT", for each input of the formula that a column has
     gaps: Mapping[str, Tally] = field(default_factory=dict)  # the rows that lack each number
     values: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))  # see `_Keyed`
+    sketched: tuple[str, ...] = ()  # the column of each of the sketches, which include the padding
+    sketches: np.ndarray = field(default_factory=lambda: np.zeros((0, BUCKETS), np.uint32))
+    expansions: int = 0
 
     @property
     def digest(self) -> str:
@@ -55,7 +60,8 @@ class _Use:
         arrays = {"hashes": self.hashes, "padded": self.padded, "values": self.values}
         lists = {"tally": self.tally.to_json(), "sources": list(self.sources)}
         gaps = {name: each.to_json() for name, each in self.gaps.items()}
-        return Parcel(facts | lists | {"gaps": gaps}, arrays)
+        more = {"gaps": gaps, "sketched": list(self.sketched), "expansions": self.expansions}
+        return Parcel(facts | lists | more, arrays | {"sketches": self.sketches})
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> _Use:
@@ -66,7 +72,10 @@ class _Use:
         gaps = {name: Tally.from_json(each) for name, each in parcel.fact("gaps", dict).items()}
         sources = tuple(parcel.names("sources"))
         values = parcel.array("values", (None,), np.uint64)
-        return cls(study, owner, data_set, tally, hashes, padded, sources, gaps, values)
+        sketched = tuple(map(str, parcel.fact("sketched", list)))
+        found = sketched, parcel.array("sketches", (len(sketched), BUCKETS), np.uint32)
+        known = sources, gaps, values, *found, parcel.fact("expansions", int)
+        return cls(study, owner, data_set, tally, hashes, padded, *known)
 
 
 class _Keyed:
@@ -85,6 +94,11 @@ class _Keyed:
         is_table = study.is_exact and not study.guard.cross_products
         by = str(getattr(study.model, "by", "")).casefold()
         self._groups = Rows({by: named[by]}) if is_table and by in named else None
+        self._summed = {
+            name: each
+            for name, each in named.items()
+            if not is_table or name == by or isinstance(each, np.ndarray)
+        }
         lacking = {
             self._name(name): each == ABSENT_NUMBER
             for name, each in named.items()
@@ -102,6 +116,22 @@ class _Keyed:
     @cached_property
     def whole(self) -> Tally:
         return self.tally(np.arange(len(self._rows)))
+
+    @cached_property
+    def sketches(self) -> list[tuple[Cell, np.ndarray]]:
+        found = sketches(self._summed, self._hash, self._key, self._guard.min_rows)
+        return [(self._cell(cell), sketch) for cell, sketch in found]
+
+    def spent_by(self, earlier: list[_Use]) -> int:
+        """A row a shared column for each expansion. A repeated study has the same points."""
+        spent = {}
+        for each in earlier:
+            differs = self.whole.difference(each.tally)
+            is_repeat = {*each.tally.hashed} == {*self.columns} and not any(differs.values())
+            if each.expansions and not is_repeat and not self._is_new(each).all():
+                shared = columns_of({cell: self.whole.cells.get(cell, [0])[0] for cell in differs})
+                spent[each.tally.hashed, each.hashes.tobytes()] = each.expansions * shared
+        return sum(spent.values())
 
     def tally(self, at: np.ndarray) -> Tally:
         hashes = {name: each[at] for name, each in self.columns.items()}
@@ -142,11 +172,14 @@ class _Keyed:
         """
         is_new = self._is_new(earlier)
         new, before = self.tally(np.flatnonzero(is_new)), earlier.tally.counts
-        recoded, guard = self._recoded(earlier), self._guard
+        recoded, guard, near = self._recoded(earlier), self._guard, self._near(earlier)
+        padded = self.tally(earlier.padded).counts if near else {}
 
         def objection(out: np.ndarray) -> object:
             tally = self.whole.plus(gone := self.tally(out), -1)
             if any(gone.counts.get(cell, 0) < guard.min_rows for cell in recoded):
+                return True
+            if any(abs(gone.counts.get(c, 0) - padded.get(c, 0)) < guard.min_rows for c in near):
                 return True
             now, added = tally.counts, new.plus(self.tally(out[is_new[out]]), -1).counts
             # The rows that are known to be new, and as many as must then have gone.
@@ -169,6 +202,19 @@ class _Keyed:
             return is_short or any(0 < count < guard.min_rows for count in fewest.values())
 
         return objection
+
+    def _near(self, earlier: _Use) -> set[Cell]:
+        """The cells of levels and numbers that are the earlier study's in all but a few rows."""
+        if earlier.tally.rows + len(earlier.padded) != len(self._rows):
+            return set()
+        own, least = {cell.column for cell, _ in self.sketches}, self._guard.min_rows
+        others = earlier.sketches[np.array([name not in own for name in earlier.sketched], bool)]
+        near = set()
+        for cell, sketch in self.sketches:
+            if cell.column not in earlier.sketched and is_near(sketch, others, least):
+                within = (c for c, n in self.whole.counts.items() if n and c.column == cell.column)
+                near |= {cell} if cell.is_level else {ALL, *within}
+        return near
 
     def _recoded(self, earlier: _Use) -> set[Cell]:
         """Cells nearly the size of one of an earlier column with the same input: they may nest."""
@@ -249,7 +295,7 @@ class UsedRows:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._path.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                out = self._padding(study, site, data_set, sharers or {}, follows)
+                out, spent = self._padding(study, site, data_set, sharers or {}, follows)
         except OSError as error:
             folder = self._path.parent
             raise BaygoError(f"cannot keep state in {folder}: {error.strerror}") from None
@@ -258,6 +304,7 @@ class UsedRows:
                 f"{self._path} is damaged: {error}. Restore it; without it, the guard cannot "
                 "compare a study with earlier ones"
             ) from None
+        site = replace(site, spent=spent)
         if not len(out):
             return site
         rows = site.rows[np.delete(np.arange(len(site.rows)), out)]
@@ -265,7 +312,8 @@ class UsedRows:
 
     def _padding(
         self, study: Study, site: Site, data_set: str, sharers: Mapping[str, int], follows: bool
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, int]:
+        """With the rows that earlier studies' expansions have used up."""
         key, uses = self._read()
         owner, guard, rows = f"{study.digest} {self._agent}", study.guard, site.rows
         own = [each for each in uses if each.owner == owner]
@@ -282,15 +330,25 @@ class UsedRows:
             if not any(each.follows for each in earlier):
                 use = _Use(name, owner, data_set, Tally.of_count(0), out.astype(np.uint64), out)
                 self._write(key, [*uses, use])
-            return out
+            return out, 0
         earlier, own = ([each for each in some if not each.follows] for some in (earlier, own))
+        keyed, points = _Keyed(study, rows, key), study.model.expansions * study.is_exact
+        before = list(takewhile(lambda each: each.owner != owner, earlier))
+        spent = keyed.spent_by(before) if points else 0
+        is_judged = spent and not (own or study.masked)
+        if short := is_judged and replace(guard, spent=spent).objection(rows, points):
+            raise Declined(
+                f"{site.id} declines: earlier studies have expanded the same rows, and each "
+                f"expansion gives more equations about them, so {short}. Use fewer columns or "
+                f"masks, or {LOWER_THE_FLOOR}"
+            )
         if own and study.is_exact:
             # The guard on updates answers for its own changes. Only appended rows can be padding.
             out, start = own[-1].padded, own[-1].tally.rows + len(own[-1].padded)
             earlier = [each for each in earlier if each.owner != owner]
             if len(rows) <= start:
-                return np.asarray(out[out < len(rows)])
-        keyed, sharers = _Keyed(study, rows, key), {} if start else sharers
+                return np.asarray(out[out < len(rows)]), spent
+        sharers = {} if start else sharers
         checks = [(each, keyed.closeness(each, sharers.get(each.digest, 0))) for each in earlier]
 
         def closest(more: np.ndarray) -> _Use | None:
@@ -298,24 +356,28 @@ class UsedRows:
             return next((each for each, objection in checks if objection(without)), None)
 
         if close := closest(np.arange(0)):
-            # To decline would cost all the rows. A share is never seen alone, so has no leverage.
-            most, alone = len(rows) // 2, not (study.masked or start)
+            # Under masks the total of the padding is judged later, against the study's rows.
+            share, alone = 0.5 if study.masked else MOST_PADDING, not (study.masked or start)
+            most = int(share * len(rows))
+            # A sharer's part is never seen alone, so has no leverage.
             judge = replace(guard, cross_products=False) if close.digest in sharers else guard
             if (more := padding(judge, rows[start:], closest, key, most, alone)) is None:
                 raise Declined(
                     f"{site.id} declines: its rows differ so little from those of {close.study} "
                     "that the difference would show them, and to hide it would cost over "
-                    "half of its rows. Leave out a column with missing values, a filter or a "
-                    f"recoding that only one of the two has, or {LOWER_THE_FLOOR}"
+                    f"{share:.0%} of its rows. Leave out a column with missing values, a filter "
+                    f"or a recoding that only one of the two has, or {LOWER_THE_FLOOR}"
                 )
             out = np.concatenate([out, start + more])
         tally, kept = keyed.whole.plus(keyed.tally(out), -1), np.delete(np.arange(len(rows)), out)
         if not any(not any(tally.difference(each.tally).values()) for each in own):
             hashes = np.sort(keyed.hashes(tally.hashed)[kept])
             known = keyed.sources, keyed.gaps(out), keyed.values(kept)
-            use = _Use(name, owner, data_set, tally, hashes, out, *known)
+            sketched = tuple(cell.column for cell, _ in keyed.sketches)
+            found = np.array([each for _, each in keyed.sketches], np.uint32).reshape(-1, BUCKETS)
+            use = _Use(name, owner, data_set, tally, hashes, out, *known, sketched, found, points)
             self._write(key, [*uses, use])
-        return out
+        return out, spent
 
     def _read(self) -> tuple[bytes, list[_Use]]:
         if not self._path.exists():

@@ -23,9 +23,9 @@ PADDING = "padding"
 # Of random tables of seven columns, cross-products fix some row in 11% at 10 rows, 0.1% at 21.
 ROWS_A_COLUMN = 3
 # Cross-products fix a row of leverage h to within sqrt(1 - h) of its distance from the mean.
-_MOST_LEVERAGE = 0.99
+MOST_LEVERAGE = 0.99
 # A direction with less of the variance than this is rounding error.
-_FLAT = 1e-11
+FLAT = 1e-11
 # The numbers in which two-valued columns are written. Counts of them add up over sites.
 _CODES = (0, 1, 2)
 _BLOCK_NUMBERS = 1 << 18
@@ -62,13 +62,16 @@ class Guard:
     half_life: float | None = None
     cross_products: bool = True
     is_stream: bool = False  # more rows are expected, so those that cannot pass may wait
+    spent: int = 0  # rows that the expansions of earlier studies have used up
 
     @property
     def is_on(self) -> bool:
         return self.min_rows > 1
 
     def rows_needed(self, columns: int, expansions: int = 0) -> int:
-        return max(self.min_rows, (ROWS_A_COLUMN + expansions) * columns)
+        return max(
+            self.min_rows, (ROWS_A_COLUMN + expansions) * columns + self.spent * bool(expansions)
+        )
 
     def judge(self, counts: Mapping[Cell, float], expansions: int = 0) -> Objection | None:
         """Of a sum that is known by its counts alone, and is expanded at so many further points."""
@@ -106,8 +109,8 @@ class Guard:
                 others = _effective(weights[column != np.median(column)])
                 if 0 < round(others) < self.min_rows:
                     return self._rare(name, False)
-        leverage, name = _greatest_leverage(columns, weights)
-        if leverage > _MOST_LEVERAGE:
+        leverage, name, _ = greatest_leverage(columns, weights)
+        if leverage > MOST_LEVERAGE:
             return Objection(f"one row stands out from the rest in {name}", name)
         return None
 
@@ -227,8 +230,8 @@ def _effective(weights: np.ndarray) -> float:
     return float((scaled := weights / largest).sum() ** 2 / (scaled @ scaled))
 
 
-def _greatest_leverage(columns: Mapping[str, Column], weights: np.ndarray) -> tuple[float, str]:
-    """The largest diagonal entry of the hat matrix, and the column that adds most to it."""
+def greatest_leverage(columns: Mapping[str, Column], weights: np.ndarray) -> tuple[float, str, int]:
+    """The largest entry of the hat matrix, the column that adds most to it, and its row."""
     shares, names = weights / weights.sum(), []
     levels = {n: np.unique(each.codes) for n, each in columns.items() if isinstance(each, Labels)}
     for name in columns:
@@ -257,9 +260,9 @@ def _greatest_leverage(columns: Mapping[str, Column], weights: np.ndarray) -> tu
         scatter += part.T @ part
     sd = np.sqrt(np.where(scatter.diagonal() > 0, scatter.diagonal(), 1))
     values, vectors = np.linalg.eigh(scatter / sd / sd[:, None])
-    whitening = vectors[:, values > _FLAT] / values[values > _FLAT] ** 0.5 / sd[:, None]
+    whitening = vectors[:, values > FLAT] / values[values > FLAT] ** 0.5 / sd[:, None]
     leverages = shares + np.concatenate(
         [np.square(centred(block) @ whitening).sum(axis=1) for block in blocks]
     )
     row = centred(slice(at := int(leverages.argmax()), at + 1))[0]
-    return float(leverages[at]), names[int((row * (whitening @ (row @ whitening))).argmax())]
+    return float(leverages[at]), names[int((row * (whitening @ (row @ whitening))).argmax())], at

@@ -17,17 +17,17 @@ PLAIN = {"model": "linear", "site_effects": "none"}
 async def test_small_sites_hide_a_few_missing_values_between_them(gaps, sites_of):
     sites = sites_of("abcd")
     for seed, (name, count) in enumerate(zip("abcd", gaps, strict=True)):
-        bmi = np.random.default_rng(seed + 9).normal(25, 3, 50)
+        bmi = np.random.default_rng(seed + 9).normal(25, 3, 100)
         bmi[:count] = np.nan
-        sites.tables[name] = patients(seed, 50).assign(bmi=bmi)
+        sites.tables[name] = patients(seed, 100).assign(bmi=bmi)
     await sites.start()
     await sites.ask("first", formula="cost ~ age + days", **PLAIN)
     second = await sites.ask("second", formula="cost ~ age + days + bmi", **PLAIN)
-    fewer = [50 - each.report.rows for each in second.outcome.agents.values()]
+    fewer = [100 - each.report.rows for each in second.outcome.agents.values()]
     # Less any one site's part, three rows for each of the four columns that the studies share.
     assert second.complete and sum(fewer) - max(fewer) >= 12 and sum(fewer) == 16
     third = await sites.ask("third", formula="cost ~ days", **PLAIN)
-    assert third.complete and third.outcome.rows_used == 200
+    assert third.complete and third.outcome.rows_used == 400
 
 
 async def test_a_small_site_cannot_be_all_that_two_studies_differ_by(sites_of):

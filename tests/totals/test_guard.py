@@ -143,7 +143,7 @@ def test_a_half_life_counts_effective_rows():
 def test_a_study_that_is_too_close_to_an_earlier_one_is_declined_by_name(tmp_path):
     table = patients(20).assign(weight=lambda t: (t.age**2).where(t.index > 0))
     planned(table, state=tmp_path, features="age,dose")
-    with pytest.raises(Declined, match=r"the study default .* over half"):
+    with pytest.raises(Declined, match=r"the study default .* over 5%"):
         planned(table, state=tmp_path, features="age,dose,weight")
     assert not planned(table, state=tmp_path, features="age,smoker").sites["site"].left_out
     stored = (tmp_path / "used-rows.safetensors").read_bytes()
@@ -151,7 +151,7 @@ def test_a_study_that_is_too_close_to_an_earlier_one_is_declined_by_name(tmp_pat
 
 
 def test_two_recodings_of_a_column_do_not_differ_by_one_row(tmp_path):
-    table = patients(400)
+    table = patients(1200)
     ages = np.sort(table.age)[::-1]
 
     def old(count):
@@ -159,8 +159,8 @@ def test_two_recodings_of_a_column_do_not_differ_by_one_row(tmp_path):
         rows = planned(table, state=tmp_path, formula=formula, target=None).sites["site"].rows
         return set(rows.target[next(iter(rows.features.values())).codes == 1])
 
-    first, far, near = old(60), old(100), old(61)
-    assert (len(first), len(far)) == (60, 100) and len(first ^ near) >= 3
+    first, far, near = old(180), old(300), old(181)
+    assert (len(first), len(far)) == (180, 300) and len(first ^ near) >= 3
 
 
 @pytest.mark.parametrize("table_first", [True, False])

@@ -130,3 +130,23 @@ def test_studies_on_nearly_the_same_rows(seed, summed, tmp_path):
     tables = [behind(each, summed) for each in held]
     assert_all_safe(tables, 3, False)
     assert len(tables) > 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_studies_on_nearly_the_same_columns(seed, summed, tmp_path):
+    """Their sums for `z` differ by the rows that differ in it, or that only one of them has."""
+    random = np.random.default_rng(seed)
+    table, other = (draw(random, count, 0.2) for count in (1200, 50))
+    column = random.normal(size=1200) if seed % 2 else random.integers(2, size=1200) * 1.0
+    tables = []
+    for name in "uvw":
+        table[name], other[name] = column, random.normal(size=50)
+        changed = random.choice(1200, random.integers(3), replace=False)
+        table.loc[changed, name] = 1 - table[name][changed]
+    for name in "uvw":
+        held = Pair(table, other, folder=tmp_path, features=f"x,{name}").held
+        tables.append(behind(held[-1], summed).rename(columns={name: "z"}))
+    for one, two in combinations(tables, 2):
+        first, second = (Counter(map(tuple, each[["x", "z"]].to_numpy())) for each in (one, two))
+        rows = {x for x, _ in (first - second) + (second - first)}
+        assert not 0 < len(rows) < 3

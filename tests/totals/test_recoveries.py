@@ -7,6 +7,9 @@ from scipy.optimize import least_squares
 from scipy.special import expit
 
 from peer.errors import BaygoError
+from peer.provision.folder import settle
+from peer.study.plan import plan_agent
+from peer.study.settings import parse
 from tests.totals.members import DEFAULT, OFF, Pair, expansion, patients, products
 
 OTHER = patients(200, seed=99)
@@ -116,3 +119,46 @@ def test_least_squares_on_many_expansions_of_a_few_rows(floor):
         assert errors.max() < 0.15 and np.median(errors) < 0.03
     else:
         assert len(pair.held) == 1 and np.median(errors) > 0.2
+
+
+@off_and_on
+@pytest.mark.parametrize(("term", "unit"), [("pmin(age, 89)", 1), ("I(pmin(age, 89) / 10)", 10)])
+def test_two_studies_whose_columns_differ_in_one_row(floor, term, unit, tmp_path):
+    table = patients(600).assign(age=lambda rows: rows.age.clip(upper=88))
+    table.loc[17, "age"] = 95.0
+    first, second = (
+        products(
+            Pair(table, OTHER, floor, tmp_path, formula=f"y ~ {each} + dose", target=None).held[-1]
+        )
+        for each in ("age", term)
+    )
+    sums = (first.iloc[1] - unit * second.iloc[1]).dropna()
+    assert shows(sums, table.loc[17]) == (floor is OFF)
+    assert floor is OFF or 9 <= first["1"]["1"] - second["1"]["1"] <= 30
+
+
+@off_and_on
+def test_two_tables_whose_groups_differ_in_one_row(floor, tmp_path):
+    table = patients(600).assign(planned=np.resize(["a", "b"], 600))
+    table["given"] = table.planned.where(table.index != 17, "a")
+    totals = []
+    for by in ("planned", "given"):
+        keys = {"agents": ["site", "member"], "model": "describe", "by": by}
+        plan = plan_agent(settle(parse(keys))[0], "site", table, state=tmp_path, floor=floor)
+        columns = plan.sites["site"].rows.features
+        totals.append(np.bincount(columns[by].positions(["a", "b"]), columns["age"]))
+    assert np.isclose(abs(totals[0] - totals[1]), table.age[17]).any() == (floor is OFF)
+
+
+def test_the_expansions_of_several_studies_add_up(tmp_path):
+    table = patients(60).assign(y=np.resize(["no", "yes"], 60))
+    settings = {"target": "y", "agents": ["site", "member"], "model": "logistic"}
+
+    def planned(features):
+        keys = settle(parse(settings | {"features": features}))[0]
+        return plan_agent(keys, "site", table, state=tmp_path, floor=DEFAULT).sites["site"]
+
+    # Five points, at a row for each shared column, the intercept and the target.
+    assert [planned(each).spent for each in ("age,dose", "age", "age,dose")] == [0, 15, 0]
+    with pytest.raises(BaygoError, match="earlier studies have expanded the same rows"):
+        planned("age,dose,smoker")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -200,6 +201,17 @@ class Describe(ProceduralModel):
         if len(by.levels or ()) > MOST_GROUPS:
             return shown, [*notes, f"{by.name} has over {MOST_GROUPS} groups, too many to show"]
         others = [replace(each, by=by) for each in shown if each.name != by.name]
+
+        def lacking() -> np.ndarray:
+            return np.array([len(self.rows) - len(each.own()[1]) for each in others], float)
+
+        # Tables by one column after another would describe the one row that lacks a value.
+        common = yield from cells.approved(lacking, np.arange(len(others)), "lacking", noisy=False)
+        notes += [
+            f"{each.name} is not shown by {by.name}: under {cells.min_rows} rows lack it"
+            for each in compress(others, ~common)
+        ]
+        others = list(compress(others, common))
         split = {each.name: each for each in (yield from passing(others, noisy=True))}
         notes += [
             f"{each.name} is not shown by {by.name}: a count could be too small"
