@@ -18,6 +18,8 @@ import numpy as np
 from peer.beliefs.meanfield import LARGEST_WEIGHT, MeanField, bounded, sketch_coordinates
 from peer.beliefs.parcel import Parcel
 
+# Training, selection and payloads work at this tempering. The user's applies to the result alone.
+TEMPERING = 1200.0
 LOG_FISHERS = (-50.0, 20.0)
 _LARGEST_STATISTIC = 1e30
 # Weights are handled this many at a time, so that temporaries stay in the processor's cache.

@@ -1,23 +1,27 @@
-"""How many steps a round has, and how many rounds a run: the stop rule. It sees no test rows."""
+"""How many steps a round has, and how many rounds the schedule."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import ceil, sqrt
+from math import ceil, inf, sqrt
 
+# The schedule has this many of the longest rounds, or as many steps in shorter ones.
 _ROUNDS = 40
 _LEAST_PASSES = 4
 _STEPS = (32, 150)
 _FEWEST_STEPS = 12
+# The largest site trains for this many times as long as an exchange takes.
+_TRAINING_AN_EXCHANGE = 8
 
 
 @dataclass(frozen=True)
 class Budget:
-    """`steps` and `rounds` are the user's, if given."""
+    """`steps` and `rounds` are the user's, if given. `exchange` is the cost of one, in steps."""
 
     batch: int
     steps: int | None = None
     rounds: int | None = None
+    exchange: float = inf
 
     def steps_of(self, rows: int, largest: int) -> int:
         """In proportion to the site's rows, so that every row is seen about as often."""
@@ -25,11 +29,19 @@ class Budget:
 
     def length(self, largest: int, members: int, neighbours: int) -> float:
         """Rounds in the whole schedule: more on a graph that mixes slowly, or with many rows."""
-        rows_a_round = self.batch * (self._steps_of_largest(largest) or largest or 1)
         mixing = _ROUNDS * sqrt(max(1, members / (neighbours + 1)))
-        return max(mixing, _LEAST_PASSES * largest / rows_a_round)
+        if not (steps := self._steps_of_largest(largest)):
+            return mixing
+        return max(mixing * self._longest(largest), _LEAST_PASSES * largest / self.batch) / steps
 
     def _steps_of_largest(self, largest: int) -> int:
+        """Sites drift apart between exchanges, so rounds are as short as their cost allows."""
+        if self.steps is not None or self.rounds is not None:
+            return self._longest(largest)
+        affordable = max(_FEWEST_STEPS, _TRAINING_AN_EXCHANGE * self.exchange)
+        return ceil(min(self._longest(largest), affordable))
+
+    def _longest(self, largest: int) -> int:
         """A third of a pass over its rows; more of it, up to a few passes, if they are few."""
         if self.steps is not None:
             return self.steps

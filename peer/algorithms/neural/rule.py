@@ -19,7 +19,7 @@ from peer.algorithms.neural.statistics import SharedStatistics
 from peer.algorithms.rule import Appraisal, Publication, Round
 from peer.beliefs.meanfield import MeanField
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.beliefs.tempered import Tempered
+from peer.beliefs.tempered import TEMPERING, Tempered
 from peer.models.neural.local_trainer import Diverged, LocalTrainer, RoundInput
 from peer.seeds import generator
 
@@ -127,8 +127,7 @@ class TemperedRule:
         return steps * budget.batch
 
     def _rescaled(self, belief: Tempered) -> Tempered:
-        rows = self._statistics.pooled.rows
-        return replace(belief, fisher_scale=float(self._settings.tempering * rows))
+        return replace(belief, fisher_scale=TEMPERING * self._statistics.pooled.rows)
 
     def has_rounds_left(self) -> bool:
         """A site without rows joins in, as a relay, once it has heard something."""
@@ -220,7 +219,7 @@ class TemperedRule:
 
     def typical_sd(self) -> float:
         precision = self._sketch(self._scheduler.version // _ROUNDS_A_SKETCH).precision
-        return float(np.mean(precision**-0.5))
+        return float(np.mean((precision * (self._settings.tempering / TEMPERING)) ** -0.5))
 
     def served(self) -> Tempered | None:
         if self._served is None and self._has_weights:

@@ -67,7 +67,7 @@ class NeuralOptions(Minibatches, Standardising):
         1.0,
         ge=1e-3,
         le=2,
-        description="The step, in posterior sd, to which a neural payload rounds the means.",
+        description="A neural payload's rounding step, in posterior sd at the default tempering.",
     )
     device: str = Field(
         "auto",

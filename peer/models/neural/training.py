@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.beliefs.tempered import LOG_FISHERS, Blocks, Tempered
+from peer.beliefs.tempered import LOG_FISHERS, TEMPERING, Blocks, Tempered
 from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import Architecture
+from peer.models.neural.cost import exchange_in_steps
 from peer.models.neural.deflation import deflations_of, observing
 from peer.models.neural.drift import DriftCorrection
 from peer.models.neural.encoding import Minibatch, Scaler
@@ -29,7 +30,7 @@ _RATE = 0.0035
 _NORMALISED_RATE = 0.01
 _NORMALISERS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.GroupNorm
 _BETAS = (0.6, 0.99)
-_MEASURE_EVERY = 4  # steps
+_MEASURE_EVERY, _OBSERVE_EVERY = 4, 8  # steps
 _AVERAGED = 0.35  # of a round's steps
 _FISHER_RENEWAL = 0.7  # the newest round's weight in the moving average
 _MOST_SCORED_ROWS = 512
@@ -68,10 +69,11 @@ class TemperedTrainer:
         normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())
         self._rate = options.rate or (_NORMALISED_RATE if normalised else _RATE)
         self._rate = 1.0 if model.job.optimiser else self._rate
+        self.exchange = exchange_in_steps(model, self.encoding.tokens, options.batch)
         self.forget()
 
     def prior(self) -> Tempered:
-        floor = self._options.tempering / self._options.prior_variance
+        floor = TEMPERING / self._options.prior_variance
         return Tempered.prior(self._blocks, floor, self._first_statistics)
 
     def forget(self) -> None:
@@ -137,6 +139,7 @@ class TemperedTrainer:
         objective = Objective(model, noise, model.tensor(given.logit_adjustment).float())
         # Counted back from the last step, so that a short round has them too.
         measured = range(given.steps - 1, -1, -_MEASURE_EVERY)
+        kept = measured[: (len(measured) + 1) // 2]
         averaged = range(given.steps - 1, int(given.steps * (1 - _AVERAGED)) - 1, -2)
         # The prior's gradient is small, so it is added only at measured steps, for all since.
         decay = 1 / (options.prior_variance * given.total_rows) * given.steps / len(measured)
@@ -147,12 +150,13 @@ class TemperedTrainer:
 
         def gradients(numbered: tuple[int, Minibatch]) -> list[torch.Tensor]:
             step, batch = numbered
-            with observing(self._deflations.values() if step in measured or not step else ()):
+            with observing(self._deflations.values() if step % _OBSERVE_EVERY == 0 else ()):
                 loss = objective.loss(batch)
             found = model.gradients(loss)
             matrices = list(map(torch.Tensor.view, found, self._blocks.shapes))
-            if step in measured:
+            if step in kept:
                 squares.append(_mean_squares(matrices) * options.batch)
+            if step in measured:
                 self._add_prior(found, decay)
             for position, deflation in self._deflations.items():
                 deflation.apply(matrices[position])
@@ -164,7 +168,7 @@ class TemperedTrainer:
 
         batches = (given.scaler.batch(given.rows[at]) for at in self._sample(given, trained))
         minimise(model, adam, enumerate(batches), gradients, given.random, add_to_average)
-        fisher = torch.stack(squares[len(squares) // 2 :]).mean(0)
+        fisher = torch.stack(squares).mean(0)
         return average.numpy(force=True), fisher.numpy(force=True)
 
     def _add_prior(self, gradients: list[torch.Tensor], decay: float) -> None:
@@ -218,6 +222,7 @@ class TemperedTrainer:
         return float(max(error + max(gap, 0), _LEAST_NOISE))
 
     def posterior(self, belief: Tempered, scaler: Scaler) -> NeuralPosterior:
+        belief = belief.tempered(self._options.tempering / TEMPERING)
         return NeuralPosterior(
             self._architecture,
             scaler,

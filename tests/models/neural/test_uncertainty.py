@@ -190,3 +190,14 @@ def test_each_rows_loss_is_its_negative_log_likelihood():
     found = Objective(model, noise=4).row_losses(Minibatch(inputs, numbers))
     expected = stats.norm.logpdf(0, 0, 2) - stats.norm.logpdf(numbers, inputs[:, 0], 2)
     np.testing.assert_allclose(found.detach(), expected, atol=1e-5)
+
+
+def test_tempering_scales_the_variances_and_changes_nothing_that_is_sent_or_learned():
+    def run(tempering):
+        sites = {"s0": blobs(100), "s1": blobs(100, seed=1)}
+        outcome = Simulation(neural_plan(sites, rounds=4, tempering=tempering)).run()
+        return outcome.agents["s0"].posterior.belief
+
+    cold, warm, body = run(1200), run(12), slice(64)
+    assert np.array_equal(cold.mean, warm.mean)
+    np.testing.assert_allclose(cold.precision[body], 100 * warm.precision[body], rtol=1e-5)
