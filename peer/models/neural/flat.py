@@ -91,7 +91,7 @@ class FlatModule:
         with (
             blaming("the module"),
             _without_cudnn() if self._is_recurrent else nullcontext(),
-            self.features.in_use() if self.module.training else nullcontext(),
+            self.features.in_use(self.module.training),
         ):
             found = self.call(inputs, parameters)
         self._reattach()

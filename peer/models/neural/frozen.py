@@ -78,9 +78,10 @@ class FeatureCache:
         self._bytes = 0
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self, training: bool) -> Iterator[None]:
+        """From the first training on, so for validation rows too. Mere predictions keep none."""
         owner, layers = self._part.owner, self._part.layers
-        if not self._is_usable or "forward" in vars(owner):
+        if not (self._is_usable and (training or self._rows)) or "forward" in vars(owner):
             yield
             return
         cached = partial(self._features, self._part.module.forward)

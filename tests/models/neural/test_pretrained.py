@@ -144,6 +144,8 @@ def test_a_frozen_backbone_is_in_evaluation_mode_and_sees_a_row_once(factory, is
     batches = [rows[random.choice(20, 16)] for _ in range(10)]
     for batch in (*batches, rows, rows + 1):  # the last as if augmented
         torch.testing.assert_close(model.outputs(batch), reference(torch.tensor(batch)))
+    model.set_training(False)
+    model.outputs(rows)
     # One row is run again, alone, to see that rows do not affect each other.
     assert (sum(seen) == 41) if is_cached else (sum(seen) >= 200)
     assert not len(model.statistics())
