@@ -52,3 +52,16 @@ class Awkward(nn.Module):
     def forward(self, inputs):
         hidden = self.first(self.norm(self.frozen(inputs))).relu()
         return self.gain * self.head(self.dropout(self.second(hidden).relu()) * self.open)
+
+
+def curve(low, high, rows, seed=0):
+    """A smooth function of `temp` in that range and of `load`, with a noise sd of 0.5."""
+    random = np.random.default_rng([seed, low, rows])
+    temp, load = random.uniform(low, high, rows), random.uniform(0, 1, rows)
+    power = 10 * np.sin(temp / 8) + 0.004 * (temp - 30) ** 2 + 5 * load**2
+    return {"temp": temp, "load": load, "y": power + random.normal(0, 0.5, rows)}
+
+
+def same_model(posteriors):
+    first, *others = (each.pack().arrays for each in posteriors)
+    return all(np.array_equal(first[name], other[name]) for other in others for name in first)

@@ -58,6 +58,10 @@ class Algorithm(Options):
         """Whether the posterior is a function of the sites' records, so rows can come and go."""
         return False
 
+    def ends_in_totals(self, model: Model) -> bool:
+        """Whether all or part of the fit is a total, which masks can hide and new rows renew."""
+        return self.is_exact(model)
+
     def modules(self, model: Model) -> set[str]:
         """The names of the neural models that agents will train."""
         return {model.name} if model.needs_torch else set()

@@ -40,8 +40,11 @@ class Baygo(Algorithm, Following):
     def is_exact(self, model: Model) -> bool:
         return isinstance(model, ExactModel)
 
+    def ends_in_totals(self, model: Model) -> bool:
+        return True
+
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
-        scope = f"{roster.keyring.network} {study.digest}" if study.masked else ""
+        scope = f"{roster.keyring.network} {study.digest}" if study.privacy == "masked" else ""
         if isinstance(model := study.model, ExactModel):
             disclosure = Disclosure(
                 study.min_rows, study.masked, site.id, len(roster.members), study.is_stream

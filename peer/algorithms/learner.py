@@ -148,12 +148,16 @@ class Learner:
 
     def _keep(self, round_number: int, heard: tuple[str, ...]) -> None:
         keep = self._settings.keep
-        if keep is None or round_number % self._settings.keep_every:
+        if keep is None:
+            return
+        # A network's finished model takes the place of its last round of training.
+        round_number = (status := self.rule.status()).rounds or round_number
+        if round_number % self._settings.keep_every:
             return
         posterior = self.rule.posterior()
         if posterior is not None and posterior is not self._kept:
             self._kept = posterior
-            keep(round_number, Snapshot(posterior, heard, self.rule.status().missing))
+            keep(round_number, Snapshot(posterior, heard, status.missing))
 
     def _check_accuracy(self) -> None:
         test, accuracy = self._settings.test, self._settings.until_accuracy

@@ -51,6 +51,9 @@ def row_hashes(rows: Rows) -> np.ndarray:
 
 
 def _bits(column: Column) -> np.ndarray:
+    if not isinstance(column, Labels) and column.ndim > 1:
+        digests = (blake2b(_bits(row.ravel()).tobytes(), digest_size=8).digest() for row in column)
+        return np.frombuffer(b"".join(digests), "<u8")
     if not isinstance(column, Labels):
         return (column.astype(np.float64) + 0.0).view(np.uint64)  # -0.0 becomes 0.0
     # More rows may change which spelling stands for a level, so case and punctuation are ignored.

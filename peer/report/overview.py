@@ -105,5 +105,6 @@ def _sites(outcome: Outcome, posterior: Posterior | None) -> str:
 
 def _privacy(study: Study) -> str:
     if not study.is_exact:
-        return "The agents exchanged their models, and no rows."
+        masks = " The last layer's totals were masked." * study.masks_last_layer
+        return f"The agents exchanged their models, and no rows.{masks}"
     return _PRIVACY[study.privacy]

@@ -233,14 +233,15 @@ class Intake:
 
     def _require_member(self) -> None:
         self._require_evidence()
+        if self.like.store is not None:
+            raise BaygoError("add to the site's folder or data set, and start its agent again")
         if self._withdrawn:
             raise BaygoError(f"{self._agent} has withdrawn, and takes no more rows")
 
     def _require_evidence(self) -> None:
-        if not self.study.is_exact or self.study.rounds is not None:
+        if not self.study.takes_rows or self.study.rounds is not None:
             raise BaygoError(
-                "only a small model under the algorithm baygo, with no limit on rounds, takes "
-                "more rows or a withdrawal"
+                "only the algorithm baygo, with no limit on rounds, takes more rows or a withdrawal"
             )
 
 

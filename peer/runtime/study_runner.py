@@ -70,7 +70,7 @@ class StudyRunner:
         self.checkpoints = Checkpoints(self._folder, participant.id, participant.specification())
         try:
             has_run = self.checkpoints.restore(participant.restore)
-            if self.study.is_exact:
+            if self.study.takes_rows:
                 self.intake.start()
         except BaseException:
             self.checkpoints.close()
@@ -88,7 +88,7 @@ class StudyRunner:
         self._loop, self._started = asyncio.get_running_loop(), True
         self._started_at = time.monotonic()
         self._handle, self._observe, self._fail = handle, observe, fail
-        if polls and self.study.is_exact:
+        if polls and self.study.takes_rows:
             self._polling = asyncio.create_task(self.intake.run())
             self._polling.add_done_callback(self._succeeded)
 
@@ -133,7 +133,7 @@ class StudyRunner:
             self.tell(events.Instructed(roster))
 
     def report(self) -> AgentReport:
-        if self.study.is_exact:
+        if self.study.takes_rows:
             self.participant.left_out = dict(self.intake.left_out)
         report = self.participant.report()
         report.notes += tuple(filter(None, [self.checkpoints.problem]))

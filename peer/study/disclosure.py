@@ -28,6 +28,13 @@ def what_leaves(study: Submission) -> list[str]:
             "Weights and beliefs can memorise rows, and a site that receives them may be able to "
             "recover some. No guard or mask covers them.",
         ]
+        if algorithm.ends_in_totals(model):
+            lines.append(
+                "To the same sites: the rows of each class and the site's losses, unmasked; and "
+                "for the last layer, sums of the rows' features, of their products and of their "
+                "gradients, and each column's histogram, "
+                + ("under masks." if study.asks_masks else "unmasked too.")
+            )
     elif study.is_masked:
         lines.append(
             "To the study's other sites: sums over the rows (counts, and sums of the columns and "

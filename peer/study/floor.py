@@ -34,6 +34,11 @@ class Floor:
         return self.min_rows or max(DEFAULT_FLOOR, member.min_rows or 1)
 
     def require_privacy(self, study: Study, site: str, member: Member) -> None:
+        if (self.privacy or member.privacy) == "masked" and study.masks_last_layer:
+            raise Declined(
+                f"{site} takes part in masked studies only, and a network's weights are shared in "
+                "the open. Start this agent with --privacy open"
+            )
         if (self.privacy or member.privacy) == "masked" and not study.masked:
             raise Declined(
                 f"{site} takes part in masked studies only, and this one is open. Run the study "

@@ -75,8 +75,10 @@ class Participant:
         for reason, count in status.left_out.items():
             left_out[reason] = left_out.get(reason, 0) + count
         under_way = not self.study.algorithm.asynchronous and node.phase is not Phase.FINISHED
-        phase = node.phase
-        if self.study.rounds and status.rounds is not None and not status.pending:
+        phase, is_done = node.phase, not (status.pending or status.missing)
+        # Only at rest has it published all that it holds. In lockstep there is no rest.
+        is_done &= phase is Phase.IDLE or self.study.lockstep
+        if is_done and self.study.rounds and status.rounds is not None:
             phase = Phase.FINISHED
         return AgentReport(
             id=self.id,

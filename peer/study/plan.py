@@ -168,7 +168,8 @@ def examine_site(
     schema, model, member = found.schema, found.model, settings.network.members[agent]
     site = next((s for s in found.dataset.sites if s.id == agent), Site(agent, schema.no_rows()))
     min_rows = max(learning.min_rows or 1, floor.rows(member))
-    study = Study(schema, model, algorithm, min_rows=min_rows, masked=learning.privacy == "masked")
+    study = Study(schema, model, algorithm, min_rows=min_rows)
+    study = study.under_masks(learning.privacy == "masked")
     floor.require_privacy(study, agent, member)
     if not algorithm.is_exact(model):
         # The names of its levels are about to leave, so no rare one may be among them.
@@ -216,14 +217,17 @@ def _plan(
     test = algorithm.test_rows(test, asked=settings.run.test is not None)
     if settings.run.until_accuracy is not None and not (test and isinstance(test.target, Labels)):
         raise BaygoError("--until-accuracy needs a categorical target, and rows under --test")
-    if not algorithm.is_exact(model):
+    if not algorithm.ends_in_totals(model):
         if masked:
             raise BaygoError(
                 f"masks hide totals, and {model.name} under {algorithm.name} shares each site's "
                 "weights or beliefs: set `privacy` to open"
             )
         if settings.is_streaming:
-            raise BaygoError("follow, feed and half_life need a small model and --algorithm baygo")
+            raise BaygoError("follow, feed and half_life need --algorithm baygo")
+    if not algorithm.is_exact(model):
+        if settings.keys.get("half_life"):
+            raise BaygoError("half_life needs a small model and --algorithm baygo")
         if len(sites) == len(network.members):
             schema = _with_levels(schema, [site.rows for site in sites.values()])
     schema = algorithm.schema_for(model, schema, [site.rows for site in sites.values()])
@@ -236,9 +240,8 @@ def _plan(
         learning.rounds,
         learning.min_rows or 1,
         lockstep,
-        masked=masked,
         is_stream=bool(settings.streams.follow or settings.streams.feed),
-    )
+    ).under_masks(masked)
     sites = {name: _prepared(study, site) for name, site in sites.items()}
     sites = algorithm.with_inputs(study, sites)
     notes = (*notes, *(model.pretrained_notes(schema) if isinstance(model, Neural) else ()))

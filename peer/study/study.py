@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
@@ -30,7 +30,8 @@ class Study:
     min_rows: int = 1  # at an agent, no lower than its site's floor
     lockstep: bool = False
     name: str = FOUNDING
-    masked: bool = False
+    masked: bool = False  # all that a site adds
+    masks_last_layer: bool = False  # of a network, whose weights are shared all the same
     is_stream: bool = False
     submission: str = ""  # a hash of the signed study and of what its sites agreed, if it has one
 
@@ -48,12 +49,21 @@ class Study:
 
     @property
     def privacy(self) -> str:
-        return "masked" if self.masked else "open"
+        return "masked" if self.masked or self.masks_last_layer else "open"
 
     @property
     def is_exact(self) -> bool:
         """Whether the posterior is a function of the sites' records, so rows can come and go."""
         return self.algorithm.is_exact(self.model)
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether its agents take more rows, and withdrawals."""
+        return self.algorithm.ends_in_totals(self.model)
+
+    def under_masks(self, asked: bool) -> Study:
+        is_exact = self.is_exact
+        return replace(self, masked=asked and is_exact, masks_last_layer=asked and not is_exact)
 
     @cached_property
     def specification(self) -> dict[str, Any]:
@@ -73,7 +83,7 @@ class Study:
             whole |= {f"column {name.casefold()}": kind(name) for name in schema.features or ()}
         if self.submission:
             whole["submission"] = self.submission
-        if self.masked:
+        if self.privacy == "masked":
             whole["privacy"] = "masked"
         whole |= schema.derivation.specification
         if not self.is_exact:
@@ -91,5 +101,5 @@ class Study:
         """The keys of a network file from which an agent makes this study again, with no data."""
         options = self.schema.as_keys() | self.model.as_keys() | self.algorithm.as_keys()
         named = {} if self.model.name == OWN else {"model": self.model.name}
-        privacy = "masked" if self.masked else None
+        privacy = "masked" if self.privacy == "masked" else None
         return options | named | {"rounds": self.rounds, "privacy": privacy}

@@ -99,8 +99,13 @@ class Submission(Body):
         return sorted(name for name in self.algorithm.modules(self.model) if ":" in name)
 
     @property
-    def is_masked(self) -> bool:
+    def asks_masks(self) -> bool:
         return self.settings.learning.privacy == "masked"
+
+    @property
+    def is_masked(self) -> bool:
+        """Wholly: a network's masks hide the totals of its last layer, and not its weights."""
+        return self.asks_masks and self.algorithm.is_exact(self.model)
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -201,13 +206,13 @@ def _linked(
 def _mistakes(submission: Submission) -> Iterator[str]:
     """What every site would refuse, after its officer had been asked in vain."""
     settings, algorithm, model = submission.settings, submission.algorithm, submission.model
-    schema, is_exact = settings.schema, algorithm.is_exact(model)
+    schema, has_totals = settings.schema, algorithm.ends_in_totals(model)
     require_knots(settings, algorithm, schema, model)
     if not (schema.target or schema.formula or _model_name(settings)):
         yield "say what to learn, with --target or --formula"
-    if submission.is_masked and not is_exact:
+    if submission.asks_masks and not has_totals:
         yield f"masks hide totals, and {model.name} under {algorithm.name} shares weights"
-    if submission.is_masked and len(submission.sites) < FEWEST_SITES:
+    if submission.asks_masks and len(submission.sites) < FEWEST_SITES:
         yield f"masks need {FEWEST_SITES} sites: give more --sites, or --privacy open"
-    if settings.streams.given() and not is_exact:
-        yield "--follow needs a small model and --algorithm baygo"
+    if settings.streams.given() and not has_totals:
+        yield "--follow needs --algorithm baygo"

@@ -58,7 +58,7 @@ def plan_of(view: View, network: Network, own: Mapping[str, Any]) -> Plan:
         settings.keys, name=learning.model or OWN
     )
     study = Study(schema, model, algorithm_of(settings), learning.seed, learning.rounds)
-    study = replace(study, name=run.name, masked=learning.privacy == "masked")
+    study = replace(study, name=run.name).under_masks(learning.privacy == "masked")
     study = replace(study, min_rows=learning.min_rows or 1, lockstep=bool(learning.lockstep))
     sites = {name: Site(name, schema.no_rows()) for name in members}
     bare = (each for each in view.absences if each.partition(" takes no")[0] not in view.absent)

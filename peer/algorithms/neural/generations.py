@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil
+from threading import Event
 
 import numpy as np
 
@@ -73,6 +74,7 @@ class NeuralRule:
         self._models = Models(trainer, refitting, statistics, scope)
         self._layer: LinearLayer | None = None
         self._has_probed = False
+        self._replacing: Event | None = None
         self._subject, self._departed = statistics.subject, statistics.pooled.departed
         self._rounds = 0  # of training, in all generations
         self._updated_after: object = self  # the finished model at the time of the last update
@@ -104,7 +106,7 @@ class NeuralRule:
             statistics.pooled.departed,
         )
         models.drop_departed()
-        if self._training is None and not self._is_adopted or left:
+        if left or not (self._training or self._is_adopted):
             generation = max(generation, self._generation + 1)
         generation = max(generation, models.adoption.generation if models.adoption else 0)
         if generation > self._generation:
@@ -161,6 +163,7 @@ class NeuralRule:
             self._refitting.drop_features(lasting=True)
             for rows in instruction.rows:
                 self.instruct(rows)
+            self._replacing = instruction.replacing
         elif isinstance(instruction, Rows | Appended):
             statistics.add(instruction if isinstance(instruction, Rows) else instruction.rows)
         elif isinstance(instruction, Roster):
@@ -180,7 +183,11 @@ class NeuralRule:
                 self._updated_after = self._models.finished
             statistics.release()
         statistics.write()
-        self._follow()
+        # Other rows may have the same statistics, and the weights must forget the old ones.
+        self._follow(self._generation + 1 if self._replacing else 0)
+        if self._replacing:
+            self._replacing.set()
+            self._replacing = None
         if len(statistics.rows) and not self._has_probed:
             self._layer = self._refitting.last_layer(statistics.rows, statistics.pooled.scaler)
             self._has_probed = True
@@ -411,9 +418,10 @@ class NeuralRule:
         )
 
     def restore(self, state: Parcel) -> None:
+        limit = self._settings.budget.rounds
         if "generation" not in state.facts:
-            rounds, is_finished = state.fact("round", int), state.fact("progress", float) >= 1
-            limit = self._settings.budget.rounds
+            rounds = state.fact("round", int)
+            is_finished = rounds >= limit if limit else state.fact("progress", float) >= 1
             facts = {"generation": 0, "first": 0, "total": rounds, "limit": limit}
             state |= Parcel(facts | {"format_1": is_finished})
         generation, first = generation_in(state), state.fact("first", int)
@@ -431,6 +439,4 @@ class NeuralRule:
         self._generation, self._first_round, self._rounds = generation, first, rounds
         self._is_format_1 = is_format_1
         # A finished run that is given other `rounds` trains again.
-        self._follow(
-            generation + (not training and state.facts.get("limit") != self._settings.budget.rounds)
-        )
+        self._follow(generation + (not training and state.facts.get("limit") != limit))

@@ -205,6 +205,8 @@ class LastLayerFit:
             measure = np.mean(scores * self.scaler.target_scale**2)
         else:
             (temperature, validation_loss), measure = sums.temperature_of(scores), scores[0]
+            if self.prior_variance:
+                temperature, validation_loss = 1.0, scores[1 + sums.PLAIN]
         scales, problem = state.arrays["scales"], search.problem
         curvature = max(best.curvature, 1e-20) * self.rows / problem.rows / noise
         found = self._novelty(state)

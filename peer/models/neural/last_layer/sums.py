@@ -6,7 +6,7 @@ import numpy as np
 
 # Of the logits. The log has a prior sd of a half, so that a few easy rows cannot make it extreme.
 TEMPERATURES = np.exp(np.arange(-20, 31) * 0.07)
-_PLAIN = 20  # where the temperature is 1
+PLAIN = 20  # where the temperature is 1
 _PENALTIES = 2 * np.log(TEMPERATURES) ** 2
 # A temperature must gain so many nats, or it may be chance.
 _WORTHWHILE = 2.0
@@ -54,7 +54,7 @@ def temperature_of(scores: np.ndarray) -> tuple[float, float]:
     """Temperature scaling, from the total of `class_scores`. Also returns the loss there."""
     losses = scores[1:]
     at = int((losses + _PENALTIES).argmin())
-    at = at if losses[_PLAIN] - losses[at] > _WORTHWHILE else _PLAIN
+    at = at if losses[PLAIN] - losses[at] > _WORTHWHILE else PLAIN
     return float(TEMPERATURES[at]), float(losses[at])
 
 

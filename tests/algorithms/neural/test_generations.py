@@ -1,0 +1,139 @@
+"""Learning goes on: late sites, more rows, restarts and withdrawals, and when training stops."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import peer
+from peer.algorithms.rule import Withdrawal
+from peer.cli.main import baygo
+from peer.errors import Declined
+from peer.runtime.ports import free_addresses
+from peer.sim.simulator import Faults, Simulation
+from peer.study.floor import Floor
+from tests.networks import blobs, curve, disjoint_sites, neural_plan, same_model
+
+WIDE = {"hidden": 1024, "rounds": 20, "learning_rate": None}
+TEST = blobs(500, seed=99)
+
+
+def answering(run, name):
+    return run.agents[name].learner.rule.posterior()
+
+
+def test_a_late_site_ends_as_if_it_had_always_been_there_and_the_last_model_answers_meanwhile():
+    sites = {f"s{at}": curve(20 * at, 20 * at + 20, 400) for at in range(3)}
+    run = Simulation(neural_plan(sites, curve(0, 60, 2000), **WIDE), Faults())
+    run.crash("s2", wipe=True)
+    run.run_until(100)
+    first = answering(run, "s0")
+    assert first.last_layer and run.reports()["s0"].missing == ("s2",)
+    run.start("s2")
+    while not 0.3 < run.reports()["s0"].quality["progress"] < 1:
+        run.run_until(run.now + 0.01)
+    run.run_until(run.now + 0.01)
+    run.crash("s0")
+    run.start("s0")
+    assert same_model([first, answering(run, "s0")])
+    assert run.reports()["s1"].pending and run.reports()["s1"].missing == ("s2",)
+    outcome = run.run()
+    assert outcome.complete and same_model(each.posterior for each in outcome.agents.values())
+    assert outcome.agents["s0"].test["rmse"] < 0.56
+
+
+def test_after_a_withdrawal_the_old_model_is_gone_even_from_a_restart():
+    run = Simulation(neural_plan(disjoint_sites([200, 200]), TEST, rounds=5), Faults())
+    assert run.run().agents["s0"].test["accuracy"] > 0.97
+    run.instruct("s1", Withdrawal())
+    told = run.reports()["s0"].published
+    while run.reports()["s0"].published == told:
+        run.run_until(run.now + 1e-4)
+    run.crash("s0")
+    run.start("s0")
+    assert not any(getattr(answering(run, name), "last_layer", None) for name in run.agents)
+    assert all(each.test["accuracy"] < 0.55 for each in run.run().agents.values())
+
+
+def test_rows_that_never_stop_coming_do_not_keep_a_model_from_being_finished():
+    plan = neural_plan({"s0": blobs(300), "s1": blobs(2000, seed=1)})
+    rows = plan.sites["s1"].rows
+    run = Simulation(
+        replace(plan, sites=plan.sites | {"s1": replace(plan.sites["s1"], rows=rows[:300])})
+    )
+    sent = 300
+    while not getattr(answering(run, "s0"), "last_layer", None):
+        assert sent < len(rows)
+        run.instruct("s1", rows[sent : (sent := sent + 5)])
+        run.run_until(run.now + 0.02)
+    outcome = run.run()
+    assert outcome.complete and outcome.agents["s1"].report.rows == sent
+
+
+def test_training_goes_on_while_the_validation_loss_falls():
+    def rounds(rate):
+        outcome = Simulation(
+            neural_plan({"s": blobs(1000)}, learning_rate=rate, local_steps=2)
+        ).run()
+        assert outcome.complete
+        return outcome.agents["s"].report.rounds
+
+    assert rounds(0.005) > 1.4 * rounds(0.2)
+
+
+def test_a_site_that_demands_masks_takes_no_part_as_weights_are_open():
+    plan = neural_plan(disjoint_sites([50, 50, 50]), privacy="masked")
+    with pytest.raises(Declined, match="weights are shared"):
+        Floor(1, "masked").require_privacy(plan.study, "s0", plan.network.members["s0"])
+
+
+async def test_separate_agents_take_sent_and_followed_rows_a_restart_and_a_withdrawal(tmp_path):
+    files = {name: tmp_path / f"{name}.csv" for name in ("a", "b")}
+    for at, file in enumerate(files.values()):
+        pd.DataFrame(blobs(150, [at], at)).to_csv(file, index=False)
+    options = "--target y --model mlp --hidden 16 --local-steps 3 --learning-rate 0.05 --follow"
+    places = [f"--address={name}={at}" for name, at in zip(files, free_addresses(), strict=False)]
+    folder, test = tmp_path / "network", pd.DataFrame(TEST)
+    arguments = [
+        "init",
+        folder,
+        *files.values(),
+        *options.split(),
+        "--classes=c0,c1,c2,c3",
+        *places,
+    ]
+    baygo(list(map(str, arguments)), standalone_mode=False)
+
+    async def known(agents, rows):
+        """The classes that all predict, once they have finished with so many rows."""
+        async with asyncio.timeout(200):
+            while True:
+                reports = [each.report() for each in agents]
+                is_done = not any(each.pending or each.missing for each in reports)
+                agree = len({each.agreement for each in reports}) == 1
+                if is_done and agree and [each.rows for each in reports] == rows:
+                    break
+                await asyncio.sleep(0.05)
+        results = [await each.result() for each in agents]
+        assert same_model(each.posterior for each in results)
+        right = results[0].predict(test).columns()["class"] == test.y
+        return [name for name, share in right.groupby(test.y).mean().items() if share > 0.9]
+
+    async def started(stack):
+        return [await stack.enter_async_context(peer.serve(folder, name)) for name in files]
+
+    async with AsyncExitStack() as stack:
+        agents = await started(stack)
+        assert await known(agents, [150, 150]) == ["c0", "c1"]
+        await agents[0].add_rows(pd.DataFrame(blobs(100, [2], 2)))
+        pd.DataFrame(blobs(100, [3], 3)).to_csv(files["b"], mode="a", header=False, index=False)
+        assert await known(agents, [250, 250]) == ["c0", "c1", "c2", "c3"]
+        before = (await agents[0].result()).posterior
+    async with AsyncExitStack() as stack:
+        agents = await started(stack)
+        await known(agents, [250, 250])
+        assert same_model([before, (await agents[0].result()).posterior])
+        await agents[1].withdraw()
+        assert await known(agents, [250, 0]) == ["c0", "c2"]
