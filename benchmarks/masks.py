@@ -1,4 +1,4 @@
-"""What masks cost on a logistic study: python -m benchmarks.masks [twelve] [hundred] [others].
+"""What masks cost on a logistic study: python -m benchmarks.masks [PART...].
 
 Times are from launch to exit. The error is the largest in a coefficient, in standard errors of the
 pooled fit. The competitors are installed on first use, each in its own environment.
@@ -38,12 +38,12 @@ def error_of(coefficients, pooled):
     return f"{(np.abs(coefficients - pooled.params) / pooled.bse).max():.1e}"
 
 
-def compare(sites, kinds, repeats):
+def compare(sites, kinds, repeats, command="run"):
     with TemporaryDirectory() as folder:
         files, pooled = write_sites(Path(folder), sites)
         for privacy in kinds:
             options = "--target", "y", "--privacy", privacy, "--min-rows", 3, "--json"
-            runs = [measure("run", *files, *options) for _ in range(repeats)]
+            runs = [measure(command, *files, *options) for _ in range(repeats)]
             result = runs[-1].result
             assert result["complete"] and result["privacy"] == privacy
             found = [result["agents"][0]["coefficients"][term]["mean"] for term in TERMS]
@@ -59,6 +59,11 @@ def twelve():
 
 def hundred():
     compare(100, ["masked"], repeats=1)
+
+
+def simulated():
+    for sites in (25, 100):
+        compare(sites, ["masked"], repeats=1, command="simulate")
 
 
 def others():
@@ -85,5 +90,5 @@ def others():
 
 if __name__ == "__main__":
     print_header("Program", "Sites", "Seconds", "Error", "MB sent")
-    for part in chosen_parts(twelve, hundred, others):
+    for part in chosen_parts(twelve, hundred, simulated, others):
         part()
