@@ -103,13 +103,13 @@ class Blur:
         intercept, variance = self.frame.intercepts[:, 0], self._hiding / weight**2
         noise = self.own.random("means", purpose).normal(0, variance**0.5, len(terms) + 1)
         across = noise[:-1] - intercept * (noise[:-1] @ intercept) / self._weight
-        moved = self._without_rare(terms) + across / self._weight**0.5
+        moved = self._without_rare(terms + across / self._weight**0.5)
         target += (moved - terms) @ point + noise[-1] * dispersion**0.5
         blurred = 1 / ((1 + self._variances.mean()) / weight + variance)
         return SiteMeans(np.array([blurred]), np.append(moved, target)[None])
 
     def _without_rare(self, terms: np.ndarray) -> np.ndarray:
-        """Noise of a term's own sd cannot hide a rare value, so it is left out of the mean."""
+        """Noise cannot hide a rare value, so that is left out. A constant term gets no noise."""
         if len(self.own.rows) < 2 * self.own.floor:
             return self.frame.intercepts[:, 0] / self._weight
         usual = np.median(next(self._blocks())[1], axis=0)
