@@ -16,7 +16,7 @@ import psutil
 BYTES_A_SECOND, DELAY_SECONDS = 10e6 / 8, 0.05
 _CHUNK_BYTES = 8192
 # A sender may run this far ahead of its link, so that a late timer costs it no bandwidth.
-_QUEUE_SECONDS = 0.01
+_QUEUE_SECONDS = 0.03
 
 _free_at = defaultdict(float)  # by process and direction
 _owners = {}  # by local port

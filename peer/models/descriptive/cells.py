@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -100,8 +101,11 @@ class GuardedCounts:
         """
 
         def counts(parts: Sequence[Interval]) -> np.ndarray:
-            ends = (values(each.series).searchsorted((each.low, each.high + 1)) for each in parts)
-            return np.array([last - first for first, last in ends], dtype=float)
+            found = [np.zeros(0)]
+            for series, alike in groupby(parts, lambda each: each.series):
+                ends = values(series).searchsorted([(each.low, each.high + 1) for each in alike])
+                found.append(ends[:, 1] - ends[:, 0])
+            return np.concatenate(found)
 
         intervals = [each for each in intervals if each.rows]
         for _ in range(_MOST_ROUNDS):
@@ -114,9 +118,10 @@ class GuardedCounts:
             cells = [cell for cell, number in zip(cells, numbers, strict=True) if passed[number]]
             totals = (yield Request((len(cells),), partial(counts, cells))) if cells else ()
             done = {each for each, passes in zip(cuts, passed, strict=True) if passes}
-            kept = (e._replace(refusals=e.refusals + (e in cuts)) for e in set(intervals) - done)
-            found = (cell._replace(rows=round(n)) for cell, n in zip(cells, totals, strict=True))
-            intervals = sorted([*kept, *(each for each in found if each.rows > 0)])
+            refused = (each._replace(refusals=each.refusals + 1) for each in cuts.keys() - done)
+            rows = zip(cells, map(round, np.asarray(totals).tolist()), strict=True)
+            found = (Interval(*cell[:3], count) for cell, count in rows if count > 0)
+            intervals = sorted([*(e for e in intervals if e not in cuts), *refused, *found])
         return intervals
 
     def _cut(self, interval: Interval) -> list[Interval]:

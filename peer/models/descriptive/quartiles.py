@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain, compress
 from math import ceil, log10
 from typing import Any, NamedTuple
 
@@ -88,9 +89,12 @@ def add_quartiles(cells: GuardedCounts, samples: Sequence[Sample]) -> Procedure[
 
 def _undecided(intervals: Sequence[Interval], closeness: float) -> set[Interval]:
     """Those that may hold an order statistic of the quartiles of all their rows."""
-    lows, highs = _brackets(intervals)
+    low, high, _ = columns = _columns(intervals)
+    lows, highs = _brackets(*columns)
     wide = highs - lows > closeness * (lows.max() - highs.min())
-    return {e for e in intervals if (wide & (e.low <= highs) & (e.high >= lows)).any()}
+    return set(
+        compress(intervals, (wide & (low[:, None] <= highs) & (high[:, None] >= lows)).any(1))
+    )
 
 
 def _quartiles(intervals: Sequence[Interval], lattice: Lattice) -> dict[str, Any]:
@@ -98,11 +102,11 @@ def _quartiles(intervals: Sequence[Interval], lattice: Lattice) -> dict[str, Any
 
     Where one such interval may hold all three, there are only their bounds.
     """
-    low, high, rows = np.array([each[1:4] for each in intervals], dtype=float).T
+    low, high, rows = (columns := _columns(intervals)).astype(float)
     edges = np.unique([low - 0.5, high + 0.5])
     below = ((edges[:, None] - low + 0.5) / (high - low + 1)).clip(0, 1) @ rows
     ranks, weight = _ranks(int(rows.sum()))
-    lows, highs = _brackets(intervals)
+    lows, highs = _brackets(*columns)
     least, most = lattice.values(lows - 2), lattice.values(highs + 2)
     spread = lattice.values(np.interp(ranks + 0.5, below, edges))
     # An interval that could be cut so far most likely holds one value, many times.
@@ -133,9 +137,14 @@ def _ranks(count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([np.floor(places), np.ceil(places)]), places % 1
 
 
-def _brackets(intervals: Sequence[Interval]) -> tuple[np.ndarray, np.ndarray]:
+def _columns(intervals: Sequence[Interval]) -> np.ndarray:
+    """Their lows, highs and rows."""
+    flat = np.fromiter(chain.from_iterable(intervals), np.int64)
+    return flat.reshape(len(intervals), -1).T[1:4]
+
+
+def _brackets(low: np.ndarray, high: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest that each of the order statistics can be."""
-    low, high, rows = np.array([each[1:4] for each in intervals]).T
     ranks = _ranks(int(rows.sum()))[0]
 
     def statistics(values: np.ndarray) -> np.ndarray:
