@@ -162,12 +162,12 @@ class TemperedRule:
         for name, summary in summaries.items():
             # An invalid summary is reported by `appraise`.
             with suppress(InvalidParcel):
-                peers[name] = PeerProgress.unpack(summary)
+                peers[name] = summary.as_read_by(PeerProgress.unpack)
         self._scheduler.observe(round.reachable, summaries.keys(), peers)
 
     def appraise(self, neighbour: str, summary: Parcel, has_records: bool) -> Appraisal | None:
         """`has_records` says that the neighbour has news of some site's rows."""
-        scheduler, announced = self._scheduler, PeerProgress.unpack(summary)
+        scheduler, announced = self._scheduler, summary.as_read_by(PeerProgress.unpack)
         if not scheduler.is_due() or not (has_records or scheduler.has_news(neighbour)):
             return None
         # The whole belief is at hand, so it can be compared on whatever coordinates were sent.

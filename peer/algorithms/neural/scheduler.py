@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 
@@ -24,7 +24,7 @@ class PeerProgress:
     weights: Mapping[str, float]
 
     def pack(self) -> Parcel:
-        return Parcel(asdict(self))
+        return Parcel(dict(vars(self)))
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> PeerProgress:
