@@ -5,7 +5,6 @@ The method is in docs/neural-figures.md.
 """
 
 import argparse
-import json
 import os
 import signal
 import sys
@@ -23,6 +22,7 @@ from benchmarks.neural_systems import (
     BEST_FLOWER,
     NODES,
     OFFLINE,
+    SITES,
     Baygo,
     Flower,
     Work,
@@ -40,7 +40,7 @@ ENTRANTS = {
 PARTS = "race", "slow", "alone", "rounds"
 _SCORING_SECONDS = 1.5  # between looks at the models, which only decide when a run is stopped
 _PASSES_ALONE = 10
-_IDLE_ROUNDS = 20, 220
+_IDLE_ROUNDS = 50, 250
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,10 @@ def race(system, work, cap):
 
     def first_passing(paths):
         for path in paths:
-            if path not in verdicts:
-                verdicts[path] = system.reaches(work, path)
-            if verdicts[path]:
+            # A finished model takes the place of the last round's.
+            if (version := (path, path.stat().st_mtime_ns)) not in verdicts:
+                verdicts[version] = system.reaches(work, path)
+            if verdicts[version]:
                 return path
         return None
 
@@ -142,45 +143,31 @@ def alone(asked):
         print_row(work.split, work.seed, f"{max(sizes):,}", f"{100 * best:.2f}")
 
 
-def baygo_round_seconds(work):
-    """From trained weights, so that payloads are of their real size; start-up cancels out."""
+def round_seconds(system, work, **options):
+    """Between the moments at which the last site ends two rounds."""
 
-    def finish(**options):
-        commands = Baygo().commands(work, folder, out=folder / "out", **options)
-        with start(commands, folder) as run:
-            run.run(lambda seconds: False)
-        lines = (folder / "log").read_text().splitlines()
-        return json.loads(next(line for line in lines if line.startswith("{")))
+    def ends(number):
+        paths = (
+            folder / f"history/a{site + 1}/{number:06}.{system.suffix}" for site in range(SITES)
+        )
+        return list(filter(os.path.exists, paths))
 
-    with scratch() as folder:
-        seconds, rounds = [], 2
-        finish(rounds=rounds, local_steps=5)
-        for more in _IDLE_ROUNDS:
-            rounds += more
-            result = finish(rounds=rounds, local_steps=0)
-            # The quickest agent's rounds would flatter: all must have run them.
-            assert all(agent["rounds"] == rounds for agent in result["agents"]), result
-            seconds.append(result["seconds"])
-    return (seconds[1] - seconds[0]) / (_IDLE_ROUNDS[1] - _IDLE_ROUNDS[0])
-
-
-def flower_round_seconds(work):
     first, last = _IDLE_ROUNDS
-    with scratch() as folder:
-        with start(Flower(passes=0).commands(work, folder), folder) as run:
-            run.run(lambda seconds: (folder / f"history/a1/{last:06}.npy").exists())
-        held = history(folder, 0)
-        return (held[last].stat().st_mtime - held[first].stat().st_mtime) / (last - first)
+    with scratch() as folder, start(system.commands(work, folder, **options), folder) as run:
+        run.run(lambda seconds: len(ends(last)) == SITES)
+        assert len(ends(first)) == len(ends(last)) == SITES
+        early, late = (max(path.stat().st_mtime for path in ends(n)) for n in (first, last))
+    return (late - early) / (last - first)
 
 
 def compare_rounds(asked):
-    print("\nA round with training off")
-    print_header("Weights", "Seed", "BayGO, ms", "Flower, ms")
-    for hidden in asked.hidden:
-        for seed in asked.seeds:
-            timers = baygo_round_seconds, flower_round_seconds
-            cells = [f"{1e3 * seconds(Work('iid', seed, hidden)):.1f}" for seconds in timers]
-            print_row(f"{795 * hidden + 10:,}", seed, *cells)
+    print("\nA round with training off, 805 weights")
+    print_header("Seed", "BayGO, ms", "Flower, ms")
+    first, last = _IDLE_ROUNDS
+    for seed in asked.seeds:
+        work = Work("iid", seed, hidden=1)
+        ours = round_seconds(Baygo(), work, rounds=last + first, local_steps=0, history_every=first)
+        print_row(seed, f"{1e3 * ours:.1f}", f"{1e3 * round_seconds(Flower(passes=0), work):.1f}")
 
 
 def main():
@@ -190,7 +177,6 @@ def main():
     parser.add_argument("--skews", nargs="+", default=["0.3", "0.1"], help="Dirichlet's parameter")
     parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
     parser.add_argument("--cap", type=float, default=120, help="a run's most seconds from ready")
-    parser.add_argument("--hidden", nargs="+", type=int, default=[1, 1024], help="for `rounds`")
     asked = parser.parse_args()
     # What needs the internet comes before the network of our own.
     mnist_folder()

@@ -66,7 +66,9 @@ class Race:
     def run(self, until):
         """Until `until(seconds)`. Returns the last reading, or None if a command has ended."""
         while True:
-            for pid in _families([each.pid for each in self._processes]):
+            # Reading /proc takes CPU from the race, so it is done at every fourth look.
+            pids = [each.pid for each in self._processes] * (len(self._readings) % 4 == 0)
+            for pid in _families(pids):
                 with suppress(OSError, StopIteration):
                     self._cpu[pid], self._peak = _cpu_seconds(pid), max(self._peak, _peak_mib(pid))
             now, sent = time.time(), loopback_bytes() - self._bytes

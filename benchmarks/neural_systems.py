@@ -79,7 +79,7 @@ def history(folder, site):
 
 
 class Baygo:
-    scored = range(SITES)
+    scored, suffix = range(SITES), "safetensors"
 
     def commands(self, work, folder, **options):
         routes = work.routes(SITES)
@@ -89,7 +89,7 @@ class Baygo:
         }
         keys = work.options() | {"data": str(mnist_folder().resolve()), "members": members}
         (file := folder / "race.toml").write_text(tomli_w.dumps(keys))
-        options = options or {"history": folder / "history"}
+        options["history"] = folder / "history"
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         return [*work.relay(routes), [*BAYGO, "run", file, "--json", *flags]]
 
@@ -118,7 +118,7 @@ class Flower:
     proximal: float = 0
     bits: int = 0  # of a compressed update
 
-    scored = (0,)
+    scored, suffix = (0,), "npy"
 
     def job(self, work, **more):
         shape = {"hidden": work.hidden, "size": 795 * work.hidden + 10, "sites": SITES}

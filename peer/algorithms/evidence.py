@@ -257,7 +257,7 @@ class EvidenceRule:
         if not has_news:
             self._catch_up.merged(neighbour)
             return None
-        belief = summary.as_read_by(_belief_in)
+        belief = summary.part("belief")
         return Appraisal(self._fit.belief.kl(belief) if self._fit and belief.arrays else None)
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
@@ -347,7 +347,3 @@ class EvidenceRule:
         self._ledger.restore(state)
         published.note_count(self._rows_published)
         self._rows.restore(seals or [Seal(self._rows_published, AT_LEAST)], published)
-
-
-def _belief_in(summary: Parcel) -> Parcel:
-    return summary.part("belief")

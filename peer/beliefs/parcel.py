@@ -37,7 +37,10 @@ class Parcel:
         )
 
     def part(self, prefix: str) -> Parcel:
-        return Parcel(_strip(self.facts, f"{prefix}."), _strip(self.arrays, f"{prefix}."))
+        if prefix not in self._read:
+            start = f"{prefix}."
+            self._read[prefix] = Parcel(_strip(self.facts, start), _strip(self.arrays, start))
+        return cast(Parcel, self._read[prefix])
 
     def as_read_by(self, reader: Callable[[Parcel], T]) -> T:
         """`reader(self)`, worked out once: a summary is appraised again after every round."""
