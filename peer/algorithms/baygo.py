@@ -24,7 +24,7 @@ from peer.models.validation.options import asks_validation, validated
 if TYPE_CHECKING:
     from peer.study.study import Study
 
-_BATCH = 128
+_BATCH, _TUNING_BATCH = 128, 32
 # By the prior's centre. One on zero must also overcome the random start, so it is narrower.
 _PRIOR_VARIANCE = {"start": 0.4, "zero": 0.07}
 
@@ -64,32 +64,28 @@ class Baygo(Algorithm, Following):
         assert isinstance(model, Neural)
         from peer.algorithms.neural.generations import NeuralRule
         from peer.models.neural.last_layer.refitting import RefitOptions, Refitting
-        from peer.models.neural.pretrained import Pretrained
         from peer.models.neural.training import TemperedTrainer, TrainingOptions
 
         architecture = model.architecture(study.schema, study.seed)
-        is_fresh = model.is_mlp or model.prior_centre == "zero"
-        tokens = architecture.encoding.tokens
-        pretrained = Pretrained() if is_fresh else Pretrained.of(architecture.build, tokens)
-        centre = model.prior_centre or ("start" if model.is_mlp or pretrained.scales else "zero")
+        tunes = bool(architecture.pretrained)
+        centre = model.prior_centre or ("start" if model.is_mlp or tunes else "zero")
         options = TrainingOptions(
             rate=model.learning_rate,
-            batch=model.batch or _BATCH,
+            batch=model.batch or (_TUNING_BATCH if tunes else _BATCH),
             prior_variance=model.prior_variance or _PRIOR_VARIANCE[centre],
             about_zero=centre == "zero",
             tempering=model.tempering,
             noise=model.noise,
-            pretrained=pretrained,
         )
         settings = TemperedSettings(
-            budget=Budget(options.batch, model.local_steps, study.rounds),
+            budget=Budget(options.batch, model.local_steps, study.rounds, fine_tunes=tunes),
             tempering=model.tempering,
             quantisation=model.quantisation,
             seed=study.seed,
         )
         trainer = TemperedTrainer(architecture, options)
-        is_on, about_start = model.local_steps != 0, model.prior_centre == "start"
-        refit = RefitOptions(is_on, model.prior_variance, about_start, model.noise)
+        about_start = model.prior_centre == "start" or trainer.has_only_pretrained
+        refit = RefitOptions(model.local_steps != 0, model.prior_variance, about_start, model.noise)
         least = study.guard.rows_needed(1) if study.guard.is_on else 1
         statistics = SharedStatistics(trainer.encoding, site.rows, roster, least)
         return NeuralRule(trainer, Refitting(trainer, refit), statistics, settings, scope or None)

@@ -9,7 +9,7 @@ from math import ceil, inf, sqrt
 _ROUNDS = 40
 _LEAST_PASSES = 4
 _STEPS = (32, 150)
-_FEWEST_STEPS = 12
+_FEWEST_STEPS, _FEWEST_TUNING_STEPS = 12, 4
 # The largest site trains for this many times as long as an exchange takes.
 _TRAINING_AN_EXCHANGE = 8
 
@@ -22,6 +22,7 @@ class Budget:
     steps: int | None = None
     rounds: int | None = None
     exchange: float = inf
+    fine_tunes: bool = False  # a pretrained module needs few passes, however few the rows
 
     def steps_of(self, rows: int, largest: int) -> int:
         """In proportion to the site's rows, so that every row is seen about as often."""
@@ -47,4 +48,5 @@ class Budget:
             return self.steps
         a_pass = largest / self.batch
         least = min(max(2 * a_pass, _FEWEST_STEPS), _STEPS[0])
+        least = _FEWEST_TUNING_STEPS if self.fine_tunes else least
         return ceil(min(max(a_pass / 3, least), _STEPS[1]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from math import exp
 
@@ -23,7 +23,6 @@ from peer.models.neural.local_trainer import Diverged, RoundInput
 from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.own_optimiser import OwnOptimiser
 from peer.models.neural.posterior import NeuralPosterior
-from peer.models.neural.pretrained import Pretrained
 
 _RATE = 0.0035
 # A layer whose outputs are normalised cannot blow them up, and learns better with larger steps.
@@ -46,7 +45,6 @@ class TrainingOptions:
     tempering: float
     about_zero: bool  # the prior of weight matrices is centred on zero, not on their start
     noise: float | None = None  # the sd of a numeric target in its own units, if it is known
-    pretrained: Pretrained = field(default_factory=Pretrained)
 
 
 class TemperedTrainer:
@@ -61,9 +59,10 @@ class TemperedTrainer:
         self._model = model = architecture.build()
         self._initial = model.weights.clone()
         self._has_noise = not (self.encoding.classes or model.job.loss)
-        scales = options.pretrained.scales
+        scales = architecture.pretrained
         names = (name for name, each in model.module.named_parameters() if each.requires_grad)
         widths = [scales.get(name, 1.0) for name in names]
+        self.has_only_pretrained = 1.0 not in widths
         self._blocks = Blocks.of([each.shape for each in model.parameters], widths)
         self._first_statistics = np.append(model.statistics(), [1.0, 0.0])
         normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())

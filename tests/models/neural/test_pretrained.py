@@ -89,14 +89,14 @@ def test_a_parameter_is_pretrained_if_no_draw_decides_it(factory, prefix, reads_
 
 def test_pretrained_weights_stay_near_while_a_new_head_learns():
     def moved(**options):
-        result = peer.fit(sites(), target="y", factory=tuned, rounds=8, **options)
+        result = peer.fit(sites(), target="y", factory=tuned, **options)
         change = (
             torch.tensor(result.saved.posterior.belief.mean[:192]) - WEIGHTS["0.weight"].ravel()
         )
         assert (result.predict(sites()[0]).columns()["class"] == sites()[0]["y"]).mean() > 0.9
         return result, float(change.norm() / WEIGHTS["0.weight"].norm())
 
-    (default, little), (fresh, much) = moved(), moved(prior_centre="zero")
+    (default, little), (fresh, much) = moved(), moved(prior_centre="zero", rounds=8)
     assert 0 < little < much / 2
     assert "6 of the module's tensors are pretrained" in " ".join(default.notes)
     scalers = default.saved.posterior.scaler, fresh.saved.posterior.scaler
