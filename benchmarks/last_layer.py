@@ -147,7 +147,7 @@ def curve(asked):
 
 
 def unfamiliarity(posterior, test, seed):
-    """Of a model of MNIST: % of test rows and of noise marked, its certainty of noise, the AUROC."""
+    """Of a model of MNIST: % of test rows and of noise marked, its certainty of noise, AUROC."""
     with np.load(Path(os.environ["BAYGO_DATA_DIR"]) / "omniglot/omniglot28.npz") as held:
         characters = held["images"][::4]
     noise = np.random.default_rng(seed).integers(256, size=(2000, 28, 28), dtype=np.uint8)

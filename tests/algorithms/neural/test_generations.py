@@ -96,15 +96,13 @@ async def test_separate_agents_take_sent_and_followed_rows_a_restart_and_a_withd
     options = "--target y --model mlp --hidden 16 --local-steps 3 --learning-rate 0.05 --follow"
     places = [f"--address={name}={at}" for name, at in zip(files, free_addresses(), strict=False)]
     folder, test = tmp_path / "network", pd.DataFrame(TEST)
-    arguments = [
-        "init",
-        folder,
-        *files.values(),
-        *options.split(),
-        "--classes=c0,c1,c2,c3",
-        *places,
-    ]
+    arguments = ["init", folder, *files.values(), *options.split(), *places]
     baygo(list(map(str, arguments)), standalone_mode=False)
+    keys = folder / "network.toml"
+    keys.write_text(keys.read_text().replace('"c1"', '"c1", "c2", "c3"'))
+
+    async def predicted(agent):
+        return pd.DataFrame((await agent.result()).predict(test).columns())
 
     async def known(agents, rows):
         """The classes that all predict, once they have finished with so many rows."""
@@ -116,9 +114,9 @@ async def test_separate_agents_take_sent_and_followed_rows_a_restart_and_a_withd
                 if is_done and agree and [each.rows for each in reports] == rows:
                     break
                 await asyncio.sleep(0.05)
-        results = [await each.result() for each in agents]
-        assert same_model(each.posterior for each in results)
-        right = results[0].predict(test).columns()["class"] == test.y
+        one, other = [await predicted(each) for each in agents]
+        assert one.equals(other)
+        right = one["class"] == test.y
         return [name for name, share in right.groupby(test.y).mean().items() if share > 0.9]
 
     async def started(stack):
@@ -130,10 +128,10 @@ async def test_separate_agents_take_sent_and_followed_rows_a_restart_and_a_withd
         await agents[0].add_rows(pd.DataFrame(blobs(100, [2], 2)))
         pd.DataFrame(blobs(100, [3], 3)).to_csv(files["b"], mode="a", header=False, index=False)
         assert await known(agents, [250, 250]) == ["c0", "c1", "c2", "c3"]
-        before = (await agents[0].result()).posterior
+        before = await predicted(agents[0])
     async with AsyncExitStack() as stack:
         agents = await started(stack)
         await known(agents, [250, 250])
-        assert same_model([before, (await agents[0].result()).posterior])
+        assert before.equals(await predicted(agents[0]))
         await agents[1].withdraw()
         assert await known(agents, [250, 0]) == ["c0", "c2"]

@@ -85,6 +85,7 @@ class Refitting:
             raise InvalidParcel("the model has no such last layer")
         self._trainer.load(body)
         options, is_frozen = self._options, layer.is_all_that_is_trained
+        is_pretrained = any(width != 1 for width in body.blocks.widths)
         # A frozen body's features hold for as long as the inputs' scales do.
         inputs = slice(-scaler.encoding.target_scales)
         scales = scaler.centre[inputs].tobytes() + scaler.scale[inputs].tobytes()
@@ -100,7 +101,7 @@ class Refitting:
 
         return LastLayerFit(
             name,
-            layer.weights() * (options.about_start or not is_frozen),
+            layer.weights() * (options.about_start or is_pretrained or not is_frozen),
             layer.module.bias is not None,
             is_frozen,
             scaler,
