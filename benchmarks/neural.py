@@ -128,7 +128,7 @@ def works(asked, is_slow=False):
 
 def alone(asked):
     print(f"\nThe largest site alone: its best of {_PASSES_ALONE} passes")
-    print_header("Split", "Seed", "Rows", "Accuracy, %")
+    print_header("Split", "Seed", "Rows", "Accuracy, %", "From ready, s")
     for work in works(asked):
         sizes = [len(site.rows) for site in work.plan().sites.values()]
         with scratch() as folder:
@@ -139,8 +139,10 @@ def alone(asked):
                 [[python_of("flower"), NODES / "local_work.py", folder, largest]], folder
             ) as run:
                 run.run(lambda seconds: False)
-            best = max(accuracy(work, path) for path in history(folder, 0))
-        print_row(work.split, work.seed, f"{max(sizes):,}", f"{100 * best:.2f}")
+            held = {path.stat().st_mtime: accuracy(work, path) for path in history(folder, 0)}
+        passing = [moment - min(held) for moment, each in held.items() if each >= ACCURACY]
+        cells = f"{100 * max(held.values()):.2f}", f"{min(passing):.1f}" if passing else "never"
+        print_row(work.split, work.seed, f"{max(sizes):,}", *cells)
 
 
 def round_seconds(system, work, **options):

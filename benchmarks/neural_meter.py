@@ -51,7 +51,12 @@ class Race:
         self._log, self._readings, self._cpu, self._paused = folder / "log", [], {}, 0.0
         self._started, self._bytes, self._peak = time.time(), loopback_bytes(), 0.0
         with self._log.open("w") as log:
-            options = {"stdout": log, "stderr": log, "start_new_session": True}
+            options = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": log,
+                "stderr": log,
+                "process_group": 0,
+            }
             options["env"] = os.environ | {"OMP_NUM_THREADS": "1"} | environment
             self._processes = [subprocess.Popen(command, **options) for command in commands]
 

@@ -15,6 +15,8 @@ from benchmarks.commands import chosen_parts, measure, print_header, print_row, 
 
 ROWS_AN_AGENT = 30
 RELEASED = "57b81a4"
+# Command, agents, repeats.
+BESIDE_RELEASED = [("run", 100, 3), ("simulate", 1000, 1)]
 # Agents, degree, features.
 SIMULATED = [
     *[(10, 4, 3), (100, 4, 3), (1000, 4, 3)],
@@ -66,7 +68,7 @@ def released(folder):
     subprocess.run(["tar", "-xC", checkout], input=subprocess.check_output(archive), check=True)
     learn("run", folder, 12, 4, 3, checkout=checkout)  # compiles its modules
     print_header("Seconds", RELEASED, "Now", "Times as fast")
-    for command, agents, repeats in (("run", 100, 3), ("simulate", 1000, 1)):
+    for command, agents, repeats in BESIDE_RELEASED:
         runs = [
             [
                 learn(command, folder, agents, 4, 3, checkout=each).seconds
