@@ -89,7 +89,7 @@ class StagedEffects:
             within = _within(frame, sums)
         else:
             within = Within(
-                frame, sums := Sums.beside_the_rest(frame, own and own.gram, screen.sites)
+                frame, sums := Sums.beside_the_rest(frame, own.gram if own else None, screen.sites)
             )
         sandwich = (
             state.arrays["sites.sandwich"].reshape(size, -1) if self.rules.clustered else None
