@@ -34,8 +34,10 @@ class DiffusionRule(AdaptThenCombine[Descent]):
         self._weighting = by
 
     def _mix(self, round: Round, heard: Mapping[str, NeighbourState]) -> np.ndarray:
-        row = self._weighting(self._degree, {name: each.degree for name, each in heard.items()})
-        return mixed(self._adapted, weights_of(heard), row)
+        return mixed(self._adapted, weights_of(heard), self._row(heard))
+
+    def _row(self, heard: Mapping[str, NeighbourState]) -> Mapping[str, float]:
+        return self._weighting(self._degree, {name: each.degree for name, each in heard.items()})
 
 
 class Diffusion(RegressionSteps, Weighted):

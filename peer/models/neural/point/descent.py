@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, isfinite
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from peer.models.neural.point.maml import Adaptation
 from peer.models.point.episodes import Episodes
 from peer.seeds import generator
 from peer.totals.moments import pooled_moments
+
+# As Adam's own mean of squared gradients has.
+_MEMORY = 0.999
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,9 @@ class MetaCost:
 class MetaDescent(NeuralDescent):
     """Lowers the loss after adapting to a task (Kayaalp, Vlaski and Sayed, 2022).
 
-    Every site with a task counts the same, as in their objective.
+    Every site with a task counts the same, as in their objective. Adam alone would undo that: it
+    divides by the size of the site's own gradients, so sites with hard tasks would count for less.
+    So a step is scaled by that size over the network's, which neighbours average by diffusion.
     """
 
     def __init__(
@@ -107,6 +112,8 @@ class MetaDescent(NeuralDescent):
         cost: MetaCost,
     ) -> None:
         self._cost = cost
+        # Running means of the squared gradient, and how many steps they cover.
+        self.network_square = self._own_square = self._counted = 0.0
         super().__init__(architecture, rows, options, agent)
 
     @property
@@ -120,6 +127,10 @@ class MetaDescent(NeuralDescent):
     def precondition(self, site_moments: np.ndarray, whole: bool) -> None:
         super().precondition(site_moments, whole)
         self._steps = self._options.steps if self.rows else 0
+
+    def descend(self, weights: np.ndarray, round_number: int, rate_factor: float) -> np.ndarray:
+        share = (self._own_square / self.network_square) ** 0.5 if self.network_square else 1
+        return super().descend(weights, round_number, rate_factor * share)
 
     def posterior(self, weights: np.ndarray) -> NeuralPoint:
         ways = self._cost.episodes.ways is not None
@@ -135,7 +146,12 @@ class MetaDescent(NeuralDescent):
         for examples, queries in zip(sample[::2], sample[1::2], strict=True):
             loss = cost.adaptation.loss_after(self._model, examples, queries, cost.second_order)
             total += self._model.flat_gradient(loss)
-        return [total / self._options.batch]
+        total /= self._options.batch
+        if isfinite(square := float(total.square().mean())):
+            self._counted = _MEMORY * self._counted + 1
+            self._own_square += (square - self._own_square) / self._counted
+            self.network_square += (square - self.network_square) / self._counted
+        return [total]
 
     def _batch(self, positions: np.ndarray) -> Minibatch:
         if (ways := self._cost.episodes.ways) is None:
