@@ -34,12 +34,17 @@ def test_theory_holds_in_the_small(name):
 
 
 def test_smoothness_trades_variance_for_bias():
-    assert all(verdicts("smoothness")[:3])
+    """On six agents the closed form itself has the largest eta best, so a moderate one loses."""
+    findings = registry.reproduce("smoothness", Bench("tiny"))
+    moderate, largest = findings.curves()["smoothness"]["closed form"]["y"]
+    assert largest < moderate
+    assert [claim.holds for claim in findings.claims] == [True, True, True, False]
 
 
 def test_a_small_array_matches_the_centralised_one_and_gains_by_learning():
-    centralised, _, gains = verdicts("beamforming")
-    assert centralised and gains
+    """Windows of five antennas taper so much that their optimum is 4.3 dB below the exact one."""
+    centralised, tapered, exact, gains = verdicts("beamforming")
+    assert centralised and tapered and gains and not exact
 
 
 def test_stations_with_the_same_weather_gain_from_each_other(data):
@@ -79,7 +84,7 @@ def test_agents_with_one_patch_each_end_right_and_follow_changes(data):
             header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
             path = data / "mnist" / f"{part}-{kind}-idx{array.ndim}-ubyte"
             path.write_bytes(header + array.tobytes())
-    assert all(verdicts("partial-mnist")[1:])
+    assert all(verdicts("partial-mnist"))
 
 
 def test_a_missing_data_set_is_named(monkeypatch):

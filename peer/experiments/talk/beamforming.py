@@ -2,7 +2,8 @@
 
 Each antenna holds the weights of its window and lowers that window's output power. The subspace
 makes the windows agree and keeps the array's response in the constrained directions. The sum of
-the windows' costs tapers the covariance, so the problem approximates the exact LCMV one.
+the windows' costs tapers the covariance, so the problem approximates the exact LCMV one. The
+SINR peaks on the way to that problem's optimum, and then falls to the optimum's own.
 """
 
 from __future__ import annotations
@@ -45,6 +46,12 @@ class _Array:
         towards = np.linalg.solve(covariance, self.constraints)
         responses = np.array(list(_RESPONSES.values()))
         return np.asarray(towards @ np.linalg.solve(self.constraints.conj().T @ towards, responses))
+
+    def tapered(self) -> np.ndarray:
+        """The covariance in the summed costs: each pair counts by the windows that hold both."""
+        signal, held = self.steering([_SIGNAL]), self.windows.sum(axis=1)
+        taper = held.T @ held / np.sqrt(np.outer(held.sum(axis=0), held.sum(axis=0)))
+        return np.asarray((self.unwanted + signal @ signal.conj().T) * taper)
 
     def sinr(self, weights: np.ndarray) -> np.ndarray:
         wanted = np.abs(weights.conj() @ self.steering([_SIGNAL]))[..., 0] ** 2
@@ -92,9 +99,9 @@ def reproduce(bench: Bench) -> Findings:
         "centralised": array.sinr(array.weights(_projected(array.basis, x, y, rounds, random))),
     }
     ours, central = (streams.decibels(each[len(each) // 2 :].mean()) for each in curves.values())
-    exact, blind = (
+    exact, tapered, blind = (
         streams.decibels(float(array.sinr(each)))
-        for each in (array.lcmv(array.unwanted), array.fixed)
+        for each in (array.lcmv(array.unwanted), array.lcmv(array.tapered()), array.fixed)
     )
     claims = [
         streams.within_a_decibel(
@@ -102,6 +109,12 @@ def reproduce(bench: Bench) -> Findings:
             "Projected stochastic gradient",
             ours,
             central,
+        ),
+        streams.within_a_decibel(
+            "It settles within 1 dB of that problem's optimum",
+            "The closed form for the tapered covariance",
+            ours,
+            tapered,
         ),
         streams.within_a_decibel(
             "It is within 1 dB of the exact LCMV beamformer too, which knows the whole covariance",
@@ -117,7 +130,7 @@ def reproduce(bench: Bench) -> Findings:
         ),
     ]
     series = [streams.smoothed(label, each) for label, each in curves.items()]
-    series += [level("exact LCMV", exact, [0, rounds])]
+    series += [level("exact LCMV", exact, [0, rounds]), level("tapered LCMV", tapered, [0, rounds])]
     series += [level("constraints alone", blind, [0, rounds])]
     angles = np.linspace(-90, 90, 361)
     beams = {"decentralised": learned[-1], "constraints alone": array.fixed}

@@ -165,10 +165,10 @@ def _sines(bench: Bench) -> Findings:
             f"{what} below going alone", _SOURCE, f"{ours:.2f} against {alone:.2f}", ours < alone
         ),
         Claim(
-            f"{what} nearer to centralised MAML's than to going alone's",
+            f"{what} within 10% of centralised MAML's",
             _SOURCE,
             f"{ours:.2f} against {central:.2f} centralised",
-            ours < (central + alone) / 2,
+            ours <= 1.1 * central,
         ),
     ]
     series = [Series(name, steps, each) for name, each in errors.items()]

@@ -15,14 +15,14 @@ _WIDTH, _SMOOTHNESS, _FEW_ROWS, _EXACT_ETA, _TOLERANCE = 5, 100.0, 20, 1.0, 0.01
 
 
 def reproduce(bench: Bench) -> Findings:
-    agents, step, rounds = bench.pick((6, 0.04, 350), (10, 0.02, 1200), (16, 0.02, 2000))
+    agents, step, rounds = bench.pick((6, 0.04, 600), (10, 0.02, 1200), (16, 0.02, 2000))
     etas = bench.pick((0, 1, 12), (0, 0.3, 1, 3, 20), (0, 0.1, 0.3, 1, 3, 10, 20))
     random = generator(bench.seed, "smoothness")
     graph = named_graph("ring", streams.agent_names(agents))
     tasks = random.normal(size=_WIDTH) / 3 + smooth_tasks(graph, _WIDTH, _SMOOTHNESS, random)
     model, coupling = streams.LinearTasks(tasks, np.ones(agents), np.ones(agents)), laplacian(graph)
 
-    total, variance, bias = [], [], []
+    total, variance = [], []
     for eta in etas:
         bench.say(f"eta = {eta}")
         paths = model.run(
@@ -31,9 +31,9 @@ def reproduce(bench: Bench) -> Findings:
         optimum = np.linalg.solve(np.eye(agents) + eta * coupling, tasks)
         total.append(streams.steady(streams.deviation(paths, tasks), step))
         variance.append(streams.steady(streams.deviation(paths, optimum), step))
-        bias.append(((optimum - tasks) ** 2).sum(axis=1).mean())
     best = int(np.argmin(total))
-    predicted = 10 * np.log10(10 ** (np.array(variance) / 10) + bias)
+    spread, bias = np.array([_steady_state(tasks, eta * coupling, step) for eta in etas]).T
+    predicted = 10 * np.log10(spread + bias)
     apart = float(np.abs(predicted - total).max())
     claims = [
         _optimum(bench, model, coupling, random),
@@ -44,9 +44,9 @@ def reproduce(bench: Bench) -> Findings:
             bool(np.polyfit(range(len(etas)), variance, 1)[0] < 0 and variance[-1] < variance[0]),
         ),
         Claim(
-            "The deviation is that variance plus the squared bias, within 1 dB",
-            "Vlaski: the MSD's two terms",
-            f"at most {apart:.2f} dB apart",
+            "The deviation is within 1 dB of the variance plus the squared bias",
+            "The MSD's two terms, in closed form: " + ", ".join(f"{x:.1f}" for x in predicted),
+            ", ".join(f"{each:.1f}" for each in total) + f" dB: at most {apart:.2f} dB apart",
             apart <= 1,
         ),
         Claim(
@@ -59,6 +59,7 @@ def reproduce(bench: Bench) -> Findings:
     ]
     series = [
         Series("deviation from the true tasks", etas[1:], total[1:]),
+        Series("closed form", etas[1:], predicted[1:], "dashed"),
         Series("variance", etas[1:], variance[1:]),
         Series("squared bias (closed form)", etas[1:], 10 * np.log10(bias[1:])),
         level("alone", total[0], etas[1:]),
@@ -70,6 +71,23 @@ def reproduce(bench: Bench) -> Findings:
         f"checked on {_FEW_ROWS} rows a site with the default step."
     )
     return Findings(claims, [chart], method)
+
+
+def _steady_state(tasks: np.ndarray, pull: np.ndarray, step: float) -> tuple[float, float]:
+    """The recursion's variance and squared bias, for white Gaussian rows and unit noise.
+
+    With A = I - step x pull, the errors' means m and covariances C, summed over the d weights, obey
+    m = A ((1 - step) m + tasks) - tasks, and C = A ((1 - step)^2 C + step^2 diag(noise)) A, where
+    the gradient's noise at agent k is d + (d + 1) (C_kk + |m_k|^2).
+    """
+    (agents, width), eye = tasks.shape, np.eye(len(tasks))
+    mixing = eye - step * pull
+    bias = np.square(np.linalg.solve(eye - (1 - step) * mixing, (mixing - eye) @ tasks)).sum(axis=1)
+    both, diagonal = np.kron(mixing, mixing), np.diag(eye.ravel())
+    carried = (1 - step) ** 2 * both + step**2 * (width + 1) * both @ diagonal
+    added = step**2 * both @ np.diag(width + (width + 1) * bias).ravel()
+    covariance = np.linalg.solve(np.eye(agents**2) - carried, added).reshape(agents, agents)
+    return float(covariance.trace() / agents), float(bias.mean())
 
 
 def _optimum(

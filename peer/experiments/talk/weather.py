@@ -41,12 +41,14 @@ def reproduce(bench: Bench) -> Findings:
     errors, validated = [error(run(eta)) for eta in etas], run(None)
     ours, eta = error(validated), next(iter(validated.agents.values())).report.quality["eta"]
     careful = np.mean([_ridge_error(tables[name], tests[name]) for name in tables])
-    gain, best = 1 - ours / errors[0], int(np.argmin(errors))
+    # Without a penalty a month of days overfits, which any prior would mend, with no network.
+    gain, best = 1 - ours / min(errors[0], float(careful)), int(np.argmin(errors))
     claims = [
         Claim(
-            f"With {_DAYS} days a station, the error is at least 15% below going alone",
+            f"With {_DAYS} days a station, the error is 15% below the best of going alone",
             "Vlaski, on other stations: 0.309 alone, 0.225 at best",
-            f"{ours:.3f} at the validated eta of {eta:g}, {errors[0]:.3f} alone: {gain:.1%} below",
+            f"{ours:.3f} at the validated eta of {eta:g}; alone {errors[0]:.3f}, or {careful:.3f} "
+            f"with a ridge: {gain:.1%} below",
             gain >= 0.15,
         ),
         Claim(
@@ -56,7 +58,7 @@ def reproduce(bench: Bench) -> Findings:
             errors[-1] - errors[best] < (errors[0] - errors[best]) / 4,
         ),
         Claim(
-            "It also beats stations that go alone with a prior against overfitting",
+            "It beats stations that go alone with a prior against overfitting",
             "Ridge logistic regression, one station at a time",
             f"{ours:.3f} against {careful:.3f}: {1 - ours / careful:.1%} below",
             bool(ours < careful),
