@@ -102,7 +102,7 @@ def main():
 
         def baygo():
             options = dict(each.split("=") for each in given.options)
-            result = peer.fit(paths, factory=job, seed=given.seed, **options)
+            result = peer.fit(paths, factory=job, seed=given.seed, timeout=86_400, **options)
             found = result.predict(folder / "test.csv").columns()["class"]
             reports = [each.report for each in result.outcome.agents.values()]
             print(f"rounds {[each.rounds for each in reports]}, bytes {result.outcome.bytes:,}")
