@@ -226,7 +226,7 @@ def _check_offers(network: Network) -> None:
 def _private(settings: Settings) -> dict[Path, str]:
     found = {Path(each): "the data" for each in settings.sites.data}
     for agent, member in settings.network.members.items():
-        own = map(Path, (*member.data, *member.data_sets.values()))
+        own = [*map(Path, member.data), *member.data_sets.values()]
         found |= dict.fromkeys(own, f"the data of {agent}")
     credentials = settings.network.credentials
     return found | ({credentials: "the keys"} if credentials else {})

@@ -72,12 +72,12 @@ class OutputDraws:
         noise = torch.stack(list(_normal_pairs(outputs)))
         self._noise = (noise / noise.square().mean(0).sqrt())[:, None, :]
 
-    def outputs(self, batches: Sequence[np.ndarray]) -> torch.Tensor:
+    def outputs(self, batches: Sequence[np.ndarray | torch.Tensor]) -> torch.Tensor:
         """Shape (draws, rows, outputs)."""
         means, variances = zip(*map(self._moments, batches), strict=True)
         return torch.addcmul(torch.cat(means), torch.cat(variances).sqrt(), self._noise)
 
-    def _moments(self, batch: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    def _moments(self, batch: np.ndarray | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = torch.as_tensor(batch).flatten(1).float()
         mean, variance = torch.addmm(self._mean[1], inputs, self._mean[0]), inputs.square()
         for factor in self._first_variance:
