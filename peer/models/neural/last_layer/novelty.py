@@ -89,7 +89,8 @@ class Novelty:
 
     @classmethod
     def unpack(cls, parcel: Parcel, size: int, columns: int) -> Novelty:
-        threshold = bounded(parcel, "threshold", (1,), *LEVERAGE_EDGES[[0, -1]], np.float64)
+        least, most = LEVERAGE_EDGES[0] / 2, 2 * LEVERAGE_EDGES[-1]
+        threshold = bounded(parcel, "threshold", (1,), least, most, np.float64)
         ranges = parcel.array("ranges", (2, columns))
         if not (ranges[0] < ranges[1]).all():
             raise InvalidParcel("a column's range is empty")
