@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
+from math import prod
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from peer.beliefs.meanfield import PRECISIONS, MeanField
 from peer.beliefs.parcel import InvalidParcel
 from peer.beliefs.tempered import Tempered
 from peer.data.rows import Rows
-from peer.models.neural.encoding import Scaler
+from peer.models.neural.encoding import Inputs, Scaler
 from peer.models.neural.job import blaming
 from peer.models.neural.last_layer.features import BATCH, Features, LinearLayer
 from peer.models.neural.last_layer.fit import LastLayer
@@ -24,6 +26,8 @@ from peer.models.neural.training import TemperedTrainer
 from peer.models.neural.validation import Scores
 
 _LARGEST_LOSS = 1e30
+# Reading lazy rows may cost more than scoring them, so up to this many of their inputs are kept.
+_KEPT_NUMBERS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Refitting:
         is_on = options.is_on and model.job.loss is None
         self._layers = {each.name: each for each in layers if is_on}
         self._features: tuple[object, Features] | None = None
+        self._scored: dict[object, Inputs] = {}  # the batches of the last scoring
 
     def last_layer(self, rows: Rows, scaler: Scaler) -> LinearLayer | None:
         inputs = scaler.inputs(rows[:2])
@@ -57,11 +62,21 @@ class Refitting:
         """On the rows at the positions `held`, and on as many others. Numbers are standardised."""
         # With this noise, a row's loss is the mean of its targets' squared errors.
         objective = Objective(self._trainer.load(belief), scaler.encoding.outputs / 2)
+        earlier, self._scored = self._scored, {}
+        keeps = rows.store and 0 < 2 * len(held) * prod(scaler.encoding.shape) <= _KEPT_NUMBERS
+
+        def inputs_at(positions: np.ndarray) -> Inputs:
+            key = rows.store, positions.tobytes()
+            inputs = earlier[key] if key in earlier else scaler.inputs(rows[positions])
+            if keeps:
+                self._scored[key] = deepcopy(inputs)  # a module may change its inputs
+            return inputs
 
         def sums(positions: np.ndarray) -> tuple[int, float, float]:
             loss = measure = 0.0
             for at in range(0, len(positions), BATCH):
-                inputs, targets = scaler.batch(rows[positions[at : at + BATCH]], training=False)
+                part = positions[at : at + BATCH]
+                inputs, targets = inputs_at(part), scaler.targets(rows[part])
                 with blaming("the model"):
                     found = objective.model.outputs(inputs)
                     loss += float(objective.of_outputs(found, targets).sum())
