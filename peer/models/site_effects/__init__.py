@@ -1,1 +1,1 @@
-"""An intercept for each site, on top of a pooled regression: see docs/sites.md."""
+"""An intercept for each site, on top of a pooled regression: see docs/regression.md."""
