@@ -21,7 +21,7 @@ from peer.runtime.process import prepare, state_folder, watch_file
 from peer.runtime.study_runner import StudyRunner
 from peer.study.files import network_file, read_settings
 from peer.study.floor import Floor
-from peer.study.offer import UNNAMED, Offer
+from peer.study.offer import UNNAMED, SiteOffer
 from peer.study.policy import Policy
 from peer.study.reports import AgentReport
 from peer.study.results import SavedPosterior
@@ -133,7 +133,7 @@ async def serve(
     floor, network_name = Floor(min_rows, privacy), settings.network.name
     memory = UsedRows(Path(used_rows), f"{id} in {network_name}") if used_rows else UsedRows(folder)
     policy, modules = Policy.named(str(approve)), tuple(split_commas(allow_modules))
-    offer = Offer(id, settings, tables, policy, modules, floor, memory)
+    offer = SiteOffer(id, settings, tables, policy, modules, floor, memory)
     make, _ = await asyncio.to_thread(prepare, offer, folder, factory)
     async with await asyncio.to_thread(make) as agent:
         agent.spawn(watch_file(agent, path))

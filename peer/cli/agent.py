@@ -76,7 +76,7 @@ def command(
     from peer.runtime.agent import Agent
     from peer.runtime.process import prepare, save_result, serve, state_folder, watch_file
     from peer.study.floor import Floor
-    from peer.study.offer import UNNAMED, Offer
+    from peer.study.offer import UNNAMED, SiteOffer
     from peer.study.policy import Policy
     from peer.study.used_rows import UsedRows
 
@@ -95,7 +95,7 @@ def command(
     state = state_folder(settings, path, name)
     floor = Floor(min_rows, privacy)
     memory = UsedRows(used_rows, f"{name} in {network.name}") if used_rows else UsedRows(state)
-    offer = Offer(name, settings, data_sets, Policy.named(approve), modules, floor, memory)
+    offer = SiteOffer(name, settings, data_sets, Policy.named(approve), modules, floor, memory)
     make, plan = prepare(offer, state)
 
     async def announce_and_watch(agent: Agent) -> None:

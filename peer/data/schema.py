@@ -12,7 +12,7 @@ from peer.data.columns import Columns
 from peer.data.formulas.derivation import Derivation
 from peer.data.formulas.expressions import parse_expression
 from peer.data.formulas.formula import parse_formula
-from peer.data.formulas.syntax import Mistake
+from peer.data.formulas.syntax import FormulaError
 from peer.data.rows import Column, Labels, Rows, Term
 from peer.data.values import key
 from peer.errors import BaygoError
@@ -29,8 +29,8 @@ def _parsed_by(parse: Callable[[str], object]) -> AfterValidator:
     def check(text: str) -> str:
         try:
             parse(text)
-        except Mistake as mistake:
-            raise ValueError(mistake.shown_in(text)) from None
+        except FormulaError as error:
+            raise ValueError(error.shown_in(text)) from None
         return text
 
     return AfterValidator(check)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from peer.models.descriptive.summary import Summary
+from peer.models.descriptive.summary import SummaryTables
 from peer.models.posterior import Posterior
 from peer.models.regression import RegressionPosterior
 from peer.models.site_effects.posterior import with_intercepts
@@ -28,7 +28,7 @@ def title_of(study: Study, posterior: Posterior | None) -> str:
         return "Description of the sites' rows"
     if ":" in name:
         return f"{subject}, by {name}"
-    kind = "curves" if isinstance(posterior, Summary) else "model"
+    kind = "curves" if isinstance(posterior, SummaryTables) else "model"
     return f"{name.upper() if name == 'mlp' else name.title()} {kind} of {subject}"
 
 

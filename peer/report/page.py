@@ -8,7 +8,7 @@ from itertools import pairwise
 from math import isfinite
 from statistics import median
 
-from peer.models.descriptive.summary import Summary
+from peer.models.descriptive.summary import SummaryTables
 from peer.models.discrete import DiscretePosterior
 from peer.models.posterior import Estimate
 from peer.report.calibration import calibration_section
@@ -37,7 +37,7 @@ def report_page(outcome: Outcome, history: History) -> str:
     study, best = outcome.plan.study, outcome.best_informed
     posterior = best.posterior if best else None
     curves = {"Learning curves": _curves(outcome, history.moments)}
-    if isinstance(posterior, Summary):
+    if isinstance(posterior, SummaryTables):
         sections = summary_sections(posterior) | curves
     elif best:
         sections = {

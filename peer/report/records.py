@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import isnan
 from typing import Any
 
-from peer.models.descriptive.summary import Summary
+from peer.models.descriptive.summary import SummaryTables
 from peer.models.inference import coefficient_rows
 from peer.models.posterior import Posterior
 from peer.report.predictions import as_text
@@ -19,7 +19,7 @@ Record = dict[str, Any]
 
 def records_of(posterior: Posterior, level: float = 0.95) -> list[Record]:
     """Its coefficients, its descriptive table or its survival curves. Empty if it has none."""
-    content = posterior.content if isinstance(posterior, Summary) else {}
+    content = posterior.content if isinstance(posterior, SummaryTables) else {}
     if described := content.get("description"):
         sites = {f"site {name}": each for name, each in described["sites"].items()}
         views = {**views_of(described), **sites}

@@ -8,7 +8,7 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from peer.models.descriptive.quartiles import CLOSE_ENOUGH
-from peer.models.descriptive.summary import Summary
+from peer.models.descriptive.summary import SummaryTables
 from peer.models.posterior import Posterior
 from peer.report.figures import figure
 
@@ -26,7 +26,7 @@ class PrintedTable(NamedTuple):
 
 def summary_tables(posterior: Posterior | None) -> Iterator[PrintedTable]:
     """None for a posterior of another kind."""
-    content = posterior.content if isinstance(posterior, Summary) else {}
+    content = posterior.content if isinstance(posterior, SummaryTables) else {}
     if described := content.get("description"):
         yield from description_tables(described)
     if curves := content.get("survival"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from peer.models.descriptive.summary import Summary
+from peer.models.descriptive.summary import SummaryTables
 from peer.report.charts import survival_chart
 from peer.report.markup import Markup, table, tag
 from peer.report.summaries import summary_tables, views_of
@@ -11,7 +11,7 @@ from peer.report.summaries import summary_tables, views_of
 _MOST_CURVES = 4
 
 
-def summary_sections(summary: Summary) -> dict[str, list[Markup]]:
+def summary_sections(summary: SummaryTables) -> dict[str, list[Markup]]:
     tables = [
         part
         for caption, header, rows in summary_tables(summary)

@@ -35,7 +35,7 @@ from peer.runtime.study_runner import StudyRunner
 from peer.runtime.study_service import StudyService
 from peer.runtime.transport import open_server
 from peer.storage import file_name
-from peer.study.offer import Offer
+from peer.study.offer import SiteOffer
 from peer.study.participant import Participant
 from peer.study.plan import Plan
 from peer.study.reports import AgentReport, NeighbourReport
@@ -64,7 +64,7 @@ class Agent:
         *,
         timing: NodeSettings | None = None,
         rows_are_fixed: bool = False,
-        offer: Offer | None = None,
+        offer: SiteOffer | None = None,
         certificates: Mapping[Identity, bytes] | None = None,
     ) -> None:
         self.id, self.network = id, plan.network if isinstance(plan, Plan) else plan

@@ -18,7 +18,7 @@ from peer.protocol.node import Phase
 from peer.runtime.agent import LIVE_KEYS, Agent
 from peer.storage import file_name
 from peer.study.files import read_settings
-from peer.study.offer import UNNAMED, Offer, names_a_study
+from peer.study.offer import UNNAMED, SiteOffer, names_a_study
 from peer.study.plan import Plan, plan_agent, require_member
 from peer.study.results import SavedPosterior, save_posterior
 from peer.study.settings import Settings
@@ -37,7 +37,7 @@ def state_folder(settings: Settings, path: Path, agent: str) -> Path:
 
 
 def prepare(
-    offer: Offer, state: Path, factory: Any = None
+    offer: SiteOffer, state: Path, factory: Any = None
 ) -> tuple[Callable[[], Agent], Plan | None]:
     """Makes the site's agent. If its network file names a study, this reads the rows for it."""
     settings, name, network = offer.settings, offer.site, offer.settings.network

@@ -20,22 +20,22 @@ from peer.membership.credentials import Identity, Role
 from peer.membership.documents import Document, Kind
 from peer.runtime.auditor import Auditor
 from peer.runtime.checkpoints import Checkpoints
-from peer.runtime.study_results import Results
+from peer.runtime.study_results import StudyResults
 from peer.storage import file_name, write_atomically
 from peer.study.agreement import Agreement
 from peer.study.audit import AuditLog
-from peer.study.offer import Offer
-from peer.study.overlap import Extent
+from peer.study.offer import SiteOffer
+from peer.study.overlap import Scope
 from peer.study.register import (
     ANSWER,
     DECISION,
     KINDS,
     MOST_REASON_CHARACTERS,
     PROGRESS,
-    Answer,
     Decision,
     Dossier,
     Register,
+    SiteAnswer,
 )
 from peer.study.study import FOUNDING
 from peer.study.submission import Body
@@ -75,11 +75,11 @@ class Part:
 class StudyHost:
     """Made before the agent starts."""
 
-    def __init__(self, agent: Agent, offer: Offer, state: Path) -> None:
+    def __init__(self, agent: Agent, offer: SiteOffer, state: Path) -> None:
         self.register, self.offer, self.audit = Register(), offer, AuditLog(state)
         self.parts: dict[str, Part] = {}
         self.agent, self.state = agent, state
-        self.results = Results(self)
+        self.results = StudyResults(self)
         self._me = Identity(Role.AGENT, agent.id)
         # One table is read at a time, which bounds the memory that a restart takes.
         self._reading = asyncio.Lock()
@@ -217,7 +217,7 @@ class StudyHost:
         except BaygoError as error:
             await self._decline(dossier, part, error)
             return
-        answer = Answer(reading=reading)
+        answer = SiteAnswer(reading=reading)
         columns = [*study.named_columns, *(reading.found.get("features") or ())]
         facts = {"columns": list(dict.fromkeys(columns)), "bytes": len(answer.encode())}
         await self._record(dossier, "release", kind="names and kinds of columns", **facts)
@@ -237,11 +237,11 @@ class StudyHost:
         self._tell(dossier, f"is declined: {error}", logging.WARNING)
         await self._record(dossier, "refusal", reason=reason)
         await asyncio.to_thread(_mark, part.folder / _REFUSAL, part.problem)
-        reading = dossier.answers.get(self.agent.id, Answer()).reading
+        reading = dossier.answers.get(self.agent.id, SiteAnswer()).reading
         wanted, names = dossier.submission.data_set, self.offer.names
         has_data = wanted in names if wanted else bool(names)
         self.publish(
-            ANSWER, dossier.id, Answer(reading=reading, declined=reason, has_data=has_data)
+            ANSWER, dossier.id, SiteAnswer(reading=reading, declined=reason, has_data=has_data)
         )
 
     async def _run(self, dossier: Dossier, part: Part, agreement: Agreement) -> None:
@@ -294,11 +294,11 @@ class StudyHost:
 
     def _require_safe_sites(self, dossier: Dossier) -> None:
         removed = self.agent.network.removed
-        others = [Extent.of(each, removed) for each in self.register.studies if each is not dossier]
+        others = [Scope.of(each, removed) for each in self.register.studies if each is not dossier]
         if founding := self.agent.studies.get(FOUNDING):
             alone = founding.participant.learner.status.alone
-            others.append(Extent.of_founding(founding.study, alone))
-        own = Extent.of(dossier, removed)
+            others.append(Scope.of_founding(founding.study, alone))
+        own = Scope.of(dossier, removed)
         for other in others:
             own.require_safe_beside(other, self.agent.id)
 

@@ -18,7 +18,7 @@ from peer.study.register import PROGRESS, Dossier, Progress
 from peer.study.reports import AgentReport
 from peer.study.results import SavedPosterior
 from peer.study.study import FOUNDING
-from peer.study.view import Run, View
+from peer.study.view import StudyRun, View
 
 if TYPE_CHECKING:
     from peer.runtime.study_host import Part, StudyHost
@@ -37,7 +37,7 @@ def is_at_rest(report: AgentReport) -> bool:
     )
 
 
-class Results:
+class StudyResults:
     def __init__(self, host: StudyHost) -> None:
         self._host, self._agent = host, host.agent
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -135,7 +135,7 @@ class Results:
         is_whole = is_own or caller == OPERATOR
         run = self._run(runner, part, is_whole) if runner else None
         if part and dossier.is_stopped and (kept := part.folder / _KEPT_VIEWS[is_whole]).exists():
-            run = Run.model_validate_json(kept.read_bytes())
+            run = StudyRun.model_validate_json(kept.read_bytes())
         if run is None or not self._may_fetch(dossier, run, caller):
             return view
         told = {n: each.report for n, each in dossier.progress.items() if each.digest == run.digest}
@@ -166,7 +166,7 @@ class Results:
         for name, run in runs.items():
             await asyncio.to_thread(write_atomically, part.folder / name, run.encode())
 
-    def _run(self, runner: StudyRunner, part: Part | None, is_whole: bool) -> Run:
+    def _run(self, runner: StudyRunner, part: Part | None, is_whole: bool) -> StudyRun:
         """Unless it `is_whole`, without what the guard says of this site's rows."""
         study, graph = runner.study, self._agent.network.neighbours
         report, status = self._agent.report(study.name), runner.participant.learner.status
@@ -180,7 +180,7 @@ class Results:
         keys = {key: value for key, value in study.keys.items() if value is not None}
         keys = {key: value for key, value in keys.items() if key not in study.algorithm.private}
         keys |= {"algorithm": study.algorithm.name, "seed": study.seed, "lockstep": study.lockstep}
-        return Run(
+        return StudyRun(
             name=study.name,
             digest=study.digest,
             keys=plain(keys | {"min_rows": study.min_rows}),
@@ -191,7 +191,7 @@ class Results:
             report=report,
         )
 
-    def _may_fetch(self, dossier: Dossier, run: Run, caller: Identity) -> bool:
+    def _may_fetch(self, dossier: Dossier, run: StudyRun, caller: Identity) -> bool:
         """Where the agents end with models of their own, a site gets no other site's."""
         allowed = [OPERATOR, Identity(Role.AGENT, self._agent.id)]
         allowed += [dossier.submitter] if dossier.document else []

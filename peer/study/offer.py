@@ -44,7 +44,7 @@ def names_a_study(settings: Settings) -> bool:
 
 
 @dataclass(frozen=True)
-class Offer:
+class SiteOffer:
     """`settings` are the agent's own. Their data for `site`, if any, is its unnamed data set."""
 
     site: str

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from peer.models.descriptive.summary import Summary
+from peer.models.descriptive.summary import SummaryTables
 from peer.models.discrete import DiscretePosterior
 from peer.models.inference import coefficient_rows, fit_measures, ratio_name, validation_json
 from peer.models.posterior import Posterior
@@ -161,7 +161,7 @@ class Outcome:
             },
             "agents": [_agent_json(agent) for agent in self.agents.values()],
         }
-        if best and isinstance(best.posterior, Summary):
+        if best and isinstance(best.posterior, SummaryTables):
             whole |= best.posterior.content
         return dict(finite(whole))
 

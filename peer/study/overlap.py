@@ -12,7 +12,7 @@ from peer.study.register import Dossier
 from peer.study.study import Study
 
 
-class Extent(NamedTuple):
+class Scope(NamedTuple):
     """What a study sums. One that names no data set, or no columns, may mean any."""
 
     name: str
@@ -21,7 +21,7 @@ class Extent(NamedTuple):
     alone: Mapping[str, bool]  # each site whose sums are out, and whether it needs no mask
 
     @classmethod
-    def of(cls, dossier: Dossier, removed: Collection[str]) -> Extent:
+    def of(cls, dossier: Dossier, removed: Collection[str]) -> Scope:
         study, sites = dossier.submission, set[str]()
         if not (study.is_masked and dossier.awaited(removed)):
             with suppress(BaygoError):
@@ -31,19 +31,19 @@ class Extent(NamedTuple):
         return cls(study.name, study.data_set, study.columns, alone)
 
     @classmethod
-    def of_founding(cls, study: Study, alone: Mapping[str, bool]) -> Extent:
+    def of_founding(cls, study: Study, alone: Mapping[str, bool]) -> Scope:
         schema = study.schema
         named = (schema.target or "", *schema.derivation.inputs, *(schema.features or ()))
         return cls(study.name, None, named, alone)
 
-    def shares_columns(self, other: Extent) -> bool:
+    def shares_columns(self, other: Scope) -> bool:
         if self.data_set and other.data_set and self.data_set != other.data_set:
             return False
         if not (self.columns and other.columns):
             return True
         return not set(map(key, self.columns)).isdisjoint(map(key, other.columns))
 
-    def require_safe_beside(self, other: Extent, me: str) -> None:
+    def require_safe_beside(self, other: Scope, me: str) -> None:
         """Raises Declined if a site whose rows cannot pass alone is in just one of the two."""
         if self.alone.keys().isdisjoint(other.alone) or not self.shares_columns(other):
             return

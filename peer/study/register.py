@@ -43,7 +43,7 @@ class Decision(Body):
     reason: _Text = ""
 
 
-class Answer(Body):
+class SiteAnswer(Body):
     """What a site found in its table once it had approved, or why it cannot take part."""
 
     reading: Reading | None = None
@@ -86,7 +86,7 @@ def _kind(name: str, body: type[Body], most_bytes: int, *roles: Role) -> Kind:
 
 STUDY = _kind("study", Submission, 8 << 20, Role.OPERATOR)
 DECISION = _kind("decision", Decision, 16 << 10)
-ANSWER = _kind("answer", Answer, 4 << 20)
+ANSWER = _kind("answer", SiteAnswer, 4 << 20)
 STOP = _kind("stop", Stop, 16, Role.OPERATOR)
 PROGRESS = _kind("progress", Progress, 4 << 20)
 # The study comes last, so that an agent which starts knows all about it before it acts.
@@ -101,7 +101,7 @@ class Dossier:
     document: Document | None = None
     _submission: Submission | None = None
     decisions: dict[str, Decision] = field(default_factory=dict)
-    answers: dict[str, Answer] = field(default_factory=dict)
+    answers: dict[str, SiteAnswer] = field(default_factory=dict)
     progress: dict[str, Progress] = field(default_factory=dict)
     stoppers: set[Identity] = field(default_factory=set)
     needs_renewal: bool = False  # the key of the study, or of its stop, no longer counts
@@ -206,7 +206,7 @@ class Register:
             case DECISION.name:
                 dossier.decisions[site] = _read(Decision, document)
             case ANSWER.name:
-                dossier.answers[site] = _read(Answer, document)
+                dossier.answers[site] = _read(SiteAnswer, document)
             case PROGRESS.name:
                 dossier.progress[site] = _read(Progress, document)
             case STOP.name:

@@ -24,7 +24,7 @@ from peer.study.study import Study
 from peer.study.submission import Body
 
 
-class Run(Body):
+class StudyRun(Body):
     name: str
     digest: str
     keys: dict[str, Any]  # of the settings, spelt out
@@ -43,7 +43,7 @@ class View(Body):
     absences: tuple[str, ...] = ()  # a sentence on each site that takes no part
     absent: dict[str, str] = Field(default_factory=dict)  # as in `Dossier`
     problem: str | None = None  # only for the site itself
-    run: Run | None = None  # if it runs here, and the caller may have its result
+    run: StudyRun | None = None  # if it runs here, and the caller may have its result
 
 
 def plan_of(view: View, network: Network, own: Mapping[str, Any]) -> Plan:
@@ -84,7 +84,7 @@ def scored(outcome: Outcome) -> Outcome:
     return replace(outcome, plan=replace(plan, test=test, notes=tuple(notes)), agents=agents)
 
 
-def reports_of(runs: Sequence[Run]) -> dict[str, AgentReport]:
+def reports_of(runs: Sequence[StudyRun]) -> dict[str, AgentReport]:
     """Each member's own answer, or else its last progress with the estimates of one that agrees."""
     live = {run.report.id: run.report for run in runs}
     told = {name: each for run in runs for name, each in run.others.items() if name not in live}

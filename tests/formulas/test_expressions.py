@@ -10,7 +10,7 @@ import pytest
 from peer.data.formulas.expressions import Evaluator, parse_expression
 from peer.data.formulas.formula import parse_formula
 from peer.data.formulas.splines import natural_basis, quantile_knots
-from peer.data.formulas.syntax import Mistake
+from peer.data.formulas.syntax import FormulaError
 from peer.data.rows import Labels
 from peer.errors import BaygoError
 from peer.study.settings import parse
@@ -121,7 +121,7 @@ def test_any_text_is_parsed_or_refused_with_its_place():
         text = "y ~ " + "".join(draw.choices(pieces, k=draw.randrange(1, 7)))
         try:
             formula = parse_formula(text)
-        except Mistake as mistake:
+        except FormulaError as mistake:
             assert 0 <= mistake.at <= len(text)
         else:
             assert parse_formula(str(formula)).products() == formula.products()

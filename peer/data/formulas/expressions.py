@@ -15,7 +15,7 @@ import numpy as np
 
 from peer.data.cleaning.levels import plain_level
 from peer.data.cleaning.missing import gaps
-from peer.data.formulas.syntax import COMPARISONS, Mistake, Parser, Tree
+from peer.data.formulas.syntax import COMPARISONS, FormulaError, Parser, Tree
 from peer.data.rows import Column, Labels
 from peer.data.spelling import class_level, level_positions
 from peer.data.values import YES_NO_WORDS, key, parse_number, quoted
@@ -68,7 +68,7 @@ def checked(node: Tree) -> Tree:
     """Refuses what no table could give a value to."""
     _check(node)
     if not node.columns:
-        raise Mistake("this names no column", node.at)
+        raise FormulaError("this names no column", node.at)
     return node
 
 
@@ -78,13 +78,13 @@ def _check(node: Tree) -> None:
         _check_call(node)
     elif node.kind == "text":
         problem = "a text can only follow ==, != or in. A column's name goes in `backticks`"
-        raise Mistake(problem, node.at)
+        raise FormulaError(problem, node.at)
     elif node.kind in ("dot", "list", "keyword") or (node.kind, node.value) == ("operator", ":"):
-        raise Mistake(f"{quoted(node.value or str(node))} has no meaning here", node.at)
+        raise FormulaError(f"{quoted(node.value or str(node))} has no meaning here", node.at)
     elif is_match(node):
         subject, options = match_of(node)
         if node.value == "in" and (parts[1].kind != "list" or not options):
-            raise Mistake("`in` takes a list, such as ['a', 'b']", parts[1].at)
+            raise FormulaError("`in` takes a list, such as ['a', 'b']", parts[1].at)
         parts = [subject, *(each for each in options if each.kind != "text")]
     for part in parts:
         _check(part)
@@ -93,14 +93,14 @@ def _check(node: Tree) -> None:
 def _check_call(node: Tree) -> None:
     name = node.value
     if name in WHOLE_TERMS:
-        raise Mistake(f"{name}() cannot stand here", node.at)
+        raise FormulaError(f"{name}() cannot stand here", node.at)
     if name not in _ARGUMENTS:
         known = [*_ARGUMENTS, *WHOLE_TERMS]
         near = get_close_matches(name, known, n=1)
         hint = f"Did you mean {near[0]}?" if near else f"There are {', '.join(known)}"
-        raise Mistake(f"there is no function {quoted(name)}. {hint}", node.at)
+        raise FormulaError(f"there is no function {quoted(name)}. {hint}", node.at)
     if len(node.parts) != (count := _ARGUMENTS[name]):
-        raise Mistake(f"{name}() takes {count} argument{'s' * (count > 1)}", node.at)
+        raise FormulaError(f"{name}() takes {count} argument{'s' * (count > 1)}", node.at)
 
 
 def is_truth(node: Tree) -> bool:

@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 from itertools import pairwise, product
 
 from peer.data.formulas.expressions import checked, is_truth
-from peer.data.formulas.syntax import COMPARISONS, Mistake, Parser, Tree
+from peer.data.formulas.syntax import COMPARISONS, FormulaError, Parser, Tree
 from peer.data.rows import Factor, Term
 from peer.data.values import key, quoted
 
@@ -68,9 +68,9 @@ class Formula:
         for variable in (each for _, node in self.summands for each in _variables(node)):
             held = found.setdefault(variable, variable)
             if held.reference and variable.reference not in ("", held.reference):
-                raise Mistake(f"{variable.name} has two reference levels", variable.node.at)
+                raise FormulaError(f"{variable.name} has two reference levels", variable.node.at)
             if held.knots != variable.knots:
-                raise Mistake(f"{variable.name} has two sets of knots", variable.node.at)
+                raise FormulaError(f"{variable.name} has two sets of knots", variable.node.at)
             if variable.reference or variable.categorical > held.categorical:
                 found[variable] = variable
         return list(found.values())
@@ -87,15 +87,15 @@ class Formula:
 
 @lru_cache(maxsize=64)
 def parse_formula(text: str) -> Formula:
-    """Raises Mistake."""
+    """Raises FormulaError."""
     parser = Parser(text)
     if parser.take("~"):
-        raise Mistake("name the outcome before ~", 0)
+        raise FormulaError("name the outcome before ~", 0)
     outcome, event = parser.expression(), None
     if outcome.is_call("Surv"):
         given = _arguments(outcome, "time", "event")
         if len(given) < 2:
-            raise Mistake("write Surv(time, event)", outcome.at)
+            raise FormulaError("write Surv(time, event)", outcome.at)
         outcome, event = given["time"], checked(given["event"])
     parser.expect("~")
     summands, offsets = [], []
@@ -109,15 +109,17 @@ def parse_formula(text: str) -> Formula:
         sign = parser.take("+", "-") or ""
     at = parser.at
     if parser.take(*COMPARISONS, "&", "|"):
-        raise Mistake("a comparison among the terms goes inside I()", at)
+        raise FormulaError("a comparison among the terms goes inside I()", at)
     parser.finish()
     if len(offsets) > 10:
-        raise Mistake("add these up inside one offset()", offsets[10].at)
+        raise FormulaError("add these up inside one offset()", offsets[10].at)
     offset = reduce(lambda *two: Tree("operator", "+", two), offsets) if offsets else None
     formula = Formula(checked(outcome), event, tuple(summands), offset)
     for variable in {each for term in formula.products() for each in term}:
         if variable.identity in (key(name_of(each)) for each in (outcome, event) if each):
-            raise Mistake(f"{variable.name} is the outcome, so it is no term", variable.node.at)
+            raise FormulaError(
+                f"{variable.name} is the outcome, so it is no term", variable.node.at
+            )
     return formula
 
 
@@ -217,15 +219,19 @@ def _spline(node: Tree) -> Variable:
         knots = _constants(given["knots"])
         if "bounds" in given:
             if len(bounds := _constants(given["bounds"])) != 2:
-                raise Mistake("bounds are two numbers", given["bounds"].at)
+                raise FormulaError("bounds are two numbers", given["bounds"].at)
             knots = [bounds[0], *knots, bounds[1]]
         if len(knots) < 3 or any(low >= high for low, high in pairwise(knots)):
-            raise Mistake("give three rising knots or more, bounds included", given["knots"].at)
+            raise FormulaError(
+                "give three rising knots or more, bounds included", given["knots"].at
+            )
         count = len(knots) - 1
     else:
-        raise Mistake("write ns(x, 3), or ns(x, knots=[20, 40, 60, 80])", node.at)
+        raise FormulaError("write ns(x, 3), or ns(x, knots=[20, 40, 60, 80])", node.at)
     if count not in range(1, _MOST_SPLINE_COLUMNS + 1):
-        raise Mistake(f"a spline has from 1 to {_MOST_SPLINE_COLUMNS} degrees of freedom", node.at)
+        raise FormulaError(
+            f"a spline has from 1 to {_MOST_SPLINE_COLUMNS} degrees of freedom", node.at
+        )
     name = f"ns({inner}, {int(count)})"
     return Variable(key(name), name, inner, spline=int(count), knots=tuple(knots))
 
@@ -237,10 +243,10 @@ def _arguments(call: Tree, *names: str) -> dict[str, Tree]:
         name = part.value if part.kind == "keyword" else "".join(names[at : at + 1])
         name = "bounds" if name == "Boundary.knots" else name
         if name not in names or name in given:
-            raise Mistake(f"{call.value}() takes {', '.join(names)}, each once", part.at)
+            raise FormulaError(f"{call.value}() takes {', '.join(names)}, each once", part.at)
         given[name] = part.parts[0] if part.kind == "keyword" else part
     if names[0] not in given:
-        raise Mistake(f"{call.value}() needs a column", call.at)
+        raise FormulaError(f"{call.value}() needs a column", call.at)
     return given
 
 
@@ -248,7 +254,7 @@ def _constant(node: Tree, wanted: str = "a number") -> float:
     if node.kind == "operator" and node.value == "-" and len(node.parts) == 1:
         return -_constant(node.parts[0], wanted)
     if node.kind != "number":
-        raise Mistake(f"expected {wanted}, not {quoted(str(node))}", node.at)
+        raise FormulaError(f"expected {wanted}, not {quoted(str(node))}", node.at)
     return float(node.value)
 
 
@@ -256,13 +262,15 @@ def _constants(node: Tree) -> list[float]:
     return [_constant(each) for each in (node.parts if node.kind == "list" else [node])]
 
 
-def _not_a_term(node: Tree) -> Mistake:
-    return Mistake(f"{quoted(str(node))} is not a term. To calculate it, put it in I()", node.at)
+def _not_a_term(node: Tree) -> FormulaError:
+    return FormulaError(
+        f"{quoted(str(node))} is not a term. To calculate it, put it in I()", node.at
+    )
 
 
-def _no_intercept(at: int) -> Mistake:
-    return Mistake("every model has an intercept, which cannot be removed", at)
+def _no_intercept(at: int) -> FormulaError:
+    return FormulaError("every model has an intercept, which cannot be removed", at)
 
 
-def _too_many(at: int) -> Mistake:
-    return Mistake(f"this makes more than {MOST_TERMS:,} terms", at)
+def _too_many(at: int) -> FormulaError:
+    return FormulaError(f"this makes more than {MOST_TERMS:,} terms", at)

@@ -30,7 +30,7 @@ _TOKEN = re.compile(
 )
 
 
-class Mistake(BaygoError):
+class FormulaError(BaygoError):
     """`at` is the position in the text."""
 
     def __init__(self, problem: str, at: int) -> None:
@@ -114,7 +114,7 @@ class _Token(NamedTuple):
 class Parser:
     def __init__(self, text: str) -> None:
         if len(text) > MOST_CHARACTERS:
-            raise Mistake(f"it is longer than {MOST_CHARACTERS:,} characters", MOST_CHARACTERS)
+            raise FormulaError(f"it is longer than {MOST_CHARACTERS:,} characters", MOST_CHARACTERS)
         tokens = [_token(match) for match in _TOKEN.finditer(text)]
         self._tokens = [_Token("end", "", len(text)), *reversed(tokens)]
         self._nesting = 0
@@ -185,7 +185,7 @@ class Parser:
             )
         if kind == "number" or (kind == "name" and text in _TRUTHS):
             if not math.isfinite(number := _TRUTHS[text] if kind == "name" else float(text)):
-                raise Mistake("the number is too large", at)
+                raise FormulaError("the number is too large", at)
             return Tree("number", repr(number).removesuffix(".0"), at=at)
         if kind == "text":
             return Tree("text", text[1:-1], at=at)
@@ -193,7 +193,7 @@ class Parser:
 
     def _column(self, name: str, at: int) -> Tree:
         if not key(name):
-            raise Mistake("a column needs a name", at)
+            raise FormulaError("a column needs a name", at)
         return Tree("column", self._spellings.setdefault(key(name), name.strip()), at=at)
 
     def _arguments(self, closing: str) -> list[Tree]:
@@ -209,21 +209,21 @@ class Parser:
                 parts.append(self.expression())
         return parts
 
-    def _unexpected(self, wanted: str) -> Mistake:
+    def _unexpected(self, wanted: str) -> FormulaError:
         kind, text, at = self._tokens[-1]
         if kind == "end":
-            return Mistake(f"it ends where {wanted} should follow", at)
+            return FormulaError(f"it ends where {wanted} should follow", at)
         hint = ". To compare, write ==" if text == "=" else ""
         if kind in ("name", "number"):
             hint = ". A column's name with spaces or signs goes in `backticks`"
-        return Mistake(f"expected {wanted}, not {text[:30]!r}{hint}", at)
+        return FormulaError(f"expected {wanted}, not {text[:30]!r}{hint}", at)
 
 
 def _token(match: re.Match[str]) -> _Token:
     kind, text, at = match.lastgroup or "", match[0], match.start()
     if kind == "other":
         problem = "this quote is not closed" if text in "'\"`" else f"{text!r} has no meaning here"
-        raise Mistake(problem, at)
+        raise FormulaError(problem, at)
     return _Token("sign", _SYNONYMS[text], at) if text in _SYNONYMS else _Token(kind, text, at)
 
 
@@ -235,5 +235,5 @@ def _joined(
     return Tree(kind, value, tuple(parts), at, depth)
 
 
-def _too_deep(at: int) -> Mistake:
-    return Mistake(f"more than {MOST_DEPTH} operations or brackets lie within each other", at)
+def _too_deep(at: int) -> FormulaError:
+    return FormulaError(f"more than {MOST_DEPTH} operations or brackets lie within each other", at)

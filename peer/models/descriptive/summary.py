@@ -20,7 +20,7 @@ from peer.options import Options
 
 
 @dataclass(frozen=True)
-class Summary:
+class SummaryTables:
     """A result without coefficients. `content` has its keys of the result's JSON."""
 
     content: Mapping[str, Any]
@@ -44,10 +44,10 @@ class Summary:
         return Fit(self, self, notes=tuple(notes))
 
 
-def unpack_posterior(parcel: Parcel) -> Summary:
+def unpack_posterior(parcel: Parcel) -> SummaryTables:
     if not (content := parcel.fact("content", dict)).keys() <= {"description", "survival"}:
         raise InvalidParcel("a summary has unknown content")
-    return Summary(content)
+    return SummaryTables(content)
 
 
 class Grouping(Options):

@@ -28,7 +28,7 @@ from peer.models.descriptive.procedure import (
     common_levels,
 )
 from peer.models.descriptive.quartiles import SHARES, Sample, add_quartiles
-from peer.models.descriptive.summary import DescriptiveModel, Summary
+from peer.models.descriptive.summary import DescriptiveModel, SummaryTables
 from peer.models.design import Feature, Layout, feature_of
 from peer.models.evidence import Fit
 from peer.models.size import Shape, too_large
@@ -178,7 +178,7 @@ class Describe(ProceduralModel):
             "groups": {names[at]: _view(in_groups[at], each) for at, each in grouped.items()},
             "sites": (yield from self._sites(columns, dict(layout.features).get(_SITE), cells)),
         }
-        return Summary({"description": whole}).as_fit([*layout.notes, *notes])
+        return SummaryTables({"description": whole}).as_fit([*layout.notes, *notes])
 
     def _columns(
         self, features: Sequence[Feature], by: Feature | None, cells: GuardedCounts

@@ -26,7 +26,7 @@ from peer.models.descriptive.procedure import (
     Request,
     common_levels,
 )
-from peer.models.descriptive.summary import DescriptiveModel, Summary
+from peer.models.descriptive.summary import DescriptiveModel, SummaryTables
 from peer.models.design import Feature, Layout
 from peer.models.evidence import Fit
 from peer.models.survival.outcome import check_outcome, events, times
@@ -71,7 +71,9 @@ class Curves(ProceduralModel):
             by = None
         if not by and not (yield from self._passes(None, cells)):
             few = f"a sum would have fewer than {cells.min_rows} events or censorings"
-            return Fit(empty := Summary({}), empty, problems=(f"no curve can be shown: {few}",))
+            return Fit(
+                empty := SummaryTables({}), empty, problems=(f"no curve can be shown: {few}",)
+            )
         mean = yield Request((), lambda: times(self.rows).sum() / cells.rows)
         variance = yield Request((), lambda: np.square(times(self.rows) - mean).sum() / cells.rows)
         grid = round_times(float(mean + _SDS * np.sqrt(variance)))
@@ -95,7 +97,7 @@ class Curves(ProceduralModel):
                 if counts[at].any()
             },
         }
-        return Summary({"survival": whole}).as_fit(notes)
+        return SummaryTables({"survival": whole}).as_fit(notes)
 
     def _series(self, by: Feature | None) -> np.ndarray:
         """Twice each row's group, and one more if it had the event."""
