@@ -9,7 +9,7 @@ import pytest
 from peer.errors import BaygoError
 from peer.membership.credentials import OPERATOR, Identity, Role
 from peer.membership.documents import Document
-from peer.protocol.messages import Accept, Payload, SiteOffer, Summary
+from peer.protocol.messages import Accept, Offer, Payload, Summary
 from peer.runtime import study_host
 from peer.study import audit
 from peer.study.files import read_network
@@ -54,7 +54,7 @@ async def test_an_unapproved_site_sends_nothing_and_counts_once_it_approves(site
     assert not partial.complete and partial.outcome.missing == ["c"]
     assert_pooled(partial, [sites.tables[name] for name in "ab"])
 
-    assert not [each for study, each in sent if study or isinstance(each, SiteOffer | Accept)]
+    assert not [each for study, each in sent if study or isinstance(each, Offer | Accept)]
     signed = [each for kind in study_host.KINDS for each in sites["c"].gossip.documents(kind.name)]
     assert signed and not [each for each in signed if each.origin.agent == "c"]
     assert await sites.entries("c") == []
