@@ -77,13 +77,13 @@ class Baygo(Algorithm, Following):
             tempering=model.tempering,
             noise=model.noise,
         )
+        trainer = TemperedTrainer(architecture, options)
         settings = TemperedSettings(
-            budget=Budget(options.batch, model.local_steps, study.rounds, fine_tunes=tunes),
+            budget=Budget(options.batch, model.local_steps, study.rounds, trainer.exchange, tunes),
             tempering=model.tempering,
             quantisation=model.quantisation,
             seed=study.seed,
         )
-        trainer = TemperedTrainer(architecture, options)
         about_start = model.prior_centre == "start" or trainer.has_only_pretrained
         refit = RefitOptions(model.local_steps != 0, model.prior_variance, about_start, model.noise)
         least = study.guard.rows_needed(1) if study.guard.is_on else 1

@@ -73,10 +73,6 @@ class TemperedRule:
         """After any site's rows have changed."""
         scheduler, statistics = self._scheduler, self._statistics
         scheduler.rows = statistics.sizes.get(self._me, 0)
-        own = statistics.ledger.own
-        if own and scheduler.rows and statistics.pooled.has_isolated_classes(own.values):
-            # Adam's steps do not grow with the loss, so larger sites would outvote its classes.
-            scheduler.rows = statistics.pooled.largest
         scheduler.progress = min(scheduler.progress, _EARLY)
         self._must_train = True
 

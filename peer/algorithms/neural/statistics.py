@@ -153,34 +153,24 @@ class GlobalStatistics:
         likelihood under label shift. Under covariate shift it is a bias, so it fades out by
         half-way, unless sites lack classes.
         """
-        if not len(self.shares):
-            return self.shares
-        # With it a site need not separate its classes from those that it lacks. If no other site
-        # holds both, nobody would learn to, so part or all of the adjustment is dropped.
-        local = self._smoothed_shares(own)
-        dropped = self._isolated_share(local) ** 2 + 2 * progress * self.has_isolated_classes(own)
-        local += min(1, dropped) * (self.shares - local)
+        if not len(self.shares) or self._has_isolated_classes(own):
+            return np.zeros_like(self.shares)
+        # Half a row a class keeps the logs finite.
+        classes = len(self.shares)
+        local = (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
         # Where a class has only a few rows, to have none of them is no sign of label shift.
         lacking = self.counts + 1 < _LACKING * self.counts.sum(1, keepdims=True) * self.shares
         gaps = self.counts.sum(1) @ lacking @ self.shares / max(self.rows, 1)
         strength = min(1, max(1 - 2 * progress, gaps / _WIDE_GAPS))
         return np.asarray(strength * np.log(local / self.shares))
 
-    def has_isolated_classes(self, own: np.ndarray) -> bool:
-        """Whether the site lacks classes, and no other holds those together with the site's own."""
-        if not len(self.shares):
-            return False
+    def _has_isolated_classes(self, own: np.ndarray) -> bool:
+        """Whether the site lacks classes, and no other holds those together with the site's own.
+
+        With the adjustment it need not tell its classes from those, so nobody would learn to.
+        """
         local = own[1 : 1 + len(self.shares)] / max(own[0], 1)
         lacked = self.shares @ (local < _LACKING * self.shares)
-        return bool(self._isolated_share(local) > 0.9 * lacked > 0)
-
-    def _smoothed_shares(self, own: np.ndarray) -> np.ndarray:
-        """The site's class shares, smoothed by half a row a class so that their logs are finite."""
-        classes = len(self.shares)
-        return (own[1 : 1 + classes] + self.shares * classes / 2) / (own[0] + classes / 2)
-
-    def _isolated_share(self, local: np.ndarray) -> float:
-        """The global share of the classes that are hardly ever held with the mix `local`."""
         holdings = self.counts / np.maximum(self.counts.sum(0), 1)
         overlap = np.minimum(holdings, (holdings @ local)[:, None]).sum(0)
-        return float(self.shares @ (overlap < _LEAST_OVERLAP))
+        return bool(self.shares @ (overlap < _LEAST_OVERLAP) > 0.9 * lacked > 0)

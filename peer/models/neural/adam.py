@@ -29,19 +29,13 @@ class Adam:
         self._groups: dict[tuple[float, float], list[int]] = {}
         for position, each in enumerate(factors or [(1.0, 1.0)] * len(tensors)):
             self._groups.setdefault(each, []).append(position)
-        self._level = self._levelled_at = 0.0
 
     def bound_second_moments(self, squares: Sequence[torch.Tensor]) -> None:
         """Raises the running mean of each squared gradient to at least the one given.
 
-        The bounds' overall level is smoothed at Adam's own rate. Otherwise a brief rise in all of
-        them, as when new rows arrive, would shrink the next hundred steps.
+        It is AMSGrad's maximum, with the bound in place of the past values.
         """
-        beta, count = self._betas[1], float(self._steps[0])
-        level = sum(float(square.mean()) for square in squares)
-        self._level += (1 - beta ** (count - self._levelled_at)) * (level - self._level)
-        self._levelled_at = count
-        share = min(1 - beta**count, self._level / max(level, 1e-30))
+        share = 1 - self._betas[1] ** float(self._steps[0])  # Adam's bias correction undoes it
         for second, square in zip(self._second, squares, strict=True):
             second.clamp_(min=square.view(second.shape).mul_(share))
 

@@ -1,4 +1,4 @@
-"""A preconditioner that damps a linear layer's gradient along its dominant input directions.
+"""A deflation preconditioner: K-FAC's input factor, in a linear layer's leading directions alone.
 
 Those few directions (the mean input, above all) limit the step size, and they differ most between
 sites that hold different classes. The map is positive definite, so it moves no optimum.
@@ -14,7 +14,8 @@ from torch import nn
 
 from peer.models.neural.flat import FlatModule
 
-_DIRECTIONS = 16
+_DIRECTIONS = 4
+_NARROWEST = (64, 32)  # inputs and outputs
 _MEMORY = 0.9
 _MOST_DAMPING = 0.01
 
@@ -59,8 +60,8 @@ def deflations_of(model: FlatModule) -> dict[int, Deflation]:
         for layer in model.module.modules()
         if isinstance(layer, nn.Linear)
         and id(layer.weight) in positions
-        and layer.in_features >= 4 * _DIRECTIONS
-        and layer.out_features >= 2 * _DIRECTIONS
+        and layer.in_features >= _NARROWEST[0]
+        and layer.out_features >= _NARROWEST[1]
     }
 
 

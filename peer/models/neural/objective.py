@@ -81,7 +81,6 @@ def minimise(
     batches: Iterable[B],
     gradients: Callable[[B], list[torch.Tensor]],
     random: np.random.Generator,
-    after_step: Callable[[B], None] = lambda batch: None,
 ) -> None:
     """One step of `adam` a batch, in training mode, with dropout seeded from `random`.
 
@@ -91,5 +90,4 @@ def minimise(
         model.set_training(True)
         for batch in batches:
             adam.step(gradients(batch))
-            after_step(batch)
         model.set_training(False)

@@ -16,7 +16,6 @@ from peer.models.neural.adam import Adam
 from peer.models.neural.architecture import Architecture
 from peer.models.neural.cost import exchange_in_steps
 from peer.models.neural.deflation import deflations_of, observing
-from peer.models.neural.drift import DriftCorrection
 from peer.models.neural.encoding import Minibatch, Scaler
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.local_trainer import Diverged, RoundInput
@@ -30,7 +29,6 @@ _NORMALISED_RATE = 0.01
 _NORMALISERS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.GroupNorm
 _BETAS = (0.6, 0.99)
 _MEASURE_EVERY, _OBSERVE_EVERY = 4, 8  # steps
-_AVERAGED = 0.35  # of a round's steps
 _FISHER_RENEWAL = 0.7  # the newest round's weight in the moving average
 _MOST_SCORED_ROWS = 512
 _LEAST_NOISE = 1e-4
@@ -85,7 +83,6 @@ class TemperedTrainer:
         self._adam = OwnOptimiser(model) if is_own else Adam(views, self._rate, _BETAS, factors)
         self._deflations = {} if is_own else deflations_of(model)
         model.features.clear()
-        self._drift = DriftCorrection()
         self._epoch = np.empty(0, np.intp)  # the rows still to come in the current pass
         self._epoch_size = 0
 
@@ -96,15 +93,11 @@ class TemperedTrainer:
         return self._model
 
     def train(self, belief: Tempered, given: RoundInput) -> Tempered:
-        model, rows = self._model, given.rows
-        self._adam.rate = rate = self._rate * (1 - given.progress)
-        passes = given.steps * self._options.batch / len(rows)
-        start = self._drift.corrected(belief.displacement, rate, passes)
-        model.weights.copy_(model.tensor(start)).add_(self._initial)
+        model, rows = self.load(belief), given.rows
+        self._adam.rate = self._rate * (1 - given.progress)
         # Adam would scale a site's faint gradient on a class that it lacks up to a full step, and
         # the sites without the class would outvote the one that has it.
         self._adam.bound_second_moments(list(self._pooled_squares(belief)))
-        model.set_statistics(belief.statistics)
         trained = np.delete(np.arange(len(rows)), given.held_out)
         errors = self._errors(belief, given, trained, given.held_out[:_MOST_SCORED_ROWS])
         displacement, fisher = self._descend(given, trained, self._noise(belief, given.scaler))
@@ -116,7 +109,6 @@ class TemperedTrainer:
             fisher=belief.fisher + renewal * (fisher.clip(max=exp(LOG_FISHERS[1])) - belief.fisher),
             statistics=np.append(model.statistics(), errors),
         )
-        self._drift.record(displacement, rate)
         try:
             return learned.unpack(learned.pack())
         except InvalidParcel as error:
@@ -133,19 +125,18 @@ class TemperedTrainer:
     def _descend(
         self, given: RoundInput, trained: np.ndarray, noise: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The tail average of the displacements (Polyak-Ruppert), and the Fisher factors."""
+        """The displacement after the round's steps, and the Fisher factors."""
         model, options, adam = self._model, self._options, self._adam
         objective = Objective(model, noise, model.tensor(given.logit_adjustment).float())
         # Counted back from the last step, so that a short round has them too.
         measured = range(given.steps - 1, -1, -_MEASURE_EVERY)
         kept = measured[: (len(measured) + 1) // 2]
-        averaged = range(given.steps - 1, int(given.steps * (1 - _AVERAGED)) - 1, -2)
         # The prior's gradient is small, so it is added only at measured steps, for all since.
         decay = 1 / (options.prior_variance * given.total_rows) * given.steps / len(measured)
         # With a smaller epsilon the prior alone would make a weight oscillate about its centre. One
         # that stays at its start costs the payload next to nothing.
         adam.epsilon = max(1e-8, (0.1 if options.about_zero else 10) * adam.rate * decay)
-        average, squares = torch.zeros_like(self._initial), []
+        squares = []
 
         def gradients(numbered: tuple[int, Minibatch]) -> list[torch.Tensor]:
             step, batch = numbered
@@ -161,14 +152,10 @@ class TemperedTrainer:
                 deflation.apply(matrices[position])
             return found
 
-        def add_to_average(numbered: tuple[int, Minibatch]) -> None:
-            if numbered[0] in averaged:
-                average.add_(model.weights - self._initial, alpha=1 / len(averaged))
-
         batches = (given.scaler.batch(given.rows[at]) for at in self._sample(given, trained))
-        minimise(model, adam, enumerate(batches), gradients, given.random, add_to_average)
+        minimise(model, adam, enumerate(batches), gradients, given.random)
         fisher = torch.stack(squares).mean(0)
-        return average.numpy(force=True), fisher.numpy(force=True)
+        return (model.weights - self._initial).numpy(force=True), fisher.numpy(force=True)
 
     def _add_prior(self, gradients: list[torch.Tensor], decay: float) -> None:
         initial = self._model.views(self._initial)
