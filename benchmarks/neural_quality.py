@@ -1,15 +1,14 @@
 """How good the default's posterior is, in the simulator: python -m benchmarks.neural_quality PART.
 
-`mnist` runs to the end on four splits, `selection` compares ways to choose a neighbour, and
-`omniglot` and `weather` compare the network with going alone and with central Adam. All but `mnist`
-and `selection` need BAYGO_DATA_DIR.
+`mnist` runs to the end on four splits, and `selection` compares ways to choose a neighbour. `cnn`,
+`omniglot` and `weather` compare the network with central Adam; the last two need BAYGO_DATA_DIR.
 """
 
 import argparse
 import os
 import time
-from dataclasses import dataclass, replace
-from itertools import count, product
+from dataclasses import dataclass
+from itertools import product
 from operator import itemgetter
 from pathlib import Path
 
@@ -20,7 +19,7 @@ import torch
 from torch import nn
 
 from benchmarks.commands import print_header, print_row
-from peer.algorithms.rule import Round
+from benchmarks.neural_ablation import WITHOUT_KL
 from peer.data.rows import concatenate
 from peer.models.neural.objective import Objective
 from peer.models.posterior import Classes
@@ -28,13 +27,12 @@ from peer.models.scoring import reaches, score
 from peer.sim.simulator import Simulation
 from peer.study.plan import plan_network
 from peer.study.settings import parse
-from peer.wire.parcels import encode_parcel
 
 MNIST = {"data": "mnist", "model": "mlp", "agents": 6, "graph": "complete", "timeout": 3600}
 MNIST_RUNS = {
-    "paper": {"split": "paper"},
     "dirichlet:0.3": {"split": "dirichlet:0.3"},
     "dirichlet:0.1": {"split": "dirichlet:0.1"},
+    "dirichlet:0.01": {"split": "dirichlet:0.01"},
     "ring": {"split": "dirichlet:0.3", "agents": 12, "graph": "ring"},
 }
 WEATHER_FEATURES = (
@@ -49,78 +47,76 @@ def worst(tests):
     return accuracy, *(f"{max(test[name] for test in tests):.3f}" for name in ("nll", "ece"))
 
 
-def run(plan):
+class Race:
+    """Notes what a run has cost when every agent has been at 97%. Scoring is not counted."""
+
+    def __init__(self, simulation):
+        self.cost, self.scoring = "never", 0.0
+        self._simulation, self._started = simulation, time.process_time()
+        self._waiting = dict.fromkeys(simulation.agents)  # the posterior last scored
+        simulation.on_step = self._note
+
+    def _note(self, agent):
+        if agent.id not in self._waiting:
+            return
+        begun, posterior = time.process_time(), agent.learner.rule.posterior()
+        if posterior is not self._waiting[agent.id]:
+            self._waiting[agent.id] = posterior
+            if posterior and reaches(posterior, self._simulation.plan.test, 0.97):
+                del self._waiting[agent.id]
+        self.scoring += time.process_time() - begun
+        if not self._waiting:
+            seconds = time.process_time() - self._started - self.scoring
+            self.cost = f"{self._simulation.sent.total() / 1e6:.1f} MB, {seconds:.0f} s"
+
+    def run(self):
+        """To 97% and no further."""
+        simulation = self._simulation
+        while self._waiting and any(each.pending for each in simulation.reports().values()):
+            simulation.run_until(simulation.now + 0.02)
+        return self.cost
+
+
+def run(plan, is_race=False):
     """The worst agent's scores, and what the run cost."""
-    started, outcome = time.process_time(), Simulation(plan).run()
+    started, simulation = time.process_time(), Simulation(plan)
+    race = Race(simulation) if is_race else None
+    outcome = simulation.run()
     assert outcome.complete, outcome.shortfall()
     return [
         *worst([agent.test for agent in outcome.agents.values()]),
         str(max(agent.report.rounds for agent in outcome.agents.values())),
         f"{outcome.bytes / 1e6:.0f}",
-        f"{time.process_time() - started:.0f}",
+        f"{time.process_time() - started - (race.scoring if race else 0):.0f}",
+        *([race.cost] if race else []),
     ]
 
 
-def heading(*first):
-    print_header(*first, "Accuracy, %", "NLL", "ECE", "Rounds", "MB", "CPU s")
+def heading(*first, last=()):
+    print_header(*first, "Accuracy, %", "NLL", "ECE", "Rounds", "MB", "CPU s", *last)
+
+
+def mnist_plan(split, seed, **options):
+    return plan_network(parse(MNIST | MNIST_RUNS[split] | {"seed": seed} | options))
 
 
 def mnist(asked):
-    heading("Split", "Seed")
-    for name in asked.splits or MNIST_RUNS:
-        for seed in asked.seeds:
-            plan = plan_network(parse(MNIST | MNIST_RUNS[name] | {"seed": seed}))
-            print_row(name, seed, *run(plan))
-
-
-def rounds_to_97(plan, choice):
-    """Drives the rules in lockstep, so that an agent can also pool with all its neighbours."""
-    study, random = plan.study, np.random.default_rng(plan.study.seed)
-    places = plan.network.rosters()
-    rules = {name: study.algorithm.rule(study, plan.sites[name], places[name]) for name in places}
-    published, waiting, sent = {}, list(rules), 0
-    for number in count(1):
-        rounds = {name: Round(number, places[name].neighbours) for name in rules}
-        for name, rule in rules.items():
-            rule.adapt(rounds[name])
-            published[name] = rule.publish() or published[name]
-        for name, rule in rules.items():
-            summaries = {other: published[other].summary for other in places[name].neighbours}
-            rule.observe(rounds[name], summaries)
-            offers = {other: rule.appraise(other, each) for other, each in summaries.items()}
-            worth = {other: each.kl * each.weight for other, each in offers.items() if each}
-            chosen = {
-                "highest score": sorted(worth, key=worth.get)[-1:],
-                "random": random.permutation(list(worth)).tolist()[:1],
-                "all": list(worth),
-            }[choice]
-            payloads = {
-                other: published[other].payload(name, rule.request(other, summaries[other]))
-                for other in chosen
-            }
-            sent += sum(
-                len(encode_parcel(each)) for each in (*payloads.values(), *summaries.values())
-            )
-            rule.combine(
-                rounds[name], {other: rule.read(other, payloads[other]) for other in chosen}
-            )
-        waiting = [
-            name
-            for name in waiting
-            if not (posterior := rules[name].posterior()) or not reaches(posterior, plan.test, 0.97)
-        ]
-        if not waiting or not any(rule.status().pending for rule in rules.values()):
-            return "never" if waiting else f"{number} ({sent / 1e6:.0f} MB)"
-    return None
+    heading("Split", "Seed", last=["To 97%"])
+    for seed, split in product(asked.seeds, asked.splits or MNIST_RUNS):
+        print_row(split, seed, *run(mnist_plan(split, seed), is_race=True))
 
 
 def selection(asked):
-    choices = ("highest score", "random", "all")
-    print_header("Split", "Seed", *choices)
-    for name in asked.splits or ("paper", "dirichlet:0.3"):
-        for seed in asked.seeds:
-            plan = plan_network(parse(MNIST | MNIST_RUNS[name] | {"seed": seed}))
-            print_row(name, seed, *(rounds_to_97(plan, choice) for choice in choices))
+    """What it costs until all are at 97%."""
+
+    def cost(*given, **options):
+        return Race(Simulation(mnist_plan(*given, **options))).run()
+
+    print_header("Split", "Seed", "The score", "The score without its KL", "A random neighbour")
+    for seed, split in product(asked.seeds, asked.splits or ["dirichlet:0.3"]):
+        with WITHOUT_KL:
+            without = cost(split, seed)
+        print_row(split, seed, cost(split, seed), without, cost(split, seed, selection="random"))
 
 
 def small_cnn(shape, outputs):
@@ -165,16 +161,18 @@ def central_adam(plan, steps, rate, decay):
     return max(scores, key=itemgetter("accuracy"))
 
 
-def against_baselines(plan, steps, rates_and_decays):
+def against_central(plan, steps, rates_and_decays):
     heading("Learner")
     print_row(f"{len(plan.sites)} sites, the worst agent", *run(plan))
-    largest = max(plan.sites.values(), key=lambda site: len(site.rows))
-    network = plan.network.with_members({}).linked(0, [largest.id])
-    alone = replace(plan, network=network, sites={largest.id: largest})
-    print_row("The largest site alone", *run(alone))
     for rate, decay in rates_and_decays:
         scores = central_adam(plan, steps, rate, decay)
         print_row(f"Central Adam, rate {rate}, decay {decay}", *worst([scores]), "", "", "")
+
+
+def cnn(asked):
+    options = {"model": "benchmarks.neural_quality:small_cnn", "split": "dirichlet:0.05"}
+    for seed in asked.seeds:
+        against_central(plan_network(parse(MNIST | options | {"seed": seed})), 3000, [(0.01, 1e-4)])
 
 
 def omniglot(asked):
@@ -189,7 +187,7 @@ def omniglot(asked):
         options = {"model": "benchmarks.neural_quality:small_cnn", "target": "label", "seed": seed}
         options = {**MNIST, **options, "data": (), "categorical": "label", "split": "dirichlet:0.3"}
         plan = plan_network(parse(options), [train], test)
-        against_baselines(plan, 600, [(0.01, 0), (0.01, 0.01), (0.01, 0.03), (0.003, 0.03)])
+        against_central(plan, 600, [(0.01, 0), (0.01, 0.01), (0.01, 0.03), (0.003, 0.03)])
 
 
 def weather(asked):
@@ -201,16 +199,16 @@ def weather(asked):
     options = {"model": "mlp", "site": "Location", "target": "RainTomorrow", "timeout": 3600}
     for seed in asked.seeds:
         network = parse(options | {"features": WEATHER_FEATURES, "seed": seed})
-        against_baselines(
+        against_central(
             plan_network(network, [train], test), 2000, product((0.001, 0.003), (0, 1e-4))
         )
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (mnist, selection, omniglot, weather)}
+    parts = {part.__name__: part for part in (mnist, selection, cnn, omniglot, weather)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[100])
     parser.add_argument("--splits", nargs="+", choices=MNIST_RUNS)
     parser.add_argument("--every", type=int, default=4, help="weather takes every Nth station")
     arguments = parser.parse_args()
