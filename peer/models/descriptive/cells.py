@@ -101,7 +101,7 @@ class GuardedCounts:
         """
 
         def counts(parts: Sequence[Interval]) -> np.ndarray:
-            found = [np.zeros(0)]
+            found: list[np.ndarray] = [np.zeros(0)]
             for series, alike in groupby(parts, lambda each: each.series):
                 ends = values(series).searchsorted([(each.low, each.high + 1) for each in alike])
                 found.append(ends[:, 1] - ends[:, 0])
