@@ -38,7 +38,7 @@ from peer.storage import file_name
 from peer.study.offer import SiteOffer
 from peer.study.participant import Participant
 from peer.study.plan import Plan
-from peer.study.reports import AgentReport, NeighbourReport
+from peer.study.reports import AgentReport
 from peer.study.settings import Settings
 from peer.study.study import FOUNDING, Study
 
@@ -194,7 +194,7 @@ class Agent:
     def report(self, study: str = FOUNDING) -> AgentReport:
         """The founding study's bytes are all those of the links; another's are its own bodies."""
         is_bare = study == FOUNDING and study not in self.studies
-        report = self._report_of_links() if is_bare else self.runner(study).report()
+        report = self._connections.report() if is_bare else self.runner(study).report()
         for name, neighbour in report.neighbours.items():
             total = self._connections.traffic[name].sent.total()
             neighbour.bytes = total if study == FOUNDING else self.studies[study].sent[name]
@@ -215,20 +215,6 @@ class Agent:
             report = replace(report, members=runner.roster.members, versions=versions)
         report.troubled = self.host.results.troubled(study) if self.host else ()
         return self.membership.describe(report)
-
-    def _report_of_links(self) -> AgentReport:
-        """Of an agent whose network file names no study."""
-        down, rejections = set(self._connections.unlinked()), self._rejections
-        seen = {
-            n: NeighbourReport(
-                "down" if n in down else "up",
-                *(None, 0, 0, 0, rejections.counts[n], rejections.reasons.get(n)),
-            )
-            for n in self.network.members[self.id].neighbours or ()
-        }
-        return AgentReport(
-            self.id, 0, 0, "idle", None, 0, (), False, "", False, {}, {}, {}, (), seen
-        )
 
     def update(self, settings: Settings) -> None:
         """Takes over the members, edges and feed of `settings`; the rest needs a restart."""
@@ -380,7 +366,8 @@ class Agent:
         return runner.limit if runner else 0
 
     def _study_failed(self, name: str, error: BaseException) -> None:
-        log.error("%s has stopped the study %s", self.id, name, exc_info=error)
+        trace = None if isinstance(error, BaygoError) else error
+        log.error("%s has stopped the study %s: %s", self.id, name, error, exc_info=trace)
         self._drive(self._core.remove, name)
 
     def _fail(self, error: BaseException) -> None:

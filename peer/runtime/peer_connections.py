@@ -37,6 +37,7 @@ from peer.runtime.transport import (
     open_channel,
     require_grpc_threads,
 )
+from peer.study.reports import AgentReport, NeighbourReport
 from peer.wire.frames import GRPC_PREFIX_BYTES, FrameReader, InvalidFrame, encode_frame
 
 log = logging.getLogger(__name__)
@@ -123,6 +124,23 @@ class PeerConnections:
 
     def unlinked(self) -> list[str]:
         return [name for name in self._addresses if name not in self._links]
+
+    def report(self) -> AgentReport:
+        """Of an agent whose network file names no study."""
+        counts, reasons = self._rejections.counts, self._rejections.reasons
+        seen = {
+            name: NeighbourReport(
+                "up" if name in self._links else "down",
+                None,
+                0,
+                0,
+                0,
+                counts[name],
+                reasons.get(name),
+            )
+            for name in self._addresses
+        }
+        return replace(AgentReport.idle(self._me), neighbours=seen)
 
     def send(self, name: str, study: str, message: Message | Control, channel: int = 0) -> None:
         if link := self._links.get(name):

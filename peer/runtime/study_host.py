@@ -284,6 +284,8 @@ class StudyHost:
             auditor = Auditor(self.audit, plan.study, **approval) if own else None
             part.runner = await self.agent.add_study(plan, folder, auditor)
         except BaygoError as error:
+            if not takes_part:
+                self.results.tell_failure(dossier.id, f"{me} cannot relay the study: {error}")
             if self._closed or not (is_new and takes_part):
                 raise
             await self._decline(dossier, part, error)

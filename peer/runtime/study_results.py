@@ -61,6 +61,13 @@ class StudyResults:
         if runner.study.is_stream or id == FOUNDING:
             self._watch_problems(id, runner)
 
+    def tell_failure(self, id: str, problem: str) -> None:
+        """For a study that has not started here. Its first progress takes the place of this."""
+        self._told.pop(id, None)
+        report = replace(AgentReport.idle(self._agent.id), problems=(problem,))
+        with suppress(InvalidParcel):  # the store is full
+            self._host.publish(PROGRESS, id, Progress(digest="", report=report))
+
     def troubled(self, study: str) -> tuple[str, ...]:
         """The sites that last told of a problem with it."""
         runner, parts = self._agent.studies.get(study), self._host.parts.items()
@@ -138,7 +145,8 @@ class StudyResults:
             run = StudyRun.model_validate_json(kept.read_bytes())
         if run is None or not self._may_fetch(dossier, run, caller):
             return view
-        told = {n: each.report for n, each in dossier.progress.items() if each.digest == run.digest}
+        progress = dossier.progress.items()
+        told = {n: each.report for n, each in progress if each.digest in (run.digest, "")}
         return view.model_copy(update={"run": run.model_copy(update={"others": told})})
 
     async def posterior(self, reference: str, caller: Identity) -> bytes:

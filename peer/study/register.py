@@ -58,7 +58,7 @@ class Stop(Body):
 class Progress(Body):
     """A site's report when it last came to rest, for those who cannot call it."""
 
-    digest: str  # of the study as it was agreed
+    digest: str  # of the study as it was agreed; empty from a relay that cannot start it
     report: AgentReport
 
 

@@ -58,6 +58,11 @@ class AgentReport:
     list_version: int = 0  # of its signed list of members, or 0 if it has none
     heard: dict[str, list[Any]] = field(default_factory=dict)  # others' software and list
 
+    @classmethod
+    def idle(cls, id: str) -> AgentReport:
+        """Of an agent that does not run the study."""
+        return cls(id, 0, 0, "idle", None, 0, (), False, "", False, {}, {}, {}, ())
+
     @property
     def bytes(self) -> int:
         return sum(neighbour.bytes for neighbour in self.neighbours.values())

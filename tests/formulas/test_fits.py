@@ -113,8 +113,11 @@ def test_offsets_weights_and_a_filter_in_each_family(model, way, tmp_path):
         assert_equal(result.estimates, found)
     predicted = results[0].predict(used.drop(columns=["y", "w"])).columns()
     mean = predicted["p(1)" if model == "logistic" else "mean"]
+    expected = found.fittedvalues.to_numpy()
+    if model == "logistic":  # the risks of unfamiliar rows move towards a half
+        expected = 0.5 + (expected - 0.5) / np.maximum(predicted["novelty"], 1)
     # The predictive also averages over the coefficients.
-    np.testing.assert_allclose(mean, found.fittedvalues, rtol=0.06, atol=1e-9)
+    np.testing.assert_allclose(mean, expected, rtol=0.06, atol=1e-9)
 
 
 @pytest.mark.parametrize("privacy", ["open", "masked"])

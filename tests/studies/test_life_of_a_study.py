@@ -49,6 +49,33 @@ async def test_sites_that_cannot_take_part_say_why_and_relay_for_the_others(site
         await sites.ask("staff", data_set="staff", **LINE)
 
 
+async def test_a_relay_that_cannot_start_is_named_until_it_can(sites_of, monkeypatch):
+    monkeypatch.setattr("peer.runtime.study_client._PATIENCE_SECONDS", 0.2)
+    sites = sites_of("abc", graph="line")
+    await sites.start()
+    (obstacle := sites["b"].host.state / "studies").touch()
+    result = await sites.ask("costs", sites="a,c", privacy="open", **LINE)
+    assert not result.complete
+    assert "b cannot relay the study: cannot keep state in" in result.outcome.shortfall()
+    obstacle.unlink()
+    await until(lambda: sites["a"].host.register.find("costs").state()[0] == "complete")
+    result = await sites.operator.result("costs")
+    assert result.complete
+    assert_pooled(result, [sites.tables[name] for name in "ac"])
+
+
+async def test_a_refusal_of_a_spline_is_logged_without_a_traceback(sites_of, caplog):
+    sites = sites_of("ab")
+    # One row of b lies beyond the inner knots, and so has a basis function to itself.
+    sites.tables["a"]["age"] = np.linspace(0, 100, 150)
+    sites.tables["b"]["age"] = np.append(np.linspace(0, 9, 149), 40)
+    await sites.start()
+    options = LINE | {"formula": "cost ~ ns(age, 3)"}
+    await sites.operator.submit("curve", privacy="open", **options)
+    await until(lambda: "fewer knots" in caplog.text, lambda: caplog.text)
+    assert "Traceback" not in caplog.text
+
+
 async def test_sites_agree_on_a_reading_or_name_the_option_that_settles_it(sites_of):
     sites = sites_of("ab")
     a, b = (sites.tables[name][["age", "died", "visits"]].copy() for name in "ab")
