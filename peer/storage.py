@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 from urllib.parse import quote
@@ -13,6 +15,7 @@ from zlib import crc32
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.errors import BaygoError
 
 FORMAT = 2
 _MOST_NAME_BYTES = 255
@@ -34,6 +37,15 @@ def file_name(agent: str, pattern: str = "{}") -> str:
     if len(pattern.format(encoded)) > room:
         encoded = f"{encoded[:96]}+{sha256(agent.encode()).hexdigest()[:32]}"
     return pattern.format(encoded)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise BaygoError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600, durable: bool = True) -> None:

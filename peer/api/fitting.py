@@ -9,7 +9,7 @@ from peer.api.result import Result
 from peer.api.tables import SITE, TARGET, as_sources, as_table, is_table, usual_target, with_column
 from peer.data.columns import Columns
 from peer.data.formats.opening import is_path
-from peer.data.sources import header_of
+from peer.data.sources import header_of, listed
 from peer.data.values import key
 from peer.errors import BaygoError
 from peer.models.neural.job import is_job
@@ -47,7 +47,7 @@ def fit(
     if site is not None and not isinstance(site, str):
         data, site, target = with_column(as_table(data), SITE, site), SITE, target or TARGET
     sources = as_sources(data)
-    given = list(sources.values()) if isinstance(sources, dict) else sources
+    given = listed(sources)
     unnamed = target is None and not settings.get("formula")
     target = usual_target(given[0]) if unnamed else target
     if (
@@ -89,8 +89,7 @@ def _names_columns(data: Any, target: Sequence[Any]) -> bool:
     """A list of words may be the rows' classes, or the names of several targets."""
     if not (target and all(isinstance(each, str) for each in target)):
         return False
-    sources = as_sources(data)
-    first = next(iter(sources.values())) if isinstance(sources, dict) else sources[0]
+    first = listed(as_sources(data))[0]
     return is_path(first) or {*map(key, target)} <= {*map(key, header_of(first, Columns()))}
 
 

@@ -18,7 +18,7 @@ from peer.report.folder import save_run
 from peer.report.history import History
 from peer.report.records import Record, records_csv, records_of
 from peer.report.terminal import console, print_estimates, print_summaries, printable
-from peer.storage import write_atomically
+from peer.storage import write_atomically, writing
 from peer.study.comparison import Comparison, compare
 from peer.study.outcome import Outcome
 from peer.study.results import (
@@ -93,10 +93,8 @@ class Result:
         """The same table as text, which is also written to `path` if that is given."""
         text = records_csv(self._records(level))
         if path is not None:
-            try:
+            with writing(path):
                 write_atomically(Path(path).expanduser(), text.encode(), 0o644)
-            except OSError as error:
-                raise BaygoError(f"cannot write {path}: {error.strerror}") from None
         return text
 
     def _records(self, level: float) -> list[Record]:
@@ -138,7 +136,7 @@ class Result:
     def save(self, path: str | PathLike[str]) -> None:
         """To a folder, as `--out` does; or this posterior alone, to a `.safetensors` file."""
         path = Path(path).expanduser()
-        try:
+        with writing(path):
             if path.suffix == ".safetensors":
                 save_posterior(self.saved, path)
             elif self.outcome is None or self._history is None:
@@ -146,8 +144,6 @@ class Result:
             else:
                 claim_folder(self.outcome.plan, path)
                 save_run(self.outcome, self._history, path)
-        except OSError as error:
-            raise BaygoError(f"cannot write {path}: {error.strerror}") from None
 
     def export(self, path: str | PathLike[str], example: Any = None) -> list[str]:
         """To `*.onnx`, or as a `state_dict` to `*.safetensors`. Returns notes on the file.

@@ -45,6 +45,7 @@ def command(
     EXAMPLES has the features and the target. Give the file that this writes to `baygo predict`.
     """
     from peer.data.sources import read_rows
+    from peer.storage import writing
     from peer.study.results import SavedPosterior, load_posterior, save_posterior
 
     if out.exists() and not (force and out.is_file()):
@@ -61,10 +62,8 @@ def command(
     columns = replace(saved.columns, features=saved.posterior.features)
     rows, usable = read_rows(examples, columns.for_another_table(**reading))
     adapted = saved.posterior.adapted(rows, steps)
-    try:
+    with writing(out):
         save_posterior(SavedPosterior(adapted, columns, saved.missing), out)
-    except OSError as error:
-        raise BaygoError(f"cannot write {out}: {error.strerror}") from None
     left_out = len(usable) - len(rows)
     if as_json:
         about = {"examples": len(rows), "left_out": left_out, "classes": list(adapted.classes)}

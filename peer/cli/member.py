@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from peer.data.values import first_few
 from peer.membership.credentials import VALID_DAYS, Authority, Identity, Role
 from peer.membership.joining import fingerprint, read_request
 from peer.membership.member_list import MemberList, checked_list_in
@@ -138,10 +139,6 @@ def _tell(version: int, taken: Collection[str], listed: MemberList) -> None:
             err=True,
         )
         return
-    click.echo(f"Version {version} of the list is at {_some(reached)}.")
+    click.echo(f"Version {version} of the list is at {first_few(reached, 10)}.")
     if others := sorted(listed.members.keys() - {*reached, *keyless}):
-        click.echo(f"It reaches {_some(others)} through them: `baygo status` shows when.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)
+        click.echo(f"It reaches {first_few(others, 10)} through them: `baygo status` shows when.")

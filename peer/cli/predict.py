@@ -53,7 +53,7 @@ def command(
     from peer.report.predictions import write_csv, write_json
     from peer.report.progress import reading_bar
     from peer.report.terminal import printable
-    from peer.storage import write_atomically
+    from peer.storage import write_atomically, writing
     from peer.study.results import RESULT, load_posterior
 
     if out and out.exists() and not (force and out.is_file()):
@@ -72,10 +72,8 @@ def command(
 
     if out:
         write(text := io.StringIO())
-        try:
+        with writing(out):
             write_atomically(out, text.getvalue().encode(), 0o644)
-        except OSError as error:
-            raise BaygoError(f"cannot write {out}: {error.strerror}") from None
     else:
         write(sys.stdout)
     for note in answer.notes:

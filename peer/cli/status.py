@@ -114,14 +114,11 @@ async def _examine(network: Network, study: str) -> tuple[Network, Health]:
 
 def _callable(network: Network) -> list[str]:
     """The members that listen, and that the credentials at hand may call."""
-    from peer.membership.credentials import Identity, Role
+    from peer.membership.credentials import OPERATOR, Identity, Role
 
-    def is_held(identity: Identity) -> bool:
-        return bool(network.credentials and identity.files(network.credentials)[1].exists())
-
-    allowed = list(network.members)
-    if not network.insecure and not is_held(Identity(Role.OPERATOR)):
-        allowed = [name for name in allowed if is_held(Identity(Role.AGENT, name))]
+    allowed, folder = list(network.members), network.credentials
+    if not network.insecure and not OPERATOR.has_key_in(folder):
+        allowed = [name for name in allowed if Identity(Role.AGENT, name).has_key_in(folder)]
     if not allowed:
         raise BaygoError(f"status needs operator.key, or a member's key, in {network.credentials}")
     if listening := [name for name in allowed if network.members[name].bind]:

@@ -64,7 +64,7 @@ def load(
     rule = parse_split(split)
     if is_path(sources):
         sources = [sources]
-    given = list(sources.values() if isinstance(sources, Mapping) else sources)
+    given = listed(sources)
     if not given:
         raise BaygoError("No data was given.")
     ids = None if agents is None else agent_ids(agents)
@@ -97,7 +97,7 @@ def load(
     for number, (source, table, each) in enumerate(zip(given, tables, typed, strict=True)):
         if each.site is not None:
             names, holders = list(each.site.levels), each.site.codes
-            notes += _homeless(each, table, columns)
+            notes += _siteless_notes(each, table, columns)
         else:
             names = [owners[number]] if owners else ids or ["a1"]
             holders = split_owners(each, columns, rule, len(names), seed)
@@ -169,6 +169,10 @@ def own_rows(
     rows, _, left_out = missing.complete_rows(typed, columns)
     left_out |= {f"not of the site {site}": others} if others else {}
     return rows, left_out, columns, typed.count
+
+
+def listed(sources: Sequence[Source] | Mapping[str, Source]) -> list[Source]:
+    return list(sources.values() if isinstance(sources, Mapping) else sources)
 
 
 def is_site(written: str, site: str) -> bool:
@@ -268,7 +272,7 @@ def source_ids(
     return agent_ids(len(sources))
 
 
-def _homeless(typed: Typed, table: Table, columns: Columns) -> list[str]:
+def _siteless_notes(typed: Typed, table: Table, columns: Columns) -> list[str]:
     assert typed.site is not None
     lost = missing.gaps(typed.site) & (True if typed.blank is None else ~typed.blank)
     if not lost.any():

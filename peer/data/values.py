@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
 
 # What databases, data frames, spreadsheets, SPSS, MATLAB, Stata and SAS write, case-folded.
 MISSING = frozenset(
@@ -82,3 +83,9 @@ def is_date(text: str) -> bool:
 def quoted(text: str) -> str:
     """A user's text, safe and short enough for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def first_few(names: Iterable[str], most: int = 20) -> str:
+    """A list that is short enough for a message."""
+    every = list(names)
+    return ", ".join(every[:most]) + f" and {len(every) - most:,} more" * (len(every) > most)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from peer.data.columns import Columns
 from peer.data.formats.opening import Source, is_path, open_table
-from peer.data.sources import Dataset, load, source_ids
+from peer.data.sources import Dataset, listed, load, source_ids
 from peer.errors import BaygoError
 
 
@@ -17,7 +17,7 @@ def load_vertical(
     agents: int | Sequence[str] | None = None,
 ) -> Dataset:
     """One site a source, with those of the features that it has. `columns` ends as the union."""
-    given = list(sources.values() if isinstance(sources, Mapping) else sources)
+    given = listed(sources)
     parts = [
         load({name: source}, _within(source, name, columns))
         for name, source in zip(source_ids(sources, agents), given, strict=True)

@@ -14,7 +14,7 @@ from peer.errors import BaygoError
 from peer.models.neural.fitted import Fitted
 from peer.models.point.linear import LinearPoint
 from peer.models.regression import RegressionPosterior
-from peer.storage import read_parcel, write_atomically
+from peer.storage import read_parcel, write_atomically, writing
 from peer.study.results import SavedPosterior
 
 ONNX, STATE_DICT = ".onnx", ".safetensors"
@@ -46,10 +46,8 @@ def export(saved: SavedPosterior, path: Path, example: Source | None = None) -> 
         content, notes = state_dict(posterior, _metadata(saved))
     else:
         raise BaygoError(f"a regression has no state_dict: name the file *{ONNX}")
-    try:
+    with writing(path):
         write_atomically(path, content, 0o644)
-    except OSError as error:
-        raise BaygoError(f"cannot write {path}: {error.strerror}") from None
     if saved.sites and not saved.site:
         notes.append("It predicts as at a new site: --id chooses a site's own intercept.")
     return [*saved.notes, *notes, *_shortfalls(saved)]

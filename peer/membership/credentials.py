@@ -58,6 +58,9 @@ class Identity:
         name = file_name(self.agent, "agent-{}.crt") if self.agent else f"{self.role}.crt"
         return folder / name, (folder / name).with_suffix(".key")
 
+    def has_key_in(self, folder: Path | None) -> bool:
+        return folder is not None and self.files(folder)[1].exists()
+
 
 AUTHORITY, OPERATOR = Identity(Role.AUTHORITY), Identity(Role.OPERATOR)
 PREDICTOR = Identity(Role.PREDICTOR)

@@ -16,9 +16,10 @@ from peer.models.design import feature_of
 from peer.models.evidence import EvidenceModel, Fit, OpenTotals, Totals
 from peer.models.regression import RegressionPosterior
 from peer.models.size import Shape
-from peer.models.staged import StagedModel, StagesOnly, fit_of
+from peer.models.staged import StagedModel, StagesOnly, fit_of, require_same
 from peer.totals.double_double import DoubleDouble
 from peer.totals.guard import Guard
+from peer.totals.moments import central_moments
 from peer.totals.stages import Computation
 
 # The facts of a model's state that the stages read.
@@ -61,9 +62,10 @@ class _FindingKnots(StagesOnly):
             return {}
         if not (sums[0] >= 1 and np.abs(sums).max() < 1e100):
             raise InvalidParcel("the sums for the knots are not those of rows")
-        means, squares = sums[1:].reshape(-1, 2).T / sums[0]
-        sds = np.sqrt(np.maximum(squares - means**2, 0))
-        found = map(spread_knots, means.tolist(), sds.tolist(), self.splines.values())
+        means, variances = central_moments(sums[0], sums[1::2], sums[2::2])
+        found = map(
+            spread_knots, means.tolist(), np.sqrt(variances).tolist(), self.splines.values()
+        )
         return dict(zip(self.splines, found, strict=True))
 
     def model(self, sums: np.ndarray) -> StagedModel:
@@ -133,9 +135,7 @@ class _KnotsThenFit:
         self.finding.knots(sums)
         if fitted.facts or fitted.arrays:
             self._fitting(state).check(fitted)
-        expected = _state(sums, fitted)
-        if state.facts != expected.facts or state.arrays.keys() != expected.arrays.keys():
-            raise InvalidParcel("a stage's state does not follow from its totals")
+        require_same(state, _state(sums, fitted))
 
     def _fitting(self, state: Parcel) -> Computation:
         return self.finding.model(state.arrays["sums"]).in_stages(self.shape)

@@ -96,6 +96,13 @@ def checked_total(model: TotalModel, header: str, state: Parcel) -> DoubleDouble
     return addends_of(record)[0]
 
 
+def require_same(state: Parcel, expected: Parcel) -> None:
+    """Of a state that a neighbour sent, and the one that its totals lead to."""
+    alike = state.facts == expected.facts and state.arrays.keys() == expected.arrays.keys()
+    if not (alike and all(np.array_equal(state.arrays[k], a) for k, a in expected.arrays.items())):
+        raise InvalidParcel("a stage's state does not follow from its totals")
+
+
 @dataclass(frozen=True)
 class OneStage:
     """For a conjugate model, whose first total is all that there is to know."""

@@ -17,6 +17,7 @@ from peer.membership.member_list import with_list
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.provision.signed_list import sign_list
+from peer.storage import writing
 from peer.study import privacy
 from peer.study.files import FILE_NAME, read_network, read_settings, write_settings
 from peer.study.findings import require_knots
@@ -62,9 +63,9 @@ def create(
     return settings, (*(plan.notes if plan else ()), *guard_advice(settings, plan))
 
 
-def settle(settings: Settings, named: Sequence[str] = ()) -> tuple[Settings, tuple[str, ...]]:
+def settle(settings: Settings) -> tuple[Settings, tuple[str, ...]]:
     """Spells out what sites must agree on, from as much of the data as is at hand."""
-    settings, plan = _settled(settings, named)
+    settings, plan = _settled(settings, ())
     return settings, plan.notes if plan else ()
 
 
@@ -222,10 +223,8 @@ def _rewrite(settings: Settings, path: Path, keys: Mapping[Identity, bytes] | No
 
 def _write(settings: Settings, path: Path) -> None:
     beside = settings.network.credentials == path.parent / "credentials"
-    try:
+    with writing(path):
         write_settings(settings | {"credentials": None} if beside else settings, path)
-    except OSError as error:
-        raise BaygoError(f"cannot write {path}: {error.strerror}") from None
 
 
 def credentials_of(network: Network) -> Path:

@@ -192,7 +192,7 @@ class Client:
         folder, operator = self._network.credentials, Identity(Role.OPERATOR)
         able = [Identity(Role.PREDICTOR)] * (method in ("Describe", "Predict"))
         able += [operator, Identity(Role.AGENT, self._agent)]
-        held = (each for each in able if folder and each.files(folder)[1].exists())
+        held = (each for each in able if each.has_key_in(folder))
         return Credentials.load(folder, self._caller or next(held, operator))
 
 

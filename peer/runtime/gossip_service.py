@@ -53,7 +53,7 @@ class GossipService:
                 batch = Batch((document,))
             else:
                 batch = Batch(have=((document.key, document.rank),))
-            for piece in pieces_of(batch):
+            for piece in pieces_of(batch.encode()):
                 await context.write(piece)
 
     async def _allow(self, context: Context) -> None:
@@ -65,9 +65,9 @@ class GossipService:
             await abort(context, grpc.StatusCode.PERMISSION_DENIED, problem)
 
 
-def pieces_of(batch: Batch) -> Iterator[messages.Piece]:
-    data = batch.encode()
-    for start in range(0, len(data), _PIECE_BYTES):
+def pieces_of(data: bytes) -> Iterator[messages.Piece]:
+    """At least one, each well within gRPC's limit on a message."""
+    for start in range(0, max(len(data), 1), _PIECE_BYTES):
         end = start + _PIECE_BYTES
         yield messages.Piece(data=data[start:end], last=end >= len(data))
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from peer.data.values import first_few
 from peer.graph.topologies import reach
 from peer.study.reports import AgentReport, is_complete
 
@@ -78,7 +79,7 @@ def _unaware(reports: Reports, members: Collection[str], newest: int) -> Iterato
     if reports and (behind := [name for name in members if versions.get(name, 0) < newest]):
         yield (
             f"Version {newest} of the list of members is not known to have reached "
-            f"{_some(behind)}, where a removed device or a revoked key may still be served."
+            f"{first_few(behind)}, where a removed device or a revoked key may still be served."
         )
 
 
@@ -92,7 +93,7 @@ def _faults(reports: Reports, members: Collection[str], down: Collection[str]) -
             if other in members and other not in reports and other not in down:
                 yield f"{other} reports a problem, such as lost rows: ask `baygo status` there."
         if report.missing:
-            yield f"{name} lacks the data of {_some(report.missing)}."
+            yield f"{name} lacks the data of {first_few(report.missing)}."
         for other in (other for other, seen in report.neighbours.items() if seen.state == "up"):
             links[name].add(other)
             links.setdefault(other, set()).add(name)
@@ -104,7 +105,7 @@ def _faults(reports: Reports, members: Collection[str], down: Collection[str]) -
                 yield f"{name} asks {other} for its news, and gets no answer."
     # Where most members cannot be called, a path through them cannot be seen.
     if links.keys() >= set(members) - set(down) and (apart := _cut_off(links)):
-        yield f"No working path joins {_some(apart)} to the others."
+        yield f"No working path joins {first_few(apart)} to the others."
 
 
 def _other_lists(reports: Reports, members: Collection[str]) -> Iterator[str]:
@@ -113,9 +114,11 @@ def _other_lists(reports: Reports, members: Collection[str]) -> Iterator[str]:
         holders.setdefault(report.members, []).append(name)
     for theirs, names in holders.items():
         gaps = {"lacks": set(members) - set(theirs), "also has": set(theirs) - set(members)}
-        if told := " and ".join(f"{how} {_some(sorted(ids))}" for how, ids in gaps.items() if ids):
+        if told := " and ".join(
+            f"{how} {first_few(sorted(ids))}" for how, ids in gaps.items() if ids
+        ):
             yield (
-                f"The list of members at {_some(names)} {told}, unlike this one: "
+                f"The list of members at {first_few(names)} {told}, unlike this one: "
                 "`baygo member sync` hands out the authority's."
             )
 
@@ -156,11 +159,6 @@ def _lags(first: Reports, now: Reports, streaming: bool) -> Iterator[str]:
     for name, each in now.items():
         held = zip(each.members, each.versions, newest, strict=False)
         if behind := [origin for origin, version, wanted in held if version < wanted]:
-            yield f"{name} has not received the newest rows of {_some(behind)}."
+            yield f"{name} has not received the newest rows of {first_few(behind)}."
         elif each.pending and not (streaming and each.rounds > first[name].rounds):
             yield f"{name} is still learning, in round {each.rounds:,}."
-
-
-def _some(names: Iterable[str], most: int = 20) -> str:
-    every = list(names)
-    return ", ".join(every[:most]) + f" and {len(every) - most:,} more" * (len(every) > most)

@@ -50,5 +50,5 @@ async def hand_over(
     channel: grpc.aio.Channel, documents: tuple[Document, ...], seconds: float = SECONDS
 ) -> Rank:
     """Returns the rank of the list that the agent then has. Raises AioRpcError."""
-    reply = await GossipStub(channel).Publish(pieces_of(Batch(documents)), timeout=seconds)
+    reply = await GossipStub(channel).Publish(pieces_of(Batch(documents).encode()), timeout=seconds)
     return Rank(reply.list_version, reply.list_digest)

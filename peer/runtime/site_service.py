@@ -182,7 +182,8 @@ def _rows_to_predict(
         return read_rows(table.csv.encode(), replace(columns, decimal="."))
     features = {name: feature_of(intake.like, name) for name in columns.features or ()}
     like = Rows(features, roles={"offset": np.zeros(0)} if "offset" in columns.roles else {})
-    rows = _unpack(table, like if like.columns else featureless(0))
+    parcel = decode_parcel(table.parcel, _MOST_TABLE_BYTES)
+    rows = unpack_rows(parcel, like if like.columns else featureless(0))
     return rows, np.ones(len(rows), dtype=bool)
 
 
@@ -210,7 +211,3 @@ async def _to_its_end(work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.shield(running)
     finally:
         await asyncio.gather(running, return_exceptions=True)
-
-
-def _unpack(table: messages.Table, like: Rows) -> Rows:
-    return unpack_rows(decode_parcel(table.parcel, _MOST_TABLE_BYTES), like)

@@ -57,8 +57,7 @@ class StudyClient:
             raise BaygoError(f"this takes operator.key or {whose}, in {network.credentials}")
 
     def holds(self, identity: Identity) -> bool:
-        folder = self.network.credentials
-        return self.network.insecure or bool(folder and identity.files(folder)[1].exists())
+        return self.network.insecure or identity.has_key_in(self.network.credentials)
 
     async def newest_network(self) -> Network:
         """Members may have come and gone since the file was written."""

@@ -15,6 +15,7 @@ from peer.beliefs.parcel import InvalidParcel
 from peer.errors import BaygoError
 from peer.membership.credentials import OPERATOR, Identity, Role
 from peer.protocol.node import Phase
+from peer.runtime.gossip_service import pieces_of
 from peer.runtime.study_results import is_at_rest
 from peer.runtime.transport import Context, abort, caller
 from peer.study.audit import lines_in
@@ -23,7 +24,7 @@ from peer.wire import baygo_pb2 as messages
 if TYPE_CHECKING:
     from peer.runtime.study_host import StudyHost
 
-_PIECE_BYTES, _PIECE_LINES = 1 << 20, 1000
+_PIECE_LINES = 1000
 _GLANCE_SECONDS, _LONGEST_WAIT_SECONDS = 0.02, 10.0
 
 
@@ -42,9 +43,8 @@ class StudyService:
             if request.posterior and view.run:
                 parts.append(await results.posterior(request.study, holder))
         for data in parts:
-            for start in range(0, max(len(data), 1), _PIECE_BYTES):
-                end = start + _PIECE_BYTES
-                await context.write(messages.Piece(data=data[start:end], last=end >= len(data)))
+            for piece in pieces_of(data):
+                await context.write(piece)
 
     async def Audit(self, request: messages.AuditRequest, context: Context) -> None:
         async with self._call(context) as holder:

@@ -71,7 +71,8 @@ def examine(
 
     # Two values of the target are taken for one outcome, unless the user has said what it is.
     said = key(target or "") in map(key, (*(asked.categorical or ()), *asked.yes_no))
-    is_open = name in (None, "logistic") and not (said or settings.keys.get("noise"))
+    may_classify = model is None or (model.takes_terms and model.needs_classes)
+    is_open = may_classify and not (said or settings.keys.get("noise"))
     if not asked.settled and not dataset.dealt:
         refuse_recoded(dataset.sites, target if is_open else None)
     if alone:

@@ -13,7 +13,7 @@ from peer.data.images import USUAL_SHAPE, ImageFolder
 from peer.data.rows import ITEM, Labels, Rows, Site
 from peer.data.shards import read_site
 from peer.data.sites import agent_ids
-from peer.data.sources import Dataset, refuse_repeats, source_ids
+from peer.data.sources import Dataset, listed, refuse_repeats, source_ids
 from peer.data.splits import assign, group, parse_split
 from peer.errors import BaygoError
 from peer.models.neural.store import LABEL, DatasetStore, Opener, is_dataset, reopened
@@ -65,10 +65,6 @@ def load_lazily(
             for at, (name, share) in enumerate(zip(ids, shares, strict=True))
         ]
     return Dataset(tuple(sites), _settled(columns, like), None, tuple(notes), not one_each)
-
-
-def listed(sources: Sequence[Source] | Mapping[str, Source]) -> list[Source]:
-    return list(sources.values() if isinstance(sources, Mapping) else sources)
 
 
 def labelled_rows(store: DatasetStore) -> Rows:

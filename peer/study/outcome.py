@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from peer.data.values import first_few
 from peer.models.descriptive.summary import SummaryTables
 from peer.models.discrete import DiscretePosterior
 from peer.models.inference import coefficient_rows, fit_measures, ratio_name, validation_json
@@ -122,10 +123,8 @@ class Outcome:
             Ending.ACCURACY: "The accuracy was reached",
         }.get(self.ending, "The run came to rest")
         if missing := self.missing:
-            more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
-            named = ", ".join(missing[:20]) + more
             why = self.plan.study.algorithm.why_missing
-            return (f"{cause} with {named} missing at some agents. {why}").strip()
+            return f"{cause} with {first_few(missing)} missing at some agents. {why}".strip()
         return f"{cause} before the agents had settled."
 
     def as_json(self) -> dict[str, Any]:

@@ -12,14 +12,14 @@ from peer.data.columns import Columns
 from peer.data.formats.opening import Source, is_path
 from peer.data.rows import ITEM, Rows, Site
 from peer.data.shards import read_site
-from peer.data.sources import Dataset, header_of, is_site, load, read_rows
+from peer.data.sources import Dataset, header_of, is_site, listed, load, read_rows
 from peer.data.values import key
 from peer.data.vertical import load_vertical
 from peer.errors import BaygoError
 from peer.models.neural.architecture import import_factory
 from peer.models.neural.job import Job, is_job
 from peer.models.neural.store import Opener
-from peer.study.lazy_sources import labelled_rows, listed, load_lazily, staged_site
+from peer.study.lazy_sources import labelled_rows, load_lazily, staged_site
 from peer.study.settings import Settings
 
 

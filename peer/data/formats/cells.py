@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from peer.data.values import key, parse_number, quoted
+from peer.data.values import first_few, key, parse_number, quoted
 from peer.errors import BaygoError
 
 MAX_COLUMNS = 2_000
@@ -250,5 +250,4 @@ def suggestion(name: str, header: Sequence[str]) -> str:
 
 def listing(header: Sequence[str]) -> str:
     names = [quoted(name) for name in header if name]
-    more = f" and {len(names) - 30} more" if len(names) > 30 else ""
-    return f"Its columns are {', '.join(names[:30])}{more}." if names else "It has no columns."
+    return f"Its columns are {first_few(names, 30)}." if names else "It has no columns."

@@ -16,6 +16,7 @@ from peer.models.evidence import Fit
 from peer.models.regression import RegressionPosterior
 from peer.models.validation.deletion import log_odds
 from peer.models.validation.scores import KINDS, Scores, grouped
+from peer.totals.moments import central_moments
 
 # The finest bins, which hold about equal shares of the rows. With the guard off all are counted.
 _GRID = 1024
@@ -58,13 +59,12 @@ class Binning(ProceduralModel):
         if not (whole := (yield Request((2,), classes))).all():
             return {}
         predictors = cache(lambda: log_odds(posterior, self.rows, agreed.sites)[: len(kinds)])
-        mean, square = (
-            yield Request((2,), lambda: np.array([(p := predictors()[0]).sum(), p @ p]))
-        ) / whole.sum()
+        sums = yield Request((2,), lambda: np.array([(p := predictors()[0]).sum(), p @ p]))
+        mean, variance = central_moments(whole.sum(), *sums)
 
         @cache
         def places() -> np.ndarray:
-            standard = (predictors() - mean) / (np.sqrt(abs(square - mean**2)) + 1e-9)
+            standard = (predictors() - mean) / (np.sqrt(variance) + 1e-9)
             places = ((1 + np.tanh(standard * 0.8)) / 2 * _GRID).clip(0, _GRID - 1e-6)
             return np.asarray(places + _GRID * np.arange(len(kinds))[:, None])
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.beliefs.parcel import Parcel
 from peer.data.rows import Rows, concatenate
 from peer.models.descriptive.procedure import Disclosure, Request
 from peer.models.design import Layout
 from peer.models.evidence import Fit, Totals
 from peer.models.size import Shape
-from peer.models.staged import Amending, StagedModel, StagesOnly
+from peer.models.staged import Amending, StagedModel, StagesOnly, require_same
 from peer.models.validation.binning import Binning
 from peer.totals.double_double import DoubleDouble
 from peer.totals.records import addends_of
@@ -82,12 +82,7 @@ class _FitThenScore:
 
     def check(self, state: Parcel) -> None:
         self.fitting.check(state.part("fit"))
-        expected = self._state(*_parts(state))
-        alike = state.facts == expected.facts and state.arrays.keys() == expected.arrays.keys()
-        if not (
-            alike and all(np.array_equal(state.arrays[k], a) for k, a in expected.arrays.items())
-        ):
-            raise InvalidParcel("a stage's state does not follow from its totals")
+        require_same(state, self._state(*_parts(state)))
 
     def _state(self, fitted: Parcel, totals: np.ndarray) -> Parcel:
         after = self.model.scoring(fitted, totals)
