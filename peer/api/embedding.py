@@ -28,7 +28,7 @@ from peer.study.results import SavedPosterior
 from peer.study.study import FOUNDING
 from peer.study.used_rows import UsedRows
 
-_GLANCE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class LiveAgent:
             report = self.report()
             if not report.missing and not report.pending and report.phase in ("idle", "finished"):
                 return await self.result()
-            await asyncio.sleep(_GLANCE_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def add_rows(self, data: Any, batch: str = "") -> int:
         """Returns how many rows were stored, once all are on disk. A named batch counts once."""

@@ -3,7 +3,7 @@
 The Fisher information of a weight is the mean of (error of its output x its input) squared, which
 is close to a factor for its row times a factor for its column. Only those factors are kept, so
 the precision of a million weights takes a few thousand numbers. This is the diagonal of K-FAC
-(Martens and Grosse, 2015), estimated as in Adafactor (Shazeer and Stern, 2018).
+and is estimated as in Adafactor.
 """
 
 from __future__ import annotations

@@ -42,7 +42,7 @@ def command(
     counts = {"that it had already": len(rows) - added, **left_out}
     others = ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
     click.echo(f"{name} stored {added:,} rows." + (f" Left out: {others}." if others else ""))
-    # The rows may be the very ones that it lacked, which takes it a moment to see.
+    # These rows may clear a problem that the agent reports, so it is given a moment.
     with suppress(BaygoError):
         for _ in range(_LOOKS):
             if not (problems := asyncio.run(client.status()).problems):

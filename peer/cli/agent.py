@@ -118,7 +118,7 @@ def _data_sets(files: tuple[str, ...], unnamed: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for given in files:
         name, _, path = given.partition("=")
-        # A file's own name may hold that sign.
+        # A file's own name may contain "=".
         if not (path and NAME.fullmatch(name)) or os.path.exists(given):
             name, path = unnamed, given
         if name in found:

@@ -73,7 +73,7 @@ def main() -> None:
     os.environ.setdefault("PROMETHEUS_DISABLE_CREATED_SERIES", "True")
     # Otherwise pydantic reads the metadata of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    # Imports and ledgers make many objects and few cycles, so the default collects in vain.
+    # Imports and ledgers make many objects and few cycles, so garbage is collected less often.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # spares the last collection, which would take apart every module
     if isinstance(sys.stdout, io.TextIOWrapper):

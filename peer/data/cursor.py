@@ -21,7 +21,7 @@ class Cursor:
     undecided: tuple[str, ...] = ()
     offset: int = 0  # 0 until the file has had rows
     checksum: int = 0  # of the bytes before `offset`
-    witness: int = 0
+    witness: int = 0  # a checksum of both ends of those bytes, for a quick comparison
     lines: int = 0
     taken: Fingerprint = field(default_factory=Fingerprint)
     left_out: Mapping[str, int] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Cursor:
         return Cursor(**{name: getattr(self, name) for name in kept})
 
     def forgiven(self) -> Cursor:
-        """Without what it has to say of rows that were missed."""
+        """With its notes and problems about missed rows cleared."""
         return replace(self, stuck=False, refused=(), note=None, problem=None)
 
 

@@ -220,7 +220,7 @@ class Follower:
             elif any(block.strip(b"\0 \t\r\n") for block in old.blocks(cursor.offset, 1 << 62)):
                 new = replace(new, note=f"{place}; the next had no line end, and waits for one")
         unmended = lacks_most(cursor.refused, file.first_lines(2 * _SAMPLE_ROWS))
-        # A new log starts short. A long one in the place of the old may be that one, all changed.
+        # A new log starts short, so a long one may be the old log with every row edited.
         is_long = _SAMPLE_ROWS < cursor.lines <= 2 * new.lines * file.stat().st_size / new.offset
         if old is None and cursor.stuck:
             problem = f"{place}, where reading was held up, so the rows after that are missing"

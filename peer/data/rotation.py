@@ -20,7 +20,7 @@ from peer.data.formats.files import GZIP, first_bytes, reading
 # How much of each end of the part already read is compared at every look at a file.
 _WITNESS_BYTES = 4096
 # Rows that agree in this much information do not agree by chance.
-_TELLING_BITS = 40.0
+_SIGNIFICANT_BITS = 40.0
 
 
 class OpenFile:
@@ -104,7 +104,7 @@ def lacks_most(known: tuple[int, ...], lines: tuple[int, ...]) -> bool:
 
 
 def common_runs(known: tuple[int, ...], hashes: np.ndarray) -> tuple[bool, int | None]:
-    """Whether `hashes` share a telling run with `known`, and where one that ends `known` ends.
+    """Whether `hashes` share a significant run with `known`, and where one that ends `known` ends.
 
     A run's information is its rows' surprisal under their frequencies in `known`.
     """
@@ -112,8 +112,12 @@ def common_runs(known: tuple[int, ...], hashes: np.ndarray) -> tuple[bool, int |
         return False, None
     _, kinds, counts = np.unique(known, return_inverse=True, return_counts=True)
     bits = np.log2(len(known) / counts[kinds])
-    # Of a few rows that all differ, a third is telling enough.
-    enough = min(_TELLING_BITS, bits.sum() / 3) if len(counts) == len(known) > 1 else _TELLING_BITS
+    # Of a few rows that all differ, a third is enough.
+    enough = (
+        min(_SIGNIFICANT_BITS, bits.sum() / 3)
+        if len(counts) == len(known) > 1
+        else _SIGNIFICANT_BITS
+    )
     scores, shared = np.zeros(len(hashes) + 1), False
     for value, worth in zip(known, bits.tolist(), strict=True):
         scores[1:] = np.where(hashes == value, scores[:-1] + worth, 0)

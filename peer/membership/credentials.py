@@ -23,7 +23,7 @@ _PEM, _DER = serialization.Encoding.PEM, serialization.Encoding.DER
 VALID_DAYS = 825
 REMINDER_DAYS = 30
 _AUTHORITY_DAYS = 20 * 365
-# A device without a battery wakes in 1970, and must still be let in.
+# A device without a clock battery starts in 1970, and must still accept certificates.
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
 # Every agent answers to this name too, for clients that do not mind which one they reach.
 ANY_AGENT = "agent.baygo"

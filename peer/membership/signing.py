@@ -26,7 +26,7 @@ _ECDSA = ec.ECDSA(hashes.SHA256())
 
 
 class Forged(InvalidParcel):
-    """No honest agent passes this on, so whoever sent it is to be named."""
+    """A bad signature. Honest agents pass on none, so the sender is reported."""
 
 
 class Revoked(InvalidParcel):

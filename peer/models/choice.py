@@ -52,7 +52,7 @@ def choose_model(
     if "poisson" not in numeric or not targets:
         return "linear", "is a number"
     targets = [np.concatenate(targets)] if dealt else targets
-    # Where every site would make the same choice alone it stands, as it would among them.
+    # If all sites would choose alike alone, that is the choice, as with separate agents.
     departures = [departure_from_counts(each) for each in targets]
     clear = max(departures) < _WELL_WITHIN and min(map(len, targets)) >= _ENOUGH_ROWS
     possible = min(departures) < _DEPARTS

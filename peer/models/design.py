@@ -31,7 +31,7 @@ class UnknownLevel(BaygoError):
         self.known = known
 
 
-# A term: each of its features, with the level if it is categorical.
+# A column of the design: each of its features, with the level if it is categorical.
 _Part = tuple[tuple[str, str | None], ...]
 
 

@@ -1,4 +1,4 @@
-"""The cross-products of a table's terms: all that scales, levels and least squares need."""
+"""The cross-products of a table's terms: the sufficient statistics of least squares."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ _TAIL = 0.01
 class Extent:
     """The mean and covariance of the numbers in a design: of x, for the terms x and x:level.
 
-    A level is no distance. A rare one has a wide interval already, and a new one no prediction.
+    Levels are ignored: a rare one has a wide interval already, and a new one no prediction.
     """
 
     layout: Layout

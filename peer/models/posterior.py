@@ -52,7 +52,7 @@ class Estimate:
 
     @property
     def p_value(self) -> float:
-        """Wald's, two-sided, against zero: the level at which the interval would end there."""
+        """Of the two-sided Wald test against zero."""
         from scipy.special import stdtr
 
         if not (self.scale > 0 and self.degrees_of_freedom > 0):

@@ -121,7 +121,7 @@ def add_member(
     if changes:
         _check_addresses(changed)
     holder, keys = Identity(Role.AGENT, name), {}
-    sign_list(changed, credentials_of(network))  # what it refuses must not cost the member its key
+    sign_list(changed, credentials_of(network))  # a trial, so that a refusal costs no key
     if old is None or not changes or days or public_key:
         keys[holder] = authority.issue(holder, days or VALID_DAYS, public_key)
     _rewrite(settings.with_network(changed), path, keys)

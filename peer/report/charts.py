@@ -109,11 +109,11 @@ def survival_chart(x_label: str, curves: Mapping[str, Mapping[str, Sequence[floa
 
 
 def interval_chart(title: str, sites: Mapping[str, Estimate], band: Estimate | None) -> Markup:
-    """Each site's 95% interval, over the network's. Wild ones run off the edge."""
+    """Each site's 95% interval, over the network's. Very wide ones run off the edge."""
     intervals = {name: each.interval() for name, each in sites.items()}
     whole = band.interval() if band else (nan, nan)
-    tame = _tame([(sites[name].mean, *ends) for name, ends in intervals.items()], band)
-    shown = [each for each in (*tame, *whole, *([band.mean] if band else ())) if isfinite(each)]
+    in_scale = _within_scale([(sites[name].mean, *ends) for name, ends in intervals.items()], band)
+    shown = [each for each in (*in_scale, *whole, *([band.mean] if band else ())) if isfinite(each)]
     ys = Axis.over(shown or [0], _BOTTOM, _TOP, pad=0.05)
     parts = _grid(ys, None)
     if band:
@@ -139,8 +139,8 @@ def interval_chart(title: str, sites: Mapping[str, Estimate], band: Estimate | N
     return _figure(title, parts)
 
 
-def _tame(sites: list[tuple[float, float, float]], band: Estimate | None) -> list[float]:
-    """The values that decide the scale: not those of a site that knows next to nothing."""
+def _within_scale(sites: list[tuple[float, float, float]], band: Estimate | None) -> list[float]:
+    """The values that decide the scale: those of very wide intervals are left out."""
     widths = [high - low for _, low, high in sites if isfinite(high - low)]
     if not widths:
         return [mean for mean, _, _ in sites]

@@ -30,8 +30,10 @@ def forest_table(posterior: Posterior) -> Markup:
     }
     if not drawn:
         return table(header, rows)
-    tame = (each for each in drawn.values() if not is_log or max(map(abs, each)) < _WIDEST_LOG)
-    axis = Axis.over([0, *(end for each in tame for end in each)], _MARGIN, _WIDTH - _MARGIN, 0.03)
+    in_scale = (each for each in drawn.values() if not is_log or max(map(abs, each)) < _WIDEST_LOG)
+    axis = Axis.over(
+        [0, *(end for each in in_scale for end in each)], _MARGIN, _WIDTH - _MARGIN, 0.03
+    )
     ticks = _ratio_ticks(axis) if is_log else {at: axis.label(at) for at in axis.ticks()}
     labels = (
         tag("text", text, x=axis.at(at), y=_HEIGHT - 8, text_anchor="middle")

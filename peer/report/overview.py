@@ -92,10 +92,10 @@ def _sites(outcome: Outcome, posterior: Posterior | None) -> str:
     if "time" in study.schema.roles:
         return "Stratified: each site has its own baseline hazard."
     told = "Pooled: all sites share one intercept."
-    if apart := with_intercepts(posterior):
+    if by_site := with_intercepts(posterior):
         told = (
-            f"Each site has its own intercept ({apart.site_effects} effects), with an sd of "
-            f"{apart.site_sd:.3g} between sites."
+            f"Each site has its own intercept ({by_site.site_effects} effects), with an sd of "
+            f"{by_site.site_sd:.3g} between sites."
         )
     if (p_value := best.report.quality.get("site_p_value")) is not None:
         shown = p_figure(p_value).replace("<", "< ")

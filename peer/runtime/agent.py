@@ -71,7 +71,7 @@ class Agent:
         self._state, self._timing = state, timing or NodeSettings()
         identity, folder = Identity(Role.AGENT, id), self.network.credentials
         self._credentials = None if self.network.insecure else Credentials.load(folder, identity)
-        # The seal's key comes from the one secret that outlasts the state folder.
+        # Records are sealed with the TLS key, since it survives a loss of the state folder.
         self._key = None if rows_are_fixed else self._credentials.key if self._credentials else b""
         self.membership = Membership(
             id,
@@ -192,7 +192,7 @@ class Agent:
         return await self.runner(study).result()
 
     def report(self, study: str = FOUNDING) -> AgentReport:
-        """The founding study's bytes are all those of the links; another's are its own bodies."""
+        """The founding study counts all bytes on the links; another, only its messages' bodies."""
         is_bare = study == FOUNDING and study not in self.studies
         report = self._connections.report() if is_bare else self.runner(study).report()
         for name, neighbour in report.neighbours.items():
@@ -255,7 +255,7 @@ class Agent:
         roster = replace(self.network.roster(self.id, links), keyring=keyring)
         if links is None or study.algorithm.asynchronous:
             return roster
-        # The graph is a part of what such an algorithm computes.
+        # A synchronous algorithm's result depends on the graph, so it keeps the study's own links.
         return replace(
             roster, neighbours=tuple(n for n in roster.neighbours if n in links[self.id])
         )
@@ -274,7 +274,7 @@ class Agent:
             self.id, specification, self.keyring, self._on_link, self._limit_on, self._rejections
         )
         server = await self._open_server(member.bind) if member.bind else None
-        # An agent that has run before is no newcomer to be turned away.
+        # Only an agent that has never run exits when its neighbours' settings differ.
         self._connections.established = bool(founding and founding.load())
         self._exits.push_async_callback(self._stop)
         self._metrics_url, stop_metrics = self._metrics.serve(member.metrics)
@@ -342,10 +342,10 @@ class Agent:
         if (deadline := self._core.deadline()) < (self._timer[0] if self._timer else inf):
             if self._timer:
                 self._timer[1].cancel()
-            # uvloop's timers count whole milliseconds, and one that rang early would spin.
-            self._timer = deadline, self._loop.call_later(deadline - now + 0.002, self._ring)
+            # uvloop's timers count whole milliseconds, and one that fired early would spin.
+            self._timer = deadline, self._loop.call_later(deadline - now + 0.002, self._on_timer)
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer = None
         self._drive(self._core.handle, events.TimerFired())
 

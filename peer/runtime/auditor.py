@@ -31,7 +31,7 @@ class Auditor:
         self.problem: str | None = None
 
     def published(self, published: Published, status: Status) -> None:
-        """All else that an exact study sends follows from what is entered here and others' sums."""
+        """An exact study logs only its own records: what it relays holds none of its rows."""
         if not self._study.is_exact:
             self.enter(self._kind, status.rows, len(published.summary))
         elif status.written > self._written or published.save_first:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """Numbered, never dated: a device's clock can go back."""
+    """Files are ordered by number and not by time, since a device's clock can go back."""
 
     def __init__(self, folder: Path, agent: str, specification: str) -> None:
         self.folder = folder

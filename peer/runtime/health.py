@@ -84,7 +84,7 @@ def _unaware(reports: Reports, members: Collection[str], newest: int) -> Iterato
 
 
 def _faults(reports: Reports, members: Collection[str], down: Collection[str]) -> Iterator[str]:
-    """What waiting a moment would not mend."""
+    """The problems that do not pass by waiting, such as broken links and lost rows."""
     yield from _other_lists(reports, members)
     links: dict[str, set[str]] = {name: set() for name in reports}
     for name, report in reports.items():

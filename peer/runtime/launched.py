@@ -76,7 +76,7 @@ async def _report(agent: Agent, pipe: Connection) -> None:
                 await asyncio.to_thread(pipe.send_bytes, RESULT + scoring.result())
             loop.add_reader(pipe.fileno(), wake)
             os.set_blocking(pipe.fileno(), True)  # uvloop has changed it
-            # The more members it has yet to hear of, the further off is the end of the run.
+            # It reports less often while many members are missing, as the run is far from over.
             await asyncio.sleep(_REPORT_SECONDS * (1 + len(report.missing) // 10))
             with suppress(TimeoutError):
                 await asyncio.wait_for(agent.changed.wait(), ALIVE_SECONDS)

@@ -32,7 +32,7 @@ from peer.study.reports import AgentReport
 
 log = logging.getLogger(__name__)
 
-# Between exchanges: soon after a link is lost, and ever more rarely.
+# Exponential back-off between exchanges, which starts again when a link is lost.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 10.0
 _EXCHANGE_SECONDS = 10.0
 
@@ -88,7 +88,7 @@ class Membership:
             self.gossip.restore(document)
         self.network = file
         self.read_file(file)
-        self._first = self.gossip.member_list  # which is no news for the log
+        self._first = self.gossip.member_list  # the list at the start is not logged as a change
 
     @property
     def version(self) -> int:

@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 SERVICE = "baygo.v1.Neighbour"
 _HANDSHAKE_SECONDS = 15.0
 _CLIENTS = 1000
-# A neighbour that starts dials at once, so the end that waits for it need not hurry.
+# Back-off between dials. It costs little time, since a neighbour that starts dials at once.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 2.0
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, grpc.aio.InternalError, asyncio.InvalidStateError)
 
@@ -264,7 +264,7 @@ class PeerConnections:
         self.traffic[name].sent["hello"] += len(frame) + GRPC_PREFIX_BYTES
 
     def _duplicate_id(self, theirs: Hello) -> str | None:
-        """A restarted agent started after the one that it replaces. If not, both are running."""
+        """Detects two processes with one id: a restart would be younger than the linked one."""
         old = self._links.get(theirs.sender)
         if (
             old

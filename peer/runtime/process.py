@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _RELOAD_SECONDS = 0.5
 
-Chore = Callable[[Agent], Coroutine[Any, Any, None]]
+Companion = Callable[[Agent], Coroutine[Any, Any, None]]
 
 
 def state_folder(settings: Settings, path: Path, agent: str) -> Path:
@@ -107,15 +107,15 @@ async def save_result(agent: Agent, folder: Path) -> None:
         log.info("%s has finished its rounds, and wrote %s", agent.id, path)
 
 
-def serve(make: Callable[[], Agent], chore: Chore, stop_signals: tuple[int, ...]) -> None:
-    """Runs an agent and its chore until a signal comes or the chore ends."""
+def serve(make: Callable[[], Agent], companion: Companion, stop_signals: tuple[int, ...]) -> None:
+    """Runs an agent and its companion until a signal comes or the companion ends."""
 
     async def main() -> None:
         stop = asyncio.Event()
         for number in stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with make() as agent:
-            endings = agent.serve_forever(), chore(agent), stop.wait()
+            endings = agent.serve_forever(), companion(agent), stop.wait()
             tasks = [asyncio.create_task(ending) for ending in endings]
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in pending:

@@ -163,7 +163,7 @@ class StudyClient:
         """As it stands, or with `wait` once it has ended or `run.timeout` has passed."""
         await self.newest_network()  # else a revoked key could answer for its site
         started, agents = time.monotonic(), self._listening()
-        hopeful = started  # when waiting last looked as if it could help
+        unstuck_at = started  # when the study was last seen without a problem
         while True:
             is_last = not wait or time.monotonic() - started > run.timeout
             views = await self._views(agents, reference, 0 if is_last else _WAIT_SECONDS)
@@ -173,8 +173,8 @@ class StudyClient:
                 is_stuck = any(each.problems for each in _reports(views).values())
             else:
                 is_stuck = first.state == "complete"
-            hopeful = hopeful if is_stuck else time.monotonic()
-            is_last |= time.monotonic() - hopeful > _PATIENCE_SECONDS
+            unstuck_at = unstuck_at if is_stuck else time.monotonic()
+            is_last |= time.monotonic() - unstuck_at > _PATIENCE_SECONDS
             if first.run:
                 agents = [name for name in self._listening() if name in first.run.links]
                 plan, ending = self._judged(views, run)
@@ -226,13 +226,13 @@ class StudyClient:
         while waiting:
             done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
             if not posterior and any((one := each.result()) and one[0].run for each in done):
-                # One that has a result can speak for those that a firewall or a crash keeps silent.
+                # An agent with a result also has the others' progress, so the wait is cut short.
                 rounds = 1 + len(agents) // _MOST_AT_ONCE
                 await asyncio.wait(calls.values(), timeout=rounds * (wait + _STRAGGLER_SECONDS))
                 break
         answered = {name: call.result() for name, call in calls.items() if not call.cancel()}
         if not (views := {name: each for name, each in answered.items() if each}):
-            # What a live agent says comes after the silence of those that are down.
+            # Agents that are down fail first, so the last error is the most informative.
             raise errors[-1]
         return views
 

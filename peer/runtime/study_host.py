@@ -184,7 +184,7 @@ class StudyHost:
         me, study, gossip = self.agent.id, dossier.submission, self.agent.gossip
         decision, answer = dossier.decisions.get(me), dossier.answers.get(me)
         signed = gossip.find(DECISION.name, dossier.id, self._me)
-        # Under a new key, the site says again what it had said. A thief may have signed the rest.
+        # After a change of key, only what the site's own disk confirms is signed again.
         if decision and signed and not gossip.is_current(signed):
             if decision.approved and part.has("rejection"):
                 decision = Decision(approved=False, by=f"the officer of {me}")
@@ -201,7 +201,7 @@ class StudyHost:
         try:
             if decision is None and (rule := await asyncio.to_thread(self._rule_for, dossier)):
                 if gossip.find(DECISION.name, dossier.id, self._me) != signed:
-                    return  # its officer was quicker
+                    return  # the officer has decided meanwhile
                 self.publish(DECISION, dossier.id, decision := Decision(approved=True, by=rule))
             if decision is None:
                 return
@@ -254,7 +254,7 @@ class StudyHost:
                 await self._leave(part)
                 await self._decline(dossier, part, error)
                 return
-        # Gossip takes a change of members in its stride. Any other change is a new start.
+        # An asynchronous study goes on when only its members change. Any other change restarts it.
         links = None if study.algorithm.asynchronous else agreement.links
         if part.runner and old and me in agreement.links:
             same_role = (me in old.sites) == (me in agreement.sites)

@@ -76,7 +76,7 @@ class StudyResults:
         return tuple(sorted(name for name, each in told.items() if each.report.problems))
 
     def _watch_problems(self, id: str, runner: StudyRunner) -> None:
-        """A stream stalls without any event, and one that is mended may never be still."""
+        """Polls, since a stall raises no event and a live stream never comes to rest."""
 
         def look() -> None:
             name = runner.study.name
@@ -210,19 +210,19 @@ async def _packed(runner: StudyRunner, is_own: bool) -> bytes:
     if (posterior := (await runner.result())[0]) is None:
         return b""
     if runner.study.masked and not is_own:
-        posterior = at_new_site(posterior)  # the site's own intercept is no total
+        posterior = at_new_site(posterior)  # its own intercept would unmask the site
     saved = SavedPosterior.of(posterior, runner.study.schema, ())
     return await asyncio.to_thread(lambda: parcel_bytes(saved.without_frozen().pack()))
 
 
 def _news_in(runner: StudyRunner, report: AgentReport) -> tuple[str, AgentReport]:
-    """Heartbeats count as bytes, and are no news."""
+    """The report without its byte counts, which heartbeats change all the time."""
     seen = {name: replace(each, bytes=0) for name, each in report.neighbours.items()}
     return runner.study.digest, replace(report, neighbours=seen)
 
 
 def _for_all(report: AgentReport) -> AgentReport:
-    """Without the estimates, and without words, which may quote a row."""
+    """What every member may see: no estimates, and no notes, which may quote a row."""
     report = report.for_members()
     problem = f"{report.id} has a problem with this study, which `baygo status` shows there"
     seen = {n: replace(each, kl=None, problem=None) for n, each in report.neighbours.items()}

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from peer.runtime.study_host import StudyHost
 
 _PIECE_LINES = 1000
-_GLANCE_SECONDS, _LONGEST_WAIT_SECONDS = 0.02, 10.0
+_POLL_SECONDS, _LONGEST_WAIT_SECONDS = 0.02, 10.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class StudyService:
         async with self._call(context) as holder:
             deadline = clock() + min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
             while clock() < deadline and self._is_busy(request.study):
-                await asyncio.sleep(_GLANCE_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
             view = results.view(request.study, holder)
             parts = [view.encode()]
             if request.posterior and view.run:

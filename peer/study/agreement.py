@@ -107,7 +107,7 @@ def agree(
 
 
 def _sharers(readings: Mapping[str, Reading]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """One that later declines still brings its share: all its rows are then in the difference."""
+    """By earlier study, the sites that pad together. One that declines later still counts."""
     for study in {
         name for each in readings.values() for name, close in each.close.items() if close
     }:

@@ -33,20 +33,20 @@ class AuditLog:
         with self._lock, open(descriptor, "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             end, line = _last_line(descriptor)
-            # Chaining to the head keeps the gap in sight if entries have been taken away.
+            # If the log's end was cut off, chaining to the stored head keeps that detectable.
             number, previous = max(_link_in(line), head_in(self._folder), key=lambda each: each[0])
             time = datetime.now(UTC).isoformat(timespec="milliseconds")
             entry = {"number": number + 1, "time": time, "event": event, "study": study, **facts}
             entry["previous"] = previous
             entry["hash"] = _hash(entry)
             data = memoryview(f"{json.dumps(entry)}\n".encode())
-            file.truncate(end)  # half a line, from a crash or a full disk, described nothing
+            file.truncate(end)  # drops a partial line left by a crash or a full disk
             while data:
                 data = data[file.write(data) :]
             os.fsync(descriptor)
             if not end:
                 sync_folder(self._folder)
-            with suppress(OSError):  # the head may lag, but never leads
+            with suppress(OSError):  # a head that lags behind the log is still valid
                 head = json.dumps({key: entry[key] for key in ("number", "hash")})
                 write_atomically(self._folder / _HEAD, head.encode(), durable=False)
 

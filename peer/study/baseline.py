@@ -1,4 +1,4 @@
-"""What a site would have learned by itself, to set beside what the network gave it."""
+"""The local baseline: each site's estimates from its own rows, to compare with the network's."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def estimates_alone(
 
 
 def _comparable(own: Posterior, beside: Posterior | None) -> dict[str, Estimate]:
-    """A site that lacks a reference level measures against another, and so does its intercept."""
+    """Leaves out the terms whose meaning differs, as when the site lacks a reference level."""
     ours, theirs = getattr(own, "coefficients", None), getattr(beside, "coefficients", None)
     if not isinstance(ours, Coefficients) or not isinstance(theirs, Coefficients):
         return dict(own.estimates())

@@ -1,4 +1,4 @@
-"""What the data decides: the kinds of the columns, and the model where the user names none."""
+"""What is inferred from the data: the kinds of the columns, and the model if none is named."""
 
 from __future__ import annotations
 

@@ -76,7 +76,7 @@ def refusal(study: Study, site: Site) -> str | None:
 
 
 def _too_forgetful(study: Study, site: Site) -> str | None:
-    """However many rows come, their effective number stays below a limit."""
+    """With forgetting, the effective sample size is at most (1 + decay) / (1 - decay)."""
     guard = study.guard
     assert guard.half_life
     decay, needed = 0.5 ** (1 / guard.half_life), rows_an_update(study, site)
@@ -90,7 +90,7 @@ def _too_forgetful(study: Study, site: Site) -> str | None:
 
 
 def rows_an_update(study: Study, site: Site) -> int:
-    """If it has all the levels of the site's rows."""
+    """The fewest rows that the guard needs in an update with all of the site's levels."""
     counts = {cell: members.sum() for cell, members in study.guard.cells(site.rows)}
     return study.guard.rows_needed(columns_of(counts))
 

@@ -13,7 +13,7 @@ from peer.study.study import Study
 
 
 class Scope(NamedTuple):
-    """What a study sums. One that names no data set, or no columns, may mean any."""
+    """The data set, columns and sites of a study. None stands for any data set or column."""
 
     name: str
     data_set: str | None

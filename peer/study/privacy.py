@@ -22,7 +22,7 @@ def resolve(settings: Settings, sites: int) -> Literal["open", "masked"]:
 
 
 def of_network(settings: Settings) -> Literal["open", "masked"]:
-    """`init` writes the key. A file without it predates masks, so its records are out."""
+    """A file without the key is open: its agents may have published their records already."""
     given = settings.learning.privacy is not None
     return resolve(settings, len(settings.network.members)) if given else "open"
 

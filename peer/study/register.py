@@ -148,7 +148,7 @@ class Dossier:
     def agreement(self, removed: Collection[str] = ()) -> Agreement:
         """Among the sites that have not declined. Raises BaygoError."""
         listed, declined = self.submission.sites, self.declined(removed)
-        # A site that declines after its reading still counts here, so that nobody starts again.
+        # The reading of a site that declined later is kept, so that the others need not restart.
         readings = {n: each.reading for n, each in self.answers.items() if each.reading}
         readings = {name: each for name, each in readings.items() if name in listed}
         sites = [name for name in listed if name not in declined]

@@ -165,7 +165,7 @@ def judge(
 
 
 def _rests(report: AgentReport, reports: Mapping[str, AgentReport]) -> bool:
-    """Idle, having weighed all that its neighbours have published: nothing is left to wake it."""
+    """Whether it is quiescent: idle, and up to date with all its neighbours' summaries."""
     if report.phase != "idle":
         return report.phase == "finished"
     return all(

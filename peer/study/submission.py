@@ -104,7 +104,7 @@ class Submission(Body):
 
     @property
     def is_masked(self) -> bool:
-        """Wholly: a network's masks hide the totals of its last layer, and not its weights."""
+        """Whether all that sites send is masked. A neural model's weights never are."""
         return self.asks_masks and self.algorithm.is_exact(self.model)
 
     @property
@@ -204,7 +204,7 @@ def _linked(
 
 
 def _mistakes(submission: Submission) -> Iterator[str]:
-    """What every site would refuse, after its officer had been asked in vain."""
+    """What every site would refuse, checked before any officer is asked to approve."""
     settings, algorithm, model = submission.settings, submission.algorithm, submission.model
     schema, has_totals = settings.schema, algorithm.ends_in_totals(model)
     require_knots(settings, algorithm, schema, model)

@@ -1,4 +1,4 @@
-"""Arrays of about 32 significant digits, each number the sum of two float64s (Dekker, 1971).
+"""Double-double arrays: about 32 significant digits, each number the sum of two float64s.
 
 Cross-products square a design's condition number, so twice the digits keep all that a QR
 factorisation of the rows would. `np.longdouble` is only a float64 on some platforms.
@@ -48,7 +48,7 @@ class DoubleDouble:
         return DoubleDouble(self.high.mT, self.low.mT)
 
     def sum(self) -> DoubleDouble:
-        """Over the first axis, by error-free extraction (Rump, Ogita and Oishi, 2008)."""
+        """Over the first axis, by error-free extraction."""
         if len(self.high) == 1:
             return self[0]
         room = 2.0 ** (len(self.high).bit_length() + 2)
@@ -76,7 +76,7 @@ def gram(factor: np.ndarray) -> DoubleDouble:
 def _slices(matrix: DoubleDouble, count: int) -> list[np.ndarray]:
     """Parts of each column with so few bits that BLAS multiplies them without rounding.
 
-    This is the splitting of Ozaki, Ogita, Oishi and Rump (2012). Three parts hold a float64.
+    This is the Ozaki scheme. Three parts hold a float64.
     """
     bits = (53 - (3 * len(matrix.high)).bit_length()) // 2
     grid = _power_of_two(np.abs(matrix.high).max(axis=0)) * (1.5 * 2.0**52)

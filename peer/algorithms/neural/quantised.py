@@ -29,7 +29,7 @@ def quantise(belief: Tempered, step: float, random: np.random.Generator) -> Parc
     """The mean in steps of `step` posterior sd, and the log of the Fisher factors.
 
     A large matrix goes as low-rank factors if those are close enough. Other weights are rounded
-    stochastically, and so without bias, as in QSGD (Alistarh et al., 2017).
+    stochastically, and so without bias, as in QSGD.
     """
     logs = np.log(np.clip(belief.fisher, *np.exp(LOG_FISHERS)))
     log_fisher = np.rint(logs * _FISHER_STEPS_A_NAT).astype(np.int16)

@@ -147,7 +147,7 @@ class GlobalStatistics:
         )
 
     def logit_adjustment(self, own: np.ndarray, progress: float) -> np.ndarray:
-        """What a site with the statistics `own` adds to its logits in training (Menon et al. 2021).
+        """What a site with the statistics `own` adds to its logits in training (logit adjustment).
 
         It is the log of each class's local share over its global share, which gives the right
         likelihood under label shift. Under covariate shift it is a bias, so it fades out by

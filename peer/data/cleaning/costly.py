@@ -20,7 +20,7 @@ def costly_features(
 ) -> dict[str, str]:
     """The features to drop, each with what it lacks. `keep_one` spares the last.
 
-    Where every table alone gives one answer, it stands, as it would among separate agents.
+    If every table alone gives the same answer, that is used, as separate agents would use it.
     """
     if not optional:
         return {}

@@ -38,7 +38,7 @@ class ColumnKind(Enum):
 
 
 def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> ColumnKind:
-    """The column's kind. It is NUMBERS too where words have strayed in, so that they are refused.
+    """The column's kind. It is NUMBERS too if a few cells hold words, which are then refused.
 
     A `named` column is one that the user asked for, and so is not judged by its name.
     """
@@ -68,13 +68,13 @@ def infer(name: str, sites: Sequence[Cells], named: bool, target: bool) -> Colum
         return ColumnKind.NUMBERS
     if any(cells.spellings and cells.spellings.overflowed for cells in sites):
         return ColumnKind.NUMBERS  # A long run of them came before the words.
-    if _mostly(words, _is_dressed_number) or (len(words) > _FEW and _mostly(words, _has_unit)):
+    if _mostly(words, _is_formatted_number) or (len(words) > _FEW and _mostly(words, _has_unit)):
         return ColumnKind.NUMBERS
     if numbers and len(np.unique(np.concatenate(numbers))) > max(_FEW, len(words)):
         return ColumnKind.NUMBERS
     if len(words) > MAX_LEVELS or any(cells.overflowed for cells in sites):
         return ColumnKind.TEXT
-    # What each site would conclude alone stands, as it would among separate agents.
+    # Each site's own counts are judged too, so that separate agents infer the same kind.
     unique = _mostly_unique(words) and any(
         _mostly_unique(own) or _all_unique(own) for own in counts
     )
@@ -151,7 +151,7 @@ def _mostly(words: Counter[str], test: Callable[[str], bool]) -> bool:
     return 2 * sum(count for word, count in words.items() if test(word)) > words.total()
 
 
-def _is_dressed_number(word: str) -> bool:
+def _is_formatted_number(word: str) -> bool:
     """Such as $12, 45%, (3.5), an ambiguous 1,234, or infinity."""
     return bool(readings(word.strip(_SYMBOLS)) or _INFINITY.fullmatch(word))
 

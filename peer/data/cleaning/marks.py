@@ -38,7 +38,7 @@ def marks_of(name: str, missing: Sequence[str] | None, has_nulls: bool) -> froze
 
 
 def is_open(name: str, missing: Sequence[str] | None) -> bool:
-    """Numbers add to a column's usual marks. A word, or an empty list, is the whole answer."""
+    """Whether the usual marks apply: numbers add to them; a word or an empty list replaces them."""
     if missing is not None and not missing:
         return False
     return all(parse_number(mark, ".") is not None for mark in _given(name, missing))
@@ -157,7 +157,7 @@ def sentinels(parts: Sequence[np.ndarray], later: bool = False) -> list[str]:
                 suspects[at] = text, True
         elif count > 2 and len(values) > _MANY_VALUES and value not in (0, 1):
             suspects[at] = text, False
-    # A suspect that is near the others is one of them, which may bring the next one near.
+    # A suspect near the other values joins them and widens their range, so this is repeated.
     while suspects:
         rest = np.delete(values, list(suspects))
         if len(rest) < 2 or np.delete(counts, list(suspects)).sum() < _FEWEST_ROWS:

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from peer.data.values import parse_number
 
-# Cells that show a mark are strays if there is one, or under one to this many that it would decide.
+# A mark needs a lead of two cells, and of one for every so many ambiguous cells.
 _STRAY = 20
-# Most cells are such, and need no parsing: only before three digits can a point group thousands.
+# The common case, with no parsing: a point can group thousands only before three digits.
 _PLAIN = re.compile(r"-?\d{1,20}\.(?:\d{4,}|\d\d?)", re.ASCII)
 
 

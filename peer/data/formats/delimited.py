@@ -187,7 +187,7 @@ class TextTable(Table):
             "nullstr = chr(13), null_padding = true, parallel = false, compression = 'none', "
             f"max_line_size = {MAX_ROW_BYTES}, "
             f"buffer_size = {self._block_bytes + 4 * MAX_ROW_BYTES}) "
-            # A line of spaces is no more a row than an empty line is.
+            # A line of spaces is skipped, like an empty line.
             "WHERE CASE WHEN c1 IS NULL THEN NOT regexp_full_match(c0, '\\s+') ELSE true END)"
         )
 

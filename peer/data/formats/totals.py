@@ -11,7 +11,7 @@ from peer.data.values import key, quoted
 from peer.errors import BaygoError
 
 _LABEL = re.compile(r"\W*((mean|average)|grand total|totals?|sum)\b", re.IGNORECASE)
-# With no label, this many addends must bear the sums out: a few small counts agree by chance.
+# With no label, the sums must agree over this many addends: a few small counts agree by chance.
 _ADDENDS = 20
 # A spreadsheet saves the figures as it shows them, which is rounded.
 _ROUNDING = 2e-3

@@ -1,4 +1,4 @@
-"""What a formula says: its outcome, variables and terms (Wilkinson and Rogers, 1973)."""
+"""What a formula says: its outcome, variables and terms, in Wilkinson notation."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ def name_of(node: Tree) -> str:
 
 
 def coded(products: Sequence[Product], is_categorical: Callable[[str], bool]) -> tuple[Term, ...]:
-    """Treatment coding, by the rule of Chambers and Hastie (1992). Empty if it is the default.
+    """Treatment coding, by the marginality rule. Empty if it is the default.
 
     A factor loses its reference level if the term without that factor is in the model already.
     """

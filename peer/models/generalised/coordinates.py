@@ -183,7 +183,7 @@ def _each(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def _usual_sizes(layout: Layout, totals: ParsedTotals) -> np.ndarray:
-    """The Lehmer mean of |x|. Its low powers heed neither outliers nor values at or near zero."""
+    """The Lehmer mean of |x|. Its low powers make it robust to outliers and to values near zero."""
     sums = np.zeros((len(POWERS), len(layout.terms)))
     for header, total in totals:
         sums[:, header.layout.positions_in(layout)] += header.power_sums(total)

@@ -1,4 +1,4 @@
-"""Generalised linear models on totals, by Laplace propagation (Smola et al., 2003).
+"""Generalised linear models on totals, by Laplace propagation.
 
 A site adds its moments and the second-order expansion of its log-likelihood, at the mode of that
 likelihood times the cavity: the prior and the other sites' expansions. Once every site expands at
@@ -51,7 +51,7 @@ from peer.totals.double_double import DoubleDouble
 _HALF_LIVES = 40
 # With more coefficients, a summary has their variances alone: one goes out after every round.
 _MOST_CORRELATED = 10
-# An extrapolation is a guess. After this many a site expands at its mode, so the result is exact.
+# After this many extrapolations a site expands only at its mode, so that the result is exact.
 _MOST_EXTRAPOLATIONS = 3
 # A posterior within this many sds of a site's point is worth a pass over the rows to check.
 _NEAR_SDS = 0.1

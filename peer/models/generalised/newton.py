@@ -19,7 +19,7 @@ TOLERANCE = 0.01
 _MOST_NEWTON_STEPS = 100
 _MOST_HALVINGS = 80
 # Log-odds that vary by this much over the rows hint at separation, and a site may `extrapolate`.
-_STEEP = 10.0
+_SEPARATION_SD = 10.0
 _STRETCH = 1.25
 _TRUST_RADIUS = 1.0  # in log-odds; half the size of the starting point, if that is more
 
@@ -122,7 +122,7 @@ def extrapolate(
     network gains under one unit of log-odds at the rows nearest the boundary.
     """
     coordinates, ahead = own.coordinates, None
-    if not own.likelihood.categorical or point @ coordinates.metric @ point < _STEEP**2:
+    if not own.likelihood.categorical or point @ coordinates.metric @ point < _SEPARATION_SD**2:
         return None
     while True:
         tried = own.expand(further := _STRETCH * point)

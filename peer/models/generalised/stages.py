@@ -41,8 +41,8 @@ _TOLERANCE = 1e-4
 # under this much. The sds are then off by half that share, and the means by half the product.
 _LAST_STEP, _LAST_MOVE = 0.02, 5e-4
 _MOST_STEPS = 200
-# Of the slopes that the moments suggest. The next is tried while a start predicts far too much.
-_STARTS, _FAR_TOO_MUCH = (1, 1 / 3, 1 / 9, 0), 4
+# Shares of the starting slopes, tried in turn while expected counts overshoot by this factor.
+_STARTS, _MOST_OVERSHOOT = (1, 1 / 3, 1 / 9, 0), 4
 # The most that a start's predictors vary, as an sd.
 _WIDEST_START = 2.0
 # A site whose sums are this large reports a log-likelihood so low that the step is halved.
@@ -96,7 +96,7 @@ class NewtonStages:
         if "total" not in state.arrays and steps < len(_STARTS) and self._is_log_linear:
             predicted = self._header.expansion(joined).precision.high[0, 0]
             counted = constants_of([(self._header, joined)]).outcome
-            if total.high[1] < -_OVERFLOW / 2 or predicted > _FAR_TOO_MUCH * counted > 0:
+            if total.high[1] < -_OVERFLOW / 2 or predicted > _MOST_OVERSHOOT * counted > 0:
                 return state | Parcel({"steps": steps}, {"point": self._start(coordinates, steps)})
         value = float(total.high[1] - point @ coordinates.prior @ point / 2)
         best = state.facts.get("log_posterior", -np.inf)

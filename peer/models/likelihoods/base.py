@@ -1,4 +1,4 @@
-"""What every regression needs of its target's distribution (McCullagh and Nelder, 1989)."""
+"""What a generalised linear model needs of its target's distribution: link, variance and score."""
 
 from __future__ import annotations
 

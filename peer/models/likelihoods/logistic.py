@@ -26,7 +26,7 @@ class Logistic(Likelihood):
 
     @property
     def curvature_bound(self) -> float:
-        """The most that the loss can curve along the predictors (Böhning, 1992)."""
+        """The most that the loss can curve along the predictors (Böhning's bound)."""
         return 0.25 if self.equations == 1 else 0.5
 
     def response(self, target: Column) -> np.ndarray:

@@ -20,7 +20,7 @@ _NEGLIGIBLE_DISPERSION = 1.2
 _STANDARD_ERRORS = 4
 # Above this mean, a count is as good as continuous.
 _LARGE_COUNT = 1e6
-# The log-probability of a count at a mean equal to it. Beyond these, Stirling's series is exact.
+# The log-probability of a count at a mean equal to it. Larger counts use Stirling's series.
 _AT_OWN_MEAN = np.array([y * log(y or 1) - y - lgamma(y + 1) for y in range(1000)])
 
 

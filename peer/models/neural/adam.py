@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, 2015), with a lower bound on its second moments."""
+"""Adam, with a lower bound on its second moments."""
 
 from __future__ import annotations
 

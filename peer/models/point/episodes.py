@@ -1,4 +1,4 @@
-"""Sampling N-way, K-shot episodes from a site's rows (Vinyals et al., 2016)."""
+"""Sampling N-way, K-shot episodes from a site's rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One stratum's partial likelihood (Cox, 1972) to second order, with Efron's (1977) ties.
+"""One stratum's Cox partial likelihood to second order, with Efron's method for ties.
 
 Rows are in falling order of time, and at one time the censored come first. So a risk set is a
 prefix of the rows that ends with its events, and all sums over risk sets are running sums. For the

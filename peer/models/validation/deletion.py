@@ -1,7 +1,7 @@
 """A site's log-odds under the fit of the other sites, worked out at that site alone.
 
 At the mode the other sites' score is minus this site's, and their information is the total less
-this site's. One Newton step then gives their fit (Pregibon, 1981), and nothing leaves the site.
+this site's. One Newton step then gives their fit (one-step deletion), and nothing leaves the site.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ def log_odds(posterior: RegressionPosterior, rows: Rows, sites: int) -> np.ndarr
     """Shape (2, rows): with this site's own intercept, and as a new site to the others' fit."""
     design, belief = posterior.coefficients.design, posterior.coefficients.belief
     own = belief.mean.copy()
-    apart = with_intercepts(posterior)
-    deviation = apart.deviation[0] if apart and apart.deviation is not None else 0.0
+    by_site = with_intercepts(posterior)
+    deviation = by_site.deviation[0] if by_site and by_site.deviation is not None else 0.0
     own[0] += deviation
     score, information = np.zeros(len(own)), np.zeros((len(own),) * 2)
     for block in blocks(len(rows), len(own)):
@@ -31,10 +31,10 @@ def log_odds(posterior: RegressionPosterior, rows: Rows, sites: int) -> np.ndarr
         risk = posterior.likelihood.mean((matrix @ own + offsets_of(some))[None])[0]
         score += ((posterior.likelihood.response(some.target)[0] - risk) * weights) @ matrix
         information += (matrix.T * risk * (1 - risk) * weights) @ matrix
-    is_fixed = apart is not None and apart.site_effects == "fixed"
-    if apart:
+    is_fixed = by_site is not None and by_site.site_effects == "fixed"
+    if by_site:
         # The site's own intercept is profiled out.
-        prior = 1e-18 if is_fixed else max(apart.site_sd, 1e-9) ** -2
+        prior = 1e-18 if is_fixed else max(by_site.site_sd, 1e-9) ** -2
         information -= np.outer(information[0], information[0]) / (information[0, 0] + prior)
     taken, axes = np.linalg.eigh(belief.root.T @ information @ belief.root)
     shared, axes = 1 - taken > _LEAST_SHARE, belief.root @ axes

@@ -1,4 +1,4 @@
-"""Pairwise masks (Bonawitz et al., 2017), on a graph of fixed degree (Bell et al., 2020).
+"""Secure aggregation by pairwise masks, on a graph of fixed degree.
 
 Two sites agree on a secret by X25519. ChaCha20 expands it, and one adds what the other subtracts.
 There are no shares to recover a mask from, so nobody can unmask a site that is absent.

@@ -1,6 +1,6 @@
 """The union of the sites' sets of strings, as a sum that does not show who, or how many, had each.
 
-It is an invertible Bloom lookup table (Goodrich and Mitzenmacher, 2011). A site adds each piece of
+It is an invertible Bloom lookup table. A site adds each piece of
 a string to four cells, with a random weight, so the weight in the total is uniform for any holders.
 """
 

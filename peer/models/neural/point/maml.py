@@ -1,4 +1,4 @@
-"""Model-agnostic meta-learning (Finn, Abbeel and Levine, 2017) on any torch module."""
+"""Model-agnostic meta-learning (MAML) on any torch module."""
 
 from __future__ import annotations
 
