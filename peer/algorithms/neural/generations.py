@@ -289,7 +289,7 @@ class NeuralRule:
         return bool(is_kept) and ledger.has_news(neighbour, summary.part(name))
 
     def _weights_of(self, neighbour: str, summary: Parcel) -> Appraisal | None:
-        if not (self._body and self._trains_too(summary)):
+        if self._is_format_1 or not (self._body and self._trains_too(summary)):
             return None
         has_records = self._is_busy and self._has_news("ledger", neighbour, summary)
         return self._body.appraise(neighbour, summary, has_records)
