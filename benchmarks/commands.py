@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -57,6 +57,26 @@ def measure(*arguments, watch_agents=False, checkout=None):
             raise SystemExit(f"baygo {' '.join(map(str, arguments))} failed:\n{errors.read()}")
         peak = usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
         return Measured(seconds, cpu, peak, output.read(), agent / 2**20, pss / 2**20)
+
+
+@contextmanager
+def network_on(folder, files):
+    """The folder and the agents of a running network, with a file a site and default guards."""
+    from tests.ports import on_free_ports
+
+    measure("init", network := folder / "net", "--agents", ",".join(files))
+    on_free_ports(network / "network.toml")
+    with ExitStack() as exits:
+        agents = []
+        for site, path in files.items():
+            arguments = ["agent", network, "--id", site, "--data", path, "--approve=all"]
+            agents.append(subprocess.Popen([*BAYGO, *arguments], stderr=subprocess.DEVNULL))
+            exits.callback(exits.enter_context(agents[-1]).terminate)
+        while subprocess.run([*BAYGO, "status", network], capture_output=True).returncode:
+            if any(agent.poll() is not None for agent in agents):
+                raise SystemExit("An agent has stopped.")
+            time.sleep(0.5)
+        yield network, [psutil.Process(agent.pid) for agent in agents]
 
 
 def write_regression(path, rows, features):

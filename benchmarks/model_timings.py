@@ -5,11 +5,9 @@ Every time includes reading the files. `python -m benchmarks.interfaces` runs th
 python -m benchmarks.model_timings [ROWS...]
 """
 
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +16,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import peer
-from benchmarks.commands import BAYGO, measure, print_header, print_row
-from tests.ports import on_free_ports
+from benchmarks.commands import measure, network_on, print_header, print_row
 
 SIZES = 2_000, 1_000_000
 SITES = "a", "b", "c", "d"
@@ -79,22 +76,6 @@ def write_sites(folder, rows):
     return [folder / f"{site}.csv" for site in SITES]
 
 
-@contextmanager
-def network_on(folder, files):
-    """Separate agents with the default masks and guard."""
-    measure("init", network := folder / "net", "--agents", ",".join(SITES))
-    on_free_ports(network / "network.toml")
-    with ExitStack() as agents:
-        for site, path in zip(SITES, files, strict=True):
-            arguments = ["agent", network, "--id", site, "--data", path, "--approve=all"]
-            agent = subprocess.Popen([*BAYGO, *arguments], stderr=subprocess.DEVNULL)
-            agents.callback(agents.enter_context(agent).terminate)
-        while subprocess.run([*BAYGO, "status", network], capture_output=True).returncode:
-            if agent.poll() is not None:
-                raise SystemExit("An agent has stopped.")
-        yield network
-
-
 def timed(work, *arguments, **options):
     started = time.perf_counter()
     work(*arguments, **options)
@@ -105,7 +86,7 @@ def time_models(folder, rows):
     files = write_sites(folder, rows)
     interfaces = "`baygo run`", "`baygo simulate`", "`peer.fit`", "`baygo study submit`, masked"
     print_header(f"Seconds, {rows:,} rows", *interfaces, "statsmodels or pandas")
-    with network_on(folder, files) as network:
+    with network_on(folder, dict(zip(SITES, files, strict=True))) as (network, _):
         for number, (name, (options, pooled)) in enumerate(MODELS.items()):
             flags = [f"--{key}" + f"={each}" * (each is not True) for key, each in options.items()]
             seconds = [

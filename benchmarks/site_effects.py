@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from benchmarks.commands import print_header, print_row
 from peer.data.rows import Labels, Rows
 from peer.models.site_effects.posterior import with_intercepts
 from tests.site_records import fitted
@@ -53,12 +54,13 @@ def coverage(family: str, spread: float, seeds: range) -> np.ndarray:
 
 
 def main(families: Sequence[str]) -> None:
-    print("| Model | Range | Default | The first test alone | Ignoring the site | Left pooled |")
-    print("| --- " * 6 + "|")
+    print_header(
+        "Model", "Range", "Default", "The first test alone", "Ignoring the site", "Left pooled"
+    )
     for family in families:
         for spread in RANGES:
-            shares = " | ".join(f"{each:.1f}" for each in coverage(family, spread, SEEDS))
-            print(f"| {family} | {spread:g} | {shares} |", flush=True)
+            shares = (f"{each:.1f}" for each in coverage(family, spread, SEEDS))
+            print_row(family, f"{spread:g}", *shares)
 
 
 if __name__ == "__main__":

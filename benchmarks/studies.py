@@ -3,8 +3,6 @@
 python -m benchmarks.studies [STUDIES]
 """
 
-import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,11 +12,9 @@ from statistics import median
 
 import numpy as np
 import pandas as pd
-import psutil
 
 import peer
-from benchmarks.commands import BAYGO, measure
-from peer.runtime.ports import free_addresses
+from benchmarks.commands import measure, network_on
 
 SITES, ROWS, FEATURES = "abcd", 5000, 8
 
@@ -33,18 +29,10 @@ def write_table(path, seed):
 
 def main(studies=50):
     with tempfile.TemporaryDirectory() as name, ExitStack() as exits:
-        folder, free, agents = Path(name), free_addresses(), []
-        measure("init", folder, "--agents", ",".join(SITES))
-        path = folder / "network.toml"
-        path.write_text(re.sub(r"127\.0\.0\.1:\d+", lambda _: next(free), path.read_text()))
-        for number, site in enumerate(SITES):
-            write_table(table := folder / f"{site}.csv", number)
-            command = [*BAYGO, "agent", folder, "--id", site, "--data", table, "--approve", "all"]
-            agent = exits.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
-            exits.callback(agent.terminate)
-            agents.append(psutil.Process(agent.pid))
-        while subprocess.run([*BAYGO, "status", folder], capture_output=True).returncode:
-            time.sleep(0.5)
+        files = {site: Path(name, f"{site}.csv") for site in SITES}
+        for number, path in enumerate(files.values()):
+            write_table(path, number)
+        folder, agents = exits.enter_context(network_on(Path(name), files))
 
         def cpu():
             return sum(sum(each.cpu_times()[:2]) for each in agents)

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from peer.data.values import first_few
-from peer.membership.credentials import VALID_DAYS, Authority, Identity, Role
+from peer.membership.authority import VALID_DAYS, Authority
+from peer.membership.credentials import Identity, Role
 from peer.membership.joining import fingerprint, read_request
 from peer.membership.member_list import MemberList, checked_list_in
 from peer.membership.signing import Keyring

@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from peer.errors import BaygoError
-from peer.membership.credentials import Identity, is_key_of, key_pem, new_key, next_key_file
+from peer.membership.authority import key_pem, new_key
+from peer.membership.credentials import Identity, is_key_of, next_key_file
 from peer.storage import file_name, write_atomically
 
 _MOST_REQUEST_BYTES = 1 << 14

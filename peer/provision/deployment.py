@@ -13,7 +13,8 @@ from pathlib import Path
 from peer.catalogue import PROVISIONAL_MODEL, model_class
 from peer.data.rows import Column, Labels, Site
 from peer.errors import BaygoError
-from peer.membership.credentials import Credentials, Identity, Role, authority_files, issue_network
+from peer.membership.authority import issue_network
+from peer.membership.credentials import Credentials, Identity, Role, authority_files
 from peer.membership.members import Member
 from peer.membership.network import Network
 from peer.models.design import used_levels

@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
 from peer.errors import BaygoError
 from peer.graph.topologies import reach
-from peer.membership.credentials import VALID_DAYS, Authority, Identity, Role, issue_network
+from peer.membership.authority import VALID_DAYS, Authority, issue_network
+from peer.membership.credentials import Identity, Role
 from peer.membership.documents import Document
 from peer.membership.member_list import with_list
 from peer.membership.members import Member

@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from peer.errors import BaygoError
+from peer.membership.authority import Authority
 from peer.membership.credentials import (
     REMINDER_DAYS,
-    Authority,
     Credentials,
     Identity,
     Role,

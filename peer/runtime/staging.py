@@ -8,7 +8,8 @@ from pathlib import Path
 
 from peer.data.rows import Site
 from peer.data.shards import write_site
-from peer.membership.credentials import Identity, authority_files, issue_network
+from peer.membership.authority import issue_network
+from peer.membership.credentials import Identity, authority_files
 from peer.membership.members import is_loopback
 from peer.runtime.ports import free_addresses
 from peer.storage import file_name

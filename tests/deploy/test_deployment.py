@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peer.errors import BaygoError
-from peer.membership.credentials import Authority, Credentials, Identity, Role
+from peer.membership.authority import Authority
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.member_list import list_in, trusting
 from peer.membership.network import Network
 from peer.membership.signing import Keyring

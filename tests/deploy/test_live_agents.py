@@ -13,7 +13,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from peer.membership.credentials import issue_network
+from peer.membership.authority import issue_network
 from peer.membership.members import Edge
 from peer.provision.alerts import rule_groups
 from peer.provision.dashboard import dashboard

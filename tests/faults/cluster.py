@@ -10,7 +10,8 @@ import statsmodels.api as sm
 from prometheus_client.parser import text_string_to_metric_families
 
 from peer.data.rows import Rows
-from peer.membership.credentials import Credentials, Identity, Role, issue_network
+from peer.membership.authority import issue_network
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.members import split_address
 from peer.protocol.handshake import PROTOCOL, Hello
 from peer.protocol.messages import Heartbeat, Summary

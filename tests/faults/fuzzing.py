@@ -13,7 +13,8 @@ import pandas as pd
 import zstandard
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.membership.credentials import AUTHORITY, Credentials, Identity, Role, issue_network
+from peer.membership.authority import issue_network
+from peer.membership.credentials import AUTHORITY, Credentials, Identity, Role
 from peer.membership.documents import Batch, Document, Kind
 from peer.membership.gossip import Gossip
 from peer.membership.member_list import MemberList

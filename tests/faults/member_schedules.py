@@ -10,15 +10,8 @@ from functools import partial
 from random import Random
 
 from peer.algorithms.rule import Withdrawal
-from peer.membership.credentials import (
-    AUTHORITY,
-    Authority,
-    Credentials,
-    Identity,
-    Role,
-    issue_network,
-    issued_certificate,
-)
+from peer.membership.authority import Authority, issue_network
+from peer.membership.credentials import AUTHORITY, Credentials, Identity, Role, issued_certificate
 from peer.membership.member_list import KIND, MemberList
 from peer.membership.network import Network
 from peer.membership.signing import Keyring

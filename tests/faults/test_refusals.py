@@ -8,7 +8,8 @@ import grpc
 import pytest
 
 from peer.errors import BaygoError
-from peer.membership.credentials import Authority, Credentials, Identity, Role, issue_network
+from peer.membership.authority import Authority, issue_network
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.runtime.client import Client
 from peer.runtime.peer_connections import SERVICE
 from peer.runtime.transport import explain, open_channel, open_server

@@ -3,15 +3,8 @@ from collections import deque
 import pytest
 
 from peer.beliefs.parcel import InvalidParcel
-from peer.membership.credentials import (
-    AUTHORITY,
-    OPERATOR,
-    Authority,
-    Credentials,
-    Identity,
-    Role,
-    issue_network,
-)
+from peer.membership.authority import Authority, issue_network
+from peer.membership.credentials import AUTHORITY, OPERATOR, Credentials, Identity, Role
 from peer.membership.documents import Document, Kind
 from peer.membership.gossip import PIECE_BYTES, Gossip
 from peer.membership.member_list import MemberList

@@ -2,16 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from peer.membership.credentials import (
-    AUTHORITY,
-    OPERATOR,
-    Authority,
-    Credentials,
-    Identity,
-    Role,
-    der,
-    issue_network,
-)
+from peer.membership.authority import Authority, issue_network
+from peer.membership.credentials import AUTHORITY, OPERATOR, Credentials, Identity, Role, der
 from peer.membership.signing import NO_KEYS, Forged, Keyring, Revoked
 
 A, B = Identity(Role.AGENT, "a"), Identity(Role.AGENT, "b")

@@ -19,7 +19,8 @@ from click.testing import CliRunner
 
 import peer
 from peer.cli import status as status_command
-from peer.membership.credentials import ANY_AGENT, Authority, Credentials, Identity, Role
+from peer.membership.authority import Authority
+from peer.membership.credentials import ANY_AGENT, Credentials, Identity, Role
 from peer.provision.folder import add_member
 from peer.runtime.transport import open_channel
 from peer.study.files import read_network

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.membership.credentials import Credentials, Identity, Role, issue_network
+from peer.membership.authority import issue_network
+from peer.membership.credentials import Credentials, Identity, Role
 from peer.membership.members import Roster
 from peer.membership.signing import Forged, Keyring
 from peer.totals.masking.stages import MaskedStages
