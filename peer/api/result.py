@@ -93,7 +93,7 @@ class Result:
         """The same table as text, which is also written to `path` if that is given."""
         text = records_csv(self._records(level))
         if path is not None:
-            with writing(path):
+            with writing(Path(path)):
                 write_atomically(Path(path).expanduser(), text.encode(), 0o644)
         return text
 

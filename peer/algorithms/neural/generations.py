@@ -226,7 +226,7 @@ class NeuralRule:
         return body.adapt(Round(done + 1, round.reachable), held, self._validation.is_improving)
 
     def _propose(self) -> None:
-        statistics, layer = self._statistics, self._layer and self._layer.name
+        statistics, layer = self._statistics, self._layer.name if self._layer else None
         is_ready = not (self._validation.unfinished(statistics.sizes) or self._is_format_1)
         if is_ready and self._leader == self._me:
             body = self._body.served() if self._body else self._trainer.prior()

@@ -62,7 +62,7 @@ class Models:
 
     def _fitting(self, adoption: Adoption) -> Fitting | None:
         computation, roster = self._computation(adoption), self._statistics.ledger.roster
-        return computation and Fitting(adoption, computation, roster, self._scope)
+        return Fitting(adoption, computation, roster, self._scope) if computation else None
 
     def _finish(self, adoption: Adoption, state: Parcel) -> Finished:
         body, scaler = adoption.body, adoption.scaler
@@ -161,7 +161,7 @@ class Models:
         if (body := parcel.part("body")).facts:
             return Offer(self._unpack(body))
         fitting = self._shared(parcel)
-        return Offer(None, fitting and fitting.stages.read(fitting.completed(parcel)))
+        return Offer(None, fitting.stages.read(fitting.completed(parcel)) if fitting else None)
 
     def merge(self, offer: Offer, sender: str) -> None:
         if offer.adoption and self._is_later(offer.adoption.heading, offer.adoption.departed):

@@ -140,7 +140,7 @@ class Refitting:
 
         def expand() -> MeanField:
             belief, precision = found.belief, layer.mean_field().clip(*PRECISIONS)
-            for span, columns in zip(spans, (slice(-1), -1), strict=False):
+            for span, columns in zip(spans, (slice(-1), slice(-1, None)), strict=False):
                 belief.mean[span] = weights[:, columns].ravel()
                 belief.precision[span] = precision[:, columns].ravel()
             return belief

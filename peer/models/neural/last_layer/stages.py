@@ -133,9 +133,8 @@ class LastLayerFit:
         scales = state.arrays["scales"]
         weights = self.centre + state.arrays["point"] * scales
         outputs = (features @ weights[:, :-1].T + weights[:, -1]).T.astype(float, order="C")
-        terms, scores = sums.class_terms, sums.class_scores
-        if self._is_numeric:
-            terms, scores = sums.number_terms, sums.number_scores
+        terms = sums.number_terms if self._is_numeric else sums.class_terms
+        scores = sums.number_scores if self._is_numeric else sums.class_scores
         errors = np.zeros(outputs.shape, np.float32)
         errors[:, ~held], losses, curvature = terms(outputs[:, ~held], targets[~held])
         parts[0] += np.column_stack([errors @ features, errors.sum(1)]) * scales
