@@ -46,8 +46,9 @@ class Baygo(Algorithm, Following):
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
         scope = f"{roster.keyring.network} {study.digest}" if study.privacy == "masked" else ""
         if isinstance(model := study.model, ExactModel):
+            members = len(roster.members)
             disclosure = Disclosure(
-                study.min_rows, study.masked, site.id, len(roster.members), study.is_stream
+                study.min_rows, study.masked, site.id, members, study.is_stream, site.secret
             )
             make_model, staged = partial(model.at_site, study.schema, disclosure), model.is_staged
             if asks_validation(model):

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import cast
 
 from peer.algorithms.evidence import EvidenceRule
-from peer.algorithms.masked_sums import MaskedSums, points_in
+from peer.algorithms.masked_sums import TOO_COSTLY, MaskedSums, points_in
 from peer.algorithms.own_rows import OwnRows
 from peer.algorithms.rule import Appraisal, Reload, Round, Status, StreamInstruction
 from peer.beliefs.parcel import InvalidParcel, Parcel
@@ -43,7 +43,8 @@ class MaskedRule(EvidenceRule):
             lambda: MaskedSite(make_model(), like, codings), site.rows, guard, True
         )
         self._guard, self._expands = replace(guard, spent=site.spent), expands
-        self._padded = site.left_out.get(PADDING, 0)
+        self._padded, self._noise_key = site.left_out.get(PADDING, 0), site.secret
+        self._padded_beside = site.padded_beside
         self._ledger = self._stages = self._masked = MaskedStages(roster, scope, self._sums)
         self._secret, self._restored = secrets.token_bytes(32), False
         self._has_heard = False
@@ -60,7 +61,7 @@ class MaskedRule(EvidenceRule):
     def _sums(self, cohort: Cohort) -> MaskedSums:
         guard = replace(self._guard, min_rows=cohort.min_rows)
         spent = self._spent_before(cohort) if self._expands else None
-        return MaskedSums(self._site, guard, cohort, spent, self._padded)
+        return MaskedSums(self._site, guard, cohort, spent, self._padded, self._noise_key)
 
     def _spent_before(self, cohort: Cohort) -> int:
         return self._earlier + (self._points if cohort.subject != self._subject else 0)
@@ -169,6 +170,8 @@ class MaskedRule(EvidenceRule):
     def status(self) -> Status:
         status, stages = super().status(), self._masked
         problems = status.problems + tuple(filter(None, [stages.obstacle]))
+        if stages.obstacle == TOO_COSTLY and self._padded_beside:
+            problems += (f"at {self._me} the earlier one is {self._padded_beside}",)
         if self._deferred:
             note = f"{self._rows.waiting:,} new rows of {self._me} wait for the total under way"
             status = replace(status, left_out={}, pending=True, notes=(*status.notes, note))

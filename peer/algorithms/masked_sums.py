@@ -13,7 +13,7 @@ A veto is a random element of the ring, so a total shows neither who cast it nor
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -33,7 +33,7 @@ from peer.totals.stages import Computation
 _FIRST_SIZE = {"rare": 256, "names": 128}
 _MOST_SIZE = 1 << 15
 _MORE_ROWS = f"Add rows, use fewer columns, or {LOWER_ALL_FLOORS}"
-_COSTLY = (
+TOO_COSTLY = (
     "the rows differ so little from those of an earlier study that the difference would show them, "
     f"and to hide it would cost over {MOST_PADDING:.0%} of the study's rows. Leave out a column "
     "with missing values, a filter or a recoding that only one of the two has, or "
@@ -54,6 +54,7 @@ class MaskedSums:
     cohort: Cohort
     spent: int | None  # points at which earlier totals expanded the rows; None if there is no need
     padded: int = 0  # this site's rows that are left out to hide a difference from another study
+    secret: str = field(default="", repr=False)  # keys its noise
 
     def _step(self, state: Parcel) -> str:
         if state.facts:
@@ -119,7 +120,7 @@ class MaskedSums:
             case "names":
                 return union.table(self.site.names(self._is_common(state)), self._size(state))
             case "spread":
-                return ring.encode(outliers.addend(self.guard, self.site.rows), EXACT)
+                return ring.encode(outliers.addend(self.guard, self.site.rows, self.secret), EXACT)
             case "counts":
                 return np.array([*self._counts(state).values(), self.padded]).astype(np.int64)[
                     :, None
@@ -155,7 +156,7 @@ class MaskedSums:
             case "counts":
                 counts = dict(zip(self._counts(state), total[:-1, 0].tolist(), strict=True))
                 if (padded := total[-1, 0]) > MOST_PADDING * (counts[ALL] + padded):
-                    return _refused(_COSTLY)
+                    return _refused(TOO_COSTLY)
                 if objection := self.guard.judge(counts):
                     return _refused(f"over all sites, {objection}. {_MORE_ROWS}")
                 return state | Parcel({"step": "vote"}, {"counts": total[:-1, 0]})

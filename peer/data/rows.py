@@ -133,6 +133,9 @@ class Site:
     missing_values: Mapping[str, MissingValues] = field(default_factory=dict)  # by column
     spent: int = 0  # as in `Guard`
     problem: str = ""  # why it has no rows, if the user's own code failed to give them
+    padded_beside: str = ""  # the earlier study whose difference its padding hides, in words
+    # Keys its noise. Drawn from the rows alone, noise would let others test a guess at them.
+    secret: str = field(default="", repr=False)
 
 
 def featureless(count: int) -> Rows:

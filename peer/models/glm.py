@@ -71,6 +71,7 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
             guard=Guard(disclosure.min_rows, half_life=self.half_life),
             masked=disclosure.masked,
             members=disclosure.members,
+            secret=disclosure.secret,
         )
         return SiteEffects(self.evidence_model(schema), rules, disclosure.site)
 

@@ -20,7 +20,7 @@ from peer.data.sensors import sensor_rows
 from peer.data.sources import read_own_rows
 from peer.errors import BaygoError
 from peer.runtime.row_store import Upload
-from peer.runtime.site_rows import SiteRows
+from peer.runtime.site_rows import Admit, SiteRows
 from peer.storage import write_atomically
 from peer.study.plan import check_streams
 from peer.study.reports import AgentReport
@@ -51,6 +51,7 @@ class Intake:
         instruct: Callable[[StreamInstruction], None],
         has_tombstone: Callable[[], bool],
         key: bytes | None,
+        admit: Admit | None = None,
     ) -> None:
         self.study, self.feed = study, settings.streams.feed
         self._number = list(settings.network.members or [site.id]).index(site.id)
@@ -61,7 +62,7 @@ class Intake:
             _followed(settings, study, site.id),
             partial(study.model.check, study.schema),
         )
-        self._rows = SiteRows(site, folder, followed, check, instruct, key)
+        self._rows = SiteRows(site, folder, followed, check, instruct, key, admit)
         self._keep_choices = partial(
             keep_choices_of_follower, settings, study, site.codings, folder
         )

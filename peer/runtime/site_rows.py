@@ -26,6 +26,8 @@ from peer.runtime.row_store import Entry, RowStore, Transaction, Upload
 # The file number of rows that `replace` has put in the place of a file's.
 _REPLACEMENT = 0
 
+Admit = Callable[[Callable[[], Iterator[Rows]], bool], None]  # as `Plan.admit_batch`
+
 
 class SiteRows:
     """Not for two threads at once. `check` raises BaygoError for rows that the model cannot use."""
@@ -38,6 +40,7 @@ class SiteRows:
         check: Callable[[Rows], None],
         instruct: Callable[[StreamInstruction], None],
         key: bytes | None,
+        admit: Admit | None,
     ) -> None:
         self.like = site.rows[:0]
         self.left_out = Counter[str]()
@@ -48,6 +51,7 @@ class SiteRows:
         self._follower = Follower(*followed, site.id, self._check_more) if followed else None
         self._store = RowStore(folder, self.like)
         self._check, self._instruct, self._key = check, instruct, key
+        self._admit = admit or (lambda parts, replaces: None)
         self._examples = self.like  # a row of each level: they count together towards limits
         self._counted: list[Fingerprint] = []  # beginnings of the file that the store stands for
         self._replacing: Event | None = None
@@ -83,6 +87,7 @@ class SiteRows:
             self._write(transaction, upload, held or 0, None, self._examples)
             if name:
                 transaction.name(name, upload.fingerprint)
+            self._admit(lambda: upload.rows(held or 0), False)
         for entry in _entries_of(upload, held or 0, None, self.like):
             self._give(entry)
         return upload.fingerprint.rows - (held or 0)
@@ -146,6 +151,7 @@ class SiteRows:
             self._write(transaction, upload, 0, file, self.like)
             self._write_progress(transaction, progress)
             transaction.note(counted=counted, replacing=True)
+            self._admit(upload.rows, True)
         self.load()
 
     def _is_own_file(self, name: str, upload: Upload) -> bool:

@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -33,7 +35,8 @@ T = TypeVar("T")
 class StudyRunner:
     """Carries out a node's jobs and saves. Call `load`, then `start`, and at the end `stop`.
 
-    `key` is for the seal of the site's record; without one, the plan's rows always replace it.
+    `key` is for the site's noise and its record's seal. Without one, the plan's rows always replace
+    the record.
     """
 
     def __init__(
@@ -41,7 +44,9 @@ class StudyRunner:
     ) -> None:
         self.study, self.roster, self.limit = plan.study, roster, plan.max_message_bytes
         self.links: Mapping[str, Collection[str]] = plan.network.neighbours
-        self.participant = Participant(plan, roster, timing)
+        secret = blake2b(key, person=b"baygo noise").hexdigest() if key else ""
+        sites = {**plan.sites, roster.me: replace(plan.sites[roster.me], secret=secret)}
+        self.participant = Participant(replace(plan, sites=sites), roster, timing)
         self.failure: BaseException | None = None
         self._folder, learner = folder, self.participant.learner
         self.intake = Intake(
@@ -52,6 +57,7 @@ class StudyRunner:
             self._instruct,
             lambda: learner.status.withdrawn,
             key,
+            plan.admit_batch,
         )
         # Two threads, so that neighbours are served during a long step.
         self._computer = Worker(f"{roster.me} {plan.study.name} compute")

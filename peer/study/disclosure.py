@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from peer.models.site_effects.options import SiteOptions
 from peer.models.validation.options import asks_validation
 from peer.study.submission import Submission
 
@@ -41,6 +42,15 @@ def what_leaves(study: Submission) -> list[str]:
             "of their products), under masks. They see only the total over all sites, and the "
             "names of its categories. If all of them conspire, they can work out this site's sums."
         )
+        if isinstance(model, SiteOptions) and (
+            model.effects_asked != "none" or model.cluster_errors
+        ):
+            lines.append(
+                "If the sites differ, or errors are clustered, the totals also have sums by site. "
+                "Where sites are few, one member can then work out this site's number of rows and "
+                "its means of every column, the target's too. Only a study with --site-effects "
+                "none and no --cluster-errors keeps these from it."
+            )
     else:
         lines.append(
             "To the study's other sites: this site's own sums over its rows (counts, and sums of "

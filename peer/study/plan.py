@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import filecmp
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ class Plan:
     sites: Mapping[str, Site]
     test: Rows | None = None
     notes: tuple[str, ...] = ()
+    # Is shown rows that are sent, and whether they replace all. Raises BaygoError to refuse them.
+    admit_batch: Callable[[Callable[[], Iterator[Rows]], bool], None] | None = None
 
     @property
     def run(self) -> Run:
@@ -144,7 +147,10 @@ def plan_agent(
         _require_passing(plan)
     if memory := used_rows or (state and UsedRows(state)):
         site = memory.admit(plan.study, plan.sites[agent], data_set, sharers, bool(follows))
-        plan = replace(plan, sites={agent: site})
+        # A followed file serves no other study, and demo rows are nobody's.
+        is_compared = not (follows or settings.streams.feed)
+        admit = partial(memory.admit_batch, plan.study, data_set) if is_compared else None
+        plan = replace(plan, sites={agent: site}, admit_batch=admit)
     return plan
 
 

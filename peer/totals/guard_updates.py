@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from hashlib import blake2b
 
 import numpy as np
 
@@ -133,6 +134,8 @@ class Updates:
             return (ordered and unsure) or too_close(guard, tally, earlier) is not None
 
         most = int(MOST_PADDING * (others + len(rows)))
+        # Two studies would otherwise leave out nearly the same rows, and differ by a few.
+        key = blake2b(key + ascii([*guard.named(rows)]).encode()).digest()
         out = padding(guard, rows, is_close_without, key, most, alone=not self._masked)
         if out is None:
             self.refusal = Objection(

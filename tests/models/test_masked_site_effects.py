@@ -7,6 +7,7 @@ from scipy.special import expit
 
 from peer.models.site_effects.stages import _Stages
 from peer.models.site_effects.sums import SiteMeans, Sums
+from tests.models.staged_sites import fitter
 from tests.models.test_site_effects import FORMULAS, confounded, outcome
 from tests.survival import simulation
 
@@ -99,3 +100,37 @@ def test_sites_that_differ_get_their_intercepts_beside_small_ones(model):
     found = run(frame, model).agents["one"].posterior.estimates()["x"]
     assert found.mean == pytest.approx(expected.params["x"], abs=0.3 * expected.bse["x"])
     assert found.scale == pytest.approx(expected.bse["x"], rel=0.05)
+
+
+def small_sites(model, seed, sites=40):
+    random = np.random.default_rng(seed)
+    return table(model, random.integers(2, 15, sites), random.normal(-0.5, 0.8, sites), seed)
+
+
+def test_the_intervals_hold_the_noise_and_the_notes_say_so():
+    """Other secrets give other noise. With so few rows the intervals gain more than enough."""
+    fit = fitter(
+        table("linear", [30, 30, 8, 2], [-1, 1, 0, 0]), model="linear", site_effects="fixed"
+    )
+    exact, noisy = fit(1), [fit(3, str(secret)) for secret in range(15)]
+    assert "not exact" not in str(exact.notes) and "not exact" in str(noisy[0].notes)
+    before, after = exact.posterior.estimates(), [each.posterior.estimates() for each in noisy]
+    moved, gained = np.mean(
+        [
+            [
+                ((e[n].mean - before[n].mean) / before[n].scale) ** 2,
+                (e[n].scale / before[n].scale) ** 2 - 1,
+            ]
+            for e in after
+            for n in TERMS
+        ],
+        axis=0,
+    )
+    assert 0.1 < moved < gained < 2.5 * moved
+
+
+def test_many_small_sites_keep_their_intercept():
+    fit = fitter(small_sites("logistic", 100, sites=20), model="logistic", site_effects="random")
+    exact = fit(1).posterior.estimates()["intercept"]
+    moves = [fit(3, key).posterior.estimates()["intercept"].mean - exact.mean for key in "ab"]
+    assert np.abs(moves).max() < 0.7 * exact.scale

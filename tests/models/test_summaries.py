@@ -208,12 +208,12 @@ def test_a_table_with_gaps_a_timestamp_and_a_column_that_a_site_lacks():
 def test_quartiles_of_tied_values_beside_outliers():
     def described(outliers, min_rows):
         frame = pd.DataFrame({"x": np.append(np.resize([0.1, 2.25, 3.3, 7, 7.5], 300), outliers)})
-        return peer.describe(frame, min_rows=min_rows).description["overall"]["columns"]["x"]
+        return peer.describe(frame, min_rows=min_rows).description["overall"]["columns"].get("x")
 
     assert described([1e11], 1)["quartiles"] == [2.25, 3.3, 7]
     assert described([1e4] * 3, 3)["quartiles"] == [2.25, 3.3, 7]
     # Every cut that is tried would set the one outlier apart.
-    assert "quartiles" not in described([1e6], 3)
+    assert described([1e6], 3) is None
 
 
 def test_a_public_table_by_a_column_of_numbers_and_only_some_rows():

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,13 @@ from peer.totals.guard import Guard
 from tests.totals.members import Pair, patients, products
 
 OTHER = patients(1000, seed=99)
+
+
+@pytest.fixture(autouse=True)
+def one_order_of_padding(monkeypatch):
+    """Whether a small site can afford its padding depends on which rows its key picks."""
+    keys = SimpleNamespace(token_bytes=np.random.default_rng(0).bytes)
+    monkeypatch.setattr("peer.study.used_rows.secrets", keys)
 
 
 def assert_pooled(pair, *tables):

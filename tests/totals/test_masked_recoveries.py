@@ -51,8 +51,18 @@ def test_the_padding_of_all_sites_may_cost_a_twentieth_of_the_rows():
         plan = plan_for({n: patients(60, ord(n)) for n in "abc"}, privacy="masked", min_rows=3)
         for site in plan.sites.values():
             vars(site)["left_out"] = {"padding": padded}
+            vars(site)["padded_beside"] = "the study first"
         outcome = Simulation(plan).run()
         assert outcome.complete if complete else "over 5%" in outcome.shortfall()
+    assert "the earlier one is the study first" in outcome.shortfall()
+
+
+@pytest.mark.parametrize(("privacy", "outliers"), [("masked", 1), ("open", 1), ("masked", 0)])
+def test_a_table_does_not_show_an_outlier_as_its_mean(privacy, outliers):
+    table = patients(90).assign(site=np.repeat([*"abc"], 30))[["site", "age", "dose"]]
+    table.loc[17, "dose"] += 1e9 * outliers
+    found = simulation(table, model="describe", privacy=privacy, min_rows=3).run().as_json()
+    assert [*found["description"]["overall"]["columns"]] == ["age", "dose"][: 2 - outliers]
 
 
 @pytest.mark.parametrize("min_rows", [1, 3])

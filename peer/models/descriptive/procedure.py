@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -48,6 +48,7 @@ class Disclosure:
     site: str
     members: int
     is_stream: bool = False  # whether they see them again as rows arrive
+    secret: str = field(default="", repr=False)  # as in `Site`
 
 
 class ProceduralModel(StagesOnly):
@@ -87,7 +88,7 @@ class ProceduralModel(StagesOnly):
 
     @cached_property
     def _secret(self) -> str:
-        return digest(self.rows)
+        return digest(self.rows) + self.disclosure.secret
 
     def after(self, layout: Layout, totals: np.ndarray) -> Request | Fit:
         run = self._run

@@ -20,6 +20,7 @@ from peer.data.spelling import level_positions
 from peer.data.values import key
 from peer.errors import BaygoError
 from peer.models.descriptive.cells import MOST_GROUPS, RARE, GuardedCounts
+from peer.models.descriptive.outliers import without_outliers
 from peer.models.descriptive.procedure import (
     Disclosure,
     ProceduralModel,
@@ -196,6 +197,13 @@ class Describe(ProceduralModel):
         shown = yield from passing([_Column(self, *each) for each in features], noisy=False)
         names = [each.name for each in shown]
         notes = [f"{name} is not shown: {few}" for name, _ in features if name not in names]
+        numeric = [each for each in shown if each.levels is None]
+        usual = yield from without_outliers(
+            cells, lambda: [each.own()[1] for each in numeric], len(numeric)
+        )
+        for each in compress(numeric, ~usual):
+            shown.remove(each)
+            notes.append(f"{each.name} is not shown: a value stands out from the rest")
         if by is None or by.name not in names:
             return shown, notes
         if len(by.levels or ()) > MOST_GROUPS:

@@ -9,7 +9,7 @@ Bayesian bootstrap. Its means get the noise of a few rows, and a weight that all
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 
@@ -29,6 +29,7 @@ class OwnNoise:
 
     rows: Rows
     guard: Guard
+    secret: str = field(repr=False)
 
     @cached_property
     def is_needed(self) -> bool:
@@ -44,7 +45,7 @@ class OwnNoise:
 
     @cached_property
     def _secret(self) -> str:
-        return digest(self.rows)
+        return digest(self.rows) + self.secret
 
 
 @dataclass(frozen=True)
@@ -100,22 +101,66 @@ class Blur:
     ) -> SiteMeans:
         """The noise in the terms moves them along the regression at `point`, so as to bias none."""
         weight, terms, target = exact.weights[0], exact.means[0, :-1], exact.means[0, -1]
-        intercept, variance = self.frame.intercepts[:, 0], self._hiding / weight**2
-        noise = self.own.random("means", purpose).normal(0, variance**0.5, len(terms) + 1)
+        intercept, (of_terms, of_target, blurred) = self.frame.intercepts[:, 0], self._of(weight)
+        noise = self.own.random("means", purpose).normal(size=len(terms) + 1)
         across = noise[:-1] - intercept * (noise[:-1] @ intercept) / self._weight
-        moved = self._without_rare(terms + across / self._weight**0.5)
-        target += (moved - terms) @ point + noise[-1] * dispersion**0.5
-        blurred = 1 / ((1 + self._variances.mean()) / weight + variance)
+        moved = self._without_rare(terms + across * of_terms**0.5)
+        target += (moved - terms) @ point + noise[-1] * (of_target * dispersion) ** 0.5
         return SiteMeans(np.array([blurred]), np.append(moved, target)[None])
+
+    def _of(self, weight: float) -> tuple[float, float, float]:
+        """The variances of the noise in a site's terms and target, and the weight that is left.
+
+        Only the target's mean depends on the events, so the terms get the noise of mere rows.
+        """
+        variance, row = self._hiding / weight**2, self._weight / self.rows
+        of_terms = variance * row / max(row, self.has_counts) / self._weight
+        return of_terms, variance, 1 / ((1 + self._variances.mean()) / weight + variance)
+
+    def false_information(self, exact: SiteMeans, ratio: float) -> float:
+        """What the noise in the terms seems to tell of each slope, times a secret factor."""
+        of_terms, _, weight = self._of(float(exact.weights[0]))
+        factor = self.own.random("information").gamma(10, 0.1) * self._has_means
+        return float(of_terms * weight / (1 + ratio * weight) * factor)
+
+    @property
+    def _has_means(self) -> bool:
+        return len(self.own.rows) >= 2 * self.own.floor
 
     def _without_rare(self, terms: np.ndarray) -> np.ndarray:
         """Noise cannot hide a rare value, so that is left out. A constant term gets no noise."""
-        if len(self.own.rows) < 2 * self.own.floor:
+        if not self._has_means:
             return self.frame.intercepts[:, 0] / self._weight
         usual = np.median(next(self._blocks())[1], axis=0)
         others = sum((matrix != usual).sum(axis=0) for _, matrix in self._blocks())
         means = np.linalg.solve(self.frame.root.T, terms)
         return np.asarray(np.where(others < self.own.floor, usual, means) @ self.frame.root)
+
+    def added_variances(self, exact: SiteMeans, influence: np.ndarray) -> np.ndarray:
+        """What the rows' weights add to the variance of `influence` times the scores within sites.
+
+        In units of the dispersion. Each has a secret factor, so as to be no exact equation.
+        """
+        lengths = (
+            np.square((matrix @ self.frame.root - exact.means[0, :-1]) @ influence.T).T
+            @ self._variances[at]
+            for at, matrix in self._blocks()
+        )
+        factors = self.own.random("variances").gamma(10, 0.1, len(influence))
+        return np.asarray(sum(lengths) * factors * exact.weights[0] / len(self.own.rows))
+
+    def intercept(
+        self, exact: SiteMeans, point: np.ndarray, ratio: float, dispersion: float
+    ) -> list[float]:
+        """The site's score for the average intercept, its information, and its noise's variance.
+
+        That is one equation, whose noise of `floor` rows the sites can share between them.
+        """
+        random, row = self.own.random("intercept"), self._weight / self.rows
+        variance = self.own.floor * row / (1 + ratio * row) ** 2 / max(self.sites - 1, 1)
+        weight = float(exact.shrunk(ratio)[0]) * random.gamma(100, 0.01)
+        score = weight * float(exact.means[0] @ np.append(-point, 1))
+        return [score + random.normal(0, (variance * dispersion) ** 0.5), weight, variance]
 
     def scores(self, dispersion: float) -> np.ndarray:
         """For a site's term of the sandwich. With more sites than terms they hide each other."""

@@ -37,6 +37,7 @@ class Criteria(NamedTuple):
     guard: Guard = Guard()  # this site's
     masked: bool = False
     members: int = 1
+    secret: str = ""  # keys this site's noise
 
 
 class Search(NamedTuple):
@@ -152,6 +153,25 @@ class Solution:
         self.information = max(float(information), 1e-6 * float(sums.traces[2]))
         score = (residual @ squared @ residual / self.dispersion.value - trace) / 2
         self.step = max(float(score / self.information), -ratio)
+
+    def allow_for_noise(self, totals: np.ndarray, within: Within, between: np.ndarray) -> None:
+        """`totals` are of a `Blur`'s `intercept`, `false_information` and `added_variances`.
+
+        The weights in `between` allow for the noise in the sites' means already.
+        """
+        (score, information, noise, false), root = totals[:4], self.frame.root
+        step, (inner, outer) = self.frame.intercepts[:, 0], np.hsplit(self.influence, 2)
+        # The terms were moved along the regression within sites, whose error thus counts again.
+        slopes = np.eye(len(step)) - np.outer(step, step) / (step @ step)
+        again, gram = inner + abs(false) * outer @ slopes @ within.covariance, within.gram[:-1, :-1]
+        self.covariance = self.covariance + again @ gram @ again.T - inner @ gram @ inner.T
+        blurred = 1 / float(step @ between[:-1, :-1] @ step)
+        if information > 0 and (variance := (1 + abs(noise) / information) / information) < blurred:
+            self.point = self.point + step * score / information
+            self.covariance = self.covariance + np.outer(step, step) * (variance - blurred)
+        shares = totals[4:].clip(0) / ((root @ self.covariance) * root).sum(axis=1)
+        widened = np.linalg.solve(root, root * np.sqrt(1 + shares)[:, None])
+        self.covariance = widened @ self.covariance @ widened.T
 
     def degrees(self, contrasts: np.ndarray) -> np.ndarray:
         """Satterthwaite's, for each row: they allow for the error in the estimated spread."""

@@ -36,6 +36,8 @@ class SearchResult:
     sums: Sums
     sandwich: np.ndarray | None
     all_explained: Callable[[], float]
+    is_blurred: bool = False
+    noise: np.ndarray | None = None  # for `Solution.allow_for_noise`
 
 
 def amended(
@@ -46,6 +48,8 @@ def amended(
     site = SiteMeans.of_gram(frame, own.gram) if own else None
     if search.has_intercepts or found.sandwich is not None:
         solution = Solution(found.within, found.sums, search.ratio, search.kind == "fixed")
+        if found.noise is not None:
+            solution.allow_for_noise(found.noise, found.within, found.sums.between[1])
         fit = _with_posterior(fit, _posterior(found, solution, site), found)
         dispersion = solution.dispersion
     if search.p_value < 0:
@@ -169,6 +173,13 @@ def _with_posterior(fit: Fit, posterior: SitePosterior, found: SearchResult) -> 
             )
     if found.sandwich is not None:
         notes += (f"standard errors are clustered by site, of {posterior.errors[1, 0] + 1:.0f}",)
+    if found.is_blurred:
+        noisy = "the estimates and the sites' sd are not exact, and the intervals allow for that"
+        notes += (
+            f"{noisy if search.has_intercepts else 'the clustered errors are not exact'}: a site's "
+            "rows cannot pass the guard alone, so all add secret noise to their sums by site. The "
+            "pooled estimates have none",
+        )
     assert isinstance(fit.belief, Coefficients)
     belief = replace(fit.belief, belief=posterior.coefficients.belief)
     return replace(fit, posterior=posterior, belief=belief, quality=quality, notes=notes)

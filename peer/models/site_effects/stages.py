@@ -1,7 +1,8 @@
 """Site effects in stages, after the pooled model's. No addend has a place for a single site.
 
 The phases: a "screen" of a few numbers; only if the sites may differ, the "sums" for the test and
-for each step of the search; and for clustered errors, the "sandwich".
+for each step of the search; and last the "sandwich" for clustered errors or else, if the sums were
+blurred, what that "noise" has done to the estimates.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from peer.models.evidence import Addend, Fit, Totals
 from peer.models.generalised.model import Generalised, Laplace
 from peer.models.linear import Linear
 from peer.models.site_effects.blurring import Blur, OwnNoise
-from peer.models.site_effects.estimation import Criteria, Search, Within, advanced, tested
+from peer.models.site_effects.estimation import Criteria, Search, Solution, Within, advanced, tested
 from peer.models.site_effects.expansion import Cavity, OwnExpansion
 from peer.models.site_effects.families import Family, in_frame
 from peer.models.site_effects.reporting import OwnGram, SearchResult, amended
@@ -33,6 +34,8 @@ from peer.totals.stages import Computation
 # The coefficients have settled when they move by less than this many pooled standard errors.
 _TOLERANCE = 5e-3
 _MOST_STAGES = 80
+# With fewer small sites, the noise in their means does too little to the intercept to mend.
+_MANY_SMALL = 5
 
 
 @dataclass
@@ -55,7 +58,7 @@ class StagedEffects:
     @cached_property
     def noise(self) -> OwnNoise:
         self._batches = [concatenate(self._batches)]
-        return OwnNoise(self._batches[0], self.rules.guard)
+        return OwnNoise(self._batches[0], self.rules.guard, self.rules.secret)
 
     def addend(self, others: Totals) -> Addend:
         return self.model.addend(others)
@@ -94,7 +97,8 @@ class StagedEffects:
         sandwich = (
             state.arrays["sites.sandwich"].reshape(size, -1) if self.rules.clustered else None
         )
-        found = SearchResult(search, within, sums, sandwich, lambda: screen.explained)
+        noise = _is_blurred(state, self.rules), state.arrays.get("sites.noise")
+        found = SearchResult(search, within, sums, sandwich, lambda: screen.explained, *noise)
         return amended(fit, found, self.rules, own, self.name)
 
     def is_expanded_again(self, search: Search) -> bool:
@@ -171,6 +175,19 @@ class StagedEffects:
         scores[: len(frame.root)] += blur.scores(at[-1]) if blur else 0
         return scores
 
+    def own_noise(
+        self, state: Parcel, search: Search, fit: Fit, frame: Whitening, blur: Blur
+    ) -> np.ndarray:
+        sums = Sums.unflat(state.arrays["sites.sums"], size := len(frame.root))
+        found = Solution(_within(frame, sums), sums, search.ratio, search.kind == "fixed")
+        site = SiteMeans.of_gram(frame, self.own_gram(search, _at(state), fit, frame)[0].gram)
+        intercept = [0.0] * 3
+        if _screen(state).small >= _MANY_SMALL:
+            intercept = blur.intercept(site, found.point, search.ratio, found.dispersion.value)
+        influence = frame.root @ found.influence[:, :size]
+        false = blur.false_information(site, search.ratio)
+        return np.concatenate([intercept, [false], blur.added_variances(site, influence)])
+
 
 @dataclass(frozen=True)
 class _Stages:
@@ -188,6 +205,8 @@ class _Stages:
         size = len(_at(state)) - 1
         if _phase(state) == "sums":
             return 1 + int(self._is_summed(search, size).sum())
+        if _phase(state) == "noise":
+            return 5 + size
         return 1 + (2 * size) ** 2 if _phase(state) == "sandwich" else len(Screen._fields)
 
     def _is_summed(self, search: Search, size: int) -> np.ndarray:
@@ -202,12 +221,14 @@ class _Stages:
         site, (fit, frame), blur = self.site, self._fitted(state), None
         if _phase(state) == "screen":
             return DoubleDouble.of(np.array(site.own_screen(fit, frame), float))
-        if (screen := _screen(state)).small and site.rules.masked:
-            has_counts = isinstance(site.model, Generalised)
+        if _is_blurred(state, site.rules):
+            screen, has_counts = _screen(state), isinstance(site.model, Generalised)
             blur = Blur(site.noise, frame, round(screen.sites), screen.rows, has_counts)
         if _phase(state) == "sums":
             flat = site.own_sums(state, search, fit, frame, blur).flat()
             values = flat[self._is_summed(search, len(frame.root))]
+        elif blur and _phase(state) == "noise":
+            values = site.own_noise(state, search, fit, frame, blur)
         else:
             values = np.outer(scores := site.own_scores(state, search, fit, frame, blur), scores)
         return DoubleDouble.of(np.append(site.rows, values))
@@ -215,8 +236,8 @@ class _Stages:
     def advance(self, state: Parcel, total: DoubleDouble) -> Parcel:
         if (search := _search(state)) is None:
             return self._begun(self.pooled.advance(state, total))
-        if _phase(state) == "sandwich":
-            return _with(state | Parcel({}, {"sites.sandwich": total.high[1:]}), search, "done")
+        if (phase := _phase(state)) in ("sandwich", "noise"):
+            return _with(state | Parcel({}, {f"sites.{phase}": total.high[1:]}), search, "done")
         frame, rules = self._fitted(state)[1], self.site.rules
         if _phase(state) == "screen":
             state |= Parcel({}, {"sites.screen": total.high})
@@ -225,8 +246,13 @@ class _Stages:
             state, search = self._after_sums(state, search, frame, total.high[1:])
         if search.steps >= _MOST_STAGES and not search.done:
             state, search = state | Parcel({"converged": False}), search._replace(done=True)
-        last = "sandwich" if rules.clustered else "done"
-        return _with(state, search, last if search.done else "sums")
+        return _with(state, search, self._last(state, search) if search.done else "sums")
+
+    def _last(self, state: Parcel, search: Search) -> str:
+        """The phase after the search. A sandwich of blurred scores has the noise in it already."""
+        if self.site.rules.clustered:
+            return "sandwich"
+        return "noise" if search.has_intercepts and _is_blurred(state, self.site.rules) else "done"
 
     def _after_sums(
         self, state: Parcel, search: Search, frame: Whitening, total: np.ndarray
@@ -276,8 +302,12 @@ class _Stages:
                 len(self._is_summed(Search(), size)),
             ):
                 raise InvalidParcel("the sites' sums have the wrong length")
+        if search.done and phase not in (self._last(state, search), "done"):
+            raise InvalidParcel("the search for the sites' intercepts is malformed")
         if phase == "done" and self.site.rules.clustered:
             state.array("sites.sandwich", ((2 * size) ** 2,))
+        if "sites.noise" in state.arrays:
+            state.array("sites.noise", (4 + size,))
 
     def _begun(self, state: Parcel) -> Parcel:
         wanted = self.site.rules.asked != "none" or self.site.rules.clustered
@@ -335,13 +365,18 @@ def _screen(state: Parcel) -> Screen:
     return Screen(*state.arrays["sites.screen"].tolist())
 
 
+def _is_blurred(state: Parcel, rules: Criteria) -> bool:
+    return rules.masked and _screen(state).small > 0
+
+
 def _search(state: Parcel) -> Search | None:
     if "sites.kind" not in state.facts:
         return None
     defaults = Search()._asdict().items()
     search = Search(*(state.fact(f"sites.{key}", type(value)) for key, value in defaults))
     kinds = ("none", "random", "fixed") if search.done else ("test", "compare", "random", "fixed")
-    phases = ("sandwich", "done") if search.done else ("sums", "screen")[: 1 + (search == Search())]
+    under_way = ("sums", "screen")[: 1 + (search == Search())]
+    phases = ("sandwich", "noise", "done") if search.done else under_way
     if search.kind not in kinds or _phase(state) not in phases or search.ratio < 0:
         raise InvalidParcel("the search for the sites' intercepts is malformed")
     return search

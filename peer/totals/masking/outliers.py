@@ -31,7 +31,7 @@ def length(guard: Guard, rows: Rows) -> int:
     return 1 + folded_size(1 + len(_numbers(guard, rows)))
 
 
-def addend(guard: Guard, rows: Rows) -> DoubleDouble:
+def addend(guard: Guard, rows: Rows, secret: str) -> DoubleDouble:
     """The count of all the rows, and the cross-products of the ordinary ones."""
     columns, kept = _numbers(guard, rows), np.arange(len(rows))
     count = DoubleDouble.of(np.array([float(len(rows))]))
@@ -39,8 +39,8 @@ def addend(guard: Guard, rows: Rows) -> DoubleDouble:
         own = {name: each[kept] for name, each in columns.items()}
         leverage, _, at = greatest_leverage(own, np.ones(len(kept)))
         if leverage <= MOST_LEVERAGE:
-            seed = int.from_bytes(blake2b(digest(rows).encode(), person=b"baygo spread").digest())
-            weights = 0.2 + np.random.default_rng(seed).exponential(0.8, len(kept))
+            seed = blake2b((digest(rows) + secret).encode(), person=b"baygo spread").digest()
+            weights = 0.2 + np.random.default_rng(int.from_bytes(seed)).exponential(0.8, len(kept))
             matrix = np.column_stack([*own.values()]).astype(float)
             return DoubleDouble.joined(count, CrossProducts.of([(matrix, weights)]).folded())
         kept = np.delete(kept, at)
