@@ -212,7 +212,7 @@ def test_quartiles_of_tied_values_beside_outliers():
 
     assert described([1e11], 1)["quartiles"] == [2.25, 3.3, 7]
     assert described([1e4] * 3, 3)["quartiles"] == [2.25, 3.3, 7]
-    # Every cut that is tried would set the one outlier apart.
+    # The mean and sd would show a single one.
     assert described([1e6], 3) is None
 
 
