@@ -87,7 +87,7 @@ def _input_scales(scaler: Scaler) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _raw(fitted: Fitted, inputs: Inputs) -> Value:
-    """As `Encoding.raw`, with each row flat."""
+    """As `RowEncoding.raw`, with each row flat."""
     encoding = fitted.scaler.encoding
     parts = [inputs.matrix(encoding.layout)] if encoding.layout.features else []
     for name, shape in encoding.arrays.items():

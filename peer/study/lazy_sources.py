@@ -16,13 +16,13 @@ from peer.data.sites import agent_ids
 from peer.data.sources import Dataset, listed, refuse_repeats, source_ids
 from peer.data.splits import assign, group, parse_split
 from peer.errors import BaygoError
-from peer.models.neural.store import LABEL, DatasetStore, Opener, is_dataset, reopened
+from peer.models.neural.store import LABEL, DatasetOpener, DatasetStore, is_dataset, reopened
 
 
 def load_lazily(
     sources: Sequence[Source] | Mapping[str, Source],
     columns: Columns,
-    opener: Opener,
+    opener: DatasetOpener,
     agents: int | Sequence[str] | None,
     split: str,
     seed: int,
@@ -76,7 +76,7 @@ def labelled_rows(store: DatasetStore) -> Rows:
     return rows
 
 
-def staged_site(path: Path, opener: Opener) -> Site:
+def staged_site(path: Path, opener: DatasetOpener) -> Site:
     """From the file by which a launcher hands an agent its rows."""
     site = read_site(path)
     if not len(site.rows):
@@ -84,7 +84,7 @@ def staged_site(path: Path, opener: Opener) -> Site:
     return replace(site, rows=reopened(site.rows, opener.open(site.source)))
 
 
-def _site(name: str, source: Source, opener: Opener) -> Site:
+def _site(name: str, source: Source, opener: DatasetOpener) -> Site:
     where = os.fspath(source) if is_path(source) else ""
     try:
         rows = labelled_rows(store := opener.open(source))

@@ -18,7 +18,7 @@ from peer.data.vertical import load_vertical
 from peer.errors import BaygoError
 from peer.models.neural.architecture import import_factory
 from peer.models.neural.job import Job, is_job
-from peer.models.neural.store import Opener
+from peer.models.neural.store import DatasetOpener
 from peer.study.lazy_sources import labelled_rows, load_lazily, staged_site
 from peer.study.settings import Settings
 
@@ -34,11 +34,11 @@ class Reader:
     factory: Any = None  # the model's code, if it was given and not named
 
     @cached_property
-    def opener(self) -> Opener:
+    def opener(self) -> DatasetOpener:
         schema, name = self.settings.schema, self.settings.learning.model or ""
         code = self.factory or (import_factory(name) if ":" in name else None)
         job = Job.of(code) if is_job(code) else None
-        return Opener(job, schema.target, schema.image_shape or schema.shapes.get(ITEM))
+        return DatasetOpener(job, schema.target, schema.image_shape or schema.shapes.get(ITEM))
 
     def read(self, columns: Columns) -> tuple[Dataset, bool]:
         """The rows, and whether they are those of a site that settles its columns alone."""

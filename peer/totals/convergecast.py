@@ -25,7 +25,7 @@ _LONGEST_PROBLEM = 500
 
 
 class Wave(NamedTuple):
-    """The greater takes over. Only a site can be a root: a relay calls for one with a root of 0."""
+    """The greater wave takes over. Only a site can be a root; a root of 0 asks for one."""
 
     attempt: int = 0
     root: int = 0
@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Position:
-    """An agent's in the tree of one stage, as it tells its neighbours."""
+    """An agent's place in the tree of one stage, as it tells its neighbours."""
 
     wave: Wave
     parent: str = ""

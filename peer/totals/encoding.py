@@ -38,7 +38,7 @@ class Encoding:
             )
 
 
-# It keeps 32 digits of 1e-60.
+# Its resolution leaves 32 digits to a number as small as 1e-60.
 EXACT = Encoding(1e90, 2.0**-308)
 
 

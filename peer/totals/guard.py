@@ -74,7 +74,7 @@ class Guard:
         )
 
     def judge(self, counts: Mapping[Cell, float], expansions: int = 0) -> Objection | None:
-        """Of a sum that is known by its counts alone, and is expanded at so many further points."""
+        """The threshold rules, for a sum with these counts and so many further expansions."""
         if not self.is_on or not counts[ALL]:
             return None
         columns = columns_of(counts)
@@ -89,7 +89,7 @@ class Guard:
         return None
 
     def objection(self, rows: Rows, expansions: int = 0) -> Objection | None:
-        """To an open record of just these rows, the newest last."""
+        """Why an open record of just these rows, the newest last, would be unsafe; or None."""
         if not self.is_on or not len(rows):
             return None
         weights = np.ones(len(rows))
@@ -101,7 +101,7 @@ class Guard:
         return self.judge(counts, expansions) or self.dominated(rows, weights)
 
     def dominated(self, rows: Rows, weights: np.ndarray) -> Objection | None:
-        """The part of the guard that counts cannot show."""
+        """The dominance rule: no row may stand out by its leverage. Counts cannot show that."""
         if not self.cross_products or not len(rows):
             return None
         for name, column in (columns := self.named(rows)).items():

@@ -85,7 +85,7 @@ class Tally:
 
 
 def too_close(guard: Guard, tally: Tally, earlier: Sequence[Tally]) -> Objection | None:
-    """To a sum, from someone who holds the earlier ones."""
+    """Why a sum is open to a differencing attack by one who holds the earlier ones; or None."""
     for other in earlier:
         fewest = tally.difference(other)
         if not other.hashed and 0 < fewest[ALL] < guard.rows_needed(columns_of(tally.counts)):

@@ -49,7 +49,7 @@ def verified(
 
 
 def judged_again(table: RecordTable, roster: Roster) -> RecordTable:
-    """For a new list of members."""
+    """With each record's trust set by a new list of members."""
     trust, keyring, near = table.trust.copy(), roster.keyring, {roster.me, *roster.neighbours}
     for at in ((table.counters > 0) & (trust != UNSIGNED)).nonzero()[0].tolist():
         holds = keyring.still_trusts(Identity(Role.AGENT, table.origins[at]), table.signatures[at])

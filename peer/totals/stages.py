@@ -189,7 +189,7 @@ class Stages(Ledger):
 
     @property
     def own_version(self) -> int:
-        """The last state is saved at once. An addend need not be, as it can be worked out again."""
+        """Changes with the final state, which must be saved. An addend can be worked out again."""
         return super().own_version ^ self.stage.key * self.stage.final
 
     @property

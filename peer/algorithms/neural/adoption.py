@@ -15,8 +15,8 @@ from peer.beliefs.meanfield import bounded
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
 from peer.membership.members import Roster
-from peer.models.neural.encoding import Encoding, Scaler
-from peer.models.neural.validation import Scores
+from peer.models.neural.encoding import RowEncoding, Scaler
+from peer.models.neural.validation import ScoreSums
 from peer.totals.encoding import encoding_of
 from peer.totals.masking import ring
 from peer.totals.masking.masks import Masks
@@ -30,7 +30,7 @@ _HEADER = "site"
 
 @dataclass(frozen=True)
 class Adoption:
-    """A body, as `parcel` has it, and whose rows it stands for. All decode it to the same bits."""
+    """The layers before the last, as `parcel` has them, and the sites that trained them."""
 
     parcel: Parcel
     generation: int
@@ -41,7 +41,7 @@ class Adoption:
     layer: str | None  # the last one, if that is to be fitted
     body: Tempered
     scaler: Scaler
-    scores: Scores
+    scores: ScoreSums
 
     @cached_property
     def key(self) -> int:
@@ -56,7 +56,7 @@ class Adoption:
         cls,
         body: Tempered,
         layer: str | None,
-        scores: Scores,
+        scores: ScoreSums,
         generation: int,
         statistics: SharedStatistics,
     ) -> Adoption:
@@ -72,7 +72,7 @@ class Adoption:
         return cls.unpack(parcel | scores.pack(), body, pooled.scaler.encoding)
 
     @classmethod
-    def unpack(cls, parcel: Parcel, like: Tempered, encoding: Encoding) -> Adoption:
+    def unpack(cls, parcel: Parcel, like: Tempered, encoding: RowEncoding) -> Adoption:
         """Raises InvalidParcel."""
         shift = parcel.array("codes", like.displacement.shape, np.int16).astype(np.float32)
         steps = bounded(parcel, "steps", (len(_spans(like)),), 0, 1e6)
@@ -95,7 +95,7 @@ class Adoption:
             None if parcel.facts.get("layer") is None else parcel.fact("layer", str),
             replace(body, fisher_scale=gain),
             replace(Scaler.unpack(parcel | encoding.pack()), encoding=encoding),
-            Scores.unpack(parcel),
+            ScoreSums.unpack(parcel),
         )
 
 
@@ -132,7 +132,7 @@ class Fitting:
         )
 
     def _among(self, roster: Roster) -> Roster:
-        """A signature holds for one adoption alone."""
+        """Signatures are bound to this adoption, so none can be replayed in another."""
         keyring = replace(roster.keyring, study=f"{roster.keyring.study} {self._adoption.key}")
         return Roster(roster.me, roster.neighbours, self._adoption.sites, keyring=keyring)
 

@@ -15,10 +15,11 @@ from threading import Event
 import numpy as np
 
 from peer.algorithms.neural.adoption import Adoption, generation_in
-from peer.algorithms.neural.models import Models, Offer
+from peer.algorithms.neural.models import ModelDelivery, Models
 from peer.algorithms.neural.rule import HOLD, TemperedRule, TemperedSettings, Weights
 from peer.algorithms.neural.statistics import SharedStatistics
-from peer.algorithms.neural.validation import Validation
+from peer.algorithms.neural.status import status_of
+from peer.algorithms.neural.validation import SharedScores
 from peer.algorithms.rule import (
     Appended,
     Appraisal,
@@ -49,7 +50,7 @@ class _Payload:
     departed: tuple[str, ...]
     records: Delivery | None
     scores: Delivery | None
-    offer: Offer
+    model: ModelDelivery
     weights: Weights | None
 
 
@@ -57,7 +58,7 @@ class NeuralRule:
     """`scope` names the study if the last layer's totals are masked."""
 
     fair = True
-    counts_rounds = True  # the node's go on after those of training, for the stages
+    counts_rounds = True  # the limit is on rounds of training; the stages take further ones
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class NeuralRule:
         self._trainer, self._refitting, self._settings = trainer, refitting, settings
         self._statistics, self._scope = statistics, scope
         self._me = statistics.ledger.roster.me
-        self._validation = Validation(statistics.ledger.roster, bool(trainer.encoding.classes))
+        self._validation = SharedScores(statistics.ledger.roster, bool(trainer.encoding.classes))
         self._models = Models(trainer, refitting, statistics, scope)
         self._layer: LinearLayer | None = None
         self._has_probed = False
@@ -144,13 +145,8 @@ class NeuralRule:
         return self._body.is_finished if self._body else missing.isdisjoint(self._reachable)
 
     @property
-    def _leader(self) -> str | None:
-        sizes = self._statistics.sizes
-        return max(sizes, key=sizes.__getitem__, default=None)
-
-    @property
     def _may_update(self) -> bool:
-        """New rows start training again, so a site brings some once a model, or as they double."""
+        """New rows restart training, so a site adds some once a model, or when they double."""
         statistics, models = self._statistics, self._models
         is_blocked = self._is_adopted and models.fitting is not None and models.fitting.problem
         is_turn = self._updated_after is not models.finished or bool(is_blocked)
@@ -228,7 +224,7 @@ class NeuralRule:
     def _propose(self) -> None:
         statistics, layer = self._statistics, self._layer.name if self._layer else None
         is_ready = not (self._validation.unfinished(statistics.sizes) or self._is_format_1)
-        if is_ready and self._leader == self._me:
+        if is_ready and statistics.leader == self._me:
             body = self._body.served() if self._body else self._trainer.prior()
             assert body is not None
             scores = self._validation.total()
@@ -301,8 +297,8 @@ class NeuralRule:
             self._has_news(name, neighbour, summary) for name in ("ledger", "scores")
         )
         is_urgent = generation_in(summary) > self._generation or models.has_later(model)
-        if offer := self._weights_of(neighbour, summary):
-            return offer
+        if appraisal := self._weights_of(neighbour, summary):
+            return appraisal
         if self._is_busy:
             # Each exchange ends a round of training, so other news comes with the next weights.
             stages, scores, records = False, False, records and not self._trains_too(summary)
@@ -336,7 +332,7 @@ class NeuralRule:
                 self._statistics.refresh()
             if payload.scores:
                 self._validation.ledger.merge(payload.scores, name)
-            self._models.merge(payload.offer, name)
+            self._models.merge(payload.model, name)
             self._follow(payload.generation)
         # Weights that were trained on a departed site's rows must not come back in.
         own = self._generation, self._departed
@@ -358,40 +354,14 @@ class NeuralRule:
         )
 
     def status(self) -> Status:
-        statistics, models, body = self._statistics, self._models, self._body
-        fitting = models.fitting if self._is_adopted else None
-        is_done = (self._is_adopted and models.is_finished) or self._is_format_1 or not self._leader
-        notes, missing = [], set(statistics.ledger.missing)
-        if statistics.has_withdrawn:
-            notes.append(f"{self._me} has withdrawn or been removed, and its rows are not used")
-        if body and body.diverged:
-            notes.append(f"training diverges at {self._me}, so its last round was left out")
-        if models.finished and not is_done:
-            notes.append(
-                "the last finished model answers, while a new one learns the rows as they are"
-            )
-            missing |= statistics.sizes.keys() - set(models.finished.adoption.sites)
-        if not (is_done or self._is_busy):
-            awaited = self._validation.unfinished(statistics.sizes) or (str(self._leader),)
-            awaited = fitting.stages.awaited if fitting else awaited
-            notes += [f"the shared model waits for {', '.join(awaited):.500}"] * bool(awaited)
-        scores = models.finished.scores if models.finished and is_done else self._validation.total()
-        quality = {"progress": body.progress if body else 1.0}
-        quality |= {"weight_sd": body.typical_sd()} if body else {}
-        stage = fitting.stages.stage if fitting else None
-        is_short = statistics.waiting and not statistics.has_update
-        return Status(
-            rows=len(statistics.rows),
-            missing=tuple(sorted(missing)),
-            versions=statistics.ledger.versions,
-            pending=not is_done or statistics.has_update,
-            agreement=f"{self._subject ^ models.version[0] ^ (stage.key if stage else 0):016x}",
-            left_out={"min_rows": statistics.waiting} if is_short else {},
-            quality=quality | scores.quality(bool(self._trainer.encoding.classes)),
-            notes=tuple(notes),
-            problems=(fitting.problem,) if fitting and fitting.problem else (),
-            withdrawn=statistics.has_withdrawn,
-            rounds=self._rounds or (stage.number if stage else 0),
+        return status_of(
+            self._statistics,
+            self._models,
+            self._validation,
+            self._body,
+            is_adopted=self._is_adopted,
+            is_format_1=self._is_format_1,
+            rounds=self._rounds,
         )
 
     def posterior(self) -> Posterior | None:

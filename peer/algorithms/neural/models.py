@@ -12,7 +12,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.models.neural.last_layer.refitting import Refitting
 from peer.models.neural.last_layer.stages import LastLayerFit
 from peer.models.neural.local_trainer import LocalTrainer
-from peer.models.neural.validation import Scores
+from peer.models.neural.validation import ScoreSums
 from peer.models.posterior import Posterior
 from peer.totals.ledger import Delivery
 
@@ -22,11 +22,11 @@ class Finished:
     adoption: Adoption
     state: Parcel  # the final one of its stages, if it has a last layer
     posterior: Callable[[], Posterior]
-    scores: Scores
+    scores: ScoreSums
 
 
 @dataclass(frozen=True)
-class Offer:
+class ModelDelivery:
     """What a neighbour has sent: a later adoption, or news of the stages of the one held."""
 
     adoption: Adoption | None = None
@@ -34,7 +34,7 @@ class Offer:
 
 
 class Models:
-    """Both spread by gossip. `scope` names the study if the totals are masked."""
+    """They spread by gossip. `scope` names the study if the totals are masked."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Models:
 
     @property
     def is_finished(self) -> bool:
-        """The newest adoption."""
+        """Whether the newest adoption has its last layer."""
         return self.adoption is not None and (not self.fitting or self.fitting.stages.stage.final)
 
     def drop_departed(self) -> None:
@@ -157,17 +157,18 @@ class Models:
 
         return answer
 
-    def read(self, parcel: Parcel) -> Offer:
+    def read(self, parcel: Parcel) -> ModelDelivery:
         if (body := parcel.part("body")).facts:
-            return Offer(self._unpack(body))
+            return ModelDelivery(self._unpack(body))
         fitting = self._shared(parcel)
-        return Offer(None, fitting.stages.read(fitting.completed(parcel)) if fitting else None)
+        stages = fitting.stages.read(fitting.completed(parcel)) if fitting else None
+        return ModelDelivery(None, stages)
 
-    def merge(self, offer: Offer, sender: str) -> None:
-        if offer.adoption and self._is_later(offer.adoption.heading, offer.adoption.departed):
-            self.adopt(offer.adoption)
-        elif offer.stages and self.fitting:
-            self.fitting.stages.merge(offer.stages, sender)
+    def merge(self, delivery: ModelDelivery, sender: str) -> None:
+        if (adoption := delivery.adoption) and self._is_later(adoption.heading, adoption.departed):
+            self.adopt(adoption)
+        elif delivery.stages and self.fitting:
+            self.fitting.stages.merge(delivery.stages, sender)
             self.note_result()
 
     def pack(self) -> Parcel:

@@ -24,12 +24,12 @@ from peer.models.neural.local_trainer import Diverged, LocalTrainer, RoundInput
 from peer.seeds import generator
 
 _ROUNDS_A_SKETCH = 16
-_TRAINING_SEED = "lesson"  # fixed by the figures of seeded runs
+_TRAINING_SEED = "lesson"  # a label of the random stream: another would change seeded runs
 # The served average gives the newest of k beliefs a weight of 4 / (k + 3), down to a floor.
 _RECENCY, _LEAST_RENEWAL = 4, 0.2
 # The progress at which the schedule waits for the validation loss to stop falling.
 HOLD = 0.5
-# Progress beyond this is lost when rows arrive at any site.
+# The schedule is set back to this progress when rows arrive at any site.
 _EARLY = 0.1
 
 

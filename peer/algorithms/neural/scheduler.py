@@ -139,5 +139,5 @@ class RoundScheduler:
 def _effective_rows(rows: int, weights: Mapping[str, float], known: Mapping[str, object]) -> float:
     """An agent's own rows or, if more, what it relays from a neighbour that is not `known`."""
     behind = max((each for name, each in weights.items() if name not in known), default=0)
-    # The more rows it has, the more its belief is its own: from about a third it relays nothing.
+    # Its own training dilutes what it relays, wholly once it has a third as many rows.
     return max(rows, _RELAYED * behind - 2 * rows)

@@ -12,7 +12,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Labels, Rows, concatenate
 from peer.errors import BaygoError
 from peer.membership.members import Roster
-from peer.models.neural.encoding import Encoding, Scaler
+from peer.models.neural.encoding import RowEncoding, Scaler
 from peer.totals.ledger import Ledger
 from peer.totals.moments import pooled_moments
 
@@ -25,7 +25,7 @@ _WIDE_GAPS = 0.15
 _LEAST_OVERLAP = 0.005
 
 
-def site_statistics(encoding: Encoding, rows: Rows) -> np.ndarray:
+def site_statistics(encoding: RowEncoding, rows: Rows) -> np.ndarray:
     """A site's record: its rows, the rows of each class, then the means and the variances."""
     counts = np.zeros(len(encoding.classes))
     if isinstance(rows.target, Labels):
@@ -33,7 +33,7 @@ def site_statistics(encoding: Encoding, rows: Rows) -> np.ndarray:
     return np.concatenate([[len(rows)], counts, *encoding.moments(rows)])
 
 
-def check_statistics(encoding: Encoding, header: str, values: np.ndarray) -> None:
+def check_statistics(encoding: RowEncoding, header: str, values: np.ndarray) -> None:
     classes = len(encoding.classes)
     if header != _HEADER or values.shape[1] != 1 + classes + 2 * encoding.scales:
         raise InvalidParcel("a record does not hold statistics of this model's rows")
@@ -48,7 +48,7 @@ class SharedStatistics:
     `subject` is a hash of the records' contents, so it is equal where agents learn the same rows.
     """
 
-    def __init__(self, encoding: Encoding, rows: Rows, roster: Roster, min_rows: int) -> None:
+    def __init__(self, encoding: RowEncoding, rows: Rows, roster: Roster, min_rows: int) -> None:
         self.ledger = Ledger(roster, partial(check_statistics, encoding))
         self.rows = rows[:0]  # in use
         self.own = site_statistics(encoding, self.rows)
@@ -69,6 +69,11 @@ class SharedStatistics:
 
     def _use(self, rows: Rows) -> None:
         self.rows, self.own = rows, site_statistics(self._encoding, rows)
+
+    @property
+    def leader(self) -> str | None:
+        """The site with the most rows, whose body all adopt."""
+        return max(self.sizes, key=self.sizes.__getitem__, default=None)
 
     @property
     def has_withdrawn(self) -> bool:
@@ -128,7 +133,7 @@ class GlobalStatistics:
     departed: tuple[str, ...]
 
     @classmethod
-    def of(cls, ledger: Ledger, encoding: Encoding) -> GlobalStatistics:
+    def of(cls, ledger: Ledger, encoding: RowEncoding) -> GlobalStatistics:
         classes = len(encoding.classes)
         values = ledger.groups().get(_HEADER, np.zeros((1, 1 + classes + 2 * encoding.scales)))
         rows, counts, means, variances = np.split(
@@ -147,7 +152,7 @@ class GlobalStatistics:
         )
 
     def logit_adjustment(self, own: np.ndarray, progress: float) -> np.ndarray:
-        """What a site with the statistics `own` adds to its logits in training (logit adjustment).
+        """What a site with the statistics `own` adds to its logits in training.
 
         It is the log of each class's local share over its global share, which gives the right
         likelihood under label shift. Under covariate shift it is a bias, so it fades out by

@@ -12,7 +12,7 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel
 from peer.membership.members import Roster
-from peer.models.neural.validation import Scores
+from peer.models.neural.validation import ScoreSums
 from peer.totals.ledger import Ledger
 
 _HEADER = "scores"
@@ -21,14 +21,14 @@ _FIELDS = 4  # before the scores: a count of 1, the generation, the subject, and
 _WORTHWHILE, _LEAST_GAIN = 0.1, {True: 0.01, False: 1e-4}
 
 
-class Validation:
+class SharedScores:
     def __init__(self, roster: Roster, has_classes: bool) -> None:
         self.ledger = Ledger(roster, _check)
-        self._has_classes = has_classes
+        self.has_classes = has_classes
         self.restart()
 
     def restart(self) -> None:
-        self.own = Scores()
+        self.own = ScoreSums()
         self._losses: list[float] = []
 
     def write(self, generation: int, subject: int, is_finished: bool) -> None:
@@ -51,14 +51,14 @@ class Validation:
     def says_finished(self) -> bool:
         return bool((own := self.ledger.own) and own.header and own.values[3])
 
-    def total(self) -> Scores:
+    def total(self) -> ScoreSums:
         total = sum(
-            (each[_FIELDS:] for each in self._current().values()), np.array(Scores(), float)
+            (each[_FIELDS:] for each in self._current().values()), np.array(ScoreSums(), float)
         )
-        return Scores(*total.tolist())
+        return ScoreSums(*total.tolist())
 
     def note_loss(self) -> None:
-        if (loss := self.total().quality(self._has_classes).get("validation_loss")) is not None:
+        if (loss := self.total().quality(self.has_classes).get("validation_loss")) is not None:
             self._losses.append(loss)
 
     @property
@@ -66,10 +66,10 @@ class Validation:
         if len(self._losses) < 3:
             return bool(self._losses)
         best = min(self._losses[:-2])
-        least = max(_WORTHWHILE * abs(best), _LEAST_GAIN[self._has_classes])
+        least = max(_WORTHWHILE * abs(best), _LEAST_GAIN[self.has_classes])
         return min(self._losses[-2:]) < best - least
 
 
 def _check(header: str, values: np.ndarray) -> None:
-    if header != _HEADER or values.shape[1] != _FIELDS + len(Scores()):
+    if header != _HEADER or values.shape[1] != _FIELDS + len(ScoreSums()):
         raise InvalidParcel("a record does not hold scores")

@@ -13,7 +13,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from peer.errors import BaygoError
-from peer.models.neural.encoding import Encoding
+from peer.models.neural.encoding import RowEncoding
 from peer.models.neural.job import Job
 from peer.models.neural.job import cause_of as cause_of
 
@@ -40,7 +40,7 @@ class Perceptron:
             layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
         return nn.Sequential(*layers[:-1])
 
-    def size(self, encoding: Encoding) -> int:
+    def size(self, encoding: RowEncoding) -> int:
         """How many weights it has."""
         widths = (prod(encoding.shape), *self.hidden, encoding.outputs)
         return sum((before + 1) * after for before, after in pairwise(widths))
@@ -64,7 +64,7 @@ class Architecture:
 
     name: str
     factory: Factory | None
-    encoding: Encoding
+    encoding: RowEncoding
     seed: int
     device: torch.device | None = None
     pretrained: Mapping[str, float] = field(default_factory=dict)  # as `Pretrained.scales`

@@ -31,7 +31,7 @@ class Minibatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoding:
+class RowEncoding:
     """`layout` has the plain columns and `arrays` the shapes of the others.
 
     A lone array column keeps its shape. Otherwise a row is the plain terms and then the flattened
@@ -131,7 +131,7 @@ class Encoding:
         )
 
     @classmethod
-    def unpack(cls, parcel: Parcel) -> Encoding:
+    def unpack(cls, parcel: Parcel) -> RowEncoding:
         try:
             arrays = {
                 str(name): tuple(map(int, shape)) for name, shape in parcel.fact("arrays", list)
@@ -158,7 +158,7 @@ class Scaler:
     It makes every batch: `rows[positions]` is cheap for any rows, and lazy ones are read here.
     """
 
-    encoding: Encoding
+    encoding: RowEncoding
     centre: np.ndarray
     scale: np.ndarray
 
@@ -214,7 +214,7 @@ class Scaler:
 
     @classmethod
     def unpack(cls, parcel: Parcel) -> Scaler:
-        encoding = Encoding.unpack(parcel)
+        encoding = RowEncoding.unpack(parcel)
         shape = (encoding.scales,)
         return cls(
             encoding, parcel.array("centre", shape), parcel.array("scale", shape, positive=True)

@@ -14,7 +14,7 @@ from peer.data.formats.opening import Source
 from peer.errors import BaygoError
 from peer.models.neural.architecture import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
-from peer.models.neural.store import DatasetStore, Opener
+from peer.models.neural.store import DatasetOpener, DatasetStore
 from peer.models.posterior import Estimate
 
 if TYPE_CHECKING:
@@ -54,9 +54,9 @@ class Fitted:
 
     def open(self, source: Source, target: str | None) -> DatasetStore:
         """Lazy rows to predict, read as those that it learned from were."""
-        return Opener(self.architecture.job, target, self.scaler.encoding.shape or None).open(
-            source
-        )
+        return DatasetOpener(
+            self.architecture.job, target, self.scaler.encoding.shape or None
+        ).open(source)
 
     def estimates(self) -> Mapping[str, Estimate]:
         return {}

@@ -10,7 +10,7 @@ import numpy as np
 from peer.beliefs.parcel import Parcel
 from peer.beliefs.tempered import Tempered
 from peer.data.rows import Rows
-from peer.models.neural.encoding import Encoding, Scaler
+from peer.models.neural.encoding import RowEncoding, Scaler
 from peer.models.posterior import Posterior
 
 
@@ -32,7 +32,7 @@ class Diverged(ArithmeticError):
 
 class LocalTrainer(Protocol):
     @property
-    def encoding(self) -> Encoding: ...
+    def encoding(self) -> RowEncoding: ...
 
     def prior(self) -> Tempered: ...
 

@@ -19,7 +19,7 @@ from peer.errors import BaygoError
 from peer.models.design import Layout
 from peer.models.model import KnownNoise, Minibatches, Model, NormalPrior, Standardising
 from peer.models.neural.architecture import Architecture, Factory, Perceptron, import_factory
-from peer.models.neural.encoding import Encoding
+from peer.models.neural.encoding import RowEncoding
 from peer.models.neural.job import Job
 from peer.options import split_commas
 
@@ -162,7 +162,7 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
     def specification(self, schema: Schema, seed: int) -> dict[str, Any]:
         architecture = self._architecture(schema, seed, "cpu")
         built, keys = architecture.build(), ("noise", "prior_variance", "prior_centre", "tempering")
-        # Only what is unusual, so that stored checkpoints keep their specification.
+        # These keys appear only when set, so that checkpoints of format 1 still match.
         unusual = {"lazy": schema.lazy, "targets": schema.targets, "own loss": bool(built.job.loss)}
         unusual["pretrained weights"] = bool(architecture.pretrained) and not self.prior_centre
         return {key: getattr(self, key) for key in keys} | {
@@ -174,10 +174,10 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
             "initial weights": built.checksum(),
         }
 
-    def encoding(self, schema: Schema) -> Encoding:
+    def encoding(self, schema: Schema) -> RowEncoding:
         named = () if schema.lazy else schema.features or ()
         plain = [name for name in named if name not in schema.shapes]
-        return Encoding(
+        return RowEncoding(
             layout=Layout.fixed(schema.of_features(plain)),
             arrays=dict(sorted(schema.shapes.items())),
             classes=schema.classes or (),
@@ -204,7 +204,7 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
             encoding = replace(encoding, standardise=False)
         return Architecture(self.name, self.code, encoding, seed, choose_device(device), scales)
 
-    def _pretrained(self, encoding: Encoding) -> Pretrained:
+    def _pretrained(self, encoding: RowEncoding) -> Pretrained:
         from peer.models.neural.pretrained import Pretrained
 
         if isinstance(self.code, Perceptron) or self.prior_centre == "zero":

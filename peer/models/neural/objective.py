@@ -20,7 +20,8 @@ from peer.models.neural.modules import seeded
 from peer.models.neural.own_optimiser import OwnOptimiser
 
 B = TypeVar("B")
-_SANE = 1e3
+# A larger weight means that training has diverged.
+_DIVERGED = 1e3
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class Objective:
         outputs = self.model.outputs(batch.inputs, parameters)
         losses = self.of_outputs(outputs, batch.targets)
         # NaN from weights that have blown up is divergence, which smaller steps may cure.
-        if not (losses.isfinite().all() or parameters) and self.model.weights.abs().max() < _SANE:
+        if (
+            not (losses.isfinite().all() or parameters)
+            and self.model.weights.abs().max() < _DIVERGED
+        ):
             if outputs.isnan().any():
                 raise BaygoError("the module gives NaN: look for NaN in its inputs and its layers")
             if self.model.job.loss and outputs.isfinite().all():

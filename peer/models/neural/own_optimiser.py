@@ -25,7 +25,7 @@ class OwnOptimiser:
         self._rates = [group.get("lr") for group in made.param_groups]
 
     def bound_second_moments(self, squares: Sequence[torch.Tensor]) -> None:
-        """Its state is its own."""
+        """Does nothing, since the state of a job's optimiser is unknown."""
 
     def step(self, gradients: list[torch.Tensor]) -> None:
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):

@@ -38,7 +38,7 @@ def _torch_kind(value: object) -> str | None:
 
 
 @dataclass(frozen=True)
-class Opener:
+class DatasetOpener:
     """Opens sources as a job wants. `image_shape` is for folders that it leaves to BayGO."""
 
     job: Job | None = None

@@ -19,7 +19,7 @@ def is_held_out(positions: np.ndarray, total_rows: int) -> np.ndarray:
     return np.asarray((positions + 1) * _GOLDEN % 1 < share)
 
 
-class Scores(NamedTuple):
+class ScoreSums(NamedTuple):
     """Sums over rows. `measure` counts those that are right, or adds up their squared errors."""
 
     trained: float = 0
@@ -40,5 +40,5 @@ class Scores(NamedTuple):
         return Parcel(arrays={"scores": np.array(self, float)})
 
     @classmethod
-    def unpack(cls, parcel: Parcel) -> Scores:
+    def unpack(cls, parcel: Parcel) -> ScoreSums:
         return cls(*parcel.array("scores", (len(cls._fields),)).tolist())

@@ -13,7 +13,7 @@ from peer.models.site_effects.sums import SiteMeans, Sums
 
 # Every site checks, and on a stream again and again.
 _LEVEL = 1e-6
-# Fewer rows do not bear out the chi-square approximation so far into its tail.
+# With fewer rows the chi-square approximation fails so far out in its tail.
 _LEAST_ROWS = 20
 # Slopes of its own must explain this much of the site's chi-square, which is about 1 a row.
 _MATERIAL_SHARE = 0.05
@@ -84,7 +84,7 @@ class Check:
         return f"has {much} the rest of the network"
 
     def _level(self) -> str | None:
-        """Intercepts may well differ, but one alone among sites that agree is odd."""
+        """Flags an outlying intercept, but only if the other sites' intercepts agree."""
         frame, sums = self.within.frame, self.within.sums
         if self.within.degrees < 3 or tail(self.within.explained, 1, self.dispersion) >= _LEVEL:
             return None

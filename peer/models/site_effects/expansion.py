@@ -16,7 +16,7 @@ from peer.models.site_effects.estimation import Search
 _STEP = 1e-5
 # Times the pooled precision: so much that no site's rows move a coefficient.
 _HELD = 1e8
-# A larger variance is that of a site with one outcome, where Laplace's correction would run away.
+# A cap on the intercept's variance: at a site with one outcome, Laplace's correction diverges.
 _WIDEST = 3.0
 
 

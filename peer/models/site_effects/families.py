@@ -26,7 +26,7 @@ _ROUNDING = 1e-13
 
 class Family(Protocol):
     def frame(self, fit: Fit) -> Whitening | None:
-        """None if the pooled fit leaves nothing to go by."""
+        """None if the pooled fit has no residuals to test, or has a problem."""
 
     def intercept_rows(
         self, fit: Fit, frame: Whitening, header: str, addends: np.ndarray

@@ -117,7 +117,7 @@ class MaskedStages(Stages):
 
     @property
     def own_version(self) -> int:
-        """A result is saved at once. An addend need not be, as its key dies with the process."""
+        """Changes with a result, which must be saved. An addend is useless after a restart."""
         return (self.own.digest if self.own else 0) ^ _order(self.result)
 
     @property

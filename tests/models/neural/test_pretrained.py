@@ -13,7 +13,7 @@ from torch import nn
 import peer
 from peer.beliefs.parcel import Parcel
 from peer.models.neural.architecture import Architecture
-from peer.models.neural.encoding import Encoding
+from peer.models.neural.encoding import RowEncoding
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.pretrained import Pretrained
 from peer.models.posterior import unpack_posterior
@@ -81,7 +81,7 @@ def behind_a_new_layer():
     ],
 )
 def test_a_parameter_is_pretrained_if_no_draw_decides_it(factory, prefix, reads_inputs):
-    encoding = Encoding(peer.models.design.Layout(()), {"x": (6,)}, ("p", "q"))
+    encoding = RowEncoding(peer.models.design.Layout(()), {"x": (6,)}, ("p", "q"))
     found = Pretrained.of(Architecture("", factory, encoding, 0).build, False)
     names = {prefix + name for name, _ in body().named_parameters()} if prefix else set()
     assert (set(found.scales), found.reads_inputs) == (names, reads_inputs)

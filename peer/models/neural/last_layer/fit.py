@@ -9,7 +9,7 @@ import numpy as np
 
 from peer.beliefs.meanfield import bounded
 from peer.beliefs.parcel import Parcel
-from peer.models.neural.encoding import Encoding
+from peer.models.neural.encoding import RowEncoding
 from peer.models.neural.last_layer.low_rank import Inverse, LowRank
 from peer.models.neural.last_layer.novelty import Novelty
 from peer.models.neural.last_layer.search import prior_of
@@ -71,7 +71,7 @@ class LastLayer:
         return own | self.novelty.pack().under("novelty") | products
 
     @classmethod
-    def unpack(cls, parcel: Parcel, encoding: Encoding) -> LastLayer:
+    def unpack(cls, parcel: Parcel, encoding: RowEncoding) -> LastLayer:
         scales = bounded(parcel, "scales", (None,), 0, 1e30)
         columns = int(encoding.layout.numeric.sum())
         novelty = Novelty.unpack(parcel.part("novelty"), len(scales), columns)

@@ -23,7 +23,7 @@ from peer.models.neural.last_layer.stages import LastLayerFit
 from peer.models.neural.objective import Objective
 from peer.models.neural.posterior import NeuralPosterior
 from peer.models.neural.training import TemperedTrainer
-from peer.models.neural.validation import Scores
+from peer.models.neural.validation import ScoreSums
 
 _LARGEST_LOSS = 1e30
 # Reading lazy rows may cost more than scoring them, so up to this many of their inputs are kept.
@@ -58,7 +58,7 @@ class Refitting:
         return next((each for each in self._layers.values() if each.is_last(inputs)), None)
 
     @torch.no_grad()
-    def scores(self, belief: Tempered, scaler: Scaler, rows: Rows, held: np.ndarray) -> Scores:
+    def scores(self, belief: Tempered, scaler: Scaler, rows: Rows, held: np.ndarray) -> ScoreSums:
         """On the rows at the positions `held`, and on as many others. Numbers are standardised."""
         # With this noise, a row's loss is the mean of its targets' squared errors.
         objective = Objective(self._trainer.load(belief), scaler.encoding.outputs / 2)
@@ -90,7 +90,7 @@ class Refitting:
 
         others = np.setdiff1d(held - 1, [-1, *held])
         found = np.nan_to_num([*sums(others)[:2], *sums(held)], nan=_LARGEST_LOSS)
-        return Scores(*found.clip(-_LARGEST_LOSS, _LARGEST_LOSS).tolist())
+        return ScoreSums(*found.clip(-_LARGEST_LOSS, _LARGEST_LOSS).tolist())
 
     def computation(
         self, name: str, body: Tempered, scaler: Scaler, total_rows: int, rows: Callable[[], Rows]
@@ -128,7 +128,7 @@ class Refitting:
         )
 
     def drop_features(self, lasting: bool) -> None:
-        """A frozen body's are `lasting`."""
+        """A frozen body's features stay valid, so they go only with `lasting`."""
         if self._features and (lasting or not isinstance(self._features[0], bytes)):
             self._features = None
 

@@ -54,7 +54,7 @@ def prior_of(precision: float, size: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Search:
+class Lbfgs:
     problem: Problem
     precision: np.ndarray  # by output, like `noise`
     noise: np.ndarray
@@ -65,7 +65,7 @@ class Search:
     def best(self) -> Evaluation:
         return self.history[-1 - self.failures]
 
-    def including(self, new: Evaluation) -> Search:
+    def including(self, new: Evaluation) -> Lbfgs:
         failed = False
         if self.history and self.best.rows == new.rows:
             # The margin is for the rounding of the totals.
@@ -86,13 +86,13 @@ class Search:
         decrement = -np.vdot(self._direction, self._gradient(self.best.gradient, self.best.point))
         return float(decrement / 2 / max(self._determined.sum(), 1))
 
-    def retuned(self) -> Search:
+    def retuned(self) -> Lbfgs:
         """With the prior and the noise that the marginal likelihood prefers near the best point."""
         problem, best, determined = self.problem, self.best, self._determined
         precision, noise = self.precision, self.noise
         if problem.is_numeric and problem.noise is None:
-            freedom = np.maximum(best.rows - determined, 1)
-            noise = np.maximum(2 * best.losses / freedom, _LEAST_NOISE)
+            degrees = np.maximum(best.rows - determined, 1)
+            noise = np.maximum(2 * best.losses / degrees, _LEAST_NOISE)
         if problem.precision is None and self.gain < _NEARLY:
             squares = np.square((best.point + self._direction)[:, :-1]).sum(1)
             if not problem.is_numeric:
@@ -162,7 +162,7 @@ class Search:
         return Parcel({"failures": self.failures}, arrays)
 
     @classmethod
-    def unpack(cls, parcel: Parcel, problem: Problem, shape: tuple[int, int]) -> Search:
+    def unpack(cls, parcel: Parcel, problem: Problem, shape: tuple[int, int]) -> Lbfgs:
         def matrix(name: str) -> np.ndarray:
             return bounded(parcel, name, shape, -_LARGEST, _LARGEST)
 

@@ -27,8 +27,8 @@ from peer.models.neural.last_layer import novelty, sums
 from peer.models.neural.last_layer.fit import LastLayer, scaled, scales_of
 from peer.models.neural.last_layer.low_rank import LowRank, sketch, sketch_shape
 from peer.models.neural.last_layer.novelty import Novelty
-from peer.models.neural.last_layer.search import Evaluation, Problem, Search
-from peer.models.neural.validation import Scores, is_held_out
+from peer.models.neural.last_layer.search import Evaluation, Lbfgs, Problem
+from peer.models.neural.validation import ScoreSums, is_held_out
 from peer.totals.double_double import DoubleDouble
 from peer.totals.encoding import EXACT, Encoding
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 _PHASES = ("scale", "sketch", "threshold", "select", "fit", "done")
 _FIRST_PRECISION, _PATH_FACTOR, _PATH_LENGTH = 5.0, 5, 7
 _FEWEST_HELD_OUT = 50  # for the path
-# A phase ends when the next step would gain less than this, as `Search.gain` measures it.
+# A phase ends when the next step would gain less than this, as `Lbfgs.gain` measures it.
 _ON_THE_PATH, _NEAR, _CONVERGED = 0.015, 2e-3, 1e-6
 _MOST_STAGES = 300  # in a phase
 # A site's sums are cut off at this much a row. Only a step that has failed comes near it.
@@ -169,7 +169,7 @@ class LastLayerFit:
         found = replace(self._novelty(state), threshold=novelty.threshold_of(*counts.round()))
         problem, ones = self._problem(state), np.ones(len(self.centre))
         first = problem.precision or (_FIRST_PRECISION if self._takes_path(state) else 0.1)
-        search = Search(problem, first * ones, ones if problem.noise is None else problem.noise)
+        search = Lbfgs(problem, first * ones, ones if problem.noise is None else problem.noise)
         arrays = {"point": np.zeros_like(self.centre), "path": np.empty((0, self._score_count))}
         state |= found.pack().under("novelty") | search.pack().under("search")
         return state | Parcel({"phase": "select", "steps": 0}, arrays)
@@ -178,7 +178,7 @@ class LastLayerFit:
         search = self._including(state, self.rows - state.facts["held"], *parts[:3])
         path, on_path = state.arrays["path"], self._takes_path(state)
         if not self._has_reached(search, state, _ON_THE_PATH if on_path else _NEAR):
-            return self._going_on(state, search)
+            return self._next_step(state, search)
         path = np.vstack([path, parts[3].clip(0)])
         state |= Parcel(arrays={"path": path})
         if on_path:
@@ -186,15 +186,15 @@ class LastLayerFit:
             behind = len(path) - 1 - int(losses.argmin())
             if len(path) < _PATH_LENGTH and behind < 2 and losses[-1] < 1.02 * losses.min():
                 weaker = search.precision / _PATH_FACTOR
-                return self._going_on(state, replace(search, precision=weaker))
+                return self._next_step(state, replace(search, precision=weaker))
             search = replace(search, precision=search.precision * _PATH_FACTOR**behind)
             state |= Parcel(arrays={"path": path[: len(path) - behind]})
-        return self._going_on(state | Parcel({"phase": "fit", "steps": 0}), search)
+        return self._next_step(state | Parcel({"phase": "fit", "steps": 0}), search)
 
     def _after_fit(self, state: Parcel, *parts: np.ndarray) -> Parcel:
         search = self._including(state, self.rows, *parts[:3])
         if not self._has_reached(search, state, _CONVERGED if self.is_frozen else _NEAR):
-            return self._going_on(state, search)
+            return self._next_step(state, search)
         best, held, scores = search.best, state.facts["held"], state.arrays["path"][-1]
         temperature, noise, loss = 1.0, search.noise, best.losses.sum()
         if self._is_numeric:
@@ -213,21 +213,28 @@ class LastLayerFit:
         layer = LastLayer(self.name, scales, found, products, curvature, search.precision, noise)
         weights = ((self.centre + best.point * scales) / temperature).astype(np.float32)
         final = Parcel({"phase": "done", "final": True}, {"weights": weights})
-        return final | layer.pack() | Scores(self.rows, loss, held, validation_loss, measure).pack()
+        return (
+            final | layer.pack() | ScoreSums(self.rows, loss, held, validation_loss, measure).pack()
+        )
 
     def _including(
-        self, state: Parcel, rows: int, gradient: np.ndarray, losses: np.ndarray, bend: np.ndarray
-    ) -> Search:
-        point, curvature = state.arrays["point"], max(float(bend[0]), 0) / rows
+        self,
+        state: Parcel,
+        rows: int,
+        gradient: np.ndarray,
+        losses: np.ndarray,
+        curvatures: np.ndarray,
+    ) -> Lbfgs:
+        point, curvature = state.arrays["point"], max(float(curvatures[0]), 0) / rows
         new = Evaluation(point, gradient.astype(np.float32), losses.clip(0), rows, curvature)
         search = self._search(state).including(new)
         return search if self._takes_path(state) else search.retuned()
 
-    def _has_reached(self, search: Search, state: Parcel, gain: float) -> bool:
+    def _has_reached(self, search: Lbfgs, state: Parcel, gain: float) -> bool:
         is_near = search.gain < gain and not search.failures
         return is_near or search.is_stuck or state.facts["steps"] >= _MOST_STAGES
 
-    def _going_on(self, state: Parcel, search: Search) -> Parcel:
+    def _next_step(self, state: Parcel, search: Lbfgs) -> Parcel:
         step = Parcel({"steps": state.facts["steps"] + 1}, {"point": search.next_point()})
         return state | search.pack().under("search") | step
 
@@ -250,8 +257,8 @@ class LastLayerFit:
         products = LowRank.unpack(state.part("products"), self.centre.shape[1])
         return Problem(products, self.rows, True, precision, noise)
 
-    def _search(self, state: Parcel) -> Search:
-        return Search.unpack(state.part("search"), self._problem(state), self.centre.shape)
+    def _search(self, state: Parcel) -> Lbfgs:
+        return Lbfgs.unpack(state.part("search"), self._problem(state), self.centre.shape)
 
     def check(self, state: Parcel) -> None:
         phase = state.fact("phase", str)
@@ -272,11 +279,11 @@ class LastLayerFit:
             if phase == "fit" and not len(path):
                 raise InvalidParcel("the last layer lacks its validation scores")
 
-    def result(self, state: Parcel) -> tuple[LastLayer, np.ndarray, Scores]:
+    def result(self, state: Parcel) -> tuple[LastLayer, np.ndarray, ScoreSums]:
         """Of the final state: the layer, its weights, and the scores. Raises InvalidParcel."""
         layer = replace(LastLayer.unpack(state, self.scaler.encoding), name=self.name)
         weights = bounded(state, "weights", self.centre.shape, -LARGEST_WEIGHT, LARGEST_WEIGHT)
-        return layer, weights, Scores.unpack(state)
+        return layer, weights, ScoreSums.unpack(state)
 
 
 def _phase(state: Parcel) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 TEMPERATURES = np.exp(np.arange(-20, 31) * 0.07)
 PLAIN = 20  # where the temperature is 1
 _PENALTIES = 2 * np.log(TEMPERATURES) ** 2
-# A temperature must gain so many nats, or it may be chance.
+# A temperature other than 1 must lower the loss by so many nats, or it may be chance.
 _WORTHWHILE = 2.0
 
 

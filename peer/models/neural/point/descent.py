@@ -20,7 +20,7 @@ from peer.models.point.episodes import Episodes
 from peer.seeds import generator
 from peer.totals.moments import pooled_moments
 
-# As Adam's own mean of squared gradients has.
+# The decay of the running mean of squared gradients: Adam's beta2.
 _MEMORY = 0.999
 
 
