@@ -11,10 +11,10 @@ import peer
 from peer.algorithms.rule import Withdrawal
 from peer.cli.main import baygo
 from peer.errors import Declined
-from peer.runtime.ports import free_addresses
 from peer.sim.simulator import Faults, Simulation
 from peer.study.floor import Floor
 from tests.networks import blobs, curve, disjoint_sites, neural_plan, same_model
+from tests.ports import on_free_ports
 
 WIDE = {"hidden": 1024, "rounds": 20, "learning_rate": None}
 TEST = blobs(500, seed=99)
@@ -94,11 +94,10 @@ async def test_separate_agents_take_sent_and_followed_rows_a_restart_and_a_withd
     for at, file in enumerate(files.values()):
         pd.DataFrame(blobs(150, [at], at)).to_csv(file, index=False)
     options = "--target y --model mlp --hidden 16 --local-steps 3 --learning-rate 0.05 --follow"
-    places = [f"--address={name}={at}" for name, at in zip(files, free_addresses(), strict=False)]
     folder, test = tmp_path / "network", pd.DataFrame(TEST)
-    arguments = ["init", folder, *files.values(), *options.split(), *places]
+    arguments = ["init", folder, *files.values(), *options.split()]
     baygo(list(map(str, arguments)), standalone_mode=False)
-    keys = folder / "network.toml"
+    on_free_ports(keys := folder / "network.toml")
     keys.write_text(keys.read_text().replace('"c1"', '"c1", "c2", "c3"'))
 
     async def predicted(agent):
