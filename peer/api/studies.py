@@ -80,7 +80,9 @@ class Studies:
         """After its submitter's key was replaced, so that it reaches members that lack it."""
         _run(self.client.renew(name))
 
-    def result(self, name: str = FOUNDING, *, wait: bool = True, timeout: float = 600) -> Result:
+    def result(
+        self, name: str = FOUNDING, *, wait: bool = True, timeout: float | None = None
+    ) -> Result:
         """Once the study has ended, or without `wait` as it stands: see `complete`."""
         return Result.of(*self.outcome(name, wait, timeout=timeout))
 

@@ -24,6 +24,7 @@ from peer.limits import reserve_descriptors
 from peer.models.posterior import unpack_posterior
 from peer.runtime.forks import DESCRIPTORS_AN_AGENT, MOST_PROCESSES, warm_up
 from peer.runtime.staging import Staged, stage
+from peer.study.deadline import Deadline
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
 from peer.study.plan import Plan
 from peer.study.reports import AgentReport, Ending, judge
@@ -53,13 +54,14 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
         DESCRIPTORS_AN_AGENT * len(plan.sites), f"a run of {len(plan.sites)} agents"
     )
     warm_up(plan.spelt_out())
+    deadline = Deadline(plan.run.timeout, started)
     with tempfile.TemporaryDirectory(prefix="baygo-") as folder:
         cluster = _Cluster(stage(plan, Path(folder)))
         try:
             for name in plan.network.members:
                 cluster.start(name)
             while True:
-                ending = _await_ending(plan, cluster, watcher, started)
+                ending = _await_ending(plan, cluster, watcher, started, deadline)
                 seconds, late = time.monotonic() - started, ending is Ending.TIMEOUT
                 results, whole = cluster.results(_STOP_SECONDS if late else _RESULT_SECONDS)
                 if whole or late:
@@ -71,7 +73,9 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
     return Outcome(plan, ending, round(seconds, 3), sent, agents)
 
 
-def _await_ending(plan: Plan, cluster: _Cluster, watcher: Watcher | None, started: float) -> Ending:
+def _await_ending(
+    plan: Plan, cluster: _Cluster, watcher: Watcher | None, started: float, deadline: Deadline
+) -> Ending:
     moving_at = time.monotonic()
     while True:
         ending, now = judge(plan, cluster.reports, cluster.gone), time.monotonic()
@@ -79,7 +83,8 @@ def _await_ending(plan: Plan, cluster: _Cluster, watcher: Watcher | None, starte
             moving_at = now
         elif ending is not Ending.STUCK or now > moving_at + _STUCK_SECONDS:
             return ending
-        if now - started > plan.run.timeout:
+        deadline.note(plan.study, cluster.reports, now)
+        if deadline.has_passed(now):
             return Ending.TIMEOUT
         cluster.listen()
         if watcher:

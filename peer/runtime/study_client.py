@@ -19,6 +19,7 @@ from peer.membership.network import Network
 from peer.membership.signing import Keyring
 from peer.models.posterior import Posterior
 from peer.runtime.client import Client
+from peer.study.deadline import Deadline
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
 from peer.study.plan import Plan
 from peer.study.register import DECISION, KINDS, STOP, STUDY, Decision, Dossier, Register, study_id
@@ -160,12 +161,13 @@ class StudyClient:
     async def outcome(
         self, reference: str, run: Run, wait: bool = False, watcher: Watcher | None = None
     ) -> Outcome:
-        """As it stands, or with `wait` once it has ended or `run.timeout` has passed."""
+        """As it stands, or with `wait` once it has ended or its `Deadline` has passed."""
         await self.newest_network()  # else a revoked key could answer for its site
         started, agents = time.monotonic(), self._listening()
         unstuck_at = started  # when the study was last seen without a problem
+        deadline = Deadline(run.timeout, started)
         while True:
-            is_last = not wait or time.monotonic() - started > run.timeout
+            is_last = not wait or deadline.has_passed(time.monotonic())
             views = await self._views(agents, reference, 0 if is_last else _WAIT_SECONDS)
             first = next((v for v, _ in views.values() if v.run), next(iter(views.values()))[0])
             is_last |= first.state in ("failed", "stopped")
@@ -182,13 +184,14 @@ class StudyClient:
                     watcher(time.monotonic() - started, _reports(views))
                 if ending or is_last:
                     break
+                deadline.note(plan.study, _reports(views), time.monotonic())
             elif is_last:
                 raise BaygoError(_no_result(reference, first))
             await asyncio.sleep(_PAUSE_SECONDS)
         views = await self._views([n for n in views if views[n][0].run], reference, posterior=True)
         (plan, ending), reports = self._judged(views, run), _reports(views)
         runs = [view.run for view, _ in views.values() if view.run]
-        is_late = wait and time.monotonic() - started > run.timeout
+        is_late = wait and deadline.has_passed(time.monotonic())
         posteriors = {name: posterior for name, (_, posterior) in views.items()}
         return Outcome(
             plan,

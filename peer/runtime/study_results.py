@@ -196,6 +196,7 @@ class StudyResults:
             notes=agreement.notes if agreement else (),
             seconds=runner.seconds,
             is_shared=study.algorithm.asynchronous,
+            is_stream=study.is_stream,
             report=report,
         )
 

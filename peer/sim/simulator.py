@@ -21,6 +21,7 @@ from peer.protocol.jobs import Stepped
 from peer.protocol.messages import Control, Heartbeat, Message
 from peer.protocol.multiplexer import Effects, Multiplexer
 from peer.protocol.settings import NodeSettings
+from peer.study.deadline import Deadline
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
 from peer.study.participant import Participant
 from peer.study.plan import Plan
@@ -103,7 +104,7 @@ class Simulation:
         """Until the founding study, or that of `plan`, ends or times out on the real clock."""
         plan = plan or self.plan
         network, study = plan.network, plan.study.name
-        deadline, ending = time.monotonic() + plan.run.timeout, None
+        deadline, ending = Deadline(plan.run.timeout, time.monotonic()), None
         while ending is None:
             self.run_until(
                 max(self.now + 5 * _LATENCY_SECONDS, self._queue[0][0] if self._queue else 0)
@@ -112,7 +113,8 @@ class Simulation:
             ending = judge(plan, reports, network.members.keys() - reports.keys())
             if watcher:
                 watcher(self.now, reports)
-            if ending is None and time.monotonic() > deadline:
+            deadline.note(plan.study, reports, time.monotonic())
+            if ending is None and deadline.has_passed(time.monotonic()):
                 ending = Ending.TIMEOUT
         results = {name: self.participant(name, study).learner.result() for name in reports}
         agents = {n: AgentOutcome(each, *results[n]) for n, each in self.reports(study).items()}

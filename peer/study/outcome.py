@@ -12,6 +12,7 @@ from peer.models.discrete import DiscretePosterior
 from peer.models.inference import coefficient_rows, fit_measures, ratio_name, validation_json
 from peer.models.posterior import Posterior
 from peer.models.site_effects.posterior import with_intercepts
+from peer.study.deadline import why_late
 from peer.study.plan import Plan
 from peer.study.reports import (
     AgentReport,
@@ -117,7 +118,7 @@ class Outcome:
         if self.problems:
             return " ".join(f"{each.removesuffix('.')}." for each in self.problems[:20])
         cause = {
-            Ending.TIMEOUT: f"The run timed out after {self.plan.run.timeout:g} s",
+            Ending.TIMEOUT: why_late(self.plan.study, self.plan.run.timeout),
             Ending.UNFINISHED: "This result was taken",
             Ending.ROUNDS: "The rounds ran out",
             Ending.ACCURACY: "The accuracy was reached",

@@ -93,7 +93,12 @@ class Run(Options):
     until_accuracy: float | None = Field(
         None, gt=0, le=1, description="Stop when every agent has had this test accuracy."
     )
-    timeout: float = Field(600, gt=0, description="Give up after this many seconds.")
+    timeout: float | None = Field(
+        None,
+        gt=0,
+        description="Give up after this many seconds. Default: 600, which for a neural model "
+        "count from its last progress.",
+    )
     out: Location | None = Field(None, description="A folder for results and checkpoints.")
     history: Location | None = Field(
         None, description="A folder in which each agent keeps its posterior of every round."

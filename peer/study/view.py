@@ -32,6 +32,7 @@ class StudyRun(Body):
     notes: tuple[str, ...]
     seconds: float  # from its start at this agent to the last change
     is_shared: bool  # all agents end with one model
+    is_stream: bool = False
     report: AgentReport
     others: dict[str, AgentReport] = Field(default_factory=dict)  # as each last told all members
 
@@ -58,7 +59,8 @@ def plan_of(view: View, network: Network, own: Mapping[str, Any]) -> Plan:
         settings.keys, name=learning.model or OWN
     )
     study = Study(schema, model, algorithm_of(settings), learning.seed, learning.rounds)
-    study = replace(study, name=run.name).under_masks(learning.privacy == "masked")
+    study = replace(study, name=run.name, is_stream=run.is_stream)
+    study = study.under_masks(learning.privacy == "masked")
     study = replace(study, min_rows=learning.min_rows or 1, lockstep=bool(learning.lockstep))
     sites = {name: Site(name, schema.no_rows()) for name in members}
     bare = (each for each in view.absences if each.partition(" takes no")[0] not in view.absent)
