@@ -38,6 +38,17 @@ _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _MOST_NAMED = 10
 
 
+class LostImage(BaygoError):
+    """An image that was sound when its folder was opened, and is now damaged or gone."""
+
+
+def notes_on_lost(reasons: Sequence[str]) -> list[str]:
+    skipped = _Skipped()
+    for reason in reasons:
+        skipped.add(DAMAGED, reason)
+    return skipped.notes()
+
+
 def is_image_folder(source: Source) -> bool:
     is_folder = is_path(source) and source not in ("mnist", "demo")
     return is_folder and os.path.isdir(path := Path(source).expanduser()) and not idx_files(path)
@@ -83,7 +94,7 @@ class ImageFolder:
             # Unless a transform is to see it, a JPEG may be decoded in a smaller size.
             image = _decoded(path, None if self._transform else 2 * max(height, width))
         except Exception as error:
-            raise BaygoError(f"an image can no longer be read: {path} ({_why(error)})") from None
+            raise LostImage(f"{path} can no longer be read: {_why(error)}") from None
         mode = "L" if channels == 1 else "RGB"
         found = self._transform(_in_mode(image, mode)) if self._transform else image
         if isinstance(found, Image):

@@ -16,7 +16,7 @@ from peer.data.sites import agent_ids
 from peer.data.sources import Dataset, listed, refuse_repeats, source_ids
 from peer.data.splits import assign, group, parse_split
 from peer.errors import BaygoError
-from peer.models.neural.store import LABEL, DatasetOpener, DatasetStore, is_dataset, reopened
+from peer.models.neural.store import LABEL, DatasetOpener, DatasetStore, is_dataset
 
 
 def load_lazily(
@@ -81,7 +81,7 @@ def staged_site(path: Path, opener: DatasetOpener) -> Site:
     site = read_site(path)
     if not len(site.rows):
         return site
-    return replace(site, rows=reopened(site.rows, opener.open(site.source)))
+    return replace(site, rows=opener.open(site.source).reopened(site.rows))
 
 
 def _site(name: str, source: Source, opener: DatasetOpener) -> Site:

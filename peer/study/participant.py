@@ -8,6 +8,8 @@ from dataclasses import replace
 from peer.algorithms.learner import Learner, LearnerSettings
 from peer.algorithms.rule import Rule
 from peer.beliefs.parcel import Parcel
+from peer.data.images import DAMAGED, notes_on_lost
+from peer.data.rows import Rows
 from peer.membership.members import Roster
 from peer.protocol.neighbour import Neighbour
 from peer.protocol.node import Node, Phase
@@ -24,9 +26,8 @@ class Participant:
         # Rows that could not be used, by reason. Streams add to it.
         self.left_out = dict(self._site.left_out)
 
-        def without_rows(changed: Roster | None) -> Rule:
-            empty = replace(self._site, rows=self._site.rows[:0])
-            return study.algorithm.rule(study, empty, changed or roster)
+        def remake(rows: Rows, changed: Roster | None) -> Rule:
+            return study.algorithm.rule(study, replace(self._site, rows=rows), changed or roster)
 
         self.learner = Learner(
             study.algorithm.rule(study, self._site, roster),
@@ -39,7 +40,8 @@ class Participant:
                 until_accuracy=plan.run.until_accuracy,
                 keep=HistoryWriter.of(plan, self.id),
                 keep_every=plan.run.history_every,
-                without_rows=without_rows if study.model.needs_torch else None,
+                remake=remake if study.model.needs_torch else None,
+                rows=self._site.rows,
             ),
         )
         self.settings = replace(
@@ -72,8 +74,10 @@ class Participant:
         node, learner = self.node, self.learner
         status, problem = learner.status, learner.diverged or self._pause()
         left_out = dict(self.left_out)
-        for reason, count in status.left_out.items():
+        lost = {DAMAGED: len(learner.lost)} if learner.lost else {}
+        for reason, count in (*status.left_out.items(), *lost.items()):
             left_out[reason] = left_out.get(reason, 0) + count
+        own = problem, learner.unscored, *notes_on_lost(learner.lost)
         under_way = not self.study.algorithm.asynchronous and node.phase is not Phase.FINISHED
         phase, is_done = node.phase, not (status.pending or status.missing)
         # Only at rest has it published all that it holds. In lockstep there is no rest.
@@ -94,7 +98,7 @@ class Participant:
             left_out=left_out,
             coefficients=coefficients_of(status.estimates),
             quality=dict(status.quality),
-            notes=(*status.notes, *filter(None, [problem, learner.unscored])),
+            notes=(*status.notes, *filter(None, own)),
             problems=(*status.problems, *filter(None, [self._site.problem, learner.failure])),
             rows_in_all=status.rows_in_all,
             contrast=contrast_of(status.classes),

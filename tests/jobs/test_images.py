@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 import re
 import shlex
@@ -11,7 +12,7 @@ import pytest
 from PIL import Image
 
 import peer
-from tests.jobs.folders import write_bars
+from tests.jobs.folders import Bars, write_bars
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
@@ -125,3 +126,32 @@ def test_folders_need_no_job_and_sites_agree_on_a_shape(tmp_path):
     assert [each.test["rows"] for each in dealt.outcome.agents.values()] == [9, 9]
     with pytest.raises(peer.BaygoError, match="need --model mlp"):
         peer.fit(north, model="logistic")
+
+
+@pytest.mark.parametrize(("lost", "at_step"), [(2, 1), (2, 20), (24, 1)])
+def test_images_that_are_lost_during_a_run_cost_only_their_rows(tmp_path, lost, at_step):
+    write_bars(north := tmp_path / "north", {"across": 12, "down": 12})
+    write_bars(south := tmp_path / "south", {"down": 12, "rising": 12})
+    write_bars(test := tmp_path / "test", {"across": 3, "down": 3, "rising": 3}, seed=1)
+    damaged, *deleted = sorted(north.glob("*/*"))[:lost]
+    steps = itertools.count(1)
+
+    def network(shape, outputs):
+        def spoil(module, inputs):
+            if module.training and next(steps) == at_step:
+                damaged.write_bytes(b"")
+                for path in deleted:
+                    path.unlink()
+
+        (module := Bars().module(shape, outputs)).register_forward_pre_hook(spoil)
+        return module
+
+    result = peer.fit([north, south], factory=network, test=test, batch=8, local_steps=3, rounds=8)
+    agent = result.outcome.agents["north"]
+    assert (result.outcome.rows_used, result.outcome.rows_read) == (48 - lost, 48)
+    if lost == 24:
+        assert "north goes on without its rows" in result.outcome.problems[0]
+        return
+    assert result.complete and agent.report.left_out == {"damaged images": 2}
+    assert all(str(path) in " ".join(result.notes) for path in (damaged, *deleted))
+    assert agent.test["accuracy"] == 1

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 import peer
 from peer.cli.main import baygo
+from peer.models.neural.store import DatasetOpener
 from tests.jobs.folders import write_bars
 from tests.networks import linear
 from tests.studies.sites import Sites
@@ -100,6 +101,27 @@ def test_a_data_set_is_read_only_as_it_is_needed():
     job = peer.Job(linear, loss=partial(functional.cross_entropy, reduction="none"))
     result = peer.fit(rows := Endless(), factory=job, **QUICK)
     assert result.outcome.rows_used == 300_000 and 16 * 5 * 10 <= rows.reads < 30_000
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda source, augment: points([0, int(augment)]),
+        lambda source, training=False: points([0, int(training)]),
+        lambda source, rows=40, *, training: points([0, int(training)], rows),
+    ],
+)
+def test_a_jobs_dataset_is_told_of_training_however_it_asks(make):
+    store = DatasetOpener(peer.Job(linear, make)).open("north")
+    assert store.read(np.arange(40))[1].levels == ("0",)
+    assert store.read(np.arange(40), training=True)[1].levels == ("0", "1")
+
+
+def test_a_launched_agent_refuses_rows_that_have_changed_their_order():
+    rows = DatasetOpener().open(points([0, 1, 2])).rows()[5:]
+    assert len(DatasetOpener().open(points([0, 1, 2])).reopened(rows)) == 35
+    with pytest.raises(peer.BaygoError, match="must not shuffle"):
+        DatasetOpener().open(Subset(points([0, 1, 2]), range(39, -1, -1))).reopened(rows)
 
 
 def test_a_jobs_loss_and_optimiser_find_a_quantile_in_the_targets_own_units():

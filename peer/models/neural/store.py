@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from peer.data.formats.opening import Source, is_path
-from peer.data.images import ImageFolder, is_image_folder
+from peer.data.images import ImageFolder, LostImage, is_image_folder
 from peer.data.rows import ITEM, Column, Labels, Rows, concatenate, merge_levels
 from peer.errors import BaygoError
 from peer.models.neural.job import Job, blaming, required_arguments
@@ -58,9 +60,12 @@ class DatasetOpener:
         if self.job and (make := self.job.dataset) and is_raw:
             given = os.fspath(source) if is_path(source) else source
             with blaming("the job's dataset"):
-                both = required_arguments(make) > 1
-                plain = make(given, False) if both else make(given)
-                augmented = make(given, True) if both else plain
+                if "training" in inspect.signature(make).parameters:
+                    plain, augmented = make(given, training=False), make(given, training=True)
+                elif required_arguments(make) > 1:
+                    plain, augmented = make(given, False), make(given, True)
+                else:
+                    plain = augmented = make(given)
         elif is_image_folder(source):
             plain = augmented = ImageFolder(source, shape=self.image_shape)
         elif is_raw:
@@ -100,6 +105,7 @@ class DatasetStore:
     augmented: Any
     collate: Any
     target_keys: tuple[str, ...]
+    lost: dict[int, str] = field(default_factory=dict)  # by position, why an image failed
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -153,21 +159,55 @@ class DatasetStore:
             if not hasattr(listed, "__len__") or len(listed) != size:
                 return None
             listed = self._column(listed, size)
-        spots = np.linspace(0, size - 1, _SPOT_CHECKS).astype(int)
-        found = self.read(spots)[1]
-        is_same = found is not None and _values(found) == _values(listed[spots])
-        return listed if is_same else None
+        return listed if self._has_at_spots(np.arange(size), listed) else None
+
+    def _has_at_spots(self, positions: np.ndarray, targets: Column) -> bool:
+        spots = np.linspace(0, len(positions) - 1, _SPOT_CHECKS).astype(int)
+        found = self.read(positions[spots])[1]
+        return found is not None and _values(found) == _values(targets[spots])
+
+    def reopened(self, rows: Rows) -> Rows:
+        """Rows from a file, which holds their positions and targets but not their store."""
+        positions, targets = np.asarray(rows.features[ITEM]), rows.target
+        assert targets is not None
+        if positions.max() >= len(self.dataset):
+            raise BaygoError(f"{self.source} has lost rows since it was first read")
+        if not self._has_at_spots(positions, targets):
+            raise BaygoError(
+                f"{self.source} has other rows, or another order, than when it was first read: "
+                "a job's dataset must not shuffle or split without a seed"
+            )
+        return replace(rows, store=self)
+
+    def without_lost(self, rows: Rows) -> tuple[Rows, list[str]]:
+        """Tries every image, and says why for each that is left out.
+
+        The last rows fill the gaps, so that validation rows keep their places.
+        """
+        positions = np.asarray(rows.features[ITEM])
+        for position in positions.tolist():
+            with suppress(LostImage):
+                self._item(self.dataset, position)
+        is_lost = np.isin(positions, list(self.lost))
+        kept = np.arange(size := len(rows) - is_lost.sum())
+        kept[is_lost[:size]] = size + np.flatnonzero(~is_lost[size:])
+        return rows[kept], [self.lost[each] for each in positions[is_lost].tolist()]
+
+    def _item(self, dataset: Any, position: int) -> Any:
+        try:
+            return dataset[position]
+        except LostImage as error:
+            self.lost[position] = str(error)
+            raise
+        except Exception:
+            with blaming(f"reading item {position} of the data set"):
+                raise
 
     def read(self, positions: np.ndarray, training: bool = False) -> tuple[Any, Column | None]:
         from torch.utils.data import default_collate
 
-        dataset, items = self.augmented if training else self.dataset, []
-        try:
-            for position in positions.tolist():
-                items.append(dataset[position])
-        except Exception:
-            with blaming(f"reading item {positions[len(items)]} of the data set"):
-                raise
+        dataset = self.augmented if training else self.dataset
+        items = [self._item(dataset, position) for position in positions.tolist()]
         with blaming("the job's collate" if self.collate else "stacking items, with no `collate`,"):
             inputs, targets = self._split((self.collate or default_collate)(items))
             column = None if targets is None else self._column(targets, len(items))
@@ -232,10 +272,3 @@ def _values(column: Column) -> list[Any]:
     if isinstance(column, Labels):
         return [column.levels[code] for code in column.codes]
     return list(column.astype(np.float32).tolist())
-
-
-def reopened(rows: Rows, store: DatasetStore) -> Rows:
-    """Rows from a file, which holds their positions but not their store."""
-    if np.asarray(rows.features[ITEM]).max(initial=-1) >= len(store.dataset):
-        raise BaygoError(f"{store.source} has lost rows since it was first read")
-    return replace(rows, store=store)
