@@ -60,7 +60,9 @@ class Baygo(Algorithm, Following):
                 make_model, staged = partial(finding_knots, make_model, study.schema, guard), True
             if study.masked:
                 expands = model.expansions > 0
-                return MaskedRule(make_model, site, roster, study.guard, scope, expands)
+                return MaskedRule(
+                    make_model, site, roster, study.guard, scope, expands, disclosure.is_small
+                )
             return EvidenceRule(make_model, site.rows, roster, study.guard, staged)
         assert isinstance(model, Neural)
         from peer.algorithms.neural.generations import NeuralRule

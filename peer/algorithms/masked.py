@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from hashlib import blake2b
+from threading import Event
 from typing import cast
 
 from peer.algorithms.evidence import EvidenceRule
@@ -36,6 +37,7 @@ class MaskedRule(EvidenceRule):
         guard: Guard,
         scope: str,
         expands: bool,
+        is_small: Event,
     ) -> None:
         like, codings = site.rows[:0], site.codings
         super().__init__(make_model, like, roster, guard)
@@ -45,6 +47,7 @@ class MaskedRule(EvidenceRule):
         self._guard, self._expands = replace(guard, spent=site.spent), expands
         self._padded, self._noise_key = site.left_out.get(PADDING, 0), site.secret
         self._padded_beside = site.padded_beside
+        self._was_small, self._is_small = site.was_small, is_small
         self._ledger = self._stages = self._masked = MaskedStages(roster, scope, self._sums)
         self._secret, self._restored = secrets.token_bytes(32), False
         self._has_heard = False
@@ -59,6 +62,7 @@ class MaskedRule(EvidenceRule):
         return cast(MaskedSite, self._rows.model)
 
     def _sums(self, cohort: Cohort) -> MaskedSums:
+        (self._is_small.set if cohort.alone.get(self._me) is False else self._is_small.clear)()
         guard = replace(self._guard, min_rows=cohort.min_rows)
         spent = self._spent_before(cohort) if self._expands else None
         return MaskedSums(self._site, guard, cohort, spent, self._padded, self._noise_key)
@@ -137,6 +141,12 @@ class MaskedRule(EvidenceRule):
 
     def _evidence(self, others: Groups) -> Evidence:
         alone = self._site.cached("alone", lambda rows: self._guard.objection(rows) is None)
+        # Its own sums, less those of the rows that came later, would show the few that it had.
+        own = self._ledger.own
+        was_small = self._was_small or (
+            own and own.header and self._me in read_pledge(own.header).small
+        )
+        alone = alone and not (was_small and self._guard.is_on)
         return Evidence(
             *self._masked.announcement(self._guard.min_rows, alone, self._sealed_rows())
         )

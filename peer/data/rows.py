@@ -134,6 +134,7 @@ class Site:
     spent: int = 0  # as in `Guard`
     problem: str = ""  # why it has no rows, if the user's own code failed to give them
     padded_beside: str = ""  # the earlier study whose difference its padding hides, in words
+    was_small: bool = False  # whether an earlier masked total has too few of its rows to pass alone
     # Keys its noise. Drawn from the rows alone, noise would let others test a guess at them.
     secret: str = field(default="", repr=False)
 

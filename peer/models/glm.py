@@ -72,6 +72,7 @@ class GeneralisedLinearModel(ExactModel, Forgetting, SiteOptions):
             masked=disclosure.masked,
             members=disclosure.members,
             secret=disclosure.secret,
+            is_small=disclosure.is_small,
         )
         return SiteEffects(self.evidence_model(schema), rules, disclosure.site)
 

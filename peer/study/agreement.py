@@ -113,7 +113,10 @@ def _sharers(readings: Mapping[str, Reading]) -> Iterator[tuple[str, tuple[str, 
     }:
         close = {site: each.close[study] for site, each in readings.items() if study in each.close}
         if len(close) >= FEWEST_SITES:
-            ranked = sorted(close, key=lambda site: (not close[site], site))
+            # A small site may be unable to bring a share, so it is asked only for want of others.
+            able = [site for site in close if close[site] or readings[site].alone]
+            asked = able if len(able) >= FEWEST_SITES else list(close)
+            ranked = sorted(asked, key=lambda site: (not close[site], site))
             yield study, tuple(ranked[: max(sum(close.values()), _SHARERS)])
 
 

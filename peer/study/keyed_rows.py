@@ -41,6 +41,7 @@ class Use:
     expansions: int = 0
     came: str = FILE
     beside: str = ""  # the study whose difference its padding hides
+    masked: bool = False
 
     @property
     def digest(self) -> str:
@@ -52,7 +53,7 @@ class Use:
 
     def pack(self) -> Parcel:
         facts = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
-        facts |= {"came": self.came, "beside": self.beside}
+        facts |= {"came": self.came, "beside": self.beside, "masked": self.masked}
         arrays = {"hashes": self.hashes, "padded": self.padded, "values": self.values}
         lists = {"tally": self.tally.to_json(), "sources": list(self.sources)}
         gaps = {name: each.to_json() for name, each in self.gaps.items()}
@@ -71,7 +72,7 @@ class Use:
         sketched = tuple(map(str, parcel.fact("sketched", list)))
         found = sketched, parcel.array("sketches", (len(sketched), BUCKETS), np.uint32)
         known = sources, gaps, values, *found, parcel.fact("expansions", int)
-        how = parcel.fact("came", str), parcel.fact("beside", str)
+        how = parcel.fact("came", str), parcel.fact("beside", str), parcel.fact("masked", bool)
         return cls(study, owner, data_set, tally, hashes, padded, *known, *how)
 
 
@@ -129,6 +130,16 @@ class KeyedRows:
                 shared = columns_of({cell: self.whole.cells.get(cell, [0])[0] for cell in differs})
                 spent[each.tally.hashed, each.hashes.tobytes()] = each.expansions * shared
         return sum(spent.values())
+
+    def would_expose(self, earlier: Use) -> bool:
+        """Whether the site's part of that total cannot pass alone, in the columns that both have.
+
+        Sums of each site, less the difference of the two totals, would give that part.
+        """
+        if not (earlier.masked and self.columns.keys() & {*earlier.tally.hashed}):
+            return False
+        before, shared = earlier.tally.counts, self.whole.difference(earlier.tally)
+        return self._guard.judge({cell: before.get(cell, 0) for cell in shared}) is not None
 
     def tally(self, at: np.ndarray) -> Tally:
         hashes = {name: each[at] for name, each in self.columns.items()}

@@ -91,6 +91,7 @@ class SiteOffer:
         found, site, own = examine_site(settings, self.site, table, factory, self.floor)
         data_set = "" if (name := self.data_set(study)) == UNNAMED else name
         memory = self.used_rows if own.masked else None
+        was_small = self.used_rows and self.used_rows.was_small(own, site, data_set)
         asked, columns = dict(settings.schema), {**site.rows.features}
         if found.schema.target and site.rows.target is not None:
             columns[found.schema.target] = site.rows.target
@@ -100,7 +101,7 @@ class SiteOffer:
             model=None if study.settings.learning.model else found.model.name,
             binary=tuple(n for n, c in numbers.items() if {*(few_values(c) or "-")} <= {"0", "1"}),
             codings=dict(site.codings),
-            alone=not own.masked or own.guard.objection(site.rows) is None,
+            alone=not (own.masked and (was_small or own.guard.objection(site.rows))),
             close=memory.closeness(own, site, data_set) if memory else {},
         )
 

@@ -49,6 +49,24 @@ class UsedRows:
             found[each.digest] = bool(is_close)
         return found
 
+    def was_small(self, study: Study, site: Site, data_set: str) -> bool:
+        """Whether the site must still hide rows that only masks let count. Raises Declined."""
+        try:
+            key, uses = self._read()
+        except (OSError, InvalidParcel):
+            return False  # `admit` says what is wrong
+        owner = self._names(study)[1]
+        uses = [e for e in uses if e.masked and e.data_set == data_set and e.owner != owner]
+        if not (study.guard.is_on and uses and len(site.rows)):
+            return False
+        exposed = next(filter(KeyedRows(study, site.rows, key).would_expose, uses), None)
+        if exposed and not study.masked:
+            raise Declined(
+                f"{site.id} declines: open sums, beside the total of {exposed.study}, would show "
+                f"the few rows that it had then. Use masks, or {LOWER_THE_FLOOR}"
+            )
+        return exposed is not None
+
     def admit(
         self,
         study: Study,
@@ -65,6 +83,7 @@ class UsedRows:
         """
         if not study.guard.is_on or not (follows or len(site.rows)):
             return site
+        site = replace(site, was_small=self.was_small(study, site, data_set))
         with self._locked():
             out, spent, beside = self._padding(study, site, data_set, sharers or {}, follows)
         site = replace(site, spent=spent, padded_beside=beside)
@@ -205,7 +224,7 @@ class UsedRows:
             sketched = tuple(cell.column for cell, _ in keyed.sketches)
             found = np.array([each for _, each in keyed.sketches], np.uint32).reshape(-1, BUCKETS)
             use = Use(name, owner, data_set, tally, hashes, out, *known, sketched, found, points)
-            self._write(key, [*uses, replace(use, beside=beside)])
+            self._write(key, [*uses, replace(use, beside=beside, masked=study.masked)])
         return out, spent, beside
 
     def _read(self) -> tuple[bytes, list[Use]]:

@@ -30,6 +30,26 @@ async def test_small_sites_hide_a_few_missing_values_between_them(gaps, sites_of
     assert third.complete and third.outcome.rows_used == 400
 
 
+async def test_a_site_of_one_row_brings_no_padding_and_stays_small_as_it_grows(sites_of):
+    """Its later means, less the difference of two totals, would be that row."""
+    sites = sites_of("abcd")
+    sites.tables = {
+        name: each.assign(cost=each.cost + 300 * (name == "a"))
+        for name, each in sites.tables.items()
+    }
+    sites.tables["d"] = patients(3, 41)[:1]
+    sites.tables["a"].loc[5, "days"] = np.nan
+    await sites.start()
+    await sites.ask("first", formula="cost ~ age", model="linear")
+    assert (await sites.ask("second", formula="cost ~ age + days", **PLAIN)).complete
+    await sites.live["d"].study("first").add_rows(patients(3, 41)[1:])
+    with pytest.raises(BaygoError, match="so little from the study first"):
+        await sites.live["d"].study("second").add_rows(patients(3, 41)[2:])
+    await until(lambda: sites["b"].report("first").rows_in_all == 491)
+    assert "not exact" in str((await sites.operator.result("first", timeout=120)).outcome.notes)
+    assert sites["d"].report("second").rows == 1
+
+
 async def test_a_small_site_cannot_be_all_that_two_studies_differ_by(sites_of):
     sites = sites_of("abcde")
     sites.tables |= {"d": patients(3, 1), "e": patients(4, 1)}

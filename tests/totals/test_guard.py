@@ -158,6 +158,14 @@ def test_a_study_that_is_too_close_to_an_earlier_one_is_declined_by_name(tmp_pat
     assert b"dose" not in stored and table.age.to_numpy()[:1].tobytes() not in stored
 
 
+def test_a_site_that_was_small_under_masks_has_no_open_sums_once_it_has_grown(tmp_path):
+    keys = {"state": tmp_path, "agents": ["site", "member", "third"]}
+    planned(patients(40)[:1], privacy="masked", features="age", **keys)
+    assert planned(patients(40), privacy="masked", features="dose", **keys).sites["site"].was_small
+    with pytest.raises(Declined, match="rows that it had then"):
+        planned(patients(40), privacy="open", features="age,dose", **keys)
+
+
 def test_two_recodings_of_a_column_do_not_differ_by_one_row(tmp_path):
     table = patients(1200)
     ages = np.sort(table.age)[::-1]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
+from threading import Event
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -49,6 +50,8 @@ class Disclosure:
     members: int
     is_stream: bool = False  # whether they see them again as rows arrive
     secret: str = field(default="", repr=False)  # as in `Site`
+    # Set while the site has announced that its rows, or earlier ones, cannot pass the guard alone.
+    is_small: Event = field(default_factory=Event)
 
 
 class ProceduralModel(StagesOnly):

@@ -7,6 +7,7 @@ step needs the sums at one variance ratio, so it can be a stage.
 from __future__ import annotations
 
 from functools import cached_property
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Criteria(NamedTuple):
     masked: bool = False
     members: int = 1
     secret: str = ""  # keys this site's noise
+    is_small: Event | None = None  # as in `Disclosure`
 
 
 class Search(NamedTuple):

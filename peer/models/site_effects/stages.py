@@ -60,6 +60,10 @@ class StagedEffects:
         self._batches = [concatenate(self._batches)]
         return OwnNoise(self._batches[0], self.rules.guard, self.rules.secret)
 
+    @property
+    def _is_small(self) -> bool:
+        return bool(self.rules.is_small and self.rules.is_small.is_set()) or self.noise.is_needed
+
     def addend(self, others: Totals) -> Addend:
         return self.model.addend(others)
 
@@ -134,7 +138,7 @@ class StagedEffects:
         gram = self.own_gram(Search(), np.zeros(0), fit, frame)[0].gram
         one_class = isinstance(self.model, Generalised) and len(self.model.shape().classes) == 1
         screen = Screen.of(frame, gram, self.rows, one_class, self.rules)
-        if not (self.rules.masked and self.noise.is_needed):
+        if not (self.rules.masked and self._is_small):
             return screen
         weight = float(SiteMeans.of_gram(frame, gram).weights.sum())
         return screen.blurred(self.noise, frame, weight, self.rules.members)
@@ -147,7 +151,7 @@ class StagedEffects:
         if blur:
             within, first = gram - site.weighted(site.weights), state.arrays["sites.first"]
             # How a small site's means move from step to step would be free of the noise.
-            if self.noise.is_needed and self.is_expanded_again(search):
+            if self._is_small and self.is_expanded_again(search):
                 begun = search._replace(ratio=float(first[-1]))
                 kept = self.own_gram(begun, first[:-1], fit, frame, blur)[0]
                 site = SiteMeans.of_gram(frame, kept.gram)
