@@ -86,12 +86,14 @@ class Studies:
         """Once the study has ended, or without `wait` as it stands: see `complete`."""
         return Result.of(*self.outcome(name, wait, timeout=timeout))
 
-    def outcome(self, name: str, wait: bool, **options: Any) -> tuple[Outcome, History]:
-        """`options` are `timeout`, `out`, and `test`: rows here to score the result on."""
+    def outcome(
+        self, name: str, wait: bool, code: str | None = None, **options: Any
+    ) -> tuple[Outcome, History]:
+        """`options` are `timeout`, `out`, and `test`: rows to score on, with the model's `code`."""
         run, history = parse(options).run, History()
         outcome = _run(self.client.outcome(name, run, wait, history.record))
         seconds = max([outcome.seconds, *(each.seconds for each in history.moments)])
-        return scored(replace(outcome, seconds=seconds)), history
+        return scored(replace(outcome, seconds=seconds), code), history
 
     def audit(self, state: str | PathLike[str] | None = None) -> tuple[Sequence[Entry], str | None]:
         """The site's entries, and the first sign that its log has been changed, if there is one.

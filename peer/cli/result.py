@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 @click.option("--id", "member", help="The member whose key to use, and whose agent to ask first.")
 @click.option("--wait", is_flag=True, help="Wait until the study has ended.")
 @network_options(only=("timeout", "out", "test"))
+@click.option("--model", metavar="MODULE:FACTORY", help="The code of your own model, for --test.")
 @insecure_option
 @json_option
 def command(
@@ -25,6 +26,7 @@ def command(
     study: str,
     member: str | None,
     wait: bool,
+    model: str | None,
     insecure: bool | None,
     as_json: bool,
     **options: str | None,
@@ -34,7 +36,8 @@ def command(
 
     own = {key: value for key, value in options.items() if value is not None}
     check_folder(own)
-    fetch(connect(network_path, member, insecure=bool(insecure)), study, wait, as_json, own)
+    studies = connect(network_path, member, insecure=bool(insecure))
+    fetch(studies, study, wait, as_json, own | {"code": model})
 
 
 def check_folder(options: Mapping[str, Any]) -> None:

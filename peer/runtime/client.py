@@ -79,8 +79,12 @@ class Client:
         if classes:
             probabilities = joined("probabilities").reshape(-1, len(classes))
             return Answer(Classes(classes, probabilities, novelty), missing, notes)
-        mean, sd, lower, upper = map(joined, ("mean", "sd", "lower", "upper"))
-        return Answer(Numbers(mean, sd, lower, upper, novelty), missing, notes)
+        targets = tuple(replies[0].targets)
+        shape = (-1, len(targets)) if targets else (-1,)
+        mean, sd, lower, upper = (
+            joined(field).reshape(shape) for field in ("mean", "sd", "lower", "upper")
+        )
+        return Answer(Numbers(mean, sd, lower, upper, novelty, targets=targets), missing, notes)
 
     async def add_rows(self, rows: Rows, batch: str, unused: int = 0) -> int:
         """Returns how many were new. All are stored or none, and sending them again is safe."""

@@ -191,8 +191,6 @@ def _predict(
     intake: Intake, posterior: Posterior, request: messages.PredictRequest
 ) -> tuple[messages.PredictReply, np.ndarray]:
     """The reply, and the rows' novelty if the model can tell it."""
-    if intake.study.schema.targets:
-        raise BaygoError("a running agent predicts one target: for several, use its saved result")
     rows, usable = _rows_to_predict(intake, request.table, posterior)
     found = answer(posterior, rows, request.level or 0.95).over(usable)
     arrays = arrays_of(prediction := found.prediction)
@@ -200,8 +198,11 @@ def _predict(
     if request.novelty:
         arrays |= {"novelty": novelty, "unfamiliar": novelty > 1}
     fields = {name: each.ravel().tolist() for name, each in arrays.items()}
-    classes = prediction.classes if isinstance(prediction, Classes) else ()
-    return messages.PredictReply(**fields, classes=classes, notes=found.notes), novelty
+    if isinstance(prediction, Classes):
+        fields["classes"] = prediction.classes
+    else:
+        fields["targets"] = prediction.targets
+    return messages.PredictReply(**fields, notes=found.notes), novelty
 
 
 async def _to_its_end(work: Callable[..., T], *arguments: object) -> T:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from peer.study.deadline import Deadline
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
 from peer.study.plan import Plan
 from peer.study.register import DECISION, KINDS, STOP, STUDY, Decision, Dossier, Register, study_id
-from peer.study.reports import Ending, judge
+from peer.study.reports import AgentReport, Ending, judge
 from peer.study.results import load_posterior
 from peer.study.settings import Run
 from peer.study.submission import Submission
@@ -172,7 +172,7 @@ class StudyClient:
             first = next((v for v, _ in views.values() if v.run), next(iter(views.values()))[0])
             is_last |= first.state in ("failed", "stopped")
             if first.run:
-                is_stuck = any(each.problems for each in _reports(views).values())
+                is_stuck = _is_stuck(_reports(views).values(), first.run.is_stream)
             else:
                 is_stuck = first.state == "complete"
             unstuck_at = unstuck_at if is_stuck else time.monotonic()
@@ -286,6 +286,12 @@ class StudyClient:
 
 
 _Views = Mapping[str, tuple[View, Posterior | None]]
+
+
+def _is_stuck(reports: Collection[AgentReport], is_stream: bool) -> bool:
+    """Sites go on training without one that has a problem. A stream's work never ends."""
+    is_training = any(each.phase == "computing" and not each.problems for each in reports)
+    return any(each.problems for each in reports) and (is_stream or not is_training)
 
 
 def _reports(views: _Views) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from peer.errors import Declined
 from peer.membership.members import Member
 from peer.models.neural.architecture import import_factory
 from peer.models.neural.store import LABEL
+from peer.options import split_commas
 from peer.study.agreement import Agreement, Reading
 from peer.study.files import plain
 from peer.study.floor import ONE_OWNER, Floor
@@ -85,7 +86,11 @@ class SiteOffer:
     def read(self, study: Submission) -> Reading:
         """Raises Declined with a reason for all to see, or BaygoError with one for the site."""
         header = set(map(key, self.header(study)))
-        if absent := [name for name in study.named_columns if key(name) not in header]:
+        absent = [name for name in study.named_columns if key(name) not in header]
+        if (target := study.settings.schema.target) in absent:  # it may name several, as A,B
+            absent.remove(target)
+            absent = [name for name in split_commas(target) if key(name) not in header] + absent
+        if absent:
             raise Declined(f"its data set has no column {', '.join(map(quoted, absent[:20]))}")
         settings, table, factory = self._settings(study, self.data_set(study))
         found, site, own = examine_site(settings, self.site, table, factory, self.floor)

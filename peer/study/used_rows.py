@@ -55,7 +55,8 @@ class UsedRows:
             key, uses = self._read()
         except (OSError, InvalidParcel):
             return False  # `admit` says what is wrong
-        owner = self._names(study)[1]
+        # A network has no digest until the sites have agreed on its levels and classes.
+        owner = self._names(study)[1] if study.is_exact else None
         uses = [e for e in uses if e.masked and e.data_set == data_set and e.owner != owner]
         if not (study.guard.is_on and uses and len(site.rows)):
             return False

@@ -13,11 +13,13 @@ from peer.data.rows import Site
 from peer.data.sources import Dataset
 from peer.membership.members import AgentId, Member
 from peer.membership.network import Network
+from peer.models.neural.architecture import import_factory
 from peer.models.own import OWN, Own, OwnPosterior
 from peer.models.scoring import score
 from peer.study.outcome import Outcome
 from peer.study.plan import Plan, algorithm_of
 from peer.study.reports import AgentReport
+from peer.study.results import SavedPosterior
 from peer.study.settings import Settings, parse
 from peer.study.sources import Reader
 from peer.study.study import Study
@@ -68,21 +70,22 @@ def plan_of(view: View, network: Network, own: Mapping[str, Any]) -> Plan:
     return Plan(settings, network, study, sites, None, notes)
 
 
-def scored(outcome: Outcome) -> Outcome:
-    """On the caller's own table `test`, if it names one."""
+def scored(outcome: Outcome, model: str | None = None) -> Outcome:
+    """On the caller's own rows `test`, if it names some. Only the code `model` is run."""
     plan, best = outcome.plan, outcome.best_informed
     if plan.run.test is None or best is None:
         return outcome
-    if isinstance(best.posterior, OwnPosterior) or ":" in plan.study.model.name:
-        note = "--test would run code that the study names: use `baygo predict --model`."
+    if not model and (isinstance(best.posterior, OwnPosterior) or ":" in plan.study.model.name):
+        note = "--test needs the study's code, which runs here only if you name it with --model."
         return replace(outcome, plan=replace(plan, notes=(*plan.notes, note)))
     notes, columns = list(plan.notes), replace(plan.study.schema.columns, site=None)
-    test = Reader(plan.settings).test_rows(Dataset((), columns), None, notes)
+    reader = Reader(plan.settings, factory=model and import_factory(model))
+    test, agents = reader.test_rows(Dataset((), columns), None, notes), dict(outcome.agents)
     assert test is not None
-    agents = {
-        name: replace(each, test=score(each.posterior, test)) if each.posterior else each
-        for name, each in outcome.agents.items()
-    }
+    for name, each in agents.items():
+        if each.posterior:
+            posterior = SavedPosterior(each.posterior, columns).with_model(model).posterior
+            agents[name] = replace(each, posterior=posterior, test=score(posterior, test))
     return replace(outcome, plan=replace(plan, test=test, notes=tuple(notes)), agents=agents)
 
 

@@ -30,6 +30,10 @@ def _broken(image):
 class Bars:
     """A job need not be a `peer.Job`."""
 
+    @property
+    def scores(self):
+        return {"wrong": lambda probabilities, classes: (probabilities.argmax(1) != classes).sum()}
+
     def module(self, shape, outputs):
         return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 8), nn.Linear(8, outputs))
 

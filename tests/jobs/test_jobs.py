@@ -1,9 +1,12 @@
+import asyncio
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
@@ -15,6 +18,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 import peer
 from peer.cli.main import baygo
 from peer.models.neural.store import DatasetOpener
+from peer.runtime.study_client import _is_stuck
+from peer.study.reports import AgentReport
 from tests.jobs.folders import write_bars
 from tests.networks import linear
 from tests.studies.sites import Sites
@@ -280,8 +285,37 @@ async def test_a_submitted_job_learns_from_the_folders_that_sites_offer(tmp_path
         small = {"batch": 8, "local_steps": 3, "rounds": 8}
         await sites.operator.submit("bars", data_set="scans", model=BARS, **small)
         result = await sites.operator.result("bars")
+        unscored, _ = await sites.operator.outcome("bars", False, test=str(tmp_path / "new"))
+        scored, _ = await sites.operator.outcome("bars", False, BARS, test=str(tmp_path / "new"))
     finally:
         await sites.stop()
-    assert result.complete
+    assert result.complete and scored.best_informed.test["wrong"] == 0
+    assert not unscored.best_informed.test and "--model" in unscored.plan.notes[-1]
     answer = result.saved.with_model(BARS).predict(tmp_path / "new")
     assert list(answer.columns()["class"]) == ["across", "down", "rising"]
+
+
+def test_a_caller_waits_for_the_sites_that_train_on_after_one_has_failed():
+    resting = AgentReport.idle("north")
+    training = replace(resting, phase="computing")
+    failed = replace(training, id="west", problems=("its job raised",))
+    assert not _is_stuck([training, failed], is_stream=False)
+    assert _is_stuck([resting, failed], is_stream=False)
+    assert _is_stuck([training, failed], is_stream=True)
+
+
+async def test_a_running_agent_predicts_several_targets_as_its_result_does(tmp_path):
+    sites = Sites(tmp_path, "ab")
+    (new := tmp_path / "new.csv").write_text("age,sex,died,visits\n40,f,0,1\n,m,0,1\n70,m,1,2\n")
+    try:
+        await sites.start()
+        small = {"hidden": 4, "local_steps": 2, "rounds": 2}
+        result = await sites.ask("two", target="cost,days", **small)
+        command = f"predict {tmp_path / 'hq'} {new} --study two --id a --out {tmp_path / 'out.csv'}"
+        await asyncio.to_thread(CliRunner().invoke, baygo, command, catch_exceptions=False)
+    finally:
+        await sites.stop()
+    found, expected = pd.read_csv(tmp_path / "out.csv"), result.predict(new).columns()
+    assert {"mean(cost)", "upper(days)"} < expected.keys()
+    for name, values in expected.items():
+        assert found[name].to_numpy() == pytest.approx(values, nan_ok=True)
