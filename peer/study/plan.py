@@ -21,7 +21,12 @@ from peer.models.neural.model import Neural
 from peer.study import privacy
 from peer.study.findings import Findings, examine
 from peer.study.floor import Floor, refusal
-from peer.study.resuming import with_choices_of_agent, with_choices_of_follower, with_choices_of_run
+from peer.study.resuming import (
+    with_choices_of_agent,
+    with_choices_of_follower,
+    with_choices_of_run,
+    with_module_of_agent,
+)
 from peer.study.settings import Run, Settings
 from peer.study.sources import Reader
 from peer.study.study import FOUNDING, Study
@@ -115,7 +120,7 @@ def plan_agent(
     """
     algorithm, network = algorithm_of(settings), settings.network
     require_member(network, agent)
-    settings = _without_shared_file(settings, agent)
+    settings = with_module_of_agent(_without_shared_file(settings, agent), state, factory)
     own = settings.network.members[agent].data
     tables, follows = None if table is None else {agent: table}, settings.streams.follow and own
     kept, codings = with_choices_of_follower(settings, state if follows else None)

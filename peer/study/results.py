@@ -49,6 +49,7 @@ _MAY_DIFFER = {
     *("insecure", "credentials", "follow", "feed", "device"),
     *("local_steps", "learning_rate", "quantisation", "history", "history_every", "history_of"),
 }
+_DEFAULTS_OF_FORMAT_1 = {"pretrained": False, "standardise": True}
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,8 @@ def claim_folder(plan: Plan, folder: Path) -> None:
         if path.exists():
             held = dict(json.loads(path.read_bytes()))
             if held.get("format") in range(1, FORMAT):
-                held["format"] = FORMAT
+                unsaid = {key: each for key, each in _DEFAULTS_OF_FORMAT_1.items() if key in claim}
+                held = unsaid | held | {"format": FORMAT}
             if differing := sorted(
                 k for k in held.keys() | claim.keys() if held.get(k) != claim.get(k)
             ):

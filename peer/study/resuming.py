@@ -6,7 +6,7 @@ What cannot be read gives nothing here: it is reported where it is used.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from peer.catalogue import MODELS
 from peer.data.formats.opening import Source
 from peer.data.sources import header_of
 from peer.data.values import key
+from peer.models.neural.model import PRETRAINED_KEYS
 from peer.storage import read_parcel, write_atomically
 from peer.study.settings import Settings, parse
 from peer.study.study import Study
@@ -30,8 +31,10 @@ def with_choices_of_run(settings: Settings) -> Settings:
     """Those in a run.json of format 1, whose defaults were other ones."""
     schema, out, held = settings.schema, settings.run.out, {}
     with suppress(OSError, ValueError, KeyError, TypeError):
-        claim = json.loads((out / "run.json").read_bytes()) if out and not schema.settled else {}
-        if claim["format"] == 1 and schema.target in (None, claim["target"]):
+        claim = json.loads((out / "run.json").read_bytes()) if out else {}
+        if claim["format"] == 1 and _names_module(claim):
+            settings = _as_format_1(settings)
+        if claim["format"] == 1 and not schema.settled and schema.target in (None, claim["target"]):
             held = {name: claim[name] for name in _CHOICES if name in claim}
     kept = dict(parse(held).keys)
     lists = {
@@ -39,6 +42,21 @@ def with_choices_of_run(settings: Settings) -> Settings:
         for name in kept.keys() & {"categorical", "yes_no"}
     }
     return Settings(kept | settings.given() | lists) if kept else settings
+
+
+def with_module_of_agent(settings: Settings, state: Path | None, factory: Any) -> Settings:
+    """A module that the checkpoints in `state` did not treat as pretrained stays so."""
+    owner = next(_owners(state), {}) if state and (factory or _names_module(settings.keys)) else {}
+    is_plain = "parameter layout" in owner and owner.keys().isdisjoint(PRETRAINED_KEYS)
+    return _as_format_1(settings) if is_plain else settings
+
+
+def _names_module(keys: Mapping[str, Any]) -> bool:
+    return ":" in (keys.get("model") or "")
+
+
+def _as_format_1(settings: Settings) -> Settings:
+    return Settings({"pretrained": False}) | settings.keys
 
 
 def with_choices_of_agent(
@@ -94,9 +112,14 @@ def _asked(settings: Settings) -> str:
 
 
 def _owner(state: Path, target: str) -> dict[str, Any] | None:
-    for path in sorted(state.glob("checkpoint-*.safetensors")):
-        with suppress(OSError, InvalidParcel, KeyError, AttributeError):
-            owner = read_parcel(path).fact("owner", dict)
+    for owner in _owners(state):
+        with suppress(KeyError, AttributeError):
             if owner["model"] and owner["target"].rpartition(" (")[0] == target:
                 return owner
     return None
+
+
+def _owners(state: Path) -> Iterator[dict[str, Any]]:
+    for path in sorted(state.glob("checkpoint-*.safetensors")):
+        with suppress(OSError, InvalidParcel):
+            yield read_parcel(path).fact("owner", dict)

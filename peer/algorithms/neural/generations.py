@@ -134,6 +134,11 @@ class NeuralRule:
         return None if self._is_frozen else self._training
 
     @property
+    def _served(self) -> Tempered | None:
+        """Under a frozen body too, since format 1 trained that model in rounds."""
+        return self._training.served() if self._training else None
+
+    @property
     def _is_busy(self) -> bool:
         return self._body is not None and self._body.has_rounds_left()
 
@@ -225,8 +230,7 @@ class NeuralRule:
         statistics, layer = self._statistics, self._layer.name if self._layer else None
         is_ready = not (self._validation.unfinished(statistics.sizes) or self._is_format_1)
         if is_ready and statistics.leader == self._me:
-            body = self._body.served() if self._body else self._trainer.prior()
-            assert body is not None
+            body = self._served or self._trainer.prior()
             scores = self._validation.total()
             self._models.adopt(Adoption.of(body, layer, scores, self._generation, statistics))
             self._follow()
@@ -369,7 +373,7 @@ class NeuralRule:
         if finished := self._models.finished:
             return finished.posterior()
         adoption, scaler = self._models.adoption, self._statistics.pooled.scaler
-        body = self._body.served() if self._body else None
+        body = self._served
         if adoption and self._is_adopted and adoption.body.fisher_scale:
             body = adoption.body
         if body and not (self._provisional and self._provisional[0] is body):

@@ -68,6 +68,7 @@ class Architecture:
     seed: int
     device: torch.device | None = None
     pretrained: Mapping[str, float] = field(default_factory=dict)  # as `Pretrained.scales`
+    holds_frozen: bool = True  # as in `FlatModule`
 
     def with_factory(self, factory: Factory | str) -> Architecture:
         if factory == "mlp" and self.factory is not None:
@@ -92,4 +93,4 @@ class Architecture:
         module, shape = build_module(
             self.job.module, encoding.shape, encoding.outputs, self.seed, encoding.tokens
         )
-        return FlatModule(module, shape, self.device, self.job, encoding.outputs)
+        return FlatModule(module, shape, self.device, self.job, encoding.outputs, self.holds_frozen)

@@ -27,7 +27,8 @@ class FlatModule:
 
     A tied parameter appears once. Floating-point buffers, such as BatchNorm's running moments, are
     the `statistics`. Frozen parameters, the buffers of frozen parts, and integer or boolean buffers
-    are the `constants`, as far as neighbours are concerned: they are never sent.
+    are the `constants`, as far as neighbours are concerned: they are never sent. Without
+    `holds_frozen`, frozen parts change mode and move their moments like any other.
 
     Run the module only through these methods, which keep the parameters views of `weights`.
     """
@@ -39,6 +40,7 @@ class FlatModule:
         device: torch.device | None = None,
         job: Job | None = None,
         width: int | None = None,
+        holds_frozen: bool = True,
     ) -> None:
         self.module, self.shape = module.to(device), shape  # the shape of one row, if it has one
         self.job = job or Job(type(module))
@@ -60,9 +62,9 @@ class FlatModule:
             for name, each in module.named_buffers()
             if name in saved and bool(each.isfinite().all())
         }
-        parts = list(frozen_parts(module))
-        self._frozen_parts = [each.module for each in parts]
-        still = {id(each) for part in self._frozen_parts for each in part.buffers()}
+        parts = list(frozen_parts(module)) if holds_frozen else []
+        self.frozen_parts = [each.module for each in parts]
+        still = {id(each) for part in self.frozen_parts for each in part.buffers()}
         self._moments = [name for name, each in buffers.items() if each.is_floating_point()]
         self._statistics = [name for name in self._moments if id(buffers[name]) not in still]
         self._counters = [name for name in buffers if name not in self._moments]
@@ -82,7 +84,7 @@ class FlatModule:
     def set_training(self, training: bool) -> None:
         """Frozen parts stay in evaluation mode: no dropout, and BatchNorm keeps its moments."""
         self.module.train(training)
-        for part in self._frozen_parts:
+        for part in self.frozen_parts:
             part.eval()
         self._reattach()
 

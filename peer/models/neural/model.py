@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 MOST_MLP_WEIGHTS = 200_000_000
 MOST_CLASSES = 10_000
+# A specification has one of these if the option `pretrained` makes any difference.
+PRETRAINED_KEYS = ("pretrained weights", "frozen parts")
 _PRIOR_VARIANCES = (1e-8, 1e4)
 
 Widths = Annotated[
@@ -56,6 +58,11 @@ class NeuralOptions(Minibatches, Standardising):
         None,
         description="Where a neural prior is centred: start (the default for mlp and for "
         "pretrained modules), or zero, which takes no weights for pretrained.",
+    )
+    pretrained: bool = Field(
+        True,
+        description="Turn it off to treat a module as 0.1.0 did: no weights count as pretrained, "
+        "and frozen parts run in training mode.",
     )
     tempering: float = Field(
         1200.0,
@@ -164,7 +171,8 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         built, keys = architecture.build(), ("noise", "prior_variance", "prior_centre", "tempering")
         # These keys appear only when set, so that checkpoints of format 1 still match.
         unusual = {"lazy": schema.lazy, "targets": schema.targets, "own loss": bool(built.job.loss)}
-        unusual["pretrained weights"] = bool(architecture.pretrained) and not self.prior_centre
+        found = architecture.pretrained, built.frozen_parts
+        unusual |= dict(zip(PRETRAINED_KEYS, map(bool, found), strict=True))
         return {key: getattr(self, key) for key in keys} | {
             **{key: value for key, value in unusual.items() if value},
             "standardise": architecture.encoding.standardise,
@@ -202,12 +210,13 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         scales, reads_inputs = self._pretrained(encoding)
         if reads_inputs and self.standardise is None:
             encoding = replace(encoding, standardise=False)
-        return Architecture(self.name, self.code, encoding, seed, choose_device(device), scales)
+        on = choose_device(device)
+        return Architecture(self.name, self.code, encoding, seed, on, scales, self.pretrained)
 
     def _pretrained(self, encoding: RowEncoding) -> Pretrained:
         from peer.models.neural.pretrained import Pretrained
 
-        if isinstance(self.code, Perceptron) or self.prior_centre == "zero":
+        if isinstance(self.code, Perceptron) or self.prior_centre == "zero" or not self.pretrained:
             return Pretrained()
         if (sizes := (encoding.shape, encoding.outputs, encoding.tokens)) not in self._examined:
             build = Architecture(self.name, self.code, encoding, 0).build

@@ -101,10 +101,10 @@ class Refitting:
         self._trainer.load(body)
         options, is_frozen = self._options, layer.is_all_that_is_trained
         is_pretrained = any(width != 1 for width in body.blocks.widths)
-        # A frozen body's features hold for as long as the inputs' scales do.
+        # A frozen body's features hold for as long as the inputs' scales and its moments do.
         inputs = slice(-scaler.encoding.target_scales)
         scales = scaler.centre[inputs].tobytes() + scaler.scale[inputs].tobytes()
-        key = scales if is_frozen else object()
+        key = scales + body.statistics[:-2].tobytes() if is_frozen else object()
 
         def features() -> Features:
             if self._features is None or self._features[0] != key:
