@@ -20,8 +20,8 @@ from peer.membership.network import Network
 from peer.provision.signed_list import sign_list
 from peer.storage import writing
 from peer.study import privacy
+from peer.study.examination import require_knots
 from peer.study.files import FILE_NAME, read_network, read_settings, write_settings
-from peer.study.findings import require_knots
 from peer.study.floor import advice
 from peer.study.plan import Plan, algorithm_of, plan_network
 from peer.study.settings import Settings, with_member

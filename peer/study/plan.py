@@ -19,7 +19,7 @@ from peer.membership.network import Network
 from peer.models.design import used_levels
 from peer.models.neural.model import Neural
 from peer.study import privacy
-from peer.study.findings import Findings, examine
+from peer.study.examination import Examination, examine
 from peer.study.floor import Floor, refusal
 from peer.study.resuming import (
     with_choices_of_agent,
@@ -168,7 +168,7 @@ def require_member(network: Network, agent: str) -> None:
 
 def examine_site(
     settings: Settings, agent: str, table: Any, factory: Any, floor: Floor
-) -> tuple[Findings, Site, Study]:
+) -> tuple[Examination, Site, Study]:
     """What the rows of `agent` would settle by themselves. Raises Declined if they cannot pass."""
     algorithm, learning = algorithm_of(settings), settings.learning
     tables = None if table is None else {agent: table}
@@ -214,7 +214,7 @@ def check_streams(settings: Settings) -> None:
 def _plan(
     settings: Settings,
     algorithm: Algorithm,
-    found: Findings,
+    found: Examination,
     ids: Sequence[str],
     sites: Mapping[str, Site],
     test: Rows | None,

@@ -20,8 +20,8 @@ from peer.models.descriptive.summary import DescriptiveModel
 from peer.models.model import Model
 from peer.options import flag
 from peer.study import privacy
+from peer.study.examination import implied_model, require_knots
 from peer.study.files import plain
-from peer.study.findings import implied_model, require_knots
 from peer.study.plan import algorithm_of
 from peer.study.settings import Run, Settings, Sites, parse
 from peer.study.study import FOUNDING

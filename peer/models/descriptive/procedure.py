@@ -23,9 +23,8 @@ from peer.data.spelling import merge_levels
 from peer.models.design import Feature, Layout, feature_of
 from peer.models.evidence import Fit, Totals
 from peer.models.size import Shape
-from peer.models.staged import StagesOnly, with_total
+from peer.models.staged import StagesOnly, require_same, with_total
 from peer.totals.double_double import DoubleDouble
-from peer.totals.records import to_record
 
 T = TypeVar("T")
 
@@ -158,13 +157,7 @@ class _Replay:
         return self._state(np.append(_totals(state), total.high))
 
     def check(self, state: Parcel) -> None:
-        expected = self._state(totals := _totals(state))
-        if state.facts != expected.facts or state.arrays.keys() != expected.arrays.keys():
-            raise InvalidParcel("a stage's state does not follow from its totals")
-        if "total" in state.arrays and not np.array_equal(
-            state.arrays["total"], to_record(DoubleDouble.of(totals))
-        ):
-            raise InvalidParcel("a stage's state does not follow from its totals")
+        require_same(state, self._state(_totals(state)))
 
     def _state(self, totals: np.ndarray) -> Parcel:
         state = Parcel({}, {"totals": totals})

@@ -1,6 +1,6 @@
 """From the sums to the shared effects, the spread between sites, and the choice of a model.
 
-The spread is found by restricted maximum likelihood, with Fisher scoring (Harville, 1977). Each
+The spread is found by restricted maximum likelihood, with Fisher scoring. Each
 step needs the sums at one variance ratio, so it can be a stage.
 """
 

@@ -26,7 +26,7 @@ from peer.study.sources import Reader
 
 
 @dataclass(frozen=True)
-class Findings:
+class Examination:
     dataset: Dataset
     schema: Schema
     model: Model
@@ -39,7 +39,7 @@ def examine(
     stays_numeric: bool = False,
     proposes: bool = False,
     separate: bool = False,
-) -> Findings:
+) -> Examination:
     """Reads the rows. `stays_numeric`: stored work took a target of two values for a number.
 
     A site that `proposes` chooses a model even where in doubt, as the sites then compare choices.
@@ -104,7 +104,7 @@ def examine(
         if Job.of(model.code).optimiser and not algorithm.asynchronous:
             notes.append(f"{algorithm.name} takes steps of its own, not the job's optimiser's.")
         dataset = replace(dataset, notes=(*dataset.notes, *notes))
-    return Findings(dataset, schema, _for_sites(model, algorithm, settings, dataset.dealt))
+    return Examination(dataset, schema, _for_sites(model, algorithm, settings, dataset.dealt))
 
 
 def require_knots(
