@@ -52,7 +52,7 @@ def put_network(fitted: Fitted, inputs: Inputs, example: Batch | None) -> None:
         example = np.zeros((3, *encoding.shape), np.int64 if encoding.tokens else np.float32)
     trace = traced_outputs(fitted, example, OPSET)
     blanks: Value | float = 0.0
-    if inputs.columns.image_shape:
+    if inputs.columns.image_shape and encoding.shape:  # a job's `collate` leaves it no shape
         channels, height, width = encoding.shape
         image = graph.input("image", np.uint8, (height, width, channels))
         given = [image.op("Transpose", perm=[0, 3, 1, 2]).cast(np.float32) / np.float32(255)]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import peer
 from tests.jobs.folders import Bars, write_bars
@@ -126,6 +126,9 @@ def test_folders_need_no_job_and_sites_agree_on_a_shape(tmp_path):
     assert [each.test["rows"] for each in dealt.outcome.agents.values()] == [9, 9]
     with pytest.raises(peer.BaygoError, match="need --model mlp"):
         peer.fit(north, model="logistic")
+    inverted = peer.ImageFolder(north, ImageOps.invert)
+    with pytest.raises(peer.BaygoError, match="leave out --image-shape"):
+        peer.fit(inverted, image_shape=(3, 28, 28), **small)
 
 
 @pytest.mark.parametrize(("lost", "at_step"), [(2, 1), (2, 20), (24, 1)])

@@ -36,6 +36,8 @@ class Job:
             )
         if not isinstance(self.scores or {}, Mapping):
             raise BaygoError("a job's `scores` is a dict of names and functions")
+        if "rows" in (self.scores or {}):
+            raise BaygoError("`rows` counts the test rows: give the job's score another name")
         parts = vars(self) | {"scores": None} | dict(self.scores or {})
         for name, part in parts.items():
             if not callable(part) and (part is not None or name == "module"):

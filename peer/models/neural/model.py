@@ -120,8 +120,10 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         if store := next((rows.store for rows in batches if rows.store), None):
             shapes = schema.shapes or ({ITEM: store.shape} if store.shape else {})
             folder = getattr(store, "dataset", None)
-            if isinstance(folder, ImageFolder) and folder.is_plain and store.shape:
-                schema = schema.knowing(image_shape=folder.shape)
+            if isinstance(folder, ImageFolder) and folder.is_plain:
+                schema = schema.knowing(image_shape=folder.shape) if store.shape else schema
+            elif schema.image_shape:  # an export would take its inputs for plain pixels
+                raise BaygoError("your data set makes its own inputs: leave out --image-shape")
             return schema.knowing(shapes=shapes, tokens=store.holds_integers)
         arrays = {
             name: column

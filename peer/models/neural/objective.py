@@ -41,15 +41,23 @@ class Objective:
         outputs = self.model.outputs(batch.inputs, parameters)
         losses = self.of_outputs(outputs, batch.targets)
         # NaN from weights that have blown up is divergence, which smaller steps may cure.
-        if (
-            not (losses.isfinite().all() or parameters)
-            and self.model.weights.abs().max() < _DIVERGED
-        ):
+        if not (losses.isfinite().all() or parameters) and self._has_ordinary_weights:
             if outputs.isnan().any():
                 raise BaygoError("the module gives NaN: look for NaN in its inputs and its layers")
             if self.model.job.loss and outputs.isfinite().all():
                 raise BaygoError("the job's loss gives NaN or infinity, though the outputs do not")
         return losses
+
+    def check_gradients(self, gradients: Sequence[torch.Tensor]) -> None:
+        """No smaller step cures a gradient that is NaN at ordinary weights."""
+        if any(each.isnan().any() for each in gradients) and self._has_ordinary_weights:
+            raise BaygoError(
+                "the gradient is NaN: look in the module and the loss for such as sqrt(0) or log(0)"
+            )
+
+    @property
+    def _has_ordinary_weights(self) -> bool:
+        return bool(self.model.weights.abs().max() < _DIVERGED)
 
     def of_outputs(self, outputs: torch.Tensor, encoded: np.ndarray) -> torch.Tensor:
         """The rows' losses, from what `FlatModule.outputs` gave and the batch's targets."""

@@ -66,6 +66,7 @@ class TemperedTrainer:
         normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())
         self._rate = options.rate or (_NORMALISED_RATE if normalised else _RATE)
         self._rate = 1.0 if model.job.optimiser else self._rate
+        self._has_diverged = False
         self.exchange = exchange_in_steps(model, self.encoding.tokens, options.batch)
         self.forget()
 
@@ -112,7 +113,7 @@ class TemperedTrainer:
         try:
             return learned.unpack(learned.pack())
         except InvalidParcel as error:
-            self._rate /= 2
+            self._rate, self._has_diverged = self._rate / 2, True
             self.forget()
             raise Diverged(str(error)) from error
 
@@ -143,6 +144,8 @@ class TemperedTrainer:
             with observing(self._deflations.values() if step % _OBSERVE_EVERY == 0 else ()):
                 loss = objective.loss(batch)
             found = model.gradients(loss)
+            if self._has_diverged and loss.isfinite():  # until then, the check is spared
+                objective.check_gradients(found)
             matrices = list(map(torch.Tensor.view, found, self._blocks.shapes))
             if step in kept:
                 squares.append(_mean_squares(matrices) * options.batch)
