@@ -160,6 +160,9 @@ class Ending(nn.Module):
     [
         (lambda self, hidden: self.last(hidden), ["last"]),
         (lambda self, hidden: SimpleNamespace(logits=self.last(hidden[:, None])[:, 0]), ["last"]),
+        (lambda self, hidden: self.last(hidden).log_softmax(1), ["last"]),
+        (lambda self, hidden: self.last(hidden).log_softmax(0), []),
+        (lambda self, hidden: self.last(hidden).softmax(1), []),
         (lambda self, hidden: self.last(hidden).relu_(), []),
         (lambda self, hidden: self.last(hidden) + hidden.sum() + 1, []),
         (lambda self, hidden: self.last(self.last(hidden)), []),
@@ -168,19 +171,34 @@ class Ending(nn.Module):
 )
 def test_the_last_layer_is_the_one_whose_output_is_the_modules(finish, expected):
     layers = LinearLayer.all_of(FlatModule(Ending(finish), (4,)), 4)
-    assert [each.name for each in layers if each.is_last(np.ones((2, 4), np.float32))] == expected
+    inputs = np.ones((2, 4), np.float32)
+    assert [each.name for each in layers if each.is_last(inputs, has_classes=True)] == expected
+
+
+def test_a_log_softmax_after_the_last_layer_changes_no_prediction():
+    def logs(shape, outputs):
+        return nn.Sequential(*backbone(shape, outputs), nn.LogSoftmax(1))
+
+    def predicted(factory):
+        agent, plan = learned({"s": overlapping(200)}, overlapping(50, 1), factory, model="own:f")
+        return agent.posterior.predict(plan.test)
+
+    plain, found = predicted(backbone), predicted(logs)
+    np.testing.assert_allclose(found.probabilities, plain.probabilities, atol=1e-5)
+    np.testing.assert_array_equal(found.novelty, plain.novelty)
 
 
 def test_a_module_without_one_still_learns_and_all_sites_hold_the_same():
     def factory(shape, outputs):
         layers = nn.Linear(shape[0], 16), nn.ReLU(), nn.Linear(16, outputs)
-        return nn.Sequential(*layers, nn.LogSoftmax(1))
+        return nn.Sequential(*layers, nn.LeakyReLU())
 
     agent, plan = learned(
         disjoint_sites([300, 200]), blobs(500, seed=9), factory, model="own:factory"
     )
     assert agent.test["accuracy"] > 0.97 and agent.posterior.predict(plan.test).novelty is None
     assert agent.report.quality["validation_accuracy"] > 0.9
+    assert "no row is marked unfamiliar" in agent.report.notes[0]
 
 
 def test_few_directions_and_a_diagonal_stand_for_the_cross_products():

@@ -43,8 +43,11 @@ class LinearLayer:
             and all(isinstance(part, nn.Parameter) and part.requires_grad for part in _parts(each))
         ]
 
-    def is_last(self, inputs: Inputs) -> bool:
-        """Whether the module's output is this layer's, and nothing else uses its parameters."""
+    def is_last(self, inputs: Inputs, has_classes: bool) -> bool:
+        """Whether the module's output is this layer's, and nothing else uses its parameters.
+
+        A log-softmax may follow logits, since it changes no probability.
+        """
         calls: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def stand_in(module: nn.Module, given: tuple[Any, ...], output: torch.Tensor) -> Any:
@@ -54,9 +57,12 @@ class LinearLayer:
 
         with self.module.register_forward_hook(stand_in), blaming("the model"):
             outputs = self.model.outputs(inputs)
-        if len(calls) != 1 or not torch.equal(outputs.ravel(), calls[0][1].ravel()):
+        if len(calls) != 1:
             return False
-        features, parts = calls[0][0], _parts(self.module)
+        (features, marker), parts = calls[0], _parts(self.module)
+        allowed = [marker, marker.log_softmax(-1)] if has_classes else [marker]
+        if not any(torch.equal(outputs.ravel(), each.ravel()) for each in allowed):
+            return False
         return not features.requires_grad or all(
             each is None for each in torch.autograd.grad(features.sum(), parts, allow_unused=True)
         )

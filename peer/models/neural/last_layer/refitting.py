@@ -54,8 +54,8 @@ class Refitting:
         self._scored: dict[object, Inputs] = {}  # the batches of the last scoring
 
     def last_layer(self, rows: Rows, scaler: Scaler) -> LinearLayer | None:
-        inputs = scaler.inputs(rows[:2])
-        return next((each for each in self._layers.values() if each.is_last(inputs)), None)
+        given = scaler.inputs(rows[:2]), bool(scaler.encoding.classes)
+        return next((each for each in self._layers.values() if each.is_last(*given)), None)
 
     @torch.no_grad()
     def scores(self, belief: Tempered, scaler: Scaler, rows: Rows, held: np.ndarray) -> ScoreSums:
