@@ -6,7 +6,7 @@ import errno
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from urllib.parse import quote
@@ -115,6 +115,15 @@ def read_versioned(path: Path) -> tuple[int, Parcel]:
     if (found := metadata.get("format")) not in [str(n + 1) for n in range(FORMAT)]:
         raise NewerFormat(f"it has format {found}, and this release reads 1 to {FORMAT}")
     return int(metadata["format"]), Parcel(json.loads(metadata["facts"]), arrays)
+
+
+def stored_checksum(path: Path) -> str | None:
+    """Equal for files of the same contents, whose bytes may differ. It reads the header alone."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(SafetensorError, OSError), safe_open(path, framework="numpy") as file:
+        return str((file.metadata() or {}).get("crc32"))
+    return None
 
 
 def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:

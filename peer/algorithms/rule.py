@@ -98,6 +98,7 @@ class Status:
     alone: Mapping[str, bool] = field(default_factory=dict)  # whether each masked site passes so
     withdrawn: bool = False  # this site has withdrawn or been removed
     versions: Iterable[int] = ()  # of the records held, in the order of the members
+    interim: str = ""  # how the model that answers falls short of the final one, if it is a network
     rounds: int | None = None  # of training, if the rule `counts_rounds` and keeps their limit
 
 

@@ -52,7 +52,7 @@ class LiveAgent:
         if posterior is None:
             raise BaygoError(f"{self.agent.id} has learned from no rows yet")
         saved = SavedPosterior.of(posterior, self._runner.study.schema, report.missing)
-        return Result(replace(saved, notes=report.notes, problems=report.problems))
+        return Result(replace(saved, notes=report.notes, problems=report.shortfalls))
 
     async def settled(self) -> Result:
         """Waits until this agent has every member's data, and nothing is left for it to do.

@@ -75,16 +75,17 @@ class Client:
         if any(tuple(reply.classes) != classes for reply in replies):
             raise BaygoError(f"{self._agent} learned of a new class while it predicted: try again")
         notes = tuple(note for reply in replies for note in reply.notes)
+        about = missing, notes, tuple(sorted({reply.interim for reply in replies} - {""}))
         novelty = joined("novelty") if all(reply.novelty for reply in replies) else None
         if classes:
             probabilities = joined("probabilities").reshape(-1, len(classes))
-            return Answer(Classes(classes, probabilities, novelty), missing, notes)
+            return Answer(Classes(classes, probabilities, novelty), *about)
         targets = tuple(replies[0].targets)
         shape = (-1, len(targets)) if targets else (-1,)
         mean, sd, lower, upper = (
             joined(field).reshape(shape) for field in ("mean", "sd", "lower", "upper")
         )
-        return Answer(Numbers(mean, sd, lower, upper, novelty, targets=targets), missing, notes)
+        return Answer(Numbers(mean, sd, lower, upper, novelty, targets=targets), *about)
 
     async def add_rows(self, rows: Rows, batch: str, unused: int = 0) -> int:
         """Returns how many were new. All are stored or none, and sending them again is safe."""

@@ -160,5 +160,7 @@ def _lags(first: Reports, now: Reports, streaming: bool) -> Iterator[str]:
         held = zip(each.members, each.versions, newest, strict=False)
         if behind := [origin for origin, version, wanted in held if version < wanted]:
             yield f"{name} has not received the newest rows of {first_few(behind)}."
-        elif each.pending and not (streaming and each.rounds > first[name].rounds):
+        elif each.interim or (
+            each.pending and not (streaming and each.rounds > first[name].rounds)
+        ):
             yield f"{name} is still learning, in round {each.rounds:,}."

@@ -77,6 +77,7 @@ class SiteService:
             # Rows of its own that do not count make the answer incomplete too.
             reply.missing.extend(sorted({*report.missing, *[self.agent] * bool(report.problems)}))
             reply.notes.extend(report.problems)
+            reply.interim = report.interim
             return reply
 
     async def AddRows(

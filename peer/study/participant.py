@@ -100,6 +100,7 @@ class Participant:
             quality=dict(status.quality),
             notes=(*status.notes, *filter(None, own)),
             problems=(*status.problems, *filter(None, [self._site.problem, learner.failure])),
+            interim=status.interim,
             rows_in_all=status.rows_in_all,
             contrast=contrast_of(status.classes),
             neighbours={

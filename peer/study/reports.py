@@ -50,6 +50,7 @@ class AgentReport:
     contrast: dict[str, Any] | None = None  # the classes that the coefficients compare
     rows_in_all: int | None = None  # under masks: of all sites
     is_masked: bool = False  # `rows` says only whether there are any
+    interim: str = ""  # as in `Status`
     # Only in the answer to `Status`, since most grow with the network.
     members: tuple[str, ...] = ()  # on its list, sorted
     versions: tuple[int, ...] = ()  # of the members' records that it holds: its version vector
@@ -66,6 +67,11 @@ class AgentReport:
     @property
     def bytes(self) -> int:
         return sum(neighbour.bytes for neighbour in self.neighbours.values())
+
+    @property
+    def shortfalls(self) -> tuple[str, ...]:
+        """Why this agent's answers are not complete, other than for `missing` members."""
+        return (*self.problems, self.interim) if self.interim else self.problems
 
     @property
     def rows_text(self) -> str:

@@ -29,7 +29,14 @@ from peer.models.posterior import Posterior, unpack_posterior
 from peer.models.predictions import Answer, answer, input_columns
 from peer.models.site_effects.posterior import at_new_site, with_intercepts
 from peer.models.site_effects.predicting import SITE, BySite, SitePosteriors
-from peer.storage import FORMAT, file_name, read_parcel, write_atomically, write_parcel
+from peer.storage import (
+    FORMAT,
+    file_name,
+    read_parcel,
+    stored_checksum,
+    write_atomically,
+    write_parcel,
+)
 from peer.study.files import plain
 
 if TYPE_CHECKING:
@@ -200,7 +207,9 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
     if agent is None:
         held = {name: each.posterior for name, each in outcome.agents.items() if each.posterior}
         saved = saved.for_any_site({name: partial(held.__getitem__, name) for name in held})
-    return replace(saved, problems=tuple(outcome.problems))
+    return replace(
+        saved, problems=tuple(dict.fromkeys([*outcome.problems, *chosen.report.shortfalls]))
+    )
 
 
 def save_outcome(outcome: Outcome, folder: Path) -> None:
@@ -272,8 +281,9 @@ def _choose(result: Path, agent: str | None) -> tuple[Path, tuple[str, ...], dic
         raise BaygoError(f"{result.parent / POSTERIORS} holds no posterior{whose}")
     estimates = [each["coefficients"] for each in whole["agents"]]
     alike = estimates[0] and all(each == estimates[0] for each in estimates)
+    alike = alike or len(set(map(stored_checksum, files.values()))) == 1
     note = f"This is the posterior of {chosen}. The agents' differ: --id chooses another."
-    return files[chosen], () if alike or len(names) == 1 else (note,), files
+    return files[chosen], () if alike else (note,), files
 
 
 def _posterior_path(folder: Path, agent: str) -> Path:

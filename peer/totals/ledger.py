@@ -110,11 +110,13 @@ class Ledger:
         if not (self.own and self.own.is_tombstone and self.own.is_current):
             self._merge(signed(alike([self.roster.me], TOMBSTONE), self.roster.keyring))
 
-    def renew(self, header: str = "", values: np.ndarray = _NO_ROWS) -> bool:
+    def renew(
+        self, header: str = "", values: np.ndarray = _NO_ROWS, seal: tuple[int, int] = NO_SEAL
+    ) -> bool:
         """Writes at the next counter, unless the site has departed."""
         if self.own and self.own.is_tombstone:
             return False
-        return self.write(self.own.counter + 1 if self.own else 1, header, values)
+        return self.write(self.own.counter + 1 if self.own else 1, header, values, seal)
 
     def write(
         self,
@@ -248,6 +250,10 @@ class Ledger:
         return {
             header: self._table.values(by_schema[header]) for header in sorted(by_schema) if header
         }
+
+    def seals(self, origins: Sequence[str]) -> list[bytes]:
+        """Of those of their records that have one."""
+        return list(filter(any, self._table.seals[self._index.find(origins)].tolist()))
 
     def rows_by_origin(self) -> dict[str, int]:
         """In the order of `groups`."""

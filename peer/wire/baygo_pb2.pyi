@@ -245,7 +245,7 @@ class PredictRequest(_message.Message):
     def __init__(self, table: _Optional[_Union[Table, _Mapping]] = ..., level: _Optional[float] = ..., study: _Optional[str] = ..., novelty: _Optional[bool] = ...) -> None: ...
 
 class PredictReply(_message.Message):
-    __slots__ = ("mean", "sd", "lower", "upper", "classes", "probabilities", "missing", "notes", "novelty", "unfamiliar", "targets")
+    __slots__ = ("mean", "sd", "lower", "upper", "classes", "probabilities", "missing", "notes", "novelty", "unfamiliar", "targets", "interim")
     MEAN_FIELD_NUMBER: _ClassVar[int]
     SD_FIELD_NUMBER: _ClassVar[int]
     LOWER_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +257,7 @@ class PredictReply(_message.Message):
     NOVELTY_FIELD_NUMBER: _ClassVar[int]
     UNFAMILIAR_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
+    INTERIM_FIELD_NUMBER: _ClassVar[int]
     mean: _containers.RepeatedScalarFieldContainer[float]
     sd: _containers.RepeatedScalarFieldContainer[float]
     lower: _containers.RepeatedScalarFieldContainer[float]
@@ -268,7 +269,8 @@ class PredictReply(_message.Message):
     novelty: _containers.RepeatedScalarFieldContainer[float]
     unfamiliar: _containers.RepeatedScalarFieldContainer[bool]
     targets: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, mean: _Optional[_Iterable[float]] = ..., sd: _Optional[_Iterable[float]] = ..., lower: _Optional[_Iterable[float]] = ..., upper: _Optional[_Iterable[float]] = ..., classes: _Optional[_Iterable[str]] = ..., probabilities: _Optional[_Iterable[float]] = ..., missing: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ..., novelty: _Optional[_Iterable[float]] = ..., unfamiliar: _Optional[_Iterable[bool]] = ..., targets: _Optional[_Iterable[str]] = ...) -> None: ...
+    interim: str
+    def __init__(self, mean: _Optional[_Iterable[float]] = ..., sd: _Optional[_Iterable[float]] = ..., lower: _Optional[_Iterable[float]] = ..., upper: _Optional[_Iterable[float]] = ..., classes: _Optional[_Iterable[str]] = ..., probabilities: _Optional[_Iterable[float]] = ..., missing: _Optional[_Iterable[str]] = ..., notes: _Optional[_Iterable[str]] = ..., novelty: _Optional[_Iterable[float]] = ..., unfamiliar: _Optional[_Iterable[bool]] = ..., targets: _Optional[_Iterable[str]] = ..., interim: _Optional[str] = ...) -> None: ...
 
 class AddRowsRequest(_message.Message):
     __slots__ = ("table", "batch", "study")

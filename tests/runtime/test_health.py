@@ -46,6 +46,11 @@ async def test_trailing_a_stream_is_healthy(pending):
     assert await reasons(trailing(5, pending=pending), trailing(7, pending=pending)) == ()
 
 
+async def test_a_stream_is_not_complete_while_its_network_is_in_training():
+    state = {"pending": True, "interim": "the model is still in training"}
+    assert len(await reasons(trailing(5, **state), trailing(7, **state))) == 3
+
+
 async def test_an_agent_that_has_stopped_receiving_is_named_though_its_own_rows_grow():
     before, after = trailing(5), [*trailing(50)[:2], report("c", (3, 1, 99))]
     assert await reasons(before, after) == ("c has not received the newest rows of a.",)

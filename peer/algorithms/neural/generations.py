@@ -160,7 +160,7 @@ class NeuralRule:
     def instruct(self, instruction: StreamInstruction) -> None:
         statistics = self._statistics
         if isinstance(instruction, Reload):
-            statistics.clear()
+            statistics.reload(instruction.key)
             self._refitting.drop_features(lasting=True)
             for rows in instruction.rows:
                 self.instruct(rows)
@@ -385,7 +385,7 @@ class NeuralRule:
         more = {"limit": self._settings.budget.rounds, "format_1": self._is_format_1}
         return (
             Parcel(facts | more)
-            | self._statistics.ledger.pack().under("ledger")
+            | self._statistics.pack().under("ledger")
             | self._trainer.state().under(_TRAINER_KEY)
             | self._models.pack().under("model")
             | (self._training.state() if self._training else Parcel())

@@ -8,12 +8,13 @@ from hashlib import blake2b
 
 import numpy as np
 
+from peer.algorithms.seals import RowLog
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Labels, Rows, concatenate
 from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.neural.encoding import RowEncoding, Scaler
-from peer.totals.ledger import Ledger
+from peer.totals.ledger import NO_SEAL, Ledger
 from peer.totals.moments import pooled_moments
 
 _HEADER = "tally"  # as checkpoints store it
@@ -46,6 +47,7 @@ class SharedStatistics:
     """A site's rows, its record of those in use, and what the records of all add up to.
 
     `subject` is a hash of the records' contents, so it is equal where agents learn the same rows.
+    It covers their seals, since other rows may have the same statistics, as when labels are mended.
     """
 
     def __init__(self, encoding: RowEncoding, rows: Rows, roster: Roster, min_rows: int) -> None:
@@ -56,6 +58,10 @@ class SharedStatistics:
         self._encoding, self._min_rows = encoding, min_rows
         self._batches: list[Rows] = []
         self._whole: int | None = None
+        self._key: bytes | None = None  # as in `Reload`
+        self._log: RowLog | None = None  # of the rows in use
+        self._seal = NO_SEAL
+        self._sealed: int | None = None  # the local seal of the rows that `_seal` was made for
         self.add(rows)
         self.refresh()
 
@@ -67,8 +73,24 @@ class SharedStatistics:
         self._use(self.rows[:0] if len(self.rows) else self.rows)
         self._batches, self.waiting = [], 0
 
+    def reload(self, key: bytes | None) -> None:
+        """Before all the site's rows are added again."""
+        self._key = key
+        self.clear()
+
     def _use(self, rows: Rows) -> None:
-        self.rows, self.own = rows, site_statistics(self._encoding, rows)
+        self.rows, self.own, self._log = rows, site_statistics(self._encoding, rows), None
+
+    def _current_seal(self) -> tuple[int, int]:
+        """The same rows keep theirs under a new key, and those of format 1 go on without one."""
+        if self._key is not None and self._log is None:
+            self._log = log = RowLog(self._key)
+            log.add_batch(self.rows)
+            own, before, self._sealed = self.ledger.own, self._sealed, log.local_seal().tag
+            is_unsealed = own and own.seal == NO_SEAL and np.array_equal(own.values, self.own)
+            if before != self._sealed and not (before is None and is_unsealed):
+                self._seal = log.public_seal()
+        return self._seal
 
     @property
     def leader(self) -> str | None:
@@ -99,7 +121,8 @@ class SharedStatistics:
         if self.has_withdrawn:
             self.clear()
         try:
-            self.ledger.renew(_HEADER, self.own) if len(self.rows) else self.ledger.renew()
+            record = (_HEADER, self.own, self._current_seal()) if len(self.rows) else ()
+            self.ledger.renew(*record)
         except InvalidParcel as error:
             me = self.ledger.roster.me
             raise BaygoError(f"the rows of {me} cannot be summarised: {error}") from error
@@ -110,13 +133,19 @@ class SharedStatistics:
             self.pooled = GlobalStatistics.of(self.ledger, self._encoding)
             content = [each.tobytes() for each in self.ledger.groups().values()]
             content.append(ascii([self.sizes, self.pooled.departed]).encode())
+            content += self.ledger.seals(list(self.sizes))
             self.subject = int.from_bytes(blake2b(b"".join(content), digest_size=6).digest())
+
+    def pack(self) -> Parcel:
+        return self.ledger.pack() | Parcel({} if self._sealed is None else {"sealed": self._sealed})
 
     def restored(self, records: Parcel) -> SharedStatistics:
         """A copy with these records, before any row is in use. Raises InvalidParcel."""
         other = SharedStatistics(self._encoding, self.rows, self.ledger.roster, self._min_rows)
         other._batches, other.waiting = list(self._batches), self.waiting
         other.ledger.restore(records)
+        other._key, other._seal = self._key, other.ledger.own.seal if other.ledger.own else NO_SEAL
+        other._sealed = records.fact("sealed", int) if "sealed" in records.facts else None
         other.refresh()
         return other
 

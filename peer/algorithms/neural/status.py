@@ -24,6 +24,7 @@ def status_of(
     fitting = models.fitting if is_adopted else None
     is_done = (is_adopted and models.is_finished) or is_format_1 or not statistics.leader
     notes, missing = [], set(statistics.ledger.missing)
+    interim = "" if is_done else "the model is still in training"
     if statistics.has_withdrawn:
         notes.append(f"{me} has withdrawn or been removed, and its rows are not used")
     if body and body.diverged:
@@ -31,6 +32,9 @@ def status_of(
     if models.finished and not is_done:
         notes.append("the last finished model answers, while a new one learns the rows as they are")
         missing |= statistics.sizes.keys() - set(models.finished.adoption.sites)
+        interim = "this is the last finished model, and the rows have changed since"
+    if is_done and models.finished and models.finished.adoption.layer is None:
+        notes.append("the model has no exact last layer, so no row is marked unfamiliar")
     if not (is_done or (body and body.has_rounds_left())):
         awaited = validation.unfinished(statistics.sizes) or (str(statistics.leader),)
         awaited = fitting.stages.awaited if fitting else awaited
@@ -51,5 +55,6 @@ def status_of(
         notes=tuple(notes),
         problems=(fitting.problem,) if fitting and fitting.problem else (),
         withdrawn=statistics.has_withdrawn,
+        interim=interim,
         rounds=rounds or (stage.number if stage else 0),
     )

@@ -1,6 +1,7 @@
 """Learning goes on: late sites, more rows, restarts and withdrawals, and when training stops."""
 
 import asyncio
+import shutil
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -10,9 +11,13 @@ import pytest
 import peer
 from peer.algorithms.rule import Withdrawal
 from peer.cli.main import baygo
+from peer.cli.options import live_network
+from peer.data.rows import Rows
 from peer.errors import Declined
+from peer.runtime.client import Client
 from peer.sim.simulator import Faults, Simulation
 from peer.study.floor import Floor
+from peer.study.results import load_posterior, save_outcome
 from tests.networks import blobs, curve, disjoint_sites, neural_plan, same_model
 from tests.ports import on_free_ports
 
@@ -83,10 +88,54 @@ def test_training_goes_on_while_the_validation_loss_falls():
     assert rounds(0.005) > 1.4 * rounds(0.2)
 
 
+@pytest.mark.parametrize("accuracy", [None, 0.6])
+def test_a_result_says_if_its_agents_differ_or_had_not_finished(accuracy, tmp_path):
+    plan = neural_plan(disjoint_sites([100, 100, 50]), TEST, rounds=9, until_accuracy=accuracy)
+    save_outcome(Simulation(plan).run(), tmp_path)
+    saved = load_posterior(tmp_path)
+    assert bool(saved.notes) == bool(saved.problems) == bool(accuracy)
+
+
 def test_a_site_that_demands_masks_takes_no_part_as_weights_are_open():
     plan = neural_plan(disjoint_sites([50, 50, 50]), privacy="masked")
     with pytest.raises(Declined, match="weights are shared"):
         Floor(1, "masked").require_privacy(plan.study, "s0", plan.network.members["s0"])
+
+
+@pytest.mark.parametrize("is_wiped", [False, True])
+async def test_mended_labels_are_learned_though_no_statistic_changes(is_wiped, tmp_path):
+    right = pd.DataFrame(blobs(80, [0, 1])).sort_values("y").groupby("y").head(20)
+    right.assign(y=right.y.to_numpy()[::-1]).to_csv(file := tmp_path / "a.csv", index=False)
+    pd.DataFrame(blobs(40, [2, 3])).to_csv(other := tmp_path / "b.csv", index=False)
+    options = "--target y --model mlp --hidden 16 --local-steps 2 --learning-rate 0.1"
+    arguments = ["init", folder := tmp_path / "network", file, other, *options.split()]
+    baygo(list(map(str, arguments)), standalone_mode=False)
+    on_free_ports(folder / "network.toml")
+    rows = Rows({name: right[name].to_numpy() for name in ("dead", "u", "v")})
+
+    async def accuracy(agent):
+        async with asyncio.timeout(200):
+            await agent.settled()
+            while agent.report().agreement != b.report().agreement:
+                await asyncio.sleep(0.02)
+            result = await agent.settled()
+        assert result.complete
+        return (result.predict(right).columns()["class"] == right.y).mean()
+
+    async with peer.serve(folder, "b") as b:
+        async with peer.serve(folder, "a", state=tmp_path / "state") as a:
+            assert await accuracy(a) < 0.1
+        right.to_csv(file, index=False)
+        if is_wiped:
+            shutil.rmtree(tmp_path / "state")
+        async with peer.serve(folder, "a", state=tmp_path / "state") as a:
+            assert await accuracy(a) > 0.9
+        # The next model cannot be finished without a.
+        await b.add_rows(pd.DataFrame(blobs(40, [2, 3], 1)))
+        while b.report().rows < 80:
+            await asyncio.sleep(0.02)
+        answer = await Client(live_network(str(folder), None), "b").predict(rows)
+        assert "last finished model" in answer.problems[0] and not (await b.result()).complete
 
 
 async def test_separate_agents_take_sent_and_followed_rows_a_restart_and_a_withdrawal(tmp_path):
