@@ -34,7 +34,11 @@ def what_leaves(study: Submission) -> list[str]:
                 "To the same sites: the rows of each class and the site's losses, unmasked; and "
                 "for the last layer, sums of the rows' features, of their products and of their "
                 "gradients, and each column's histogram, "
-                + ("under masks." if study.asks_masks else "unmasked too.")
+                + (
+                    "under masks."
+                    if study.asks_masks
+                    else "unmasked too. Of a site with few rows, these sums can show the rows."
+                )
             )
     elif study.is_masked:
         lines.append(

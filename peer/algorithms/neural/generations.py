@@ -36,7 +36,7 @@ from peer.membership.members import Roster
 from peer.models.neural.last_layer.features import LinearLayer
 from peer.models.neural.last_layer.refitting import Refitting
 from peer.models.neural.local_trainer import LocalTrainer
-from peer.models.neural.validation import is_held_out
+from peer.models.neural.validation import ScoreSums, is_held_out
 from peer.models.posterior import Posterior
 from peer.totals.ledger import Delivery
 
@@ -210,7 +210,8 @@ class NeuralRule:
         if body is None:
             return 0
         done, is_busy = self._rounds - self._first_round, body.has_rounds_left()
-        held = np.flatnonzero(is_held_out(np.arange(len(statistics.rows)), statistics.pooled.rows))
+        counts = len(statistics.rows), statistics.pooled.rows, statistics.min_rows
+        held = np.flatnonzero(is_held_out(*counts))
         # Without a last layer to fit on all rows, these have to be trained on in the end.
         held = held[: 0 if self._layer is None and body.progress > HOLD else None]
         is_due = done % ceil(body.length / _SCORINGS) == 0 if is_busy else not self._has_scored
@@ -370,7 +371,7 @@ class NeuralRule:
 
     def posterior(self) -> Posterior | None:
         """The last finished model or, until there is one, the body as it stands."""
-        if finished := self._models.finished:
+        if (finished := self._models.finished) and not self._is_format_1:
             return finished.posterior()
         adoption, scaler = self._models.adoption, self._statistics.pooled.scaler
         body = self._served
@@ -412,5 +413,8 @@ class NeuralRule:
         self._subject, self._departed = statistics.subject, statistics.pooled.departed
         self._generation, self._first_round, self._rounds = generation, first, rounds
         self._is_format_1 = is_format_1
+        if is_format_1 and statistics.leader and (body := self._served):
+            # Rounded as any adopted body, it answers once training starts again.
+            models.keep(Adoption.of(body, None, ScoreSums(), generation, statistics))
         # A finished run that is given other `rounds` trains again.
         self._follow(generation + (not training and state.facts.get("limit") != limit))

@@ -53,7 +53,8 @@ class Models:
         if adoption.layer is None:
             return None
         given = adoption.layer, adoption.body, adoption.scaler, adoption.rows
-        return self._refitting.computation(*given, lambda: self._statistics.rows)
+        statistics = self._statistics
+        return self._refitting.computation(*given, statistics.min_rows, lambda: statistics.rows)
 
     def _unpack(self, parcel: Parcel) -> Adoption:
         adoption = Adoption.unpack(parcel, self._prior, self._trainer.encoding)
@@ -76,6 +77,10 @@ class Models:
     def adopt(self, adoption: Adoption) -> None:
         self.adoption, self.fitting = adoption, self._fitting(adoption)
         self.note_result()
+
+    def keep(self, adoption: Adoption) -> None:
+        """A body without a last layer becomes the finished model, at this agent alone."""
+        self.finished = self._finish(adoption, Parcel())
 
     def note_result(self) -> None:
         adoption, held = self.adoption, self.finished

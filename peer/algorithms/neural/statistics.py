@@ -55,7 +55,7 @@ class SharedStatistics:
         self.rows = rows[:0]  # in use
         self.own = site_statistics(encoding, self.rows)
         self.waiting = 0
-        self._encoding, self._min_rows = encoding, min_rows
+        self._encoding, self.min_rows = encoding, min_rows
         self._batches: list[Rows] = []
         self._whole: int | None = None
         self._key: bytes | None = None  # as in `Reload`
@@ -103,7 +103,7 @@ class SharedStatistics:
 
     @property
     def has_update(self) -> bool:
-        return self.waiting >= self._min_rows and not self.has_withdrawn
+        return self.waiting >= self.min_rows and not self.has_withdrawn
 
     def release(self) -> None:
         """Uses the rows that wait. After a restart, those of the record come first, alone."""
@@ -141,7 +141,7 @@ class SharedStatistics:
 
     def restored(self, records: Parcel) -> SharedStatistics:
         """A copy with these records, before any row is in use. Raises InvalidParcel."""
-        other = SharedStatistics(self._encoding, self.rows, self.ledger.roster, self._min_rows)
+        other = SharedStatistics(self._encoding, self.rows, self.ledger.roster, self.min_rows)
         other._batches, other.waiting = list(self._batches), self.waiting
         other.ledger.restore(records)
         other._key, other._seal = self._key, other.ledger.own.seal if other.ledger.own else NO_SEAL

@@ -13,10 +13,14 @@ _LARGEST_SHARE = 0.1
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def is_held_out(positions: np.ndarray, total_rows: int) -> np.ndarray:
-    """For a site's rows. They are spread evenly, and more rows anywhere only ever release some."""
+def is_held_out(rows: int, total_rows: int, min_rows: int) -> np.ndarray:
+    """For each of a site's rows. They are spread evenly, and stay in place as more rows come.
+
+    Their scores are shared, so a site holds out at least the guard's `min_rows`, or none.
+    """
     share = min(_LARGEST_SHARE, _ROWS / max(total_rows, 1))
-    return np.asarray((positions + 1) * _GOLDEN % 1 < share)
+    held = np.arange(1, rows + 1) * _GOLDEN % 1 < share
+    return np.asarray(held & (held.sum() >= min_rows))
 
 
 class ScoreSums(NamedTuple):

@@ -4,12 +4,14 @@ import asyncio
 import shutil
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from threading import Event
 
 import pandas as pd
 import pytest
 
 import peer
-from peer.algorithms.rule import Withdrawal
+from peer.algorithms.rule import Reload, Withdrawal
+from peer.beliefs.parcel import Parcel
 from peer.cli.main import baygo
 from peer.cli.options import live_network
 from peer.data.rows import Rows
@@ -75,6 +77,30 @@ def test_rows_that_never_stop_coming_do_not_keep_a_model_from_being_finished():
         run.run_until(run.now + 0.02)
     outcome = run.run()
     assert outcome.complete and outcome.agents["s1"].report.rows == sent
+
+
+def test_a_model_of_format_1_answers_until_its_successor_is_finished():
+    run = Simulation(neural_plan({"s": blobs(200)}, TEST, rounds=12), Faults())
+    while run.reports()["s"].rounds < 8:
+        run.run_until(run.now + 0.005)
+    rule = run.agents["s"].learner.rule
+    rule.restore(rule.state() | Parcel({"format_1": True, "progress": 1.0, "round": 12}))
+    before = rule.posterior().predict(run.plan.test).probabilities
+    run.instruct("s", Reload([run.plan.sites["s"].rows[:100]], None, replacing=Event()))
+    while rule.status().rows != 100:
+        run.run_until(run.now + 0.005)
+    rule.restore(rule.state())
+    after = rule.posterior().predict(run.plan.test).probabilities
+    assert "last finished" in rule.status().interim and abs(after - before).max() < 0.05
+
+
+def test_no_site_shares_the_scores_of_fewer_rows_than_its_guard_allows():
+    # A tenth of the second site would be a single row.
+    sites = {"s0": curve(0, 20, 100), "s1": curve(0, 20, 12)}
+    run = Simulation(neural_plan(sites, rounds=3, min_rows=3))
+    assert run.run().complete
+    models = run.agents["s0"].learner.rule._models
+    assert models.adoption.scores.held_out == models.finished.scores.held_out == 10
 
 
 def test_training_goes_on_while_the_validation_loss_falls():

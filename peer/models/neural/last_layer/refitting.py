@@ -93,7 +93,13 @@ class Refitting:
         return ScoreSums(*found.clip(-_LARGEST_LOSS, _LARGEST_LOSS).tolist())
 
     def computation(
-        self, name: str, body: Tempered, scaler: Scaler, total_rows: int, rows: Callable[[], Rows]
+        self,
+        name: str,
+        body: Tempered,
+        scaler: Scaler,
+        total_rows: int,
+        min_rows: int,
+        rows: Callable[[], Rows],
     ) -> LastLayerFit:
         """`rows` gives the site's own. Raises InvalidParcel."""
         if (layer := self._layers.get(name)) is None:
@@ -121,6 +127,7 @@ class Refitting:
             is_frozen,
             scaler,
             total_rows,
+            min_rows,
             options.prior_variance if is_frozen else None,
             options.noise,
             features,

@@ -58,6 +58,7 @@ class LastLayerFit:
     is_frozen: bool  # the body
     scaler: Scaler
     rows: int
+    min_rows: int  # as in `is_held_out`
     prior_variance: float | None
     noise: float | None
     features: Callable[[], Features]  # of this site, like `targets`
@@ -99,13 +100,14 @@ class LastLayerFit:
     def addend(self, state: Parcel) -> DoubleDouble:
         own, phase = self.features(), _phase(state)
         parts = [np.zeros(shape) for shape in self._shapes(state)]
+        all_held = is_held_out(own.rows, self.rows, self.min_rows)
         if phase == "scale":
-            parts[0] += is_held_out(np.arange(own.rows), self.rows).sum(), own.squares
+            parts[0] += all_held.sum(), own.squares
             return DoubleDouble.of(np.append(own.rows, parts[0]))
         scales = state.arrays["scales"]
         leverages = self._novelty(state).leverages if phase == "threshold" else None
         for positions, features in own.blocks():
-            held = is_held_out(positions, self.rows)
+            held = all_held[positions]
             if phase == "sketch":
                 features = scaled(features, scales)
                 parts[0][0] += sketch(novelty.unit_length(features[~held]))
