@@ -46,7 +46,7 @@ def notes_on_lost(reasons: Sequence[str]) -> list[str]:
     skipped = _Skipped()
     for reason in reasons:
         skipped.add(DAMAGED, reason)
-    return skipped.notes()
+    return [note.removesuffix(".") for note in skipped.notes()]
 
 
 def is_image_folder(source: Source) -> bool:

@@ -293,6 +293,8 @@ class StudyHost:
         part.agreement, part.problem = agreement, part.problem if part.has(_REFUSAL) else None
         self.results.watch(dossier.id, part.runner)
         self._tell(dossier, f"runs on {len(plan.sites[me].rows):,} rows here")
+        for note in getattr(plan.sites[me].rows.store, "notes", ()):
+            self._tell(dossier, f"reads {note}")
 
     def _require_safe_sites(self, dossier: Dossier) -> None:
         removed = self.agent.network.removed

@@ -276,10 +276,12 @@ def test_real_processes_read_their_folders_and_outlive_a_job_that_fails(tmp_path
     assert all(agent["test"]["accuracy"] == 1 for agent in result["agents"][:2])
 
 
-async def test_a_submitted_job_learns_from_the_folders_that_sites_offer(tmp_path):
+async def test_a_submitted_job_learns_from_the_folders_that_sites_offer(tmp_path, caplog):
+    caplog.set_level("INFO", "peer")
     write_bars(tmp_path / "north", {"across": 12, "down": 12})
     write_bars(tmp_path / "south", {"down": 12, "rising": 12})
     write_bars(tmp_path / "new", {"across": 1, "down": 1, "rising": 1}, seed=1)
+    (tmp_path / "north" / "down" / "empty.png").touch()
     sites = Sites(tmp_path, "ab")
     try:
         for name, folder in (("a", "north"), ("b", "south")):
@@ -292,6 +294,7 @@ async def test_a_submitted_job_learns_from_the_folders_that_sites_offer(tmp_path
     finally:
         await sites.stop()
     assert result.complete and scored.best_informed.test["wrong"] == 0
+    assert "down/empty.png" in caplog.text
     assert not unscored.best_informed.test and "--model" in unscored.plan.notes[-1]
     answer = result.saved.with_model(BARS).predict(tmp_path / "new")
     assert list(answer.columns()["class"]) == ["across", "down", "rising"]
