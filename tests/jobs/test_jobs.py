@@ -324,3 +324,10 @@ async def test_a_running_agent_predicts_several_targets_as_its_result_does(tmp_p
     assert {"mean(cost)", "upper(days)"} < expected.keys()
     for name, values in expected.items():
         assert found[name].to_numpy() == pytest.approx(values, nan_ok=True)
+
+
+def test_a_fit_leaves_torchs_global_generator_alone():
+    """A stray draw could give another agent in the process other initial weights."""
+    before = torch.get_rng_state()
+    peer.fit({"a": points([0, 1])}, factory=lambda: nn.Linear(3, 2), rounds=1)
+    assert torch.equal(torch.get_rng_state(), before)

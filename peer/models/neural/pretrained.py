@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from peer.models.neural.flat import FlatModule
+from peer.models.neural.modules import seeded
 
 _SAMPLE = 4096
 _LEAST_SCALE = 1e-3
@@ -29,7 +30,7 @@ class Pretrained(NamedTuple):
         Initialisers also give zeros, ones and identities, which have few distinct values, and
         ramps, which are vectors. So a vector counts only beside a matrix that does.
         """
-        with _OtherDraws():
+        with seeded(0), _OtherDraws():  # its draws must not reach another agent's thread
             other = {name: _sample(each) for name, each in build().module.named_parameters()}
         model = build()
         same = {
