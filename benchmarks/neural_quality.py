@@ -172,7 +172,7 @@ def against_central(plan, steps, rates_and_decays):
 def cnn(asked):
     options = {"model": "benchmarks.neural_quality:small_cnn", "split": "dirichlet:0.05"}
     for seed in asked.seeds:
-        against_central(plan_network(parse(MNIST | options | {"seed": seed})), 3000, [(0.01, 1e-4)])
+        against_central(plan_network(parse(MNIST | options | {"seed": seed})), 2400, [(0.01, 1e-4)])
 
 
 def omniglot(asked):
@@ -187,7 +187,7 @@ def omniglot(asked):
         options = {"model": "benchmarks.neural_quality:small_cnn", "target": "label", "seed": seed}
         options = {**MNIST, **options, "data": (), "categorical": "label", "split": "dirichlet:0.3"}
         plan = plan_network(parse(options), [train], test)
-        against_central(plan, 600, [(0.01, 0), (0.01, 0.01), (0.01, 0.03), (0.003, 0.03)])
+        against_central(plan, 600, [(0.01, 0.01), (0.01, 0.03)])
 
 
 def weather(asked):
