@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from math import inf
 
 import numpy as np
 
@@ -83,7 +84,7 @@ class TemperedRule:
     @property
     def length(self) -> float:
         """Of the schedule, in rounds, unless it is held."""
-        budget, roster = self._settings.budget, self._statistics.ledger.roster
+        budget, roster = self._budget, self._statistics.ledger.roster
         members, neighbours = len(roster.members), len(roster.neighbours)
         return budget.rounds or budget.length(self._largest, members, neighbours)
 
@@ -91,9 +92,15 @@ class TemperedRule:
     def _largest(self) -> int:
         return max(self._statistics.pooled.largest, self._scheduler.largest())
 
+    @property
+    def _budget(self) -> Budget:
+        budget, rows = self._settings.budget, self._statistics.pooled.rows
+        is_led = self._scheduler.is_led(self._largest, rows)
+        return replace(budget, exchange=inf) if is_led else budget
+
     def adapt(self, round: Round, held_out: np.ndarray, is_improving: bool) -> int:
         """`held_out` are the positions of the site's validation rows."""
-        scheduler, budget = self._scheduler, self._settings.budget
+        scheduler, budget = self._scheduler, self._budget
         statistics, own = self._statistics.pooled, self._statistics.own
         self._round = round.number
         # The first summary goes out before any training, so that each site knows how it compares.

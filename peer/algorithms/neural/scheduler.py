@@ -105,6 +105,11 @@ class RoundScheduler:
     def largest(self) -> int:
         return max((each.rows for each in self._peers.values()), default=0)
 
+    def is_led(self, largest: int, known_rows: int) -> bool:
+        """Whether the largest site is a quorum alone. It then has little to drift from."""
+        around = self.rows + sum(each.rows for each in self._peers.values())
+        return largest >= _QUORUM * max(known_rows, around)
+
     def has_news(self, name: str) -> bool:
         return self._weights[name] > 0 and self._peers[name].version != self._pooled_version.get(
             name, 0
