@@ -43,7 +43,7 @@ def overview(outcome: Outcome) -> list[Markup]:
         ),
         "Left out": _left_out(outcome),
         "Sites": _sites(outcome, posterior),
-        "Privacy": _privacy(study),
+        "Privacy": _privacy(outcome),
     }
     pairs = (
         part for name, text in facts.items() if text for part in (tag("dt", name), tag("dd", text))
@@ -103,8 +103,8 @@ def _sites(outcome: Outcome, posterior: Posterior | None) -> str:
     return told + " Errors are clustered by site." * getattr(study.model, "cluster_errors", False)
 
 
-def _privacy(study: Study) -> str:
-    if not study.is_exact:
-        masks = " The last layer's totals were masked." * study.masks_last_layer
+def _privacy(outcome: Outcome) -> str:
+    if not outcome.plan.study.is_exact:
+        masks = " The last layer's totals were masked." * (outcome.privacy == "masked")
         return f"The agents exchanged their models, and no rows.{masks}"
-    return _PRIVACY[study.privacy]
+    return _PRIVACY[outcome.privacy]

@@ -61,7 +61,7 @@ def agree(
     """Among `sites`, which have not declined. Raises BaygoError, with the remedy."""
     if not sites or not readings:
         raise BaygoError("no site takes part")
-    if submission.asks_masks and len(sites) < FEWEST_SITES:
+    if submission.is_masked and len(sites) < FEWEST_SITES:
         raise BaygoError(
             f"masks need {FEWEST_SITES} sites, and there are only {' and '.join(sites)}: submit "
             "it with --privacy open"

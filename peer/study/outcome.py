@@ -69,6 +69,13 @@ class Outcome:
         return any(agent.report.is_masked for agent in self.agents.values())
 
     @property
+    def privacy(self) -> str:
+        """A network without an exact last layer has had nothing masked."""
+        study, best = self.plan.study, self.best_informed
+        has_totals = study.is_exact or (best and getattr(best.posterior, "last_layer", None))
+        return study.privacy if has_totals else "open"
+
+    @property
     def rows_used(self) -> int:
         if self.is_masked:
             return max(agent.report.rows_in_all or 0 for agent in self.agents.values())
@@ -139,7 +146,7 @@ class Outcome:
             "ending": self.ending.value,
             "model": study.model.name,
             "algorithm": study.algorithm.name,
-            "privacy": study.privacy,
+            "privacy": self.privacy,
             "rows_read": None if self.is_masked else self.rows_read,
             "rows_used": self.rows_used,
             "contrast": contrast_in(posterior),

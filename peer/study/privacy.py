@@ -15,10 +15,10 @@ def resolve(settings: Settings, sites: int) -> Literal["open", "masked"]:
     if learning.privacy in ("open", "masked"):
         return learning.privacy
     name = learning.model or PROVISIONAL_MODEL
-    if sites < FEWEST_SITES or settings.is_streaming or name not in MODELS:
+    if sites < FEWEST_SITES or settings.is_streaming or not (name in MODELS or ":" in name):
         return "open"
     algorithm = algorithm_class(learning.algorithm).model_construct()
-    return "masked" if algorithm.is_exact(model_class(name).model_construct()) else "open"
+    return "masked" if algorithm.ends_in_totals(model_class(name).model_construct()) else "open"
 
 
 def of_network(settings: Settings) -> Literal["open", "masked"]:

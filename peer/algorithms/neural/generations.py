@@ -39,6 +39,7 @@ from peer.models.neural.local_trainer import LocalTrainer
 from peer.models.neural.validation import ScoreSums, is_held_out
 from peer.models.posterior import Posterior
 from peer.totals.ledger import Delivery
+from peer.totals.masking.sites import FEWEST_SITES
 
 _SCORINGS = 10  # in a schedule
 _TRAINER_KEY = "pupil"  # as checkpoints store it
@@ -73,7 +74,7 @@ class NeuralRule:
         self._me = statistics.ledger.roster.me
         self._validation = SharedScores(statistics.ledger.roster, bool(trainer.encoding.classes))
         self._models = Models(trainer, refitting, statistics, scope)
-        self._layer: LinearLayer | None = None
+        self._probed: LinearLayer | None = None
         self._has_probed = False
         self._replacing: Event | None = None
         self._subject, self._departed = statistics.subject, statistics.pooled.departed
@@ -125,6 +126,22 @@ class NeuralRule:
         return adoption is not None and adoption.heading[:2] == [self._generation, self._subject]
 
     @property
+    def _lacks_partners(self) -> bool:
+        """Whether too few sites can have rows for masks to hide the last layer's sums."""
+        sites = len(self._statistics.sizes) + len(self._statistics.ledger.missing)
+        return bool(self._scope and self._probed) and sites < FEWEST_SITES
+
+    @property
+    def _layer(self) -> LinearLayer | None:
+        """The one that totals will fit. Without it, the model is the body as it was trained."""
+        return None if self._lacks_partners else self._probed
+
+    @property
+    def _awaits_members(self) -> bool:
+        """Masked totals with and without a site would differ by its sums."""
+        return bool(self._scope and self._layer and self._statistics.ledger.missing)
+
+    @property
     def _is_frozen(self) -> bool:
         return self._layer is not None and self._layer.is_all_that_is_trained
 
@@ -145,8 +162,8 @@ class NeuralRule:
     @property
     def _has_finished_training(self) -> bool:
         missing = set(self._statistics.ledger.missing)
-        if self._scope and missing:
-            return False  # totals with and without a site would differ by its sums
+        if self._awaits_members:
+            return False
         return self._body.is_finished if self._body else missing.isdisjoint(self._reachable)
 
     @property
@@ -190,7 +207,7 @@ class NeuralRule:
             self._replacing.set()
             self._replacing = None
         if len(statistics.rows) and not self._has_probed:
-            self._layer = self._refitting.last_layer(statistics.rows, statistics.pooled.scaler)
+            self._probed = self._refitting.last_layer(statistics.rows, statistics.pooled.scaler)
             self._has_probed = True
 
     def adapt(self, round: Round) -> int:
@@ -366,6 +383,8 @@ class NeuralRule:
             self._body,
             is_adopted=self._is_adopted,
             is_format_1=self._is_format_1,
+            lacks_partners=self._lacks_partners,
+            awaits_members=self._awaits_members,
             rounds=self._rounds,
         )
 

@@ -7,6 +7,7 @@ from peer.algorithms.neural.rule import TemperedRule
 from peer.algorithms.neural.statistics import SharedStatistics
 from peer.algorithms.neural.validation import SharedScores
 from peer.algorithms.rule import Status
+from peer.totals.masking.sites import FEWEST_SITES
 
 
 def status_of(
@@ -17,6 +18,8 @@ def status_of(
     *,
     is_adopted: bool,
     is_format_1: bool,
+    lacks_partners: bool,
+    awaits_members: bool,
     rounds: int,
 ) -> Status:
     """`body` is the training under way. `is_adopted`: this generation's body has been chosen."""
@@ -27,6 +30,11 @@ def status_of(
     interim = "" if is_done else "the model is still in training"
     if statistics.has_withdrawn:
         notes.append(f"{me} has withdrawn or been removed, and its rows are not used")
+    if lacks_partners:
+        notes.append(
+            f"masks need {FEWEST_SITES} sites with rows, so no sums are shared and the last layer "
+            "is only trained. For its exact fit, start again with `privacy` set to open"
+        )
     if body and body.diverged:
         notes.append(f"training diverges at {me}, so its last round was left out")
     if models.finished and not is_done:
@@ -37,6 +45,7 @@ def status_of(
         notes.append("the model has no exact last layer, so no row is marked unfamiliar")
     if not (is_done or (body and body.has_rounds_left())):
         awaited = validation.unfinished(statistics.sizes) or (str(statistics.leader),)
+        awaited = tuple(statistics.ledger.missing) if awaits_members else awaited
         awaited = fitting.stages.awaited if fitting else awaited
         notes += [f"the shared model waits for {', '.join(awaited):.500}"] * bool(awaited)
     scores = models.finished.scores if models.finished and is_done else validation.total()
