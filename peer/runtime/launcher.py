@@ -54,7 +54,7 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
         DESCRIPTORS_AN_AGENT * len(plan.sites), f"a run of {len(plan.sites)} agents"
     )
     warm_up(plan.spelt_out())
-    deadline = Deadline(plan.run.timeout, started)
+    deadline = Deadline(plan.run.timeout, time.monotonic())
     with tempfile.TemporaryDirectory(prefix="baygo-") as folder:
         cluster = _Cluster(stage(plan, Path(folder)))
         try:

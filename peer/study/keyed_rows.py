@@ -52,8 +52,8 @@ class Use:
         return not self.tally.hashed
 
     def pack(self) -> Parcel:
-        facts = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
-        facts |= {"came": self.came, "beside": self.beside, "masked": self.masked}
+        names = {"study": self.study, "owner": self.owner, "data_set": self.data_set}
+        facts = {**names, "came": self.came, "beside": self.beside, "masked": self.masked}
         arrays = {"hashes": self.hashes, "padded": self.padded, "values": self.values}
         lists = {"tally": self.tally.to_json(), "sources": list(self.sources)}
         gaps = {name: each.to_json() for name, each in self.gaps.items()}

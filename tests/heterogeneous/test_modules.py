@@ -139,5 +139,5 @@ def test_a_launch_model_for_new_classes_takes_no_test_rows(tmp_path):
 
 def test_a_module_that_fails_on_one_example_is_named_as_the_cause():
     rows, options = cases.lines(np.random.default_rng(7)), {"model": "mlp", "shots": 1, "rounds": 3}
-    with pytest.raises(BaygoError, match="more than 1 value"):
-        cases.simulation([rows], None, normalised, **META, **options).run()
+    outcome = cases.simulation([rows], None, normalised, **META, **options).run()
+    assert not outcome.complete and "more than 1 value" in outcome.shortfall()

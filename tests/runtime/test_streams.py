@@ -86,8 +86,9 @@ async def problem(agent):
 
 async def test_a_batch_is_all_or_nothing(initialise, ask, monkeypatch):
     initialise()
-    monkeypatch.setattr(client, "_BATCH_NUMBERS", 30)
-    monkeypatch.setattr(row_store, "PART_ROWS", 10)
+    # Each part passes the guard alone, so none waits if the agent takes them one by one.
+    monkeypatch.setattr(client, "_BATCH_NUMBERS", 60)
+    monkeypatch.setattr(row_store, "PART_ROWS", 20)
     more = FRAME[60:160]
     bad = more.assign(y=np.where(np.arange(100) == 95, 1e50, more.y))
     network = read_network(NETWORK)

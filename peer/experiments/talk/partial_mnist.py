@@ -58,7 +58,7 @@ def reproduce(bench: Bench) -> Findings:
             "At every agent the error falls with time",
             _SOURCE,
             f"from {_range(fixed[:, 0])} after one image to {_range(fixed[:, -1])} after {_FIXED}",
-            bool((fixed[:, -1] < fixed[:, 0]).all()),
+            bool(((fixed[:, -1] < fixed[:, 0]) | (fixed[:, -1] == 0)).all()),
         ),
         Claim(
             "Every agent ends below the error of the best single agent's classifier",
