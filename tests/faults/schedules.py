@@ -136,6 +136,8 @@ class _Schedule:
 
 
 def error_of(model, agent, expected):
+    if agent.posterior is None:  # as under masks, while a loss of rows holds up the totals
+        return np.inf
     mean, covariance = moments_of(agent)
     spread = np.linalg.norm(covariance - expected.cov_params())
     spread /= np.linalg.norm(expected.cov_params())
