@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before numpy loads: the tests run many agents side by side on few cores.
@@ -20,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks torch, pandas and all the tests again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -77,7 +77,7 @@ def test_outside_a_checkout_the_build_context_is_the_whole_project(init, deploy)
         return {re.match(r"[\w-]+", each)[0].lower() for each in requirements}
 
     assert names(made["project"]["dependencies"]) == names(own["project"]["dependencies"])
-    assert names(made["project"]["optional-dependencies"]["neural"]) == {"torch"}
+    assert names(made["project"]["optional-dependencies"]["neural"]) == {"torch", "pillow"}
     assert made["project"]["scripts"] == own["project"]["scripts"]
     assert (made["build-system"], made["tool"]["setuptools"]) == (
         own["build-system"],

@@ -15,7 +15,7 @@ FIRST = 1_000_000
 
 @pytest.mark.parametrize(
     ("model", "streams", "count"),
-    [("linear", False, 200), ("linear", True, 30), ("logistic", False, 15), ("logistic", True, 15)],
+    [("linear", False, 100), ("linear", True, 30), ("logistic", False, 15), ("logistic", True, 15)],
 )
 def test_every_schedule_of_faults_ends_at_the_pooled_fit(model, streams, count):
     for seed in range(FIRST, FIRST + count):

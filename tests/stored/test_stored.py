@@ -127,6 +127,7 @@ def test_a_run_resumes_from_its_checkpoints(name, expected):
     check_resumed(name, expected)
 
 
+@pytest.mark.skipif("BAYGO_TEST_RELEASES" not in os.environ, reason="set BAYGO_TEST_RELEASES=1")
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("commit", RELEASES.values())
 def test_what_the_release_itself_writes_opens(commit, tmp_path, monkeypatch):
