@@ -5,7 +5,6 @@ The path must have the release's `peer` first, and this checkout after it.
 
 import asyncio
 import json
-import os
 import shutil
 import sys
 from contextlib import AsyncExitStack
@@ -17,7 +16,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import peer
-from tests.stored.samples import FILES, answers, baygo, init, start, visits
+from tests.stored.samples import FILES, answers, baygo, enter_with_tables, init, start
 
 CODE = """
 from safetensors.torch import load_file
@@ -68,11 +67,7 @@ async def lasting(network, progress):
 
 
 def main(folder):
-    folder.mkdir(parents=True)
-    os.chdir(folder)
-    for seed, name in enumerate(FILES):
-        visits(40, seed).to_csv(name, index=False)
-    visits(20, 9).to_csv("later.csv", index=False)
+    enter_with_tables(folder)
     Path("tuned.py").write_text(CODE)
     torch.manual_seed(1)
     body = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 6))

@@ -130,12 +130,16 @@ async def following(network):
         return answers(await agreed(agents, 140))
 
 
-def main(folder):
+def enter_with_tables(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
     for seed, name in enumerate(FILES):
         visits(40, seed).to_csv(name, index=False)
     visits(20, 9).to_csv("later.csv", index=False)
+
+
+def main(folder):
+    enter_with_tables(folder)
     Path("lines.csv").write_text("name,intercept,dose\nflat,10,0\nrising,8,0.4\n")
     expected = {}
     for name, options in NETWORKS.items():

@@ -10,7 +10,6 @@ import json
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from hashlib import blake2b
 from threading import Event
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -24,6 +23,7 @@ from peer.models.design import Feature, Layout, feature_of
 from peer.models.evidence import Fit, Totals
 from peer.models.size import Shape
 from peer.models.staged import StagesOnly, require_same, with_total
+from peer.seeds import secret_generator
 from peer.totals.double_double import DoubleDouble
 
 T = TypeVar("T")
@@ -85,8 +85,7 @@ class ProceduralModel(StagesOnly):
 
     def random(self, *purpose: object) -> np.random.Generator:
         """Unknown to other sites, and the same again for the same rows: repeats reveal no more."""
-        seed = blake2b(repr((self._secret, self.disclosure.site, purpose)).encode()).digest()
-        return np.random.default_rng(int.from_bytes(seed))
+        return secret_generator(self._secret, self.disclosure.site, purpose)
 
     @cached_property
     def _secret(self) -> str:

@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from hashlib import blake2b
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from peer.data.shards import digest
 from peer.models.design import blocks, offsets_of, weights_of
 from peer.models.moments import row_weights
 from peer.models.site_effects.sums import SiteMeans, Whitening
+from peer.seeds import secret_generator
 from peer.totals.guard import DEFAULT_FLOOR, Guard
 
 
@@ -40,8 +40,7 @@ class OwnNoise:
         return max(self.guard.min_rows, DEFAULT_FLOOR)
 
     def random(self, *purpose: object) -> np.random.Generator:
-        seed = blake2b(repr((self._secret, purpose)).encode()).digest()
-        return np.random.default_rng(int.from_bytes(seed))
+        return secret_generator(self._secret, purpose)
 
     @cached_property
     def _secret(self) -> str:
