@@ -65,7 +65,7 @@ class Baygo(Algorithm, Following):
                 )
             return EvidenceRule(make_model, site.rows, roster, study.guard, staged)
         assert isinstance(model, Neural)
-        from peer.algorithms.neural.generations import NeuralRule
+        from peer.algorithms.neural.gossip import NeuralRule
         from peer.models.neural.last_layer.refitting import RefitOptions, Refitting
         from peer.models.neural.training import TemperedTrainer, TrainingOptions
 
