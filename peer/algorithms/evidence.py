@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from peer.algorithms.catching_up import FULL_DEPTH, STEP_ALONE, CatchUp
+from peer.algorithms.gathering import Gathering
 from peer.algorithms.own_rows import OwnRows
 from peer.algorithms.rule import (
     Appended,
@@ -26,6 +27,7 @@ from peer.membership.members import Roster
 from peer.models.evidence import Evidence, EvidenceModel, Fit, Groups
 from peer.models.posterior import Posterior
 from peer.models.staged import InStages
+from peer.protocol.jobs import GatheringExpired
 from peer.totals.guard import Guard
 from peer.totals.guard_updates import ReleaseHistory
 from peer.totals.ledger import NO_SEAL, Delivery, Ledger
@@ -69,11 +71,11 @@ class EvidenceRule:
         self._stale = False
         self._spent = False  # it is stale, but the guard allows no further expansion
         self._deferrals = 0  # rounds in a row that brought news
-        self._published: tuple[int, Roster] | None = None
+        self._published: tuple[object, ...] = ()
         self._published_own = 0
-        self._published_depth: int | None = None
         self._origins = self._published_origins = 0  # how many members' records it holds
         self._batching = False
+        self._gathering = Gathering(roster)
 
     @property
     def _staged(self) -> InStages:
@@ -99,6 +101,21 @@ class EvidenceRule:
     @property
     def _may_write(self) -> bool:
         return not (self._withdrawn or self._rows.owed or self._rows.guard.refusal)
+
+    @property
+    def _may_refresh(self) -> bool:
+        return self._stale and not self._gathering.is_on
+
+    @property
+    def _is_unpublished(self) -> bool:
+        """Whether the neighbours must be told something. The first summary never waits."""
+        if self._published and self._gathering.is_waiting:
+            return False
+        return self._published != self._to_publish
+
+    @property
+    def _to_publish(self) -> tuple[object, ...]:
+        return self._ledger.version, self._ledger.roster, self._depth, self._gathering.mark().facts
 
     @property
     def _step(self) -> int:
@@ -127,14 +144,18 @@ class EvidenceRule:
             self._rows.add(instruction)
         elif isinstance(instruction, Roster):
             self._ledger.set_roster(instruction)
+            self._gathering.end()
+        elif isinstance(instruction, GatheringExpired):
+            self._gathering.end()
         else:
             self._ledger.withdraw()
 
     def adapt(self, round: Round) -> int:
         self._outdated |= self._release()
         self._refit()
+        self._gathering.update(self._ledger)
         patience = _MOST_DEFERRALS * len(self._ledger.roster.neighbours)
-        refresh = self._stale and not 0 < self._deferrals <= patience
+        refresh = self._may_refresh and not 0 < self._deferrals <= patience
         if renewing := self._may_write and (self._outdated or refresh or self._step_is_due):
             self._renew()
         elif not (self._stages or self._withdrawn or self._rows.owed or self._rows.replacing):
@@ -144,16 +165,17 @@ class EvidenceRule:
         if self._stages:
             self._stages.route(round.reachable)
         self._refit()
-        self._batching = self._is_gathering()
+        self._gathering.update(self._ledger)
+        self._batching = self._is_batching()
         return self._rows.guard.released if renewing or adding else 0
 
-    def _is_gathering(self) -> bool:
-        """A hub's first records come one a round, and every neighbour would fetch each by itself.
+    def _is_batching(self) -> bool:
+        """Off the tree a hub's first records come one a round, and all would fetch each by itself.
 
         So for as long as more come, it publishes them only when their number has doubled.
         """
         ledger = self._ledger
-        if self._stages or len(ledger.roster.neighbours) <= _HUB_DEGREE:
+        if self._stages or self._gathering.is_on or len(ledger.roster.neighbours) <= _HUB_DEGREE:
             return False
         before, self._origins = self._origins, int(np.count_nonzero(ledger.versions))
         enough = min(2 * self._published_origins, len(ledger.roster.members))
@@ -232,23 +254,23 @@ class EvidenceRule:
             self._batching = False
             return None
         self._published_origins = self._origins
-        same_depth, self._published_depth = self._published_depth == self._depth, self._depth
-        if same_depth and self._published == (self._ledger.version, self._ledger.roster):
+        if not self._is_unpublished:
             return None
         depth = Parcel() if self._depth in (None, FULL_DEPTH) else Parcel({"depth": self._depth})
-        self._published = self._ledger.version, self._ledger.roster
+        self._published = self._to_publish
         own = self._ledger.own_version
         own_is_new, self._published_own = own != self._published_own, own
         belief = self._fit.belief.summary() if self._fit else Parcel()
         answer = self._ledger.server()
         return Publication(
-            self._ledger.digest() | belief.under("belief") | depth,
+            self._ledger.digest() | belief.under("belief") | depth | self._gathering.mark(),
             lambda neighbour, request: answer(request),
             save_first=own_is_new,
         )
 
     def appraise(self, neighbour: str, summary: Parcel) -> Appraisal | None:
         has_news = self._ledger.has_news(neighbour, summary)
+        is_put_off = self._gathering.puts_off(neighbour, summary)
         if self._depth not in (None, FULL_DEPTH) and (
             not has_news or self._ledger.is_own_as_new(summary)
         ):
@@ -257,6 +279,10 @@ class EvidenceRule:
         if not has_news:
             self._catch_up.merged(neighbour)
             return None
+        if is_put_off and self._ledger.is_own_as_new(summary):
+            return None
+        if self._gathering.is_due(neighbour, summary):
+            return Appraisal(None)  # all such are fetched, in any order
         belief = summary.part("belief")
         return Appraisal(self._fit.belief.kl(belief) if self._fit and belief.arrays else None)
 
@@ -282,11 +308,11 @@ class EvidenceRule:
         if self._stages:
             self._stages.route(round.reachable)
         return (
-            self._published != (self._ledger.version, self._ledger.roster)
+            self._is_unpublished
+            or self._gathering.is_ending
             or self._step_is_due
             or self._addend_is_due
-            or self._published_depth != self._depth
-            or (self._stale and self._misled_by != self._others())
+            or (self._may_refresh and self._misled_by != self._others())
         )
 
     def status(self) -> Status:
@@ -317,6 +343,7 @@ class EvidenceRule:
             problems=problems,
             written=self._ledger.written,
             withdrawn=self._withdrawn,
+            gathering=self._gathering.is_on,
         )
 
     def _loss(self) -> str:
@@ -345,5 +372,6 @@ class EvidenceRule:
             raise InvalidParcel("its seals are malformed") from None
         published = ReleaseHistory.unpack(state.part("guard"))
         self._ledger.restore(state)
+        self._gathering.end()
         published.note_count(self._rows_published)
         self._rows.restore(seals or [Seal(self._rows_published, AT_LEAST)], published)

@@ -150,7 +150,7 @@ class Learner:
         if job.begins is not None or (self._selector and self._selector.rule.fair):
             published = self._encode(self.rule.publish())
         self.status = self.rule.status()
-        return Stepped(published, has_work, processed)
+        return Stepped(published, has_work, processed, self.status.gathering)
 
     def _read(self, bodies: Mapping[str, bytes]) -> dict[str, Any]:
         heard = {}

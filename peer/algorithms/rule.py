@@ -18,6 +18,7 @@ from peer.beliefs.parcel import Parcel
 from peer.data.rows import Rows
 from peer.membership.members import Roster as Roster
 from peer.models.posterior import Estimate, Posterior
+from peer.protocol.jobs import GatheringExpired
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Reload:
 # What reaches an agent from its own site.
 Instruction = Rows | Roster | Withdrawal
 # What a rule that keeps evidence takes as well.
-StreamInstruction = Instruction | Appended | Reload
+StreamInstruction = Instruction | Appended | Reload | GatheringExpired
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Status:
     rows_in_all: int | None = None  # under masks: of all sites, in the last total
     alone: Mapping[str, bool] = field(default_factory=dict)  # whether each masked site passes so
     withdrawn: bool = False  # this site has withdrawn or been removed
+    gathering: bool = False  # it waits for first records along a tree, until `GatheringExpired`
     versions: Iterable[int] = ()  # of the records held, in the order of the members
     interim: str = ""  # how the model that answers falls short of the final one, if it is a network
     rounds: int | None = None  # of training, if the rule `counts_rounds` and keeps their limit

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
+from peer.graph.trees import Branch
 from peer.membership.signing import NO_KEYS, Keyring
 from peer.options import Location, Names, Options, Sources
 
@@ -24,6 +25,7 @@ class Roster:
     members: tuple[str, ...]
     removed: tuple[str, ...] = ()
     keyring: Keyring = NO_KEYS
+    branch: Branch | None = field(default=None, compare=False)  # it matters only at the start
 
 
 def split_address(address: str) -> tuple[str, int]:

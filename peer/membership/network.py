@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 from peer.data.side_tables import read_text_table
 from peer.errors import BaygoError
 from peer.graph.topologies import NAMES, Graph, from_edges, is_named, named_graph
+from peer.graph.trees import spanning_tree
 from peer.membership.members import MOST_MEMBERS, AgentId, Edge, Member, Roster, check_id
 from peer.options import Location, Options, locate
 
@@ -53,18 +54,21 @@ class Network(Options):
 
     def rosters(self) -> dict[str, Roster]:
         members, removed = tuple(sorted(self.members)), tuple(sorted(self.removed))
+        tree = spanning_tree(self.neighbours)
         return {
-            name: Roster(name, member.neighbours or (), members, removed)
+            name: Roster(name, member.neighbours or (), members, removed, branch=tree[name])
             for name, member in self.members.items()
         }
 
     def roster(self, me: str, sites: Collection[str] | None = None) -> Roster:
         """For a study among `sites`, or among all members: it uses the edges between them."""
-        whole = self.members[me].neighbours or (), sorted(self.members), sorted(self.removed)
-        neighbours, members, removed = (
-            tuple(name for name in names if sites is None or name in sites) for names in whole
-        )
-        return Roster(me, neighbours, members, removed)
+
+        def among(names: Iterable[str]) -> tuple[str, ...]:
+            return tuple(name for name in names if sites is None or name in sites)
+
+        members, removed = among(sorted(self.members)), among(sorted(self.removed))
+        graph = {name: among(self.members[name].neighbours or ()) for name in {me, *members}}
+        return Roster(me, graph[me], members, removed, branch=spanning_tree(graph)[me])
 
     def with_members(self, members: Mapping[str, Member]) -> Self:
         return self.model_copy(update={"members": dict(members)})

@@ -39,6 +39,12 @@ class Stepped:
     published: Published | None
     has_work: bool = False
     rows_processed: int = 0
+    gathering: bool = False  # the learner puts off some news, which it may do only for a while
+
+
+@dataclass(frozen=True, slots=True)
+class GatheringExpired:
+    """The node's own instruction, when that while is over."""
 
 
 @dataclass(frozen=True, slots=True)

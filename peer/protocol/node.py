@@ -13,7 +13,7 @@ from math import inf
 from peer.protocol import events
 from peer.protocol.channels import Channels
 from peer.protocol.effects import Compute, Effect, Save, Watch
-from peer.protocol.jobs import Select, Selected, Step, Stepped
+from peer.protocol.jobs import GatheringExpired, Select, Selected, Step, Stepped
 from peer.protocol.messages import Message, Payload, Subscribe, Unsubscribe
 from peer.protocol.settings import NodeSettings
 from peer.protocol.subscription import Subscription, allow_for_late_answer
@@ -24,6 +24,7 @@ class Phase(StrEnum):
     SAVING = "saving"
     SUBSCRIBED = "subscribed"
     IDLE = "idle"
+    GATHERING = "gathering"  # as reports call an idle node whose learner puts off news
     FINISHED = "finished"  # has run its rounds, and only serves
 
 
@@ -43,7 +44,7 @@ class Node:
         self._applying = False
         self._has_work = False
         self._has_news = False
-        self._save_at = inf
+        self._save_at = self._gathers_until = inf
 
     @property
     def resting(self) -> bool:
@@ -57,6 +58,9 @@ class Node:
     def handle(self, event: events.Event, now: float) -> list[Effect]:
         self._apply(event, now)
         self._drop_failed_subscription(now)
+        if now >= self._gathers_until:
+            self._gathers_until = inf
+            self._instructions.append(GatheringExpired())
         if self.resting and now >= self._save_at:
             self._save()
         elif self.phase is Phase.IDLE:
@@ -67,7 +71,8 @@ class Node:
 
     def deadline(self) -> float:
         stalls_at = self._subscription.stalls_at if self._subscription else inf
-        return min(self.channels.deadline(), stalls_at, self._save_at if self.resting else inf)
+        saves_at = self._save_at if self.resting else inf
+        return min(self.channels.deadline(), stalls_at, saves_at, self._gathers_until)
 
     def _apply(self, event: events.Event, now: float) -> None:
         known = self.channels.neighbours
@@ -217,6 +222,8 @@ class Node:
     def _stepped(self, stepped: Stepped, now: float) -> None:
         self._has_work, self._has_news = stepped.has_work, True
         self._unpublished, self._applying = stepped, False
+        gathers_until = min(self._gathers_until, now + self._settings.gather_seconds)
+        self._gathers_until = gathers_until if stepped.gathering else inf
         self._save_at = min(self._save_at, now + self._settings.save_seconds)
         if now >= self._save_at or (stepped.published and stepped.published.save_first):
             self._save()

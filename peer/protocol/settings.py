@@ -16,6 +16,8 @@ class NodeSettings:
     silence_seconds: float = 10.0
     # How long a neighbour may take to start before it counts as down. It can still join later.
     join_seconds: float = 30.0
+    # How long a large network may wait for its first records to come along a tree.
+    gather_seconds: float = 10.0
     # A subscription without progress is dropped after this. A neighbour whose answer then comes
     # late is given longer, so that a slow link or a slow build gets through in the end.
     stall_seconds: float = 2.0

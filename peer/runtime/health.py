@@ -135,7 +135,7 @@ def _cut_off(links: Mapping[str, set[str]]) -> list[str]:
 def _are_idle(first: Reports, now: Reports) -> bool:
     """Whether none is stuck in fetching news from a member that cannot be asked."""
     return all(
-        each.phase in ("idle", "finished") or each.rounds > first[name].rounds
+        each.phase in ("idle", "gathering", "finished") or each.rounds > first[name].rounds
         for name, each in now.items()
     )
 

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.errors import BaygoError
 from peer.limits import exhausted
+from peer.protocol.settings import NodeSettings
 from peer.runtime.agent import Agent
 from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.runtime.process import serve, state_folder
@@ -24,6 +25,8 @@ from peer.study.reports import finite
 from peer.wire.parcels import encode_parcel
 
 _REPORT_SECONDS = 0.05
+# All members are known to be starting, which takes hundreds of them a while on one machine.
+_TIMING = NodeSettings(gather_seconds=NodeSettings.join_seconds)
 
 
 def run_for_launcher(staged: Staged, id: str, pipe: Connection) -> None:
@@ -38,7 +41,14 @@ def run_for_launcher(staged: Staged, id: str, pipe: Connection) -> None:
         plan = plan_agent(staged.settings, id, floor=ONE_OWNER)
         state = state_folder(staged.settings, staged.file, id)
         serve(
-            lambda: Agent(plan, id, state, rows_are_fixed=True, certificates=staged.certificates),
+            lambda: Agent(
+                plan,
+                id,
+                state,
+                timing=_TIMING,
+                rows_are_fixed=True,
+                certificates=staged.certificates,
+            ),
             lambda agent: _report(agent, pipe),
             (signal.SIGTERM,),
         )

@@ -23,6 +23,8 @@ class Participant:
     def __init__(self, plan: Plan, roster: Roster, timing: NodeSettings) -> None:
         self.id, self.study = roster.me, plan.study
         study, self._network, self._site = plan.study, plan.network.name, plan.sites[self.id]
+        if not study.is_exact or study.lockstep or study.rounds:
+            roster = replace(roster, branch=None)  # rounds that are counted cannot be spent waiting
         # Rows that could not be used, by reason. Streams add to it.
         self.left_out = dict(self._site.left_out)
 
@@ -84,6 +86,8 @@ class Participant:
         is_done &= phase is Phase.IDLE or self.study.lockstep
         if is_done and self.study.rounds and status.rounds is not None:
             phase = Phase.FINISHED
+        elif phase is Phase.IDLE and status.gathering:
+            phase = Phase.GATHERING
         return AgentReport(
             id=self.id,
             rows=status.rows,

@@ -272,7 +272,8 @@ def test_no_algorithm_learns_or_names_a_rare_level(options):
 
 def test_a_hub_tells_of_its_first_records_in_batches():
     sites = regression_sites([10] * 40, width=1)
-    outcome = simulate(sites, graph="star", site_effects="none")
+    # With a limit on rounds, they are not gathered along a tree.
+    outcome = simulate(sites, graph="star", site_effects="none", rounds=100)
     expected = sm.OLS(pooled(sites)["y"], design(pooled(sites))).fit().params
     for agent in outcome.agents.values():
         assert_relatively_close(moments_of(agent)[0], expected)
