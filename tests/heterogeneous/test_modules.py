@@ -73,14 +73,21 @@ def test_survivors_of_dif_maml_agree_on_a_launch_model_that_adapts():
     assert errors[1] < 0.75 * errors[0] and errors[2] < 0.2 * errors[0]
 
 
-def test_a_site_with_large_gradients_counts_as_much_as_the_others_in_dif_maml():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"algorithm": "dif-maml", "model": "linear", "inner_step": 1e-6, "tasks": 1},
+        {"algorithm": "diffusion", "model": "mlp", "hidden": (), "local_steps": 1},
+    ],
+    ids=["dif-maml", "diffusion"],
+)
+def test_a_site_with_large_gradients_counts_as_much_as_the_others(options):
     """With next to no adaptation the optimum is the mean slope. Adam alone ends near the median."""
     x = np.random.default_rng(0).choice([-1.0, 1.0], 40)
     tables = {name: {"x": x, "y": slope * x} for name, slope in {"a": 0, "b": 0, "c": 9}.items()}
-    options = {"algorithm": "dif-maml", "model": "linear", "inner_step": 1e-6, "tasks": 1}
     simulated = cases.simulation(tables, target="y", rounds=80, step=0.1, **options)
-    launch = simulated.run().agents["a"].posterior
-    ends = launch.predict(Rows({"x": np.array([0.0, 1.0])})).mean
+    learned = simulated.run().agents["a"].posterior
+    ends = learned.predict(Rows({"x": np.array([0.0, 1.0])})).mean
     assert ends[1] - ends[0] == pytest.approx(3, abs=0.3)
 
 

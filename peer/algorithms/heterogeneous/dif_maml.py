@@ -6,16 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from pydantic import Field
 
-from peer.algorithms.heterogeneous.adapt_combine import NeighbourState
 from peer.algorithms.heterogeneous.combination import Weighted
-from peer.algorithms.heterogeneous.diffusion import DiffusionRule
+from peer.algorithms.heterogeneous.diffusion import NeuralDiffusionRule
 from peer.algorithms.heterogeneous.gradient import GradientSteps
-from peer.algorithms.heterogeneous.mixing import mixed
-from peer.algorithms.rule import Publication, Round, Rule
-from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.algorithms.rule import Rule
 from peer.data.columns import Columns
 from peer.data.rows import Labels, Rows, Site
 from peer.data.schema import Schema
@@ -28,33 +24,11 @@ from peer.models.neural.model import Neural
 from peer.models.point.episodes import Episodes
 
 if TYPE_CHECKING:
-    from peer.models.neural.point.descent import MetaDescent
     from peer.study.study import Study
 
 _RATE, _ROUNDS = 0.003, 1000
 # New classes are learned from nothing, and their loss levels off, so a long step is safe.
 _INNER_STEP_WAYS = 0.4
-
-
-class DifMamlRule(DiffusionRule):
-    """Averages the size of the gradients too: see `MetaDescent`."""
-
-    _descent: MetaDescent
-
-    def publish(self) -> Publication:
-        square = Parcel({"square": self._descent.network_square})
-        return Publication(super().publish().summary | square)
-
-    def read(self, neighbour: str, parcel: Parcel) -> NeighbourState:
-        if parcel.fact("square", float) < 0:
-            raise InvalidParcel("a mean square is negative")
-        return super().read(neighbour, parcel)
-
-    def _mix(self, round: Round, heard: Mapping[str, NeighbourState]) -> np.ndarray:
-        squares = {name: np.array(each.parcel.facts["square"]) for name, each in heard.items()}
-        own = np.array(self._descent.network_square)
-        self._descent.network_square = float(mixed(own, squares, self._row(heard)))
-        return super()._mix(round, heard)
 
 
 class DifMaml(GradientSteps, Weighted):
@@ -145,7 +119,7 @@ class DifMaml(GradientSteps, Weighted):
         descent = MetaDescent(architecture, site.rows, options, site.id, cost)
         left_out = {"too few in a task or class": len(site.rows) - descent.rows}
         schedule = self.schedule(study, left_out)
-        return DifMamlRule(descent, roster, schedule, self.weighting(site.id))
+        return NeuralDiffusionRule(descent, roster, schedule, self.weighting(site.id))
 
     def _is_task(self, column: str) -> bool:
         return self.task is not None and key(column) == key(self.task)

@@ -12,7 +12,8 @@ from peer.algorithms.heterogeneous.combination import Weighted
 from peer.algorithms.heterogeneous.gradient import RegressionSteps
 from peer.algorithms.heterogeneous.mixing import mixed
 from peer.algorithms.heterogeneous.schedule import LearningRateSchedule
-from peer.algorithms.rule import Round, Rule
+from peer.algorithms.rule import Publication, Round, Rule
+from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Site
 from peer.errors import BaygoError
 from peer.graph.weights import Weighting
@@ -22,7 +23,9 @@ from peer.models.neural.model import Neural
 from peer.models.point.descent import Descent
 
 if TYPE_CHECKING:
+    from peer.models.neural.point.descent import NeuralDescent
     from peer.study.study import Study
+
 _NEURAL_RATE, _NEURAL_BATCH, _NEURAL_STEPS, _NEURAL_ROUNDS = 0.003, 64, 20, 100
 
 
@@ -38,6 +41,27 @@ class DiffusionRule(AdaptThenCombine[Descent]):
 
     def _row(self, heard: Mapping[str, NeighbourState]) -> Mapping[str, float]:
         return self._weighting(self._degree, {name: each.degree for name, each in heard.items()})
+
+
+class NeuralDiffusionRule(DiffusionRule):
+    """Averages the size of the gradients too: see `NeuralDescent`."""
+
+    _descent: NeuralDescent
+
+    def publish(self) -> Publication:
+        square = Parcel({"square": self._descent.network_square})
+        return Publication(super().publish().summary | square)
+
+    def read(self, neighbour: str, parcel: Parcel) -> NeighbourState:
+        if parcel.fact("square", float) < 0:
+            raise InvalidParcel("a mean square is negative")
+        return super().read(neighbour, parcel)
+
+    def _mix(self, round: Round, heard: Mapping[str, NeighbourState]) -> np.ndarray:
+        squares = {name: np.array(each.parcel.facts["square"]) for name, each in heard.items()}
+        own = np.array(self._descent.network_square)
+        self._descent.network_square = float(mixed(own, squares, self._row(heard)))
+        return super()._mix(round, heard)
 
 
 class Diffusion(RegressionSteps, Weighted):
@@ -61,7 +85,7 @@ class Diffusion(RegressionSteps, Weighted):
         return own
 
     def rule(self, study: Study, site: Site, roster: Roster) -> Rule:
-        descent: Descent
+        schedule, weighting = self.schedule(study), self.weighting(site.id)
         if isinstance(model := study.model, Neural):
             from peer.models.neural.point.descent import DescentOptions, NeuralDescent
 
@@ -70,6 +94,5 @@ class Diffusion(RegressionSteps, Weighted):
             options = DescentOptions(rate, steps, self.batch or _NEURAL_BATCH)
             architecture = model.architecture(study.schema, study.seed)
             descent = NeuralDescent(architecture, site.rows, options, site.id)
-        else:
-            descent = self.descent(study, site)
-        return DiffusionRule(descent, roster, self.schedule(study), self.weighting(site.id))
+            return NeuralDiffusionRule(descent, roster, schedule, weighting)
+        return DiffusionRule(self.descent(study, site), roster, schedule, weighting)

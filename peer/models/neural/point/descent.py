@@ -32,7 +32,12 @@ class DescentOptions:
 
 
 class NeuralDescent:
-    """Sites take steps in proportion to their rows, so that every row counts about the same."""
+    """Sites take steps in proportion to their rows, so that every row counts about the same.
+
+    Adam alone would undo that: it divides by the size of the site's own gradients, so a site that
+    the model fits badly would count for less. So a step is scaled by that size over the network's,
+    which neighbours average by diffusion.
+    """
 
     def __init__(
         self, architecture: Architecture, rows: Rows, options: DescentOptions, agent: str
@@ -42,6 +47,8 @@ class NeuralDescent:
         self._model = architecture.build()
         self._start, self._constants = values_of(self._model), self._model.constants()
         self._adam = Adam([self._model.weights], options.rate)
+        # Running means of the squared gradient, and how many steps they cover.
+        self.network_square = self._own_square = self._counted = 0.0
         self._moments = np.concatenate([[self.rows], *architecture.encoding.moments(rows)])
         self.precondition(self._moments[None], whole=False)
 
@@ -69,7 +76,8 @@ class NeuralDescent:
             return weights
         random = generator(self._architecture.seed, self._agent, round_number, "descent")
         set_values(self._model, weights)
-        self._adam.rate = self._options.rate * rate_factor
+        share = (self._own_square / self.network_square) ** 0.5 if self.network_square else 1
+        self._adam.rate = self._options.rate * rate_factor * share
         batches = (self._sample(random) for _ in range(self._steps))
         minimise(self._model, self._adam, batches, self._gradients, random)
         return values_of(self._model)
@@ -85,7 +93,15 @@ class NeuralDescent:
         return [self._scaler.batch(self._rows[positions])]
 
     def _gradients(self, sample: Sequence[Minibatch]) -> list[torch.Tensor]:
-        return [self._model.flat_gradient(Objective(self._model).loss(sample[0]))]
+        gradient = self._gradient(sample)
+        if isfinite(square := float(gradient.dot(gradient)) / len(gradient)):
+            self._counted = _MEMORY * self._counted + 1
+            self._own_square += (square - self._own_square) / self._counted
+            self.network_square += (square - self.network_square) / self._counted
+        return [gradient]
+
+    def _gradient(self, sample: Sequence[Minibatch]) -> torch.Tensor:
+        return self._model.flat_gradient(Objective(self._model).loss(sample[0]))
 
 
 @dataclass(frozen=True)
@@ -98,9 +114,7 @@ class MetaCost:
 class MetaDescent(NeuralDescent):
     """Lowers the loss after adapting to a task (Kayaalp, Vlaski and Sayed, 2022).
 
-    Every site with a task counts the same, as in their objective. Adam alone would undo that: it
-    divides by the size of the site's own gradients, so sites with hard tasks would count for less.
-    So a step is scaled by that size over the network's, which neighbours average by diffusion.
+    Every site with a task counts the same, as in their objective.
     """
 
     def __init__(
@@ -112,8 +126,6 @@ class MetaDescent(NeuralDescent):
         cost: MetaCost,
     ) -> None:
         self._cost = cost
-        # Running means of the squared gradient, and how many steps they cover.
-        self.network_square = self._own_square = self._counted = 0.0
         super().__init__(architecture, rows, options, agent)
 
     @property
@@ -128,10 +140,6 @@ class MetaDescent(NeuralDescent):
         super().precondition(site_moments, whole)
         self._steps = self._options.steps if self.rows else 0
 
-    def descend(self, weights: np.ndarray, round_number: int, rate_factor: float) -> np.ndarray:
-        share = (self._own_square / self.network_square) ** 0.5 if self.network_square else 1
-        return super().descend(weights, round_number, rate_factor * share)
-
     def posterior(self, weights: np.ndarray) -> NeuralPoint:
         ways = self._cost.episodes.ways is not None
         return replace(super().posterior(weights), adaptation=self._cost.adaptation, ways=ways)
@@ -141,17 +149,12 @@ class MetaDescent(NeuralDescent):
         episodes = [self._cost.episodes.draw(random) for _ in range(self._options.batch)]
         return [self._batch(part) for each in episodes for part in (each.examples, each.queries)]
 
-    def _gradients(self, sample: Sequence[Minibatch]) -> list[torch.Tensor]:
+    def _gradient(self, sample: Sequence[Minibatch]) -> torch.Tensor:
         cost, total = self._cost, torch.zeros_like(self._model.weights)
         for examples, queries in zip(sample[::2], sample[1::2], strict=True):
             loss = cost.adaptation.loss_after(self._model, examples, queries, cost.second_order)
             total += self._model.flat_gradient(loss)
-        total /= self._options.batch
-        if isfinite(square := float(total.square().mean())):
-            self._counted = _MEMORY * self._counted + 1
-            self._own_square += (square - self._own_square) / self._counted
-            self.network_square += (square - self.network_square) / self._counted
-        return [total]
+        return total.div_(self._options.batch)
 
     def _batch(self, positions: np.ndarray) -> Minibatch:
         if (ways := self._cost.episodes.ways) is None:
