@@ -9,6 +9,7 @@ from peer.algorithms.algorithm import Algorithm, Following
 from peer.algorithms.evidence import EvidenceRule
 from peer.algorithms.masked import MaskedRule
 from peer.algorithms.neural.budget import Budget
+from peer.algorithms.neural.guarded_rows import GuardedRows
 from peer.algorithms.neural.rule import TemperedSettings
 from peer.algorithms.neural.statistics import SharedStatistics
 from peer.algorithms.rule import Rule
@@ -89,6 +90,7 @@ class Baygo(Algorithm, Following):
         )
         about_start = model.prior_centre == "start" or trainer.has_only_pretrained
         refit = RefitOptions(model.local_steps != 0, model.prior_variance, about_start, model.noise)
-        least = study.guard.rows_needed(1) if study.guard.is_on else 1
-        statistics = SharedStatistics(trainer.encoding, site.rows, roster, least)
+        source = GuardedRows(study.guard, trainer.encoding, site.rows[:0], site.secret)
+        source.add(site.rows)
+        statistics = SharedStatistics(trainer.encoding, source, roster)
         return NeuralRule(trainer, Refitting(trainer, refit), statistics, settings, scope or None)

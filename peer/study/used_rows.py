@@ -191,7 +191,7 @@ class UsedRows:
                 f"expansion gives more equations about them, so {short}. Use fewer columns or "
                 f"masks, or {LOWER_THE_FLOOR}"
             )
-        if own and study.is_exact:
+        if own and study.takes_rows:
             # The guard on updates answers for its own changes. Only appended rows can be padding.
             out, start = own[-1].padded, own[-1].tally.rows + len(own[-1].padded)
             earlier, beside = [each for each in earlier if each.owner != owner], own[-1].beside

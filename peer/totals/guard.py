@@ -63,12 +63,14 @@ class Guard:
     cross_products: bool = True
     is_stream: bool = False  # more rows are expected, so those that cannot pass may wait
     spent: int = 0  # rows that the expansions of earlier studies have used up
+    features: int = 0  # further columns, which a network's body makes of a row. Sums are by level.
 
     @property
     def is_on(self) -> bool:
         return self.min_rows > 1
 
     def rows_needed(self, columns: int, expansions: int = 0) -> int:
+        columns += self.features
         return max(
             self.min_rows, (ROWS_A_COLUMN + expansions) * columns + self.spent * bool(expansions)
         )
@@ -128,7 +130,7 @@ class Guard:
     def cells(self, rows: Rows, unused: bool = False) -> Iterator[tuple[Cell, np.ndarray]]:
         """Each cell, with which rows are in it. With `unused`, also of levels that no row has."""
         yield ALL, np.ones(len(rows), bool)
-        if not self.cross_products:
+        if not (self.cross_products or self.features):
             return
 
         def levels(column: Labels) -> Iterator[tuple[str, np.ndarray]]:
@@ -138,7 +140,7 @@ class Guard:
         for name, column in self.named(rows).items():
             if isinstance(column, Labels):
                 yield from ((Cell(name, True, level), within) for level, within in levels(column))
-            else:
+            elif self.cross_products:
                 yield from ((Cell(name, False, str(code)), column != code) for code in _CODES)
         for name, combination, product in _interactions(rows):
             for level, within in levels(combination) if product is not None else ():

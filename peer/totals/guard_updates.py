@@ -151,6 +151,12 @@ class Updates:
         self.published.note(self.tally)
         return rows
 
+    def rewind(self, guard: Guard, used: Rows, unused: Rows) -> None:
+        """Goes on under a stricter guard, from the record of the rows `used`."""
+        self.guard, self.tally, self.released = guard, Tally.of(guard, used), len(used)
+        self.waiting = concatenate([unused, self.waiting])
+        self.published.note(self.tally)
+
     def _begins_as_published(self) -> bool:
         last = self.published.tallies[-1]
         first = Tally.of(self.guard, self.waiting[: last.rows])

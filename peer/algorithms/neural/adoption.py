@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
@@ -20,6 +20,7 @@ from peer.models.neural.validation import ScoreSums
 from peer.totals.encoding import encoding_of
 from peer.totals.masking import ring
 from peer.totals.masking.masks import Masks
+from peer.totals.masking.sites import Pledge, read_pledge
 from peer.totals.masking.stages import MaskedStages
 from peer.totals.stages import Computation, Stage, Stages
 
@@ -30,13 +31,14 @@ _HEADER = "site"
 
 @dataclass(frozen=True)
 class Adoption:
-    """The layers before the last, as `parcel` has them, and the sites that trained them."""
+    """The layers before the last, as `parcel` has them, and the sites that its totals cover."""
 
     parcel: Parcel
     generation: int
     subject: int
     sites: tuple[str, ...]
     departed: tuple[str, ...]
+    earlier: Pledge  # the sites that a frozen body's totals have had before
     rows: int
     layer: str | None  # the last one, if that is to be fitted
     body: Tempered
@@ -59,12 +61,16 @@ class Adoption:
         scores: ScoreSums,
         generation: int,
         statistics: SharedStatistics,
+        earlier: Pledge,
+        left_out: Collection[str] = (),
     ) -> Adoption:
+        sizes = {name: rows for name, rows in statistics.sizes.items() if name not in left_out}
         parts, pooled = [body.displacement[span] for span in _spans(body)], statistics.pooled
         steps = np.array([_step_of(part) for part in parts], np.float32)
         codes = np.concatenate([np.rint(p / step) for p, step in zip(parts, steps, strict=True)])
-        facts = {"generation": generation, "subject": statistics.subject, "rows": pooled.rows}
-        names = {"sites": list(statistics.sizes), "departed": list(pooled.departed)}
+        facts = {"generation": generation, "subject": statistics.subject}
+        facts |= {"rows": sum(sizes.values())}
+        names = {"sites": list(sizes), "departed": list(pooled.departed), "earlier": earlier.header}
         arrays = {name: each for name, each in body.pack().arrays.items() if name != "shift"}
         arrays |= {"codes": codes.astype(np.int16), "steps": steps}
         arrays |= {"centre": pooled.scaler.centre, "scale": pooled.scaler.scale}
@@ -91,6 +97,7 @@ class Adoption:
             parcel.fact("subject", int),
             tuple(sorted(set(parcel.names("sites")))),
             parcel.names("departed"),
+            read_pledge(parcel.fact("earlier", str)),
             rows,
             None if parcel.facts.get("layer") is None else parcel.fact("layer", str),
             replace(body, fisher_scale=gain),
@@ -152,7 +159,7 @@ class Fitting:
     def contribute(self) -> None:
         stages = self.stages
         if self._must_announce and isinstance(stages, MaskedStages):
-            # The guard does not apply, so every site passes it alone.
+            # `Clearance` has judged the sites, which stay the same for as long as these stages do.
             stages.renew(*stages.announcement(1, True, bytes(32)))
         elif self._must_announce:
             stages.renew(_HEADER, np.ones(1))

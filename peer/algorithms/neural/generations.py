@@ -12,7 +12,8 @@ from threading import Event
 
 import numpy as np
 
-from peer.algorithms.neural.adoption import Adoption, generation_in
+from peer.algorithms.neural.adoption import Adoption, Fitting, generation_in
+from peer.algorithms.neural.clearance import Clearance
 from peer.algorithms.neural.models import Models
 from peer.algorithms.neural.rule import HOLD, TemperedRule, TemperedSettings
 from peer.algorithms.neural.statistics import SharedStatistics
@@ -35,7 +36,7 @@ from peer.models.neural.last_layer.refitting import Refitting
 from peer.models.neural.local_trainer import LocalTrainer
 from peer.models.neural.validation import ScoreSums, is_held_out
 from peer.models.posterior import Posterior
-from peer.totals.masking.sites import FEWEST_SITES
+from peer.totals.masking.sites import Pledge
 
 _SCORINGS = 10  # in a schedule
 _TRAINER_KEY = "pupil"  # as checkpoints store it
@@ -59,6 +60,7 @@ class Generations:
         self._models = Models(trainer, refitting, statistics, scope)
         self._probed: LinearLayer | None = None
         self._has_probed = False
+        self._cleared: tuple[object, Clearance] = None, Clearance()
         self._replacing: Event | None = None
         self._subject, self._departed = statistics.subject, statistics.pooled.departed
         self._rounds = 0  # of training, in all generations
@@ -107,20 +109,15 @@ class Generations:
         return adoption is not None and adoption.heading[:2] == [self._generation, self._subject]
 
     @property
-    def _lacks_partners(self) -> bool:
-        """Whether too few sites can have rows for masks to hide the last layer's sums."""
-        sites = len(self._statistics.sizes) + len(self._statistics.ledger.missing)
-        return bool(self._scope and self._probed) and sites < FEWEST_SITES
+    def _clearance(self) -> Clearance:
+        statistics, pledge = self._statistics, self._models.pledge
+        if self._cleared[0] != (known := (statistics.subject, statistics.ledger.missing, pledge)):
+            self._cleared = known, Clearance.of(self._probed, statistics, pledge, bool(self._scope))
+        return self._cleared[1]
 
     @property
     def _layer(self) -> LinearLayer | None:
-        """The one that totals will fit. Without it, the model is the body as it was trained."""
-        return None if self._lacks_partners else self._probed
-
-    @property
-    def _awaits_members(self) -> bool:
-        """Masked totals with and without a site would differ by its sums."""
-        return bool(self._scope and self._layer and self._statistics.ledger.missing)
+        return self._clearance.layer
 
     @property
     def _is_frozen(self) -> bool:
@@ -129,7 +126,7 @@ class Generations:
     @property
     def _body(self) -> TemperedRule | None:
         """The training under way, unless the last layer is all that there is to learn."""
-        return None if self._is_frozen else self._training
+        return None if self._is_frozen or self._statistics.source.refusal else self._training
 
     @property
     def _served(self) -> Tempered | None:
@@ -143,7 +140,8 @@ class Generations:
     @property
     def _has_finished_training(self) -> bool:
         missing = set(self._statistics.ledger.missing)
-        if self._awaits_members:
+        clearance = self._clearance
+        if clearance.awaits_members or clearance.obstacle or self._statistics.source.refusal:
             return False
         return self._body.is_finished if self._body else missing.isdisjoint(self._reachable)
 
@@ -152,8 +150,11 @@ class Generations:
         """New rows restart training, so a site adds some once a model, or when they double."""
         statistics, models = self._statistics, self._models
         is_blocked = self._is_adopted and models.fitting is not None and models.fitting.problem
-        is_turn = self._updated_after is not models.finished or bool(is_blocked)
-        return statistics.has_update and (is_turn or statistics.waiting >= len(statistics.rows))
+        is_turn = (
+            self._updated_after is not models.finished or is_blocked or self._clearance.obstacle
+        )
+        has_doubled = len(statistics.source.ready) >= len(statistics.rows)
+        return statistics.has_update and bool(is_turn or has_doubled)
 
     def instruct(self, instruction: StreamInstruction) -> None:
         statistics = self._statistics
@@ -164,7 +165,9 @@ class Generations:
                 self.instruct(rows)
             self._replacing = instruction.replacing
         elif isinstance(instruction, Rows | Appended):
-            statistics.add(instruction if isinstance(instruction, Rows) else instruction.rows)
+            statistics.source.add(
+                instruction if isinstance(instruction, Rows) else instruction.rows
+            )
         elif isinstance(instruction, Roster):
             for ledger in (statistics.ledger, self._validation.ledger, self._models.fitting):
                 if ledger:
@@ -177,19 +180,31 @@ class Generations:
 
     def _take_rows(self) -> None:
         statistics = self._statistics
+        statistics.judge(is_ordered=self._replacing is not None)
         while self._may_update:
             if len(statistics.rows):
                 self._updated_after = self._models.finished
             statistics.release()
-        statistics.write()
+            self._write()
+        self._write()
+        replacing = None if statistics.source.refusal else self._replacing
         # Other rows may have the same statistics, and the weights must forget the old ones.
-        self._follow(self._generation + 1 if self._replacing else 0)
-        if self._replacing:
-            self._replacing.set()
+        self._follow(self._generation + 1 if replacing else 0)
+        if replacing:
+            replacing.set()
             self._replacing = None
+
+    def _write(self) -> None:
+        statistics = self._statistics
+        statistics.write(self._clearance.must_pass_alone)
+        statistics.refresh()
         if len(statistics.rows) and not self._has_probed:
-            self._probed = self._refitting.last_layer(statistics.rows, statistics.pooled.scaler)
-            self._has_probed = True
+            self._probed = layer = self._refitting.last_layer(
+                statistics.rows, statistics.pooled.scaler
+            )
+            self._has_probed, self._cleared = True, (None, Clearance())
+            if layer:
+                statistics.expect_sums(layer.module.in_features, layer.is_all_that_is_trained)
 
     def adapt(self, round: Round) -> int:
         self._reachable = round.reachable
@@ -198,10 +213,19 @@ class Generations:
         if self._training:
             self._validation.write(self._generation, self._subject, self._has_finished_training)
             self._propose()
-        if (fitting := self._models.fitting) and self._is_adopted:
+        if fitting := self._fitting:
             fitting.contribute()
         self._models.route(round.reachable)
+        statistics = self._statistics
+        if self._is_frozen and len(statistics.rows) and self._me in self._models.pledge.sites:
+            statistics.source.tighten(statistics.sums_guard)
         return processed
+
+    @property
+    def _fitting(self) -> Fitting | None:
+        """The stages to which this site adds. It must hold the rows of its record."""
+        is_barred = self._statistics.source.refusal or self._clearance.abstains
+        return self._models.fitting if self._is_adopted and not is_barred else None
 
     def _train(self, round: Round) -> int:
         body, statistics, limit = self._body, self._statistics, self._settings.budget.rounds
@@ -231,7 +255,9 @@ class Generations:
         if is_ready and statistics.leader == self._me:
             body = self._served or self._trainer.prior()
             scores = self._validation.total()
-            self._models.adopt(Adoption.of(body, layer, scores, self._generation, statistics))
+            earlier = self._models.pledge if self._is_frozen else Pledge()
+            given = self._generation, statistics, earlier, self._clearance.left_out if layer else ()
+            self._models.adopt(Adoption.of(body, layer, scores, *given))
             self._follow()
 
     def status(self) -> Status:
@@ -240,10 +266,9 @@ class Generations:
             self._models,
             self._validation,
             self._body,
+            self._clearance,
             is_adopted=self._is_adopted,
             is_format_1=self._is_format_1,
-            lacks_partners=self._lacks_partners,
-            awaits_members=self._awaits_members,
             rounds=self._rounds,
         )
 
@@ -290,9 +315,9 @@ class Generations:
         self._statistics, self._models, self._training = statistics, models, training
         self._subject, self._departed = statistics.subject, statistics.pooled.departed
         self._generation, self._first_round, self._rounds = generation, first, rounds
-        self._is_format_1 = is_format_1
+        self._is_format_1, self._has_probed = is_format_1, False
         if is_format_1 and statistics.leader and (body := self._served):
             # Rounded as any adopted body, it answers once training starts again.
-            models.keep(Adoption.of(body, None, ScoreSums(), generation, statistics))
+            models.keep(Adoption.of(body, None, ScoreSums(), generation, statistics, Pledge()))
         # A finished run that is given other `rounds` trains again.
         self._follow(generation + (not training and state.facts.get("limit") != limit))

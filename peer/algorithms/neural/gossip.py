@@ -66,9 +66,13 @@ class NeuralRule(Generations):
             return whole
 
         stages = models.fitting.stages.own_version if models.fitting else 0
-        saved, self._saved = self._saved, (self._departed, models.version[0], stages)
+        # The guard must not forget a record that others hold, nor the sites that a total has had.
+        is_guarded = self._statistics.source.floor.is_on
+        memory = (self._statistics.ledger.own_version, models.pledge) if is_guarded else None
+        saved, self._saved = self._saved, (self._departed, models.version[0], stages, memory)
+        must_save = saved != self._saved and (is_guarded or saved is not None)
         summary |= weights.summary if weights else Parcel()
-        return Publication(summary, payload, save_first=saved not in (None, self._saved))
+        return Publication(summary, payload, save_first=must_save)
 
     def _trains_too(self, summary: Parcel) -> bool:
         return summary.facts.get("generation") == self._generation and "version" in summary.facts
@@ -147,11 +151,11 @@ class NeuralRule(Generations):
 
     def has_work(self, round: Round) -> bool:
         self._models.route(round.reachable)
-        fitting, own = self._models.fitting, self._validation.says_finished
+        fitting, own = self._fitting, self._validation.says_finished
         return (
             self._published != self._version
             or self._may_update
             or bool(self._training and own != self._has_finished_training)
             or bool(self._body and self._body.has_work(round))
-            or bool(fitting and self._is_adopted and fitting.is_due)
+            or bool(fitting and fitting.is_due)
         )

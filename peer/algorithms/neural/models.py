@@ -15,6 +15,7 @@ from peer.models.neural.local_trainer import LocalTrainer
 from peer.models.neural.validation import ScoreSums
 from peer.models.posterior import Posterior
 from peer.totals.ledger import Delivery
+from peer.totals.masking.sites import Pledge, read_pledge
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Models:
         self.adoption: Adoption | None = None
         self.fitting: Fitting | None = None
         self.finished: Finished | None = None
+        self.pledge = Pledge()  # the sites that any total has had. It outlasts the models.
+        self._pledged: Adoption | None = None
         self._trainer, self._refitting, self._statistics = trainer, refitting, statistics
         self._scope, self._prior = scope, trainer.prior()
 
@@ -76,7 +79,12 @@ class Models:
 
     def adopt(self, adoption: Adoption) -> None:
         self.adoption, self.fitting = adoption, self._fitting(adoption)
+        self._extend_pledge(adoption.earlier)
         self.note_result()
+
+    def _extend_pledge(self, more: Pledge) -> None:
+        pairs = zip(self.pledge, more, strict=True)
+        self.pledge = Pledge(*(tuple(sorted({*old, *new})) for old, new in pairs))
 
     def keep(self, adoption: Adoption) -> None:
         """A body without a last layer becomes the finished model, at this agent alone."""
@@ -85,6 +93,11 @@ class Models:
     def note_result(self) -> None:
         adoption, held = self.adoption, self.finished
         stage = self.fitting.stages.stage if self.fitting else None
+        # Past the first total, which only counts, no site can be missing from the stages.
+        if adoption and stage and stage.number and self._pledged is not adoption:
+            statistics, self._pledged = self._statistics, adoption
+            sites = (name for name in adoption.sites if name in statistics.sizes)
+            self._extend_pledge(Pledge(adoption.sites, (*filter(statistics.objection_to, sites),)))
         if adoption is None or (stage and not stage.final):
             return
         if not (held and held.adoption is adoption and (not stage or held.state is stage.state)):
@@ -178,6 +191,7 @@ class Models:
 
     def pack(self) -> Parcel:
         whole = self.adoption.parcel.under("body") if self.adoption else Parcel()
+        whole |= Parcel({"pledge": self.pledge.header})
         if self.fitting:
             whole |= self.fitting.stages.pack().under("stages")
         if (finished := self.finished) and not self.is_finished:
@@ -186,6 +200,8 @@ class Models:
 
     def restore(self, state: Parcel) -> None:
         """Raises InvalidParcel."""
+        if state.facts:
+            self.pledge = read_pledge(state.fact("pledge", str))
         if (finished := state.part("finished")).facts:
             self.finished = self._finish(self._unpack(finished), state.part("layer"))
         if (body := state.part("body")).facts:

@@ -8,12 +8,14 @@ from hashlib import blake2b
 
 import numpy as np
 
+from peer.algorithms.neural.guarded_rows import GuardedRows, guard_of_sums
 from peer.algorithms.seals import RowLog
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.data.rows import Labels, Rows, concatenate
+from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.neural.encoding import RowEncoding, Scaler
+from peer.totals.guard import ALL, Cell, Guard, Objection
 from peer.totals.ledger import NO_SEAL, Ledger
 from peer.totals.moments import pooled_moments
 
@@ -50,36 +52,47 @@ class SharedStatistics:
     It covers their seals, since other rows may have the same statistics, as when labels are mended.
     """
 
-    def __init__(self, encoding: RowEncoding, rows: Rows, roster: Roster, min_rows: int) -> None:
+    def __init__(self, encoding: RowEncoding, source: GuardedRows, roster: Roster) -> None:
         self.ledger = Ledger(roster, partial(check_statistics, encoding))
-        self.rows = rows[:0]  # in use
+        self.source, self.rows = source, source.rows  # in use, unless they are withheld
         self.own = site_statistics(encoding, self.rows)
-        self.waiting = 0
-        self._encoding, self.min_rows = encoding, min_rows
-        self._batches: list[Rows] = []
+        self.min_rows = source.floor.rows_needed(1) if source.floor.is_on else 1
+        self.withheld: Objection | None = None  # why all its rows wait
+        self.sums_guard, self._by_class = Guard(), False  # off until the last layer is known
+        self._encoding = encoding
         self._whole: int | None = None
         self._key: bytes | None = None  # as in `Reload`
         self._log: RowLog | None = None  # of the rows in use
         self._seal = NO_SEAL
         self._sealed: int | None = None  # the local seal of the rows that `_seal` was made for
-        self.add(rows)
+        self._judged: tuple[Rows, Objection | None] | None = None  # the site's rows, alone
         self.refresh()
-
-    def add(self, rows: Rows) -> None:
-        self._batches += [rows] if len(rows) else []
-        self.waiting += len(rows)
-
-    def clear(self) -> None:
-        self._use(self.rows[:0] if len(self.rows) else self.rows)
-        self._batches, self.waiting = [], 0
 
     def reload(self, key: bytes | None) -> None:
         """Before all the site's rows are added again."""
-        self._key = key
-        self.clear()
+        self._key, self._log = key, None
+        self.source.clear()
+        self._use(self.source.rows)
 
     def _use(self, rows: Rows) -> None:
-        self.rows, self.own, self._log = rows, site_statistics(self._encoding, rows), None
+        if rows is not self.rows and (len(rows) or len(self.rows)):
+            self.rows, self.own, self._log = rows, site_statistics(self._encoding, rows), None
+
+    def expect_sums(self, width: int, is_frozen: bool) -> None:
+        """Of so many features. A trained body's weights tell of rare classes, whatever its sums."""
+        self.sums_guard = guard_of_sums(self.source.floor, self._encoding, width)
+        self._by_class = is_frozen
+
+    def objection_to(self, site: str, is_rest: bool = False) -> Objection | None:
+        """By the open counts: to the sums of a site's features, or of all the other sites'."""
+        guard, pooled = self.sums_guard, self.pooled
+        if not guard.is_on:
+            return None
+        rows, counts = self.sizes[site], pooled.counts[list(self.sizes).index(site)]
+        if is_rest:
+            rows, counts = pooled.rows - rows, pooled.counts.sum(0) - counts
+        cells = {Cell(guard.target, True, str(at)): count for at, count in enumerate(counts)}
+        return guard.judge({ALL: rows} | (cells if self._by_class else {}))
 
     def _current_seal(self) -> tuple[int, int]:
         """The same rows keep theirs under a new key, and those of format 1 go on without one."""
@@ -103,29 +116,40 @@ class SharedStatistics:
 
     @property
     def has_update(self) -> bool:
-        return self.waiting >= self.min_rows and not self.has_withdrawn
+        return self.source.has_update and not self.has_withdrawn
+
+    def judge(self, is_ordered: bool) -> None:
+        """`is_ordered`: the rows at hand are to replace the record, even if they look the same."""
+        if self.has_withdrawn:
+            self.source.clear()
+        else:
+            own = self.sizes.get(self.ledger.roster.me, 0)
+            self.source.judge(self.pooled.rows - own, is_ordered)
 
     def release(self) -> None:
-        """Uses the rows that wait. After a restart, those of the record come first, alone."""
-        record, batches = self.ledger.own, [self.rows] * bool(len(self.rows)) + self._batches
-        rows = batches[0] if len(batches) == 1 else concatenate(batches)
-        if record and not len(self.rows) and 0 < record.rows < len(rows):
-            self._use(rows[: record.rows])
-            if np.array_equal(self.own, record.values):
-                self._batches, self.waiting = [rows[record.rows :]], len(rows) - record.rows
-                return
-        self._use(rows)
-        self._batches, self.waiting = [], 0
+        """Takes the rows that are ready. After a restart, those of the record come first, alone."""
+        record, source = self.ledger.own, self.source
+        count = len(source.ready)
+        if record and not len(source.rows) and 0 < record.rows < count:
+            first = site_statistics(self._encoding, source.ready[: record.rows])
+            count = record.rows if np.array_equal(first, record.values) else count
+        source.take(count)
 
-    def write(self) -> None:
-        if self.has_withdrawn:
-            self.clear()
+    def write(self, must_pass_alone: bool) -> None:
+        rows = self.source.rows
+        if must_pass_alone and not (self._judged and self._judged[0] is rows):
+            self._judged = rows, self.sums_guard.objection(rows)
+        self.withheld = self._judged[1] if must_pass_alone and self._judged else None
+        self._use(rows[:0] if self.withheld else rows)
+        if self.source.refusal:
+            return
         try:
             record = (_HEADER, self.own, self._current_seal()) if len(self.rows) else ()
             self.ledger.renew(*record)
         except InvalidParcel as error:
             me = self.ledger.roster.me
             raise BaygoError(f"the rows of {me} cannot be summarised: {error}") from error
+        self.source.note_record()
 
     def refresh(self) -> None:
         if self._whole != self.ledger.whole:
@@ -137,13 +161,16 @@ class SharedStatistics:
             self.subject = int.from_bytes(blake2b(b"".join(content), digest_size=6).digest())
 
     def pack(self) -> Parcel:
-        return self.ledger.pack() | Parcel({} if self._sealed is None else {"sealed": self._sealed})
+        sealed = Parcel({} if self._sealed is None else {"sealed": self._sealed})
+        return self.ledger.pack() | sealed | self.source.pack().under("guard")
 
     def restored(self, records: Parcel) -> SharedStatistics:
         """A copy with these records, before any row is in use. Raises InvalidParcel."""
-        other = SharedStatistics(self._encoding, self.rows, self.ledger.roster, self.min_rows)
-        other._batches, other.waiting = list(self._batches), self.waiting
+        other = SharedStatistics(self._encoding, self.source, self.ledger.roster)
         other.ledger.restore(records)
+        in_record = other.ledger.own.rows if other.ledger.own else 0
+        other.source = self.source.restored(records.part("guard"), in_record)
+        other._use(other.source.rows)
         other._key, other._seal = self._key, other.ledger.own.seal if other.ledger.own else NO_SEAL
         other._sealed = records.fact("sealed", int) if "sealed" in records.facts else None
         other.refresh()

@@ -100,7 +100,9 @@ class LastLayerFit:
     def addend(self, state: Parcel) -> DoubleDouble:
         own, phase = self.features(), _phase(state)
         parts = [np.zeros(shape) for shape in self._shapes(state)]
-        all_held = is_held_out(own.rows, self.rows, self.min_rows)
+        # A frozen body's totals can be subtracted, so other sites' rows must not move these.
+        total = 0 if self.is_frozen and self.min_rows > 1 else self.rows
+        all_held = is_held_out(own.rows, total, self.min_rows)
         if phase == "scale":
             parts[0] += all_held.sum(), own.squares
             return DoubleDouble.of(np.append(own.rows, parts[0]))
@@ -117,12 +119,16 @@ class LastLayerFit:
                 parts[0] += [novelty.leverage_counts(found[which]) for which in (~held, held)]
             else:
                 targets = self.targets()[positions]
-                self._add_terms(parts, state, features, targets, held & (phase == "select"))
+                self._add_terms(parts, state, features, targets, held & self._holds_out(state))
         if phase == "sketch":
             parts[1] += own.ranges
         largest = _LARGEST_A_ROW * self.rows
         whole = np.concatenate([[own.rows], *(part.ravel() for part in parts)])
         return DoubleDouble.of(np.nan_to_num(whole, nan=largest).clip(-largest, largest))
+
+    def _holds_out(self, state: Parcel) -> bool:
+        """A frozen body's first point is always the same, and would show a part of an update."""
+        return _phase(state) == "select" and not (self.is_frozen and state.facts["steps"] == 0)
 
     def _add_terms(
         self,
@@ -177,6 +183,8 @@ class LastLayerFit:
         return state | Parcel({"phase": "select", "steps": 0}, arrays)
 
     def _after_select(self, state: Parcel, *parts: np.ndarray) -> Parcel:
+        if not self._holds_out(state):
+            return self._next_step(state, self._including(state, self.rows, *parts[:3]))
         search = self._including(state, self.rows - state.facts["held"], *parts[:3])
         path, on_path = state.arrays["path"], self._takes_path(state)
         if not self._has_reached(search, state, _ON_THE_PATH if on_path else _NEAR):
