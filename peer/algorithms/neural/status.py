@@ -35,7 +35,8 @@ def status_of(
             f"{statistics.withheld}. Add rows, or {LOWER_THE_FLOOR}"
         )
     own_notes = tuple(notes)
-    problems += filter(None, [not is_done and clearance.obstacle, fitting and fitting.problem])
+    problems += [clearance.obstacle] if clearance.obstacle and not is_done else []
+    problems += [fitting.problem] if fitting and fitting.problem else []
     interim = "" if is_done else "the model is still in training"
     if fitting and not is_done and clearance.abstains and me in fitting.stages.roster.members:
         problems.append(f"{me} adds to no total, though the floor of {statistics.leader} allows it")
