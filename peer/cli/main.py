@@ -14,7 +14,7 @@ from importlib import import_module
 
 import click
 
-from peer.errors import BaygoError
+from peer.errors import BaygoError, Terminated
 from peer.limits import exhausted, spare_address_space
 
 STARTED = time.monotonic()
@@ -65,6 +65,10 @@ def baygo() -> None:
     """Sites that cannot share their data learn the model that pooling it would give."""
 
 
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(128 + number)
+
+
 def main() -> None:
     # Before numpy and gRPC load. Agents share few cores, where extra threads cost dearly.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
@@ -80,7 +84,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # as on stderr: a locale may be ASCII
     logging.basicConfig(format="%(message)s")
     # Unwinds like Ctrl-C, so that child processes and temporary files go too.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         spare_address_space()
         sys.exit(baygo(prog_name="baygo", standalone_mode=False))

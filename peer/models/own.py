@@ -11,7 +11,8 @@ from peer.data.schema import Schema
 from peer.errors import BaygoError
 from peer.models.evidence import EvidenceModel
 from peer.models.model import ExactModel
-from peer.models.neural.architecture import cause_of, import_factory
+from peer.models.neural.architecture import import_factory
+from peer.models.neural.job import cause_of, without_exit
 from peer.models.posterior import Estimate, Posterior, Prediction
 
 OWN = "own"
@@ -24,7 +25,8 @@ class Own(ExactModel):
     def loaded(self) -> Self:
         advice = "a torch module needs a `model` of the form MODULE:FACTORY"
         try:
-            model = self.factory()
+            with without_exit():
+                model = self.factory()
         except Exception as error:
             raise BaygoError(f"`factory` failed with {cause_of(error)}; {advice}") from error
         if lacking := [name for name in _METHODS if not hasattr(model, name)]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 PROTOCOL = 2
 UPGRADE = "Upgrade BayGO to one version at every site; state folders and credentials stay valid"
+_UNLIKE = "are set up differently"
 
 # What settles a difference, by the first word of its key.
 _REMEDIES = {
@@ -37,8 +38,13 @@ def objection(theirs: Hello, ours: Hello, neighbours: Collection[str]) -> str | 
 def mismatch(them: str, theirs: str, us: str, ours: str) -> str | None:
     """How the specifications of two agents differ, if they do."""
     if theirs != ours and (differences := _differences(them, theirs, us, ours)):
-        return _printable(f"{them} and {us} are set up differently: {differences}")
+        return _printable(f"{them} and {us} {_UNLIKE}: {differences}")
     return None
+
+
+def is_refusal(problem: str) -> bool:
+    """Whether no waiting will open the link. A refusal reaches the other end as words alone."""
+    return _UNLIKE in problem or UPGRADE in problem
 
 
 def with_remedy(refusal: str) -> str:

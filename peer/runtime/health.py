@@ -92,8 +92,10 @@ def _faults(reports: Reports, members: Collection[str], down: Collection[str]) -
         for other in report.troubled:
             if other in members and other not in reports and other not in down:
                 yield f"{other} reports a problem, such as lost rows: ask `baygo status` there."
-        if report.missing:
-            yield f"{name} lacks the data of {first_few(report.missing)}."
+        if others := [each for each in report.missing if each != name]:
+            yield f"{name} lacks the data of {first_few(others)}."
+        if name in report.missing:
+            yield f"The model that {name} answers with has yet to include its own rows."
         for other in (other for other, seen in report.neighbours.items() if seen.state == "up"):
             links[name].add(other)
             links.setdefault(other, set()).add(name)

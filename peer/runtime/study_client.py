@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from peer.membership.documents import Document, Kind
 from peer.membership.network import Network
 from peer.membership.signing import Keyring
 from peer.models.posterior import Posterior
+from peer.protocol.handshake import is_refusal
 from peer.runtime.client import Client
 from peer.study.deadline import Deadline
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
@@ -296,7 +298,14 @@ def _is_stuck(reports: Collection[AgentReport], is_stream: bool) -> bool:
 
 def _reports(views: _Views) -> dict[str, Any]:
     runs = [view.run for view, _ in views.values() if view.run]
-    return reports_of([each for each in runs if each.digest == runs[0].digest])
+    reports = reports_of([each for each in runs if each.digest == runs[0].digest])
+    return {name: _with_refusals(each) for name, each in reports.items()}
+
+
+def _with_refusals(report: AgentReport) -> AgentReport:
+    """Data that is missing will not come from a neighbour that is refused."""
+    told = (each.problem or "" for each in report.neighbours.values() if report.missing)
+    return replace(report, problems=(*report.problems, *filter(is_refusal, told)))
 
 
 def _no_result(reference: str, view: View) -> str:

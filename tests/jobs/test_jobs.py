@@ -1,5 +1,7 @@
 import asyncio
 import json
+import signal
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import peer
-from peer.cli.main import baygo
+from peer.cli.main import _terminate, baygo
 from peer.models.neural.store import DatasetOpener
 from peer.runtime.study_client import _is_stuck
 from peer.study.reports import AgentReport
@@ -200,6 +202,7 @@ def loss_that(fault):
     ("parts", "cause"),
     [
         (at_the_odd_site(lambda outputs: 1 / 0), "the module failed: ZeroDivisionError"),
+        (at_the_odd_site(lambda outputs: sys.exit(3)), "RuntimeError: it called sys.exit(3)"),
         (at_the_odd_site(lambda outputs: outputs[:, :2]), "must give 3 outputs for each row"),
         (at_the_odd_site(lambda outputs: outputs[:1]), "gives 1 rows for a batch"),
         (at_the_odd_site(lambda outputs: (outputs,)), "not tuple"),
@@ -222,6 +225,15 @@ def test_a_job_that_fails_at_one_site_is_named_and_the_others_go_on(parts, cause
     assert not result.complete and result.outcome.rows_used == 80
     # Only the failed site's relaying can have brought `a` the third class.
     assert result.outcome.agents["a"].test["accuracy"] > 0.9
+
+
+def test_an_exit_in_the_users_code_is_named_but_a_termination_goes_through(tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text("import sys\nsys.exit('usage: script FILE')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(peer.BaygoError, match=r"cannot be imported.*usage: script FILE"):
+        peer.fit({"a": points([0, 1])}, model="script:job")
+    with pytest.raises(SystemExit, match="143"):
+        peer.fit({"a": points([0, 1])}, factory=lambda: _terminate(signal.SIGTERM, None))
 
 
 def test_a_score_that_fails_costs_no_result():

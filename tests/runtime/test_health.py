@@ -67,6 +67,13 @@ async def test_rows_that_wait_are_healthy_and_a_problem_is_not():
     assert await reasons([report("a", problems=("a lost rows",)), *others]) == ("a lost rows.",)
 
 
+async def test_a_late_site_is_not_said_to_lack_its_own_data():
+    assert await reasons([report("a"), report("b"), report("c", missing=("a", "c"))]) == (
+        "c lacks the data of a.",
+        "The model that c answers with has yet to include its own rows.",
+    )
+
+
 async def test_agents_that_agree_but_are_cut_off_are_not_healthy():
     found = await reasons([report("a", broken="b"), report("b", broken="a"), report("c")])
     assert found == ("No working path joins a to the others.",)

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from peer.errors import BaygoError
 from peer.models.neural.encoding import RowEncoding
-from peer.models.neural.job import Job
-from peer.models.neural.job import cause_of as cause_of
+from peer.models.neural.job import Job, cause_of, without_exit
 
 if TYPE_CHECKING:
     import torch
@@ -52,7 +51,8 @@ def import_factory(name: str) -> Factory:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        factory: Factory = getattr(import_module(module), attribute)
+        with without_exit():
+            factory: Factory = getattr(import_module(module), attribute)
     except Exception as error:
         raise BaygoError(f"the model {name} cannot be imported: {cause_of(error)}") from error
     return factory

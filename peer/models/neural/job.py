@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
-from peer.errors import BaygoError
+from peer.errors import BaygoError, Terminated
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,22 @@ def cause_of(error: Exception) -> str:
 
 
 @contextmanager
+def without_exit() -> Iterator[None]:
+    """Around the user's own code: a `sys.exit` there, as argparse makes, is just an error."""
+    try:
+        yield
+    except Terminated:
+        raise
+    except SystemExit as stop:
+        raise RuntimeError(f"it called sys.exit({stop.code!r})") from stop
+
+
+@contextmanager
 def blaming(part: str) -> Iterator[None]:
     """Around the user's own code: what it raises becomes a message that names the part."""
     try:
-        yield
+        with without_exit():
+            yield
     except BaygoError:
         raise
     except Exception as error:

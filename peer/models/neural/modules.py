@@ -13,7 +13,7 @@ from torch import nn
 from peer.errors import BaygoError
 from peer.models.neural.architecture import Factory
 from peer.models.neural.calling import logits_of
-from peer.models.neural.job import blaming, cause_of, required_arguments
+from peer.models.neural.job import blaming, cause_of, required_arguments, without_exit
 from peer.seeds import generator
 
 _GLOBAL_GENERATOR = threading.RLock()
@@ -56,7 +56,7 @@ def _accepted_shape(
     shapes, causes = [], []
     for candidate in dict.fromkeys((shape, (1, *shape), (prod(shape),))):
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_exit():
                 zeros = torch.zeros(3, *candidate, dtype=torch.int64 if tokens else None)
                 found = logits_of(module(zeros))
             if found.shape == (3, outputs) or (outputs == 1 and found.shape == (3,)):

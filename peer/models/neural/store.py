@@ -199,7 +199,7 @@ class DatasetStore:
         except LostImage as error:
             self.lost[position] = str(error)
             raise
-        except Exception:
+        except (Exception, SystemExit):
             with blaming(f"reading item {position} of the data set"):
                 raise
 
