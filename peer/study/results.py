@@ -202,7 +202,8 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
         raise BaygoError(f"there is no agent {agent}: they are {', '.join(outcome.agents)[:500]}")
     chosen = outcome.best_informed if agent is None else outcome.agents[agent]
     if chosen is None or chosen.posterior is None:
-        raise BaygoError("no rows were used: no site has any that it may share")
+        cause = outcome.shortfall() if outcome.problems else "no site has any that it may share"
+        raise BaygoError(f"no rows were used: {cause}")
     saved = SavedPosterior.of(chosen.posterior, study.schema, chosen.report.missing)
     if agent is None:
         held = {name: each.posterior for name, each in outcome.agents.items() if each.posterior}

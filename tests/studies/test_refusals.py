@@ -2,9 +2,12 @@
 
 from itertools import count
 
+import pytest
 from torch import nn
 
+from peer.errors import BaygoError
 from peer.study.reports import Ending
+from peer.study.results import posterior_of
 from tests.studies.sites import Sites
 
 _RELEASES = count()
@@ -21,8 +24,10 @@ async def test_a_wait_for_the_result_ends_with_the_cause_when_sites_refuse_each_
     sites, model = Sites(tmp_path, "ab"), f"{__name__}:unlike"
     try:
         await sites.start(allow_modules=[model])
-        result = await sites.ask("net", target="cost", features="age", model=model)
+        await sites.operator.submit("net", target="cost", features="age", model=model)
+        outcome, _ = await sites.operator.outcome("net", True, timeout=60)
     finally:
         await sites.stop()
-    assert result.outcome.ending is not Ending.TIMEOUT and not result.complete
-    assert "set up differently: initial weights" in result.outcome.shortfall()
+    assert outcome.ending is not Ending.TIMEOUT and not outcome.complete
+    with pytest.raises(BaygoError, match="set up differently: initial weights"):
+        posterior_of(outcome)
