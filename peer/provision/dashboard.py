@@ -23,6 +23,7 @@ class _Panel:
     about: str = ""
     alarm: float | None = None  # red from this value up
     logarithmic: bool = False
+    empty: str = ""  # in place of "No data", where that is no fault
 
 
 def _as_edges(query: str) -> str:
@@ -149,6 +150,7 @@ _ROWS: dict[str, tuple[int, list[_Panel]]] = {
                 _EDGE,
                 about="In nats. The neighbour with the highest is followed.",
                 logarithmic=True,
+                empty="At rest: no neighbour has news",
             ),
         ],
     ),
@@ -243,6 +245,8 @@ def _described(panel: _Panel) -> dict[str, Any]:
         states = {"0": {"text": "down", "color": "red"}, "1": {"text": "up", "color": "green"}}
         look |= {"mappings": [{"type": "value", "options": states}], "color": {"mode": "fixed"}}
         options = {"legend": {"showLegend": False}}
+    if panel.empty:
+        look |= {"noValue": panel.empty}
     if panel.logarithmic:
         look |= {"custom": {"scaleDistribution": {"type": "log", "log": 10}}}
     return {
