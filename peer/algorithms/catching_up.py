@@ -1,8 +1,8 @@
-"""Keeps an agent with older state from publishing over a later record of its own, unseen.
+"""Keeps an agent restored from a backup from overwriting a later record of its own.
 
-Its version counter goes to the next multiple of a step that grows as it catches up with the
-network. A record made in small steps therefore loses to one made in large steps, and the agent
-gets that one back.
+A version counter advances to the next multiple of a step, which grows as the agent catches up with
+the network. So what it publishes before then has a lower version than any record published by a
+caught-up agent, and the network's copy wins.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ class CatchUp:
     """An agent's depth is 1 more than the least of its neighbours', as in a synchroniser."""
 
     def __init__(self) -> None:
-        self._depths: dict[str, int] = {}  # of each neighbour, when it last had nothing more
+        self._depths: dict[str, int] = {}  # of each neighbour whose records have all been merged
         self._offered: dict[str, int] = {}
 
     def depth(self, neighbours: Collection[str]) -> int:
@@ -31,11 +31,11 @@ class CatchUp:
         return STEP_LINKED if self._depths else STEP_ALONE
 
     def offered(self, neighbour: str, depth: int) -> None:
-        """Its summary shows no later record of this site."""
+        """Called when the neighbour's summary shows no later record of this site."""
         self._offered[neighbour] = depth
 
     def merged(self, neighbour: str) -> None:
-        """All that it offered is held here."""
+        """Called once all the records in that summary are held here."""
         if neighbour in self._offered:
             self._depths[neighbour] = max(
                 self._depths.get(neighbour, 0), self._offered.pop(neighbour)

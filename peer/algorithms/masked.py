@@ -90,7 +90,7 @@ class MaskedRule(EvidenceRule):
         if (own := self._announced) is None:
             return 0
         count = int.from_bytes(own.rows[16:]) ^ self._keyed(own.rows[:16])
-        # Where the secret has been lost, only the seal can show that the rows are others.
+        # With a lost secret the count is garbage. The seal still shows if the rows have changed.
         return count if count < 2**64 else self._rows.guard.released + self._rows.waiting
 
     @property
@@ -141,7 +141,8 @@ class MaskedRule(EvidenceRule):
 
     def _evidence(self, others: Groups) -> Evidence:
         alone = self._site.cached("alone", lambda rows: self._guard.objection(rows) is None)
-        # Its own sums, less those of the rows that came later, would show the few that it had.
+        # A site that was once too small stays masked: its open sums, less those of its later rows,
+        # would show its first few.
         own = self._ledger.own
         was_small = self._was_small or (
             own and own.header and self._me in read_pledge(own.header).small

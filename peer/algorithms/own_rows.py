@@ -30,8 +30,9 @@ class OwnRows:
     ) -> None:
         self.log: RowLog | None = None
         self.owed: list[Seal] = []  # of rows that the site once had and has yet to show again
-        self.replacing: Event | None = None  # nothing is owed until this is set
-        self.may_be_asked = True  # for any prefix of its file, by a record that has yet to come
+        self.replacing: Event | None = None  # pending `replace-rows`, which cancels what is owed
+        # A record that has yet to arrive may seal any prefix of the file, so the log stays whole.
+        self.may_be_asked = True
         self.published = ReleaseHistory()
         self._make_model, self._like = make_model, rows[:0]
         self._guard, self._masked = guard, masked
@@ -70,7 +71,7 @@ class OwnRows:
         if guard.padded:
             notes.append(f"{site} leaves out {guard.padded:,} rows at random, to hide an erasure")
         if spent:
-            # Each update of a stream brings further expansions.
+            # On a stream this mends itself, since each update allows further expansions.
             (notes if self._guard.is_stream or guard.objection else problems).append(
                 f"the fit is approximate: the {rows:,} rows of {site} are too few to be expanded "
                 f"at another point. Add rows, use fewer columns, or {LOWER_THE_FLOOR}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from peer.cli.options import json_option, table_options
+from peer.cli.options import check_new, json_option, table_options
 from peer.errors import BaygoError
 
 
@@ -48,8 +48,7 @@ def command(
     from peer.storage import writing
     from peer.study.results import SavedPosterior, load_posterior, save_posterior
 
-    if out.exists() and not (force and out.is_file()):
-        raise BaygoError(f"{out} exists already: give --out another name, or add --force")
+    check_new(out, force)
     if out.suffix.lower() != ".safetensors":
         raise BaygoError(f"the name of {out} must end in .safetensors")
     saved = load_posterior(result, name).with_model(model)

@@ -30,7 +30,7 @@ def command(as_json: bool, **options: Any) -> None:
             [who, count, *(plus_minus(each.get(name)) for name in TRUTH)]
             for who, count, each in known
         ]
-        console().print(
-            table(["95% intervals", "rows", *TRUTH], [*rows, ["truth", "", *TRUTH.values()]]), ""
-        )
+        shown = table(["", "rows", *TRUTH], [*rows, ["truth", "", *TRUTH.values()]])
+        shown.collapse_padding = True  # to fit 80 columns
+        console().print("Estimates with their 95% intervals:", shown, "", sep="\n")
     conclude(outcome, as_json, with_agents=False)

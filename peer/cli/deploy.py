@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from peer.cli.options import F
 from peer.errors import BaygoError
 from peer.provision.compose import compose_project
 from peer.provision.deployment import Deployment, prepare, safe_name
@@ -41,17 +42,18 @@ _include = click.option(
 )
 
 
+def _deployment(function: F) -> F:
+    """The argument and options that every kind of deployment takes."""
+    return _network(_out(_neural(_requirements(_include(function)))))
+
+
 @click.group("deploy")
 def command() -> None:
     """Write the files that run a network. Each agent gets its own key and rows, and no others."""
 
 
 @command.command()
-@_network
-@_out
-@_neural
-@_requirements
-@_include
+@_deployment
 @click.option(
     "--subnet",
     type=IPv4Network,
@@ -66,11 +68,7 @@ def compose(path: Path, subnet: IPv4Network | None, **options: Any) -> None:
 
 
 @command.command()
-@_network
-@_out
-@_neural
-@_requirements
-@_include
+@_deployment
 def systemd(path: Path, **options: Any) -> None:
     """A bundle for each device, with a hardened unit and its install script."""
     deployment, folder = _prepared(path, "systemd", **options)
@@ -82,11 +80,7 @@ def systemd(path: Path, **options: Any) -> None:
 
 
 @command.command()
-@_network
-@_out
-@_neural
-@_requirements
-@_include
+@_deployment
 @click.option("--image", help="The agents' image, as the cluster pulls it. Default: baygo:VERSION.")
 @click.option(
     "--monitoring",

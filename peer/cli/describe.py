@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from peer.cli.learning import conclude, learn
+from peer.cli.learning import conclude, in_simulator, learn
 from peer.cli.options import SectionedCommand, json_option, network_options, settings_from
 
 _OPTIONS = (
@@ -20,8 +20,6 @@ def command(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
     Sites that keep their own files get the same table from a study with `--model describe`.
     """
-    from peer.sim.simulator import Simulation
-
     settings = settings_from(data, {**options, "model": "describe"})
-    outcome = learn(settings, lambda plan, watcher: Simulation(plan).run(watcher))
+    outcome = learn(settings, in_simulator)
     conclude(outcome, as_json, with_agents=False)

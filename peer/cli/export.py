@@ -4,9 +4,7 @@ from pathlib import Path
 
 import click
 
-from peer.cli.options import insecure_option, study_option
-from peer.errors import BaygoError
-from peer.study.files import is_network_file
+from peer.cli.options import check_new, insecure_option, names_network, study_option
 
 
 @click.command("export")
@@ -36,12 +34,11 @@ def command(
     from peer.api.studies import connect
     from peer.export.files import check_name, export
     from peer.report.terminal import printable
-    from peer.study.results import RESULT, load_posterior, posterior_of
+    from peer.study.results import load_posterior, posterior_of
 
     check_name(file)
-    if file.exists() and not force:
-        raise BaygoError(f"{file} exists already: give another name, or add --force")
-    if is_network_file(result) and not (result / RESULT).exists():
+    check_new(file, force)
+    if names_network(result):
         outcome, _ = connect(result, name, insecure=bool(insecure)).outcome(study, wait=False)
         saved = posterior_of(outcome, name)
     else:

@@ -1,4 +1,4 @@
-"""What `run`, `simulate` and `demo` share: plan, watch, save, and tell how it ended."""
+"""What the commands that learn share: plan, watch, save, and tell how it ended."""
 
 from __future__ import annotations
 
@@ -29,6 +29,12 @@ def in_processes(settings: Settings) -> Callable[[Plan, Watcher], Outcome]:
     from peer.runtime.launcher import launch
 
     return lambda plan, watcher: launch(plan, watcher, STARTED)
+
+
+def in_simulator(plan: Plan, watcher: Watcher) -> Outcome:
+    from peer.sim.simulator import Simulation
+
+    return Simulation(plan).run(watcher)
 
 
 def learn(

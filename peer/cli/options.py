@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
@@ -90,6 +91,18 @@ def settings_from(data: Sequence[str], options: Mapping[str, Any]) -> Settings:
 def live_network(path: str, insecure: bool | None) -> Network:
     """The file of a network whose agents are to be called."""
     return read_network(path, {"insecure": True} if insecure else {})
+
+
+def names_network(path: Path) -> bool:
+    """Whether a RESULT argument means running agents. A folder that holds both means its result."""
+    from peer.study.results import RESULT
+
+    return is_network_file(path) and not (path / RESULT).exists()
+
+
+def check_new(path: Path, force: bool) -> None:
+    if path.exists() and not (force and path.is_file()):
+        raise BaygoError(f"{path} exists already: give another name, or add --force")
 
 
 def _leaves(annotation: Any) -> list[Any]:

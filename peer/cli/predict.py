@@ -7,9 +7,16 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
-from peer.cli.options import insecure_option, json_option, live_network, study_option, table_options
+from peer.cli.options import (
+    check_new,
+    insecure_option,
+    json_option,
+    live_network,
+    names_network,
+    study_option,
+    table_options,
+)
 from peer.errors import BaygoError
-from peer.study.files import is_network_file
 
 if TYPE_CHECKING:
     from peer.models.predictions import Answer
@@ -54,14 +61,14 @@ def command(
     from peer.report.progress import reading_bar
     from peer.report.terminal import printable
     from peer.storage import write_atomically, writing
-    from peer.study.results import RESULT, load_posterior
+    from peer.study.results import load_posterior
 
-    if out and out.exists() and not (force and out.is_file()):
-        raise BaygoError(f"{out} exists already: give --out another name, or add --force")
+    if out:
+        check_new(out, force)
     if out and out.exists() and Path(new_data).exists() and out.samefile(new_data):
         raise BaygoError(f"the predictions would replace {new_data}: give --out another name")
     with reading_bar():
-        if is_network_file(result) and not (result / RESULT).exists():
+        if names_network(result):
             answer = _ask(result, name, study, new_data, level, insecure, reading)
         else:
             saved = load_posterior(result, name).with_model(model)

@@ -11,13 +11,16 @@ from peer.study.settings import parse
 if TYPE_CHECKING:
     from peer.api.studies import Studies
 
+# Of the options of `run`, those that say what the caller does with the result.
+RESULT_OPTIONS = ("timeout", "out", "test")
+
 
 @click.command("result")
 @click.argument("network_path", metavar="NETWORK")
 @study_option
 @click.option("--id", "member", help="The member whose key to use, and whose agent to ask first.")
 @click.option("--wait", is_flag=True, help="Wait until the study has ended.")
-@network_options(only=("timeout", "out", "test"))
+@network_options(only=RESULT_OPTIONS)
 @click.option("--model", metavar="MODULE:FACTORY", help="The code of your own model, for --test.")
 @insecure_option
 @json_option

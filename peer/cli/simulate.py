@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from peer.cli.learning import conclude, learn
+from peer.cli.learning import conclude, in_simulator, learn
 from peer.cli.options import SectionedCommand, json_option, network_options, settings_from
 
 
@@ -12,7 +12,5 @@ from peer.cli.options import SectionedCommand, json_option, network_options, set
 @json_option
 def command(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Like `run`, but in one process and on a virtual clock, so it repeats bit for bit."""
-    from peer.sim.simulator import Simulation
-
     settings = settings_from(data, options)
-    conclude(learn(settings, lambda plan, watcher: Simulation(plan).run(watcher)), as_json)
+    conclude(learn(settings, in_simulator), as_json)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from peer.cli.options import SectionedCommand, insecure_option, json_option, network_options
+from peer.cli.result import RESULT_OPTIONS, check_folder, fetch
 from peer.options import flag
 from peer.study.settings import groups
 from peer.study.submission import SITES_OWN
@@ -14,9 +15,7 @@ from peer.study.submission import SITES_OWN
 if TYPE_CHECKING:
     from peer.api.studies import Studies
 
-# Of the options of `run`, those that say what the submitter does with the result.
-_OF_RESULT = ("timeout", "out", "test")
-_OF_STUDY = {key for _, keys in groups() for key in keys} - SITES_OWN | {"graph", *_OF_RESULT}
+_OF_STUDY = {key for _, keys in groups() for key in keys} - SITES_OWN | {"graph", *RESULT_OPTIONS}
 
 
 @click.group("study")
@@ -70,9 +69,7 @@ def submit(
 
     The options are those of `run`. Tables that they name are read here, and travel as values.
     """
-    from peer.cli.result import check_folder, fetch
-
-    own = {key: value for key in _OF_RESULT if (value := options.pop(key)) is not None}
+    own = {key: value for key in RESULT_OPTIONS if (value := options.pop(key)) is not None}
     studies = _connect(network_path, member, insecure)
     check_folder(own)
     reference = studies.submit(name, **options)

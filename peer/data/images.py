@@ -198,7 +198,7 @@ def _listing(root: str, stamp: bytes) -> _Listing:
     try:
         from PIL import Image
     except ImportError:
-        raise BaygoError("images need Pillow: install baygo with its extra, [neural]") from None
+        raise BaygoError("images need Pillow: pip install 'baygo[neural]'") from None
 
     names, ends, codes, skipped = bytearray(), array("q", [0]), array("i"), _Skipped()
     classes: dict[str, int] = {}

@@ -41,9 +41,16 @@ def download(url: str, sha256: Mapping[str, str], folder: Path | None) -> Path:
         try:
             pooch.retrieve(url + name, f"sha256:{checksum}", fname=name, path=folder)
         except (OSError, ValueError) as error:
-            cause = "its checksum is wrong" if type(error) is ValueError else str(error)
+            cause = "its checksum is wrong" if type(error) is ValueError else _first_cause(error)
             raise BaygoError(
                 f"Could not download {url}{name} to {folder}: {cause}. If you have the four "
                 "MNIST files, give their folder in place of 'mnist'."
             ) from None
     return folder
+
+
+def _first_cause(error: BaseException) -> str:
+    """`requests` wraps the system's own short reason in several long ones."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return getattr(error, "strerror", None) or str(error)

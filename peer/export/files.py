@@ -24,7 +24,7 @@ def check_name(path: Path) -> None:
     if path.suffix.lower() not in (ONNX, STATE_DICT):
         raise BaygoError(f"name the file *{ONNX}, or *{STATE_DICT} for a state_dict, not {path}")
     if path.suffix.lower() == ONNX and find_spec("onnx") is None:
-        raise BaygoError("ONNX needs the extra [export]: install baygo with it")
+        raise BaygoError("ONNX needs an extra: pip install 'baygo[export]'")
     with suppress(OSError, InvalidParcel):
         read_parcel(path)
         raise BaygoError(f"{path} is a saved posterior or other work of BayGO's: give another name")
@@ -37,7 +37,7 @@ def export(saved: SavedPosterior, path: Path, example: Source | None = None) -> 
     if not isinstance(posterior, RegressionPosterior | LinearPoint | Fitted):
         raise BaygoError("only a regression or a neural model can be exported, and this is neither")
     if isinstance(posterior, Fitted) and find_spec("torch") is None:
-        raise BaygoError("a neural model's export needs torch: install baygo with [neural]")
+        raise BaygoError("a neural model's export needs torch: pip install 'baygo[neural]'")
     if path.suffix.lower() == ONNX:
         content, notes = _onnx(saved, example)
     elif isinstance(posterior, Fitted):

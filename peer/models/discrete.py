@@ -62,7 +62,10 @@ class Hypotheses:
         if noise is None:
             raise BaygoError("hypotheses about a numeric target need --noise, the sd of its noise")
         if words := [name for name, column in rows.features.items() if isinstance(column, Labels)]:
-            raise BaygoError(f"hypotheses need numeric features, and {words[0]} is categorical")
+            raise BaygoError(
+                f"hypotheses need numeric features, and {words[0]} is categorical: name their "
+                "columns in --features"
+            )
         wanted = [name.casefold() for name in ("intercept", *rows.features)]
         lines = [{key.casefold(): value for key, value in given[name].items()} for name in names]
         for name, line in zip(names, lines, strict=True):

@@ -42,6 +42,10 @@ class Fit:
     notes: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()  # why it leaves out some sites' rows, and how to mend that
 
+    def base(self) -> Fit:
+        """Without the fields that a model's own kind of fit adds."""
+        return Fit(self.posterior, self.belief, self.quality, self.notes, self.problems)
+
 
 class EvidenceModel(Protocol):
     """To predict from a saved result, a user's model also needs `unpack(parcel) -> Posterior`."""

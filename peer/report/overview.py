@@ -69,7 +69,7 @@ def _model(study: Study, posterior: Posterior | None) -> Markup:
     if (contrast := contrast_in(posterior)) and len(contrast["modelled"]) == 1:
         parts.append(f'The event is "{contrast["modelled"][0]}", against "{contrast["reference"]}"')
     if not study.is_exact:
-        parts.append(f"It was learned by {study.algorithm.name}, in rounds")
+        parts.append(f"The algorithm was {study.algorithm.name}")
     return tag("div", tag("code", terms), " ".join(f"{each}." for each in parts))
 
 

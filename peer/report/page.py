@@ -172,7 +172,7 @@ def _curves(outcome: Outcome, moments: list[Moment]) -> list[Markup]:
     heard = [(each.seconds, (each.agents * count - each.lacking) / count**2) for each in moments]
     spread = line_chart("How far the data had spread", "seconds", {"": heard}, "{:.0%}".format)
     charts = _training_charts(moments)
-    # In stages it starts again with every total.
+    # A study in stages starts from nothing with every total, so its chart would be a sawtooth.
     charts += [spread] * all(before <= after for (_, before), (_, after) in pairwise(heard))
     found = [(each.seconds, _distances(outcome, each)) for each in moments]
     if any(distances for _, distances in found):
@@ -228,4 +228,6 @@ def _agents(outcome: Outcome) -> Markup:
         ]
 
     header = ["agent", "rows", "rounds", "sent", *scores, "followed most", "left out"]
-    return table(header, map(row, agents), left=(0, len(header) - 2, len(header) - 1))
+    kept = len(header) - (not any(each.report.left_out for each in agents))
+    rows = (row(each)[:kept] for each in agents)
+    return table(header[:kept], rows, left=(0, len(header) - 2, len(header) - 1))

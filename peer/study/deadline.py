@@ -13,7 +13,7 @@ DEFAULT_SECONDS = 600.0
 
 @dataclass
 class Deadline:
-    """A `timeout` is a hard limit. Without one, a network's training puts the deadline off.
+    """A `timeout` is a hard limit. Without one, a neural model's progress extends it.
 
     Its rounds and stages are finite, whereas another model's fit may oscillate for ever.
     """

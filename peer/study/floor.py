@@ -101,8 +101,9 @@ def advice(study: Study | None, sites: Mapping[str, Site], network: Network) -> 
     if max(floors.values()) == 1 or (study and study.algorithm.vertical):
         return ()
     offer = "If one owner holds every site, --min-rows 1 turns the guard off."
+    waits = "To hide single rows, a site will share sums only of"
     if study is None:
-        return (f"An update will need {ROWS_A_COLUMN} rows for each column and level. {offer}",)
+        return (f"{waits} {ROWS_A_COLUMN} rows or more for each column and level. {offer}",)
     own = {n: replace(study, min_rows=max(study.min_rows, floors[n])) for n in sites if n in floors}
     reasons = [reason for name, each in own.items() if (reason := refusal(each, sites[name]))]
     notes = [f"An agent will not start: {reason}." for reason in reasons[:_MOST_NAMED]]
@@ -110,5 +111,5 @@ def advice(study: Study | None, sites: Mapping[str, Site], network: Network) -> 
         notes.append(f"Nor will {len(reasons) - _MOST_NAMED:,} more.")
     if study.is_exact:
         needed = max(rows_an_update(each, sites[name]) for name, each in own.items())
-        notes.append(f"An update will need {needed:,} rows or more. {offer}")
+        notes.append(f"{waits} {needed:,} rows or more at a time. {offer}")
     return tuple(notes)

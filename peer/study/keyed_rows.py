@@ -27,8 +27,10 @@ FILE, BATCH, REPLACEMENT = "file", "batch", "replacement"
 
 @dataclass(frozen=True)
 class Use:
-    study: str  # in words
-    owner: str  # tells it from all others
+    """One set of rows whose sums a study has released."""
+
+    study: str  # its name, for messages
+    owner: str  # its unique id, which starts with its digest
     data_set: str
     tally: Tally
     hashes: np.ndarray  # of its rows, sorted
@@ -121,7 +123,10 @@ class KeyedRows:
         return [(self._cell(cell), sketch) for cell, sketch in found]
 
     def spent_by(self, earlier: list[Use]) -> int:
-        """A row a shared column for each expansion. A repeated study has the same points."""
+        """The rows that earlier expansions have used up: one for each shared column, each time.
+
+        A repeated study expands at the same points, and so costs nothing.
+        """
         spent = {}
         for each in earlier:
             differs = self.whole.difference(each.tally)

@@ -54,7 +54,7 @@ class Scope(NamedTuple):
                 f"rows of {', '.join(gone):.300}, which cannot pass the guard alone. Submit it "
                 "again once they can take part"
             )
-        # A newcomer stays out by itself, so that the others can go on.
+        # Only the site that is new to this study declines, so that the others can go on.
         if me not in other.alone and not self.alone.get(me, True):
             raise Declined(
                 f"{me} declines: its rows cannot pass the guard alone, and this study's sums, less "

@@ -88,7 +88,7 @@ class AgentReport:
         keys = {**vars(self), "neighbours": neighbours}
         try:
             return json.dumps(keys, allow_nan=False)
-        except ValueError:  # rare, and looking for it would take ten times as long
+        except ValueError:  # NaN is rare, and searching for it first takes ten times as long
             return json.dumps(finite(keys))
 
     @classmethod

@@ -1,6 +1,6 @@
 """The defaults that stored work was started with, so that it resumes whatever they are today.
 
-What cannot be read gives nothing here: it is reported where it is used.
+A file that cannot be read is ignored here, and reported by the code that resumes from it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _FOLLOWER_FILE = "columns.json"
 
 
 def with_choices_of_run(settings: Settings) -> Settings:
-    """Those in a run.json of format 1, whose defaults were other ones."""
+    """With the model and columns in a run.json of format 1, which had other defaults."""
     schema, out, held = settings.schema, settings.run.out, {}
     with suppress(OSError, ValueError, KeyError, TypeError):
         claim = json.loads((out / "run.json").read_bytes()) if out else {}

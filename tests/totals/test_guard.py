@@ -283,7 +283,7 @@ def test_init_says_what_an_update_needs_and_deployments_keep_the_floors(command)
         patients(count).to_csv(f"{name}.csv", index=False)
     options = "a.csv", "b.csv", "--target", "y", "--model", "linear"
     told = command("init", "guarded", *options).stderr
-    assert "An update will need 15 rows" in told and "will not start: the sums of b" in told
+    assert "sums only of 15 rows" in told and "will not start: the sums of b" in told
     done = command("init", "fleet", *options, "--min-rows", 1)
     assert "will" not in done.stderr and "--min-rows=1" in done.stdout
     for kind in ("compose", "kubernetes", "systemd"):

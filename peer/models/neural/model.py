@@ -110,7 +110,7 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
 
     def loaded(self) -> Self:
         if find_spec("torch") is None:
-            raise BaygoError("neural models need torch: install baygo with its extra, [neural]")
+            raise BaygoError("neural models need torch: pip install 'baygo[neural]'")
         least, most = _PRIOR_VARIANCES
         if not least <= (self.prior_variance or 1) <= most:
             raise BaygoError(f"a neural model's --prior-variance is from {least:g} to {most:g}")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -36,6 +35,8 @@ Addends = list[tuple[str, DoubleDouble]]
 
 @dataclass(frozen=True, kw_only=True)
 class _Fit(Fit):
+    """With what a site needs to decide on its second expansion."""
+
     pooled: Fit
     found: SearchResult | None = None
     own: OwnGram | None = None
@@ -115,7 +116,7 @@ class SiteEffects(OpenTotals):
         several = sum(map(len, groups.values())) > 1
         wanted = several and (self._rules.asked != "none" or self._rules.clustered)
         if not wanted or (frame := self._family.frame(pooled)) is None:
-            return _Fit(**_plain(pooled), pooled=pooled)
+            return _Fit(**vars(pooled.base()), pooled=pooled)
         found, own = self._search(pooled, frame, firsts, seconds), None
         # With more than two classes no site has an intercept of its own, or a check for conflicts.
         is_single = frame.pooled.likelihood.equations == 1
@@ -124,7 +125,7 @@ class SiteEffects(OpenTotals):
             addend = self._first.values if second is None else second
             own = self._family.gram(pooled, frame, self._first.header, addend)
         fit = amended(pooled, found, self._rules, own, self._name)
-        return _Fit(**_plain(fit), pooled=pooled, found=found, own=own)
+        return _Fit(**vars(fit), pooled=pooled, found=found, own=own)
 
     def _search(
         self, pooled: Fit, frame: Whitening, firsts: Addends, seconds: Addends
@@ -145,7 +146,7 @@ class SiteEffects(OpenTotals):
         within = Within(frame, sums := Sums.of(gram, sites, 0.0))
         one_class = sum((2 * family.has_one_class(h) - 1) * a.high[:, 0].sum() for h, a in firsts)
         search, point = tested(within, self._rules, one_class > 0), np.zeros(len(frame.root))
-        # The choice rests on the first expansions alone, so the second cannot unsettle it.
+        # The kind of effects is chosen on the first expansions alone, so it cannot oscillate.
         if search.kind == "compare":
             search, _ = advanced(search, within, Sums.of(gram, sites, search.ratio))
         if search.has_intercepts and isinstance(family, Expansions):
@@ -205,13 +206,9 @@ class SiteEffects(OpenTotals):
 
 
 def _is_among(own: Addend, addends: Addends) -> bool:
-    """It is not after a withdrawal, or while an older record stands in for it."""
+    """False after a withdrawal, and while an older record of the site is in the total."""
     alike = (each.high for header, each in addends if header == own.header)
     return any((each == own.values.high).all(axis=1).any() for each in alike)
-
-
-def _plain(fit: Fit) -> dict[str, Any]:
-    return {key: getattr(fit, key) for key in Fit.__match_args__}
 
 
 def _split(groups: Groups) -> tuple[Addends, Addends]:

@@ -44,7 +44,7 @@ def amended(
     pooled: Fit, found: SearchResult, rules: Criteria, own: OwnGram | None, name: str
 ) -> Fit:
     search, frame = found.search, found.within.frame
-    fit, dispersion = Fit(**{key: getattr(pooled, key) for key in Fit.__match_args__}), None
+    fit, dispersion = pooled.base(), None
     site = SiteMeans.of_gram(frame, own.gram) if own else None
     if search.has_intercepts or found.sandwich is not None:
         solution = Solution(found.within, found.sums, search.ratio, search.kind == "fixed")
@@ -137,14 +137,8 @@ def _statistics(found: SearchResult, solution: Solution) -> FitStatistics | None
         if np.isinf(dispersion.degrees_of_freedom):
             # With known noise the Gram lacks the pooled fit's residuals.
             deviance = solution.deviance + pooled.statistics.deviance
-            value = (
-                -(
-                    rows * np.log(2 * np.pi * dispersion.value)
-                    + deviance / dispersion.value
-                    + volume
-                )
-                / 2
-            )
+            noise = dispersion.value
+            value = -(rows * np.log(2 * np.pi * noise) + deviance / noise + volume) / 2
     return replace(
         pooled.statistics,
         parameters=pooled.statistics.parameters + (found.within.degrees if fixed else 1),
