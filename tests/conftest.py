@@ -4,9 +4,11 @@ import os
 # Before numpy loads: the tests run many agents side by side on few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+import duckdb
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, Phase, settings
@@ -16,6 +18,7 @@ settings.register_profile(
     derandomize=True,
     # Shrinking a failed network takes many minutes.
     phases=[Phase.explicit, Phase.generate],
+    max_examples=40,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -26,6 +29,25 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # Otherwise every full collection walks torch, pandas and all the tests again.
     gc.freeze()
+    gc.set_threshold(50_000)  # as the command does
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_database():
+    """Opening DuckDB takes longer than reading a small table, and the tests read thousands.
+
+    The product opens it for each table, to give the memory back. Tests on processes cover that.
+    """
+    connect = duckdb.connect
+
+    @cache
+    def database(settings):
+        # Files are read by descriptor, so one path stands for many.
+        return connect(config={**dict(settings), "enable_external_file_cache": False})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(duckdb, "connect", lambda config: database((*config.items(),)).cursor())
+        yield
 
 
 @pytest.fixture(scope="session")

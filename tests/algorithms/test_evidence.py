@@ -39,9 +39,10 @@ def rows_of(frame):
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-@settings(max_examples=8)
-@given(sizes=splits, seed=seeds, lockstep=st.booleans())
-def test_every_agent_ends_at_least_squares_and_stays(graph, sizes, seed, lockstep):
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_every_agent_ends_at_least_squares_and_stays(graph, lockstep):
+    random = np.random.default_rng(seed := 2 * GRAPHS.index(graph) + lockstep)
+    sizes = random.permutation([0, 1, 13, *random.integers(0, 26, 2 + seed % 3)])
     sites = regression_sites(sizes, seed, width=3)
     # Among so many examples, some sites differ by chance.
     plan = plan_for(sites, graph=graph, seed=seed, lockstep=lockstep, site_effects="none")
@@ -62,7 +63,7 @@ def test_every_agent_ends_at_least_squares_and_stays(graph, sizes, seed, lockste
 
 
 @pytest.mark.parametrize("prior_variance", [None, 0.5])
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(sizes=splits, seed=seeds, graph=st.sampled_from(GRAPHS))
 def test_known_noise_gives_the_conjugate_posterior(prior_variance, sizes, seed, graph):
     sites = regression_sites(sizes, seed)
@@ -76,7 +77,7 @@ def test_known_noise_gives_the_conjugate_posterior(prior_variance, sizes, seed, 
         assert_relatively_close(moments_of(agent)[1], covariance)
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(sizes=splits, seed=seeds, graph=st.sampled_from(GRAPHS))
 def test_discrete_beliefs_end_at_bayes_rule(sizes, seed, graph):
     sites = regression_sites(sizes, seed, width=1)

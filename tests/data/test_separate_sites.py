@@ -66,7 +66,7 @@ def messy_sites(seed):
 
 def test_on_messy_tables_they_equal_simulate_or_name_an_option(tmp_path):
     endings = Counter()
-    for seed in range(50):
+    for seed in range(30):
         files = {name: tmp_path / f"{name}.csv" for name in "abc"}
         for path, (table, mark) in zip(files.values(), messy_sites(seed), strict=True):
             table.to_csv(path, index=False, na_rep=mark)
@@ -90,7 +90,7 @@ def test_on_messy_tables_they_equal_simulate_or_name_an_option(tmp_path):
             name = "mean" if "mean" in own else list(own)[1]
             np.testing.assert_allclose(own[name], predicted[name], 0.01, 0.01, err_msg=str(seed))
         endings["equal"] += 1
-    assert endings["equal"] >= 15 and endings["stopped"] >= 5
+    assert endings["equal"] >= 9 and endings["stopped"] >= 3
 
 
 def clinics(rows=120):

@@ -29,7 +29,7 @@ def test_the_claims_on_a_table_like_the_real_one(tmp_path, monkeypatch):
     assert not holds("Under FulCon")
     # The same rows are counted in every round.
     assert not holds("BayGO's interval")
-    assert [len(series.y) for series in findings.charts[0].series] == [30] * 5
+    assert [len(series.y) for series in findings.charts[0].series] == [15] * 5
 
 
 def test_the_real_table_has_the_published_line(data_dir):

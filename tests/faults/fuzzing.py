@@ -163,13 +163,16 @@ def damaged_body(chance, body):
     return unchecked(Parcel(facts, arrays))
 
 
-def fuzz_rule(rule, seed, folder):
+DAMAGED_KINDS = [(Summary,), (Payload,), (Subscribe,), (Summary, Payload, Subscribe)]
+
+
+def fuzz_rule(rule, seed, folder, kinds=None):
     """What s0 hears from s1 is often damaged. Nothing may be raised, and nobody may diverge."""
     chance, counts = Random(f"{rule} {seed}"), Counter()
     simulation = Simulation(plan_of(rule, folder))
     victim, share = simulation.agents["s0"], chance.choice([0.2, 0.5, 1])
-    kinds = chance.choice([(Summary,), (Payload,), (Subscribe,), (Summary, Payload, Subscribe)])
-    kinds = kinds if victim.learner.follows else (Summary,)
+    drawn = chance.choice(DAMAGED_KINDS)
+    kinds = (kinds or drawn) if victim.learner.follows else (Summary,)
     handle, rows = victim.node.handle, simulation.plan.sites["s1"].rows
     streams = simulation.plan.study.is_exact
 

@@ -10,7 +10,14 @@ from hypothesis.extra import numpy as arrays
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.wire.frames import FrameReader, InvalidFrame
 from peer.wire.parcels import decode_parcel, encode_parcel
-from tests.faults.fuzzing import RULES, fuzz_decoders, fuzz_rule, fuzz_signed, unchecked
+from tests.faults.fuzzing import (
+    DAMAGED_KINDS,
+    RULES,
+    fuzz_decoders,
+    fuzz_rule,
+    fuzz_signed,
+    unchecked,
+)
 from tests.faults.masked_fuzzing import fuzz_masked
 
 facts = st.recursive(
@@ -60,7 +67,8 @@ def test_the_decoders_survive_damage(tmp_path):
 def test_every_rule_survives_a_neighbour_that_sends_damaged_messages(rule, tmp_path):
     if "hidden" in RULES[rule][1]:
         pytest.importorskip("torch")
-    assert sum(fuzz_rule(rule, seed, tmp_path)["rejected"] for seed in range(8)) > 0
+    runs = (fuzz_rule(rule, seed, tmp_path, kinds) for seed, kinds in enumerate(DAMAGED_KINDS))
+    assert sum(each["rejected"] for each in runs) > 0
 
 
 @pytest.mark.parametrize("model", ["linear", "logistic"])

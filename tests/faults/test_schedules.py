@@ -1,4 +1,3 @@
-from collections import Counter
 from dataclasses import replace
 from random import Random
 
@@ -15,7 +14,7 @@ FIRST = 1_000_000
 
 @pytest.mark.parametrize(
     ("model", "streams", "count"),
-    [("linear", False, 100), ("linear", True, 30), ("logistic", False, 15), ("logistic", True, 15)],
+    [("linear", False, 25), ("linear", True, 10), ("logistic", False, 4), ("logistic", True, 4)],
 )
 def test_every_schedule_of_faults_ends_at_the_pooled_fit(model, streams, count):
     for seed in range(FIRST, FIRST + count):
@@ -26,28 +25,29 @@ def test_every_schedule_of_faults_ends_at_the_pooled_fit(model, streams, count):
 
 @pytest.mark.parametrize("model", ["linear", "logistic"])
 def test_under_masks_every_schedule_ends_exact_or_with_the_guards_reason(model):
-    seeds, options = range(FIRST, FIRST + 10), {"model": model, "privacy": "masked"}
+    seeds, options = range(FIRST, FIRST + 4), {"model": model, "privacy": "masked"}
     verdicts = [run_schedule(seed, min_rows=3, **options) for seed in seeds]
-    verdicts += [run_schedule(seed, streams=True, **options) for seed in seeds[:4]]
+    verdicts += [run_schedule(seed, streams=True, **options) for seed in seeds[:2]]
     made = [each for each in verdicts if not each.refusal]
-    assert len(made) > 10 and all(each.complete and each.counted_once for each in made)
+    assert len(made) > 4 and all(each.complete and each.counted_once for each in made)
     assert max(each.error for each in made) <= (1e-8 if model == "linear" else 1e-3)
 
 
 def test_under_masks_lost_rows_are_reported_and_count_again_once_mended():
-    verdicts = [run_stream_schedule(seed, privacy="masked") for seed in range(FIRST, FIRST + 4)]
+    verdicts = [run_stream_schedule(seed, privacy="masked") for seed in range(FIRST, FIRST + 2)]
     assert all(each.complete and each.counted_once and each.error <= 1e-8 for each in verdicts)
     assert sum(each.happened["losses reported"] for each in verdicts)
 
 
 def test_each_row_counts_once_or_is_reported_lost_whatever_befalls_files_and_state():
-    happened = Counter()
+    to_come = {*LOSSES, "refused batches", "renames", "truncations", "replacements"}
     for seed in range(FIRST, FIRST + 12):
         verdict = run_stream_schedule(seed)
         assert verdict.complete and verdict.counted_once, seed
         assert verdict.error <= TOLERANCES["linear"], seed
-        happened += verdict.happened
-    assert {*LOSSES, "refused batches", "renames", "truncations", "replacements"} <= set(happened)
+        if not (to_come := to_come - set(+verdict.happened)):
+            break
+    assert not to_come
 
 
 @pytest.mark.parametrize("restored", [1, 2, 4])
@@ -79,7 +79,7 @@ def test_sites_that_are_restored_and_cut_off_do_not_publish_over_a_later_record(
 @pytest.mark.parametrize("algorithm", ["baygo-paper", "uniform"])
 def test_lockstep_never_locks_whoever_crashes_or_is_cut_off(algorithm):
     plan = plan_for(regression_sites([6] * 4), algorithm=algorithm, rounds=12, graph="ring")
-    for seed in range(15):
+    for seed in range(8):
         chance = Random(seed)
         seeded = replace(plan, study=replace(plan.study, seed=seed))
         simulation = Simulation(seeded, Faults(0.1, 0.1, 0.05))

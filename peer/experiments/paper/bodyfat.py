@@ -53,7 +53,7 @@ class _Trial:
 
 
 def reproduce(bench: Bench) -> Findings:
-    seeds, rounds = bench.pick((1, 30), (2, 100), (5, 100))
+    seeds, rounds = bench.pick((1, 15), (2, 100), (5, 100))
     girth, fat = read_table()
     inside = (_GIRTHS[0] <= girth) & (girth <= _GIRTHS[1])
     trials = [_trial(each, girth[inside], fat[inside], rounds) for each in seeded(bench, seeds)]

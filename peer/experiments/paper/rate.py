@@ -40,7 +40,7 @@ _ON_A_RING = "BayGO on a ring"
 
 def reproduce(bench: Bench) -> Findings:
     # In many more rounds the divergences would be too small for floating point.
-    seeds, rounds = bench.pick((1, 80), (3, 160), (10, 160))
+    seeds, rounds = bench.pick((1, 40), (3, 160), (10, 160))
     trials = [_trial(each, rounds) for each in seeded(bench, seeds)]
     runs = {name: [trial[name] for trial in trials] for name in trials[0]}
     curves = {

@@ -13,8 +13,8 @@ _WIDTH, _SPREAD = 10, 0.1
 
 
 def reproduce(bench: Bench) -> Findings:
-    agents, step = bench.pick((5, 0.03), (10, 0.02), (10, 0.01))
-    rounds, short = bench.pick((700, 300), (2500, 600), (12_000, 2000))
+    agents, step = bench.pick((3, 0.03), (10, 0.02), (10, 0.01))
+    rounds, short = bench.pick((600, 280), (2500, 600), (12_000, 2000))
     random = generator(bench.seed, "diffusion")
     powers, noises = random.uniform(0.8, 1.2, agents), random.uniform(0.05, 0.15, agents)
     same = np.tile(random.normal(size=_WIDTH) / _WIDTH**0.5, (agents, 1))

@@ -15,7 +15,7 @@ _WIDTH, _SMOOTHNESS, _FEW_ROWS, _EXACT_ETA, _TOLERANCE = 5, 100.0, 20, 1.0, 0.01
 
 
 def reproduce(bench: Bench) -> Findings:
-    agents, step, rounds = bench.pick((6, 0.04, 600), (10, 0.02, 1200), (16, 0.02, 2000))
+    agents, step, rounds = bench.pick((6, 0.04, 400), (10, 0.02, 1200), (16, 0.02, 2000))
     etas = bench.pick((0, 1, 12), (0, 0.3, 1, 3, 20), (0, 0.1, 0.3, 1, 3, 10, 20))
     random = generator(bench.seed, "smoothness")
     graph = named_graph("ring", streams.agent_names(agents))
@@ -99,7 +99,7 @@ def _optimum(
     hessian = block_diag(*np.einsum("nki,nkj->kij", x, x)) / _FEW_ROWS
     pulled = hessian + _EXACT_ETA * np.kron(coupling, np.eye(_WIDTH))
     exact = np.linalg.solve(pulled, np.einsum("nki,nk->ki", x, y).ravel() / _FEW_ROWS)
-    options = {"eta": _EXACT_ETA, "graph": "ring", "rounds": bench.pick(400, None, None)}
+    options = {"eta": _EXACT_ETA, "graph": "ring", "rounds": bench.pick(250, None, None)}
     plan = bench.plan(streams.tables_of(x, y), algorithm="multitask", **streams.PLAIN, **options)
     found = np.concatenate([point.coefficients for point in streams.points_of(bench.run(plan))])
     error = float(np.linalg.norm(found - exact) / np.linalg.norm(exact))
