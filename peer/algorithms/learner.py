@@ -165,12 +165,13 @@ class Learner:
         return heard
 
     def _keep(self, round_number: int, heard: tuple[str, ...]) -> None:
-        keep = self._settings.keep
-        if keep is None:
+        keep, every = self._settings.keep, self._settings.keep_every
+        # A status takes time, and the last one has counted this round's training.
+        if keep is None or (self.status.rounds or round_number) % every:
             return
         # A network's finished model takes the place of its last round of training.
         round_number = (status := self.rule.status()).rounds or round_number
-        if round_number % self._settings.keep_every:
+        if round_number % every:
             return
         posterior = self.rule.posterior()
         if posterior is not None and posterior is not self._kept:

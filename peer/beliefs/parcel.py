@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from math import isfinite
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -25,6 +25,7 @@ class Parcel:
 
     facts: Mapping[str, Any] = field(default_factory=dict)
     arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
+    _read: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __or__(self, other: Parcel) -> Parcel:
         return Parcel({**self.facts, **other.facts}, {**self.arrays, **other.arrays})
@@ -37,10 +38,11 @@ class Parcel:
         )
 
     def part(self, prefix: str) -> Parcel:
-        if prefix not in self._read:
+        if (part := self._read.get(prefix)) is None:
             start = f"{prefix}."
-            self._read[prefix] = Parcel(_strip(self.facts, start), _strip(self.arrays, start))
-        return cast(Parcel, self._read[prefix])
+            part = Parcel(_strip(self.facts, start), _strip(self.arrays, start))
+            self._read[prefix] = part
+        return part
 
     def as_read_by(self, reader: Callable[[Parcel], T]) -> T:
         """`reader(self)`, worked out once: a summary is appraised again after every round."""
@@ -48,13 +50,9 @@ class Parcel:
             self._read[reader] = reader(self)
         return cast(T, self._read[reader])
 
-    @cached_property
-    def _read(self) -> dict[object, object]:
-        return {}
-
     def fact(self, name: str, kind: type[T]) -> T:
         value = self.facts.get(name)
-        if not isinstance(value, kind) or (isinstance(value, float) and not np.isfinite(value)):
+        if not isinstance(value, kind) or (isinstance(value, float) and not isfinite(value)):
             raise InvalidParcel(f"{name} is missing or is not a valid {kind.__name__}")
         return value
 

@@ -104,7 +104,8 @@ class Channels:
                 repeated = message.sequence == channel.heard
                 news = channel.remember(message, self._keep)
                 self._confirm(name, channel, message.heard, now)
-                if repeated or channel.heard - channel.acknowledged >= WINDOW // 2:
+                # As late as it can be, since our own next summary would say the same.
+                if repeated or channel.heard - channel.acknowledged >= WINDOW - 1:
                     channel.acknowledged = channel.heard
                     self.send(name, Ack(channel.heard))
             case Ack():

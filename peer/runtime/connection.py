@@ -87,6 +87,9 @@ class Connection:
     def close(self) -> None:
         self._closed.cancel()
 
+    async def closed(self) -> None:
+        await asyncio.wait([self._closed])
+
     async def run(self) -> None:
         """Until it is closed or the stream ends. Raises what broke the stream."""
         tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]

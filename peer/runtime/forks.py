@@ -35,7 +35,7 @@ def warm_up(settings: Settings) -> None:
         modules += [model_class(name).__module__ for name in MODELS]  # for their options
     else:
         modules.append("peer.models.site_effects.records")
-    multiprocessing.set_forkserver_preload(modules)
+    multiprocessing.set_forkserver_preload(["peer.runtime.fork_server", *modules])
     # Ctrl-C reaches the whole process group. Its members inherit this, and leave it to us.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
 import os
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
@@ -20,25 +20,25 @@ from peer.runtime.launcher import ALIVE_SECONDS, ERROR, REPORT, RESULT
 from peer.runtime.process import serve, state_folder
 from peer.runtime.staging import Staged
 from peer.study.floor import ONE_OWNER
-from peer.study.plan import plan_agent
+from peer.study.plan import Plan, plan_agent
 from peer.study.reports import finite
 from peer.wire.parcels import encode_parcel
 
 _REPORT_SECONDS = 0.05
+_STARTING_AT_ONCE = 8
 # All members are known to be starting, which takes hundreds of them a while on one machine.
 _TIMING = NodeSettings(gather_seconds=NodeSettings.join_seconds)
 
 
 def run_for_launcher(staged: Staged, id: str, pipe: Connection) -> None:
     """The launcher reads reports and, at the end, asks for the result."""
-    gc.freeze()  # collecting what the fork server imported would only copy its pages
     if sys.platform == "linux":
         # Agents outnumber the cores, and one that ran at every message would find cold caches.
         with suppress(OSError):  # a sandbox may forbid it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     logging.basicConfig(format="%(message)s")
     try:
-        plan = plan_agent(staged.settings, id, floor=ONE_OWNER)
+        plan = _without_early_dials(plan_agent(staged.settings, id, floor=ONE_OWNER), id)
         state = state_folder(staged.settings, staged.file, id)
         serve(
             lambda: Agent(
@@ -62,14 +62,33 @@ def run_for_launcher(staged: Staged, id: str, pipe: Connection) -> None:
         sys.exit(1)
 
 
+def _without_early_dials(plan: Plan, id: str) -> Plan:
+    """Members start in their order. One that starts much later is left to dial this agent."""
+    members = dict(plan.network.members)
+    if members[id].address:
+        later = list(members)[list(members).index(id) + _STARTING_AT_ONCE :]
+        for name in set(members[id].neighbours or ()).intersection(later):
+            members[name] = members[name].model_copy(update={"address": None})
+    return replace(plan, network=plan.network.with_members(members))
+
+
 async def _report(agent: Agent, pipe: Connection) -> None:
     """Ends when the launcher does, however it dies."""
     loop, last, sent_at = asyncio.get_running_loop(), "", 0.0
 
+    is_asked = False
+
     def wake() -> None:
+        nonlocal is_asked
+        is_asked = True
         loop.remove_reader(pipe.fileno())
         agent.changed.set()
 
+    def listen() -> None:
+        loop.add_reader(pipe.fileno(), wake)
+        os.set_blocking(pipe.fileno(), True)  # uvloop has changed it
+
+    listen()
     try:
         while True:
             agent.changed.clear()
@@ -77,23 +96,36 @@ async def _report(agent: Agent, pipe: Connection) -> None:
             if last != (last := report.to_json()) or loop.time() > sent_at + ALIVE_SECONDS:
                 pipe.send_bytes(REPORT + last.encode())
                 sent_at = loop.time()
-            if pipe.poll():
+            if is_asked:
+                is_asked = False
                 pipe.recv_bytes()
                 scoring = asyncio.create_task(_result(agent))
                 while not (await asyncio.wait([scoring], timeout=ALIVE_SECONDS))[0]:
                     pipe.send_bytes(REPORT + last.encode())
                 pipe.send_bytes(REPORT + agent.report().to_json().encode())
                 await asyncio.to_thread(pipe.send_bytes, RESULT + scoring.result())
-            loop.add_reader(pipe.fileno(), wake)
-            os.set_blocking(pipe.fileno(), True)  # uvloop has changed it
-            # It reports less often while many members are missing, as the run is far from over.
-            await asyncio.sleep(_REPORT_SECONDS * (1 + len(report.missing) // 10))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(agent.changed.wait(), ALIVE_SECONDS)
+                listen()
+            await _next_change(agent)
     except (EOFError, OSError):
         return
     finally:
         loop.remove_reader(pipe.fileno())
+
+
+async def _next_change(agent: Agent) -> None:
+    """It waits longer while the agent has work left, since the run cannot end before that."""
+    await asyncio.sleep(_REPORT_SECONDS)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(ALIVE_SECONDS):
+            await agent.changed.wait()
+    learner = agent.participant.learner
+    pause = min(_REPORT_SECONDS * (5 + len(learner.status.missing) / 5), ALIVE_SECONDS / 2)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(pause):
+            while learner.passed is None and (learner.status.pending or learner.status.missing):
+                agent.changed.clear()
+                await asyncio.sleep(_REPORT_SECONDS)
+                await agent.changed.wait()
 
 
 async def _result(agent: Agent) -> bytes:

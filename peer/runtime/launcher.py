@@ -166,7 +166,9 @@ class _Cluster:
     def stop(self, saving: bool) -> None:
         """Agents get time for a last checkpoint only if their state outlives the run."""
         deadline = time.monotonic() + _STOP_SECONDS * saving
-        for pipe in self._children:
+        for pipe, child in self._children.items():
+            if not saving:
+                child.process.kill()  # before it sees its pipe close, and begins to save
             pipe.close()
         for child in self._children.values():
             child.process.join(max(deadline - time.monotonic(), 0))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from math import nan
 from zlib import crc32
 
@@ -56,9 +57,10 @@ class Metrics:
             buckets=_STEP_BUCKETS,
             registry=self._registry,
         )
+        self._of_step = cache(partial(self._steps.labels, agent))
 
     def observe(self, step: str, seconds: float) -> None:
-        self._steps.labels(self._agent, step).observe(seconds)
+        self._of_step(step).observe(seconds)
 
     def serve(self, address: str | None) -> tuple[str, Callable[[], None]]:
         """On a free loopback port if there is no address. Returns the URL, and how to stop."""

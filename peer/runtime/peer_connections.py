@@ -168,7 +168,8 @@ class PeerConnections:
     async def _keep_dialling(self, name: str, address: str) -> None:
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            if name in self._links:
+            if link := self._links.get(name):
+                await link.connection.closed()
                 pause = _FIRST_PAUSE_SECONDS
             elif not outage_left(self._edges.get(name)):
                 # A new channel each time, since gRPC backs off for minutes after a failure.

@@ -88,6 +88,7 @@ class Ledger:
         self.roster = roster
         self.own: Record | None = None
         self.whole = 0
+        self.missing: tuple[str, ...] = ()
         self._check = check
         self._table = RecordTable.empty(())
         self._spelt_out: dict[str, str] = {}
@@ -194,6 +195,8 @@ class Ledger:
         self._table, self._counters = table, table.counters[self._index.members]
         self._told = _told(table)[self._index.members]
         self.whole = int(np.bitwise_xor.reduce(table.digests))
+        self._hash = f"{self.whole:016x}"
+        self.missing = tuple(self._index.names[self._index.members[self._counters == 0]].tolist())
         slot = self._index.slots[self.roster.me]
         is_current = table.trust[slot] == SIGNED and self.roster.keyring.made(
             table.signatures[slot]
@@ -227,10 +230,6 @@ class Ledger:
     def versions(self) -> np.ndarray:
         """The version vector: each member's counter."""
         return self._counters
-
-    @property
-    def missing(self) -> tuple[str, ...]:
-        return tuple(self._index.names[self._index.members[self._counters == 0]].tolist())
 
     @property
     def awaited(self) -> tuple[str, ...]:
@@ -287,13 +286,13 @@ class Ledger:
         return self._table.pack(self._table.among(self._table.trust == SIGNED))
 
     def digest(self) -> Parcel:
-        facts = {"roster": self._index.roster, "whole": f"{self.whole:016x}"}
+        facts = {"roster": self._index.roster, "whole": self._hash}
         return Parcel(facts, {"counters": self._told})
 
     def has_news(self, neighbour: str, digest: Parcel) -> bool:
-        whole, theirs = digest.fact("whole", str), _counters_in(digest, self._index)
-        if whole == f"{self.whole:016x}":
+        if (whole := digest.fact("whole", str)) == self._hash:
             return False
+        theirs = _counters_in(digest, self._index)
         if theirs is not None and ((theirs > abs(self._told)).any() or self._has_own(theirs)):
             return True
         is_behind = theirs is not None and (abs(theirs) < self._told).any()
@@ -324,7 +323,7 @@ class Ledger:
 
     def server(self) -> Callable[[Parcel], Parcel]:
         """Answers a request with the records that it lacks, from the ledger as it is now."""
-        return partial(_answer, self._table, self._index, f"{self.whole:016x}")
+        return partial(_answer, self._table, self._index, self._hash)
 
 
 def _answer(table: RecordTable, index: _Index, whole: str, request: Parcel) -> Parcel:
