@@ -31,9 +31,14 @@ ALGORITHMS = {
 }
 
 
+def names_code(name: str) -> bool:
+    """Whether a model's name has the form module:factory, and so stands for the user's own code."""
+    return ":" in name
+
+
 def model_class(name: str) -> Any:
-    """A name of the form module:factory is a torch module of the user's, trained as `mlp` is."""
-    return resolve_name(MODELS["mlp" if ":" in name else name])
+    """A torch module of the user's is trained as `mlp` is."""
+    return resolve_name(MODELS["mlp" if names_code(name) else name])
 
 
 def algorithm_class(name: str) -> Any:

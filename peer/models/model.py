@@ -62,6 +62,10 @@ class Model(Options):
         """What must be equal between neighbours."""
         return self.given()
 
+    def frozen_features(self, schema: Schema, seed: int) -> int:
+        """For the guard: the columns that a network's frozen body makes of a row, in any study."""
+        return 0
+
 
 class ExactModel(Model):
     """A model whose posterior follows from a total over sites."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
+from peer.catalogue import names_code
 from peer.errors import BaygoError
 from peer.provision.output import File, hash_of, under
 
@@ -46,7 +47,7 @@ def gather(
 
     `private` says what each path is that must reach no other site.
     """
-    named = sorted({re.split("[.:]", each)[0] for each in models if ":" in each})
+    named = sorted({re.split("[.:]", each)[0] for each in models if names_code(each)})
     paths, waiting = set[Path](), list(named)
     while waiting:
         for path in set(_sources(waiting.pop())) - paths:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from peer.catalogue import names_code
 from peer.models.descriptive.summary import SummaryTables
 from peer.models.posterior import Posterior
 from peer.models.regression import RegressionPosterior
@@ -26,7 +27,7 @@ def title_of(study: Study, posterior: Posterior | None) -> str:
     subject = schema.target or (schema.formula or "").partition("~")[0].strip()
     if not subject:
         return "Description of the sites' rows"
-    if ":" in name:
+    if names_code(name):
         return f"{subject}, by {name}"
     kind = "curves" if isinstance(posterior, SummaryTables) else "model"
     return f"{name.upper() if name == 'mlp' else name.title()} {kind} of {subject}"

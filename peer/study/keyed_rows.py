@@ -44,6 +44,7 @@ class Use:
     came: str = FILE
     beside: str = ""  # the study whose difference its padding hides
     masked: bool = False
+    features: int = 0  # of a frozen body, as in `Guard`
 
     @property
     def digest(self) -> str:
@@ -60,6 +61,7 @@ class Use:
         lists = {"tally": self.tally.to_json(), "sources": list(self.sources)}
         gaps = {name: each.to_json() for name, each in self.gaps.items()}
         more = {"gaps": gaps, "sketched": list(self.sketched), "expansions": self.expansions}
+        more |= {"features": self.features}
         return Parcel(facts | lists | more, arrays | {"sketches": self.sketches})
 
     @classmethod
@@ -75,14 +77,24 @@ class Use:
         found = sketched, parcel.array("sketches", (len(sketched), BUCKETS), np.uint32)
         known = sources, gaps, values, *found, parcel.fact("expansions", int)
         how = parcel.fact("came", str), parcel.fact("beside", str), parcel.fact("masked", bool)
-        return cls(study, owner, data_set, tally, hashes, padded, *known, *how)
+        return cls(
+            study,
+            owner,
+            data_set,
+            tally,
+            hashes,
+            padded,
+            *known,
+            *how,
+            parcel.fact("features", int),
+        )
 
 
 class KeyedRows:
     """A study's rows, as they are remembered."""
 
-    def __init__(self, study: Study, rows: Rows, key: bytes) -> None:
-        self._guard, self._rows, self._key = study.guard, rows, key
+    def __init__(self, study: Study, rows: Rows, key: bytes, features: int = 0) -> None:
+        self._guard, self._rows, self._key = replace(study.guard, features=features), rows, key
         named = study.guard.named(rows)
         self.columns = {self._name(n): self._hash(each) for n, each in named.items()}
         # A column that one study reads as numbers and another as levels has unlike hashes.
@@ -185,7 +197,9 @@ class KeyedRows:
         """
         is_new = self.is_new(earlier)
         new, before = self.tally(np.flatnonzero(is_new)), earlier.tally.counts
-        recoded, guard, near = self._recoded(earlier), self._guard, self._near(earlier)
+        recoded, near = self._recoded(earlier), self._near(earlier)
+        # Sums of features can be subtracted only if both studies have them.
+        guard = replace(self._guard, features=min(self._guard.features, earlier.features))
         padded = self.tally(earlier.padded).counts if near else {}
 
         def objection(out: np.ndarray) -> object:

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from peer.catalogue import names_code
 from peer.data.codings import few_values
 from peer.data.formats.opening import is_path
 from peer.data.rows import ITEM, Column, Labels, Rows
@@ -177,7 +178,7 @@ class SiteOffer:
             if not is_path(path := self.data_sets.get(data_set, ())):
                 raise Declined(f"its data set {data_set!r} is no named file")
             keys[option] = Path(path)
-        factory = import_factory(keys["model"]) if ":" in keys.get("model", "") else None
+        factory = import_factory(keys["model"]) if names_code(keys.get("model", "")) else None
         if hasattr(factory, "evidence"):
             del keys["model"]
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from peer.catalogue import MODELS, PROVISIONAL_MODEL, algorithm_class, model_class
+from peer.catalogue import MODELS, PROVISIONAL_MODEL, algorithm_class, model_class, names_code
 from peer.study.settings import Settings
 from peer.totals.masking.sites import FEWEST_SITES
 
@@ -15,7 +15,7 @@ def resolve(settings: Settings, sites: int) -> Literal["open", "masked"]:
     if learning.privacy in ("open", "masked"):
         return learning.privacy
     name = learning.model or PROVISIONAL_MODEL
-    if sites < FEWEST_SITES or settings.is_streaming or not (name in MODELS or ":" in name):
+    if sites < FEWEST_SITES or settings.is_streaming or not (name in MODELS or names_code(name)):
         return "open"
     algorithm = algorithm_class(learning.algorithm).model_construct()
     return "masked" if algorithm.ends_in_totals(model_class(name).model_construct()) else "open"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from peer.beliefs.parcel import InvalidParcel
-from peer.catalogue import MODELS
+from peer.catalogue import MODELS, names_code
 from peer.data.formats.opening import Source
 from peer.data.sources import header_of
 from peer.data.values import key
@@ -52,7 +52,7 @@ def with_module_of_agent(settings: Settings, state: Path | None, factory: Any) -
 
 
 def _names_module(keys: Mapping[str, Any]) -> bool:
-    return ":" in (keys.get("model") or "")
+    return names_code(keys.get("model") or "")
 
 
 def _as_format_1(settings: Settings) -> Settings:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from peer.catalogue import ALGORITHMS, MODELS, algorithm_class, model_class
+from peer.catalogue import ALGORITHMS, MODELS, algorithm_class, model_class, names_code
 from peer.data.schema import Schema
 from peer.errors import BaygoError
 from peer.membership.members import AgentId, Edge, Member
@@ -22,9 +22,9 @@ from peer.options import Location, Names, Options, Source, Sources, flag, lower
 
 
 def _model(model: str) -> str:
-    if ":" not in model and lower(model) not in MODELS:
+    if not names_code(model) and lower(model) not in MODELS:
         raise ValueError(f"use {', '.join(MODELS)} or module:factory, not {model!r}")
-    return model if ":" in model else model.strip().lower()
+    return model if names_code(model) else model.strip().lower()
 
 
 def _count_or_names(value: Any) -> Any:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from peer.catalogue import names_code
 from peer.data.columns import Columns
 from peer.data.formats.opening import Source, is_path
 from peer.data.rows import ITEM, Rows, Site
@@ -36,7 +37,7 @@ class Reader:
     @cached_property
     def opener(self) -> DatasetOpener:
         schema, name = self.settings.schema, self.settings.learning.model or ""
-        code = self.factory or (import_factory(name) if ":" in name else None)
+        code = self.factory or (import_factory(name) if names_code(name) else None)
         job = Job.of(code) if is_job(code) else None
         return DatasetOpener(job, schema.target, schema.image_shape or schema.shapes.get(ITEM))
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from peer.algorithms.algorithm import Algorithm
-from peer.catalogue import PROVISIONAL_MODEL, model_class
+from peer.catalogue import PROVISIONAL_MODEL, model_class, names_code
 from peer.data.schema import Schema
 from peer.errors import BaygoError
 from peer.membership.members import AgentId, Member
@@ -96,7 +96,7 @@ class Submission(Body):
     @property
     def modules(self) -> list[str]:
         """The code that a site would have to import."""
-        return sorted(name for name in self.algorithm.modules(self.model) if ":" in name)
+        return sorted(name for name in self.algorithm.modules(self.model) if names_code(name))
 
     @property
     def asks_masks(self) -> bool:

@@ -181,7 +181,9 @@ class UsedRows:
         earlier, own = ([each for each in some if not each.follows] for some in (earlier, own))
         sent = batches.formed([each for each in earlier if each.owner != owner])
         earlier = [each for each in earlier if each.came == FILE] + sent
-        keyed, points = KeyedRows(study, rows, key), study.model.expansions * study.is_exact
+        features = study.model.frozen_features(study.schema, study.seed) if study.takes_rows else 0
+        keyed = KeyedRows(study, rows, key, features)
+        points = study.model.expansions * study.is_exact
         before = list(takewhile(lambda each: each.owner != owner, earlier))
         spent = keyed.spent_by(before) if points else 0
         is_judged = spent and not (own or study.masked)
@@ -225,7 +227,8 @@ class UsedRows:
             sketched = tuple(cell.column for cell, _ in keyed.sketches)
             found = np.array([each for _, each in keyed.sketches], np.uint32).reshape(-1, BUCKETS)
             use = Use(name, owner, data_set, tally, hashes, out, *known, sketched, found, points)
-            self._write(key, [*uses, replace(use, beside=beside, masked=study.masked)])
+            use = replace(use, beside=beside, masked=study.masked, features=features)
+            self._write(key, [*uses, use])
         return out, spent, beside
 
     def _read(self) -> tuple[bytes, list[Use]]:

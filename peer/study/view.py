@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
-from peer.catalogue import model_class
+from peer.catalogue import model_class, names_code
 from peer.data.rows import Site
 from peer.data.sources import Dataset
 from peer.membership.members import AgentId, Member
@@ -75,7 +75,9 @@ def scored(outcome: Outcome, model: str | None = None) -> Outcome:
     plan, best = outcome.plan, outcome.best_informed
     if plan.run.test is None or best is None:
         return outcome
-    if not model and (isinstance(best.posterior, OwnPosterior) or ":" in plan.study.model.name):
+    if not model and (
+        isinstance(best.posterior, OwnPosterior) or names_code(plan.study.model.name)
+    ):
         note = "--test needs the study's code, which runs here only if you name it with --model."
         return replace(outcome, plan=replace(plan, notes=(*plan.notes, note)))
     notes, columns = list(plan.notes), replace(plan.study.schema.columns, site=None)

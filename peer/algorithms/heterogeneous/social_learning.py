@@ -17,7 +17,7 @@ from peer.algorithms.heterogeneous.pretraining import Observations, Pretraining
 from peer.algorithms.heterogeneous.social import SocialOptions, SocialRule
 from peer.algorithms.rule import Rule
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.catalogue import MODELS, model_class
+from peer.catalogue import MODELS, model_class, names_code
 from peer.data.rows import Labels, Rows, Site
 from peer.data.schema import Schema
 from peer.data.side_tables import SiteTables
@@ -168,11 +168,11 @@ class Social(Weighted, NeuralOptions, NormalPrior):
 
 
 def _spelt(model: str) -> str:
-    return model if ":" in model else model.lower()
+    return model if names_code(model) else model.lower()
 
 
 def _is_known(model: str) -> bool:
-    return ":" in model or model in MODELS
+    return names_code(model) or model in MODELS
 
 
 def _read_stream(schema: Schema, path: Path, views: Mapping[str, FeatureView]) -> dict[str, bytes]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, Field
 
+from peer.catalogue import names_code
 from peer.data.images import ImageFolder
 from peer.data.rows import ITEM, Labels, Rows
 from peer.data.schema import Schema
@@ -90,7 +91,7 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
 
     @property
     def is_mlp(self) -> bool:
-        return ":" not in self.name
+        return not names_code(self.name)
 
     @property
     def code(self) -> Factory:
@@ -196,6 +197,17 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
             lazy=schema.lazy,
             targets=schema.targets,
         )
+
+    def frozen_features(self, schema: Schema, seed: int) -> int:
+        from peer.models.neural.last_layer.features import LinearLayer
+        from peer.models.neural.last_layer.low_rank import RANK
+
+        if isinstance(self.code, Perceptron) and self.hidden:
+            return 0
+        architecture = self._architecture(schema, seed, "cpu")
+        layers = LinearLayer.all_of(architecture.build(), architecture.encoding.outputs)
+        widths = (each.module.in_features for each in layers if each.is_all_that_is_trained)
+        return min(next(widths, 0), RANK)
 
     def architecture(self, schema: Schema, seed: int) -> Architecture:
         """For training, on the device and the threads that the options give."""

@@ -9,9 +9,10 @@ from torch import nn
 
 from peer.algorithms.rule import Withdrawal
 from peer.data.rows import concatenate
+from peer.errors import Declined
 from peer.models.neural.last_layer.stages import LastLayerFit
 from peer.sim.simulator import Faults, Simulation
-from peer.study.plan import plan_network
+from peer.study.plan import plan_agent, plan_network
 from peer.study.settings import parse
 from peer.totals.guard import DEFAULT_FLOOR
 from tests.networks import curve, neural_plan
@@ -186,3 +187,19 @@ def test_a_trained_body_gives_no_sums_of_a_few_rows(privacy, sizes, fitted):
     finished = run.agents["c"].learner.rule._models.finished
     assert (finished.scores.trained if finished.adoption.layer else 0) == fitted
     assert ("at least 15 rows" in told(run, "a")) == (fitted < sum(sizes))
+
+
+def test_a_second_study_with_a_frozen_body_is_padded_or_declined(tmp_path):
+    keys = {"target": "y", "model": "own:factory", "classes": ["no", "yes"], "insecure": True}
+    keys |= {"members": {"a": {}, "b": {}}}
+
+    def used(count, seed, state):
+        table = {name: each[:count] for name, each in images(600, 0).items()}
+        plan = plan_agent(parse(keys | {"seed": seed}), "a", table, frozen, tmp_path / state)
+        return len(plan.sites["a"].rows)
+
+    assert used(600, 0, "large") == used(600, 1, "large") == 600
+    assert used(597, 2, "large") == 600 - NEEDED
+    assert used(100, 0, "small") == 100
+    with pytest.raises(Declined, match="differ so little"):
+        used(103, 1, "small")
