@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -14,11 +14,9 @@ from peer.algorithms.rejections import Rejections
 from peer.algorithms.rule import FollowingRule, Instruction, Publication, Round, Rule, Status
 from peer.algorithms.selection import Selector
 from peer.beliefs.parcel import InvalidParcel, Parcel
-from peer.data.images import LostImage
 from peer.data.rows import Rows
 from peer.errors import BaygoError
 from peer.membership.members import Roster
-from peer.models.neural.store import DatasetStore
 from peer.models.posterior import Posterior
 from peer.models.scoring import reaches, score
 from peer.protocol.jobs import Job, Outcome, Published, Step, Stepped
@@ -49,9 +47,8 @@ class LearnerSettings:
     # Called at the end of every `keep_every`th round, if there is a new posterior.
     keep: Callable[[int, Snapshot], None] | None = None
     keep_every: int = 1
-    # Makes the rule anew on other rows, if it runs the user's own code on them, which may fail.
-    remake: Callable[[Rows, Roster | None], Rule] | None = None
-    rows: Rows = field(default_factory=lambda: Rows({}))  # the site's, for that
+    # Makes the rule anew after a failure of the user's own code, or else raises that error.
+    remake: Callable[[BaygoError, Roster | None], Rule] | None = None
 
 
 class Learner:
@@ -64,8 +61,6 @@ class Learner:
         self._decode = partial(decode_parcel, limit=settings.max_message_bytes)
         self._screened: Posterior | None = None
         self._kept: Posterior | None = None
-        self.failure: str | None = None  # why it goes on without its rows
-        self.lost: list[str] = []  # why, for each image that it has left out since it started
         self.unscored: str | None = None  # why the test rows have no scores
         self._roster: Roster | None = None  # if it has changed
         self._use(rule)
@@ -108,27 +103,11 @@ class Learner:
             try:
                 return work()
             except BaygoError as error:
-                if self.failure or self._settings.remake is None:
+                if self._settings.remake is None:
                     raise
-                rule = self._settings.remake(self._rows_after(error), self._roster)
+                rule = self._settings.remake(error, self._roster)
             rule.restore(self.rule.state())
             self._use(rule)
-
-    def _rows_after(self, error: BaygoError) -> Rows:
-        """An image that is lost costs its row. Any other failure costs all."""
-        rows, agent = self._settings.rows, self._settings.agent
-        if isinstance(error, LostImage) and isinstance(rows.store, DatasetStore):
-            known = len(self.lost)
-            try:
-                kept, self.lost = rows.store.without_lost(rows)
-            except BaygoError as other:
-                kept, error = rows[:0], other
-            if len(kept) and len(self.lost) > known:
-                log.warning("%s goes on with %d of its rows: %s", agent, len(kept), error)
-                return kept
-        self.failure = f"{agent} goes on without its rows: {error}"
-        log.warning(self.failure)
-        return rows[:0]
 
     def _step(self, job: Step) -> Stepped:
         if job.ended is not None:

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import replace
 
 from peer.algorithms.learner import Learner, LearnerSettings
 from peer.algorithms.rule import Rule
 from peer.beliefs.parcel import Parcel
-from peer.data.images import DAMAGED, notes_on_lost
+from peer.data.images import DAMAGED, LostImage, notes_on_lost
 from peer.data.rows import Rows
+from peer.errors import BaygoError
 from peer.membership.members import Roster
+from peer.models.neural.store import DatasetStore
 from peer.protocol.neighbour import Neighbour
 from peer.protocol.node import Node, Phase
 from peer.protocol.settings import NodeSettings
 from peer.study.history import HistoryWriter
 from peer.study.plan import Plan
 from peer.study.reports import AgentReport, NeighbourReport, coefficients_of, contrast_of
+
+log = logging.getLogger(__name__)
 
 
 class Participant:
@@ -28,7 +33,11 @@ class Participant:
         # Rows that could not be used, by reason. Streams add to it.
         self.left_out = dict(self._site.left_out)
 
-        def remake(rows: Rows, changed: Roster | None) -> Rule:
+        self._failure: str | None = None  # why it goes on without its rows
+        self._lost: list[str] = []  # why, for each image that it has left out since it started
+
+        def remake(error: BaygoError, changed: Roster | None) -> Rule:
+            rows = self._rows_after(error)
             return study.algorithm.rule(study, replace(self._site, rows=rows), changed or roster)
 
         self.learner = Learner(
@@ -43,7 +52,6 @@ class Participant:
                 keep=HistoryWriter.of(plan, self.id),
                 keep_every=plan.run.history_every,
                 remake=remake if study.model.needs_torch else None,
-                rows=self._site.rows,
             ),
         )
         self.settings = replace(
@@ -54,6 +62,24 @@ class Participant:
             rounds=None if getattr(self.learner.rule, "counts_rounds", False) else study.rounds,
         )
         self.node = Node(roster.neighbours, self.settings)
+
+    def _rows_after(self, error: BaygoError) -> Rows:
+        """A lost image costs its row. Any other failure costs all, and a second one is fatal."""
+        rows = self._site.rows
+        if self._failure:
+            raise error
+        if isinstance(error, LostImage) and isinstance(rows.store, DatasetStore):
+            known = len(self._lost)
+            try:
+                kept, self._lost = rows.store.without_lost(rows)
+            except BaygoError as other:
+                kept, error = rows[:0], other
+            if len(kept) and len(self._lost) > known:
+                log.warning("%s goes on with %d of its rows: %s", self.id, len(kept), error)
+                return kept
+        self._failure = f"{self.id} goes on without its rows: {error}"
+        log.warning(self._failure)
+        return rows[:0]
 
     def specification(self) -> str:
         """The study's, with the network's name and how this site codes its two-valued columns."""
@@ -76,10 +102,10 @@ class Participant:
         node, learner = self.node, self.learner
         status, problem = learner.status, learner.diverged or self._pause()
         left_out = dict(self.left_out)
-        lost = {DAMAGED: len(learner.lost)} if learner.lost else {}
+        lost = {DAMAGED: len(self._lost)} if self._lost else {}
         for reason, count in (*status.left_out.items(), *lost.items()):
             left_out[reason] = left_out.get(reason, 0) + count
-        own = problem, learner.unscored, *notes_on_lost(learner.lost)
+        own = problem, learner.unscored, *notes_on_lost(self._lost)
         under_way = not self.study.algorithm.asynchronous and node.phase is not Phase.FINISHED
         phase, is_done = node.phase, not (status.pending or status.missing)
         # Only at rest has it published all that it holds. In lockstep there is no rest.
@@ -103,7 +129,7 @@ class Participant:
             coefficients=coefficients_of(status.estimates),
             quality=dict(status.quality),
             notes=(*status.notes, *filter(None, own)),
-            problems=(*status.problems, *filter(None, [self._site.problem, learner.failure])),
+            problems=(*status.problems, *filter(None, [self._site.problem, self._failure])),
             interim=status.interim,
             rows_in_all=status.rows_in_all,
             contrast=contrast_of(status.classes),
