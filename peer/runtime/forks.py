@@ -35,6 +35,9 @@ def warm_up(settings: Settings) -> None:
         modules += [model_class(name).__module__ for name in MODELS]  # for their options
     else:
         modules.append("peer.models.site_effects.records")
+    has_real_sites = len(settings.sites.data) != 1 or settings.schema.site
+    if has_real_sites and "site_effects" in model.model_fields:
+        modules.append("scipy.special")  # for the test of whether they differ
     multiprocessing.set_forkserver_preload(["peer.runtime.fork_server", *modules])
     # Ctrl-C reaches the whole process group. Its members inherit this, and leave it to us.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
