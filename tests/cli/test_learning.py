@@ -46,7 +46,8 @@ def test_body_fat_in_twelve_processes(baygo, data_dir):
 def test_the_demo_shows_each_agent_alone_the_network_and_the_truth(baygo):
     lines = baygo("demo").stdout.splitlines()
     assert sum(" alone " in line for line in lines) == 12
-    assert [line.split()[0] for line in lines[14:16]] == ["network", "truth"]
+    assert [line.split()[0] for line in lines[15:17]] == ["network", "truth"]
+    assert max(map(len, lines)) <= 80
     for name, truth in TRUTH.items():
         mean, sd = next(map(float, line.split()[1:3]) for line in lines if line.startswith(name))
         assert abs(mean - truth) < 3 * sd < abs(truth) / 4

@@ -28,9 +28,9 @@ def test_run_raises_the_soft_limit_on_open_files_and_refuses_under_a_hard_one(ba
     assert "8 agents needs 56 open files, and the system allows 40" in refused.stderr
 
 
-def test_an_agent_with_many_neighbours_refuses_and_status_asks_fewer_at_once(baygo, tmp_path):
-    baygo("init", "net", "demo", "--agents", 40, "--graph", "star")
-    on_free_ports(tmp_path / "net/network.toml")
+def test_an_agent_with_many_neighbours_refuses_and_status_asks_fewer_at_once(baygo, command):
+    command("init", "net", "demo", "--agents", 40, "--graph", "star")
+    on_free_ports("net/network.toml")
     few = limited(resource.RLIMIT_NOFILE, 40, 40)
     assert "39 neighbours, needs" in baygo("agent", "net", "--id", "a1", status=1, **few).stderr
     down = json.loads(baygo("status", "net", "--json", status=1, **few).stdout)["down"]
@@ -45,27 +45,27 @@ def test_a_cap_on_memory_is_named(baygo, megabytes):
     assert "ulimit -v" in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("command", [["run", "demo", "--agents", 2], ["status", "net"]])
-def test_threads_that_cannot_start_are_named(baygo, command):
+@pytest.mark.parametrize("arguments", [["run", "demo", "--agents", 2], ["status", "net"]])
+def test_threads_that_cannot_start_are_named(baygo, command, arguments):
     def limit():  # a thread's stack is as large as the limit on stacks
         resource.setrlimit(resource.RLIMIT_STACK, (1 << 30, 1 << 30))
         resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
 
-    baygo("init", "net", "--agents", 2)
-    done = baygo(*command, status=1, preexec_fn=limit, timeout=200)
+    command("init", "net", "--agents", 2)
+    done = baygo(*arguments, status=1, preexec_fn=limit, timeout=200)
     assert "no more threads can start" in done.stderr.splitlines()[-1]
 
 
-def test_the_longest_ids_work_in_any_script(baygo, table, tmp_path):
+def test_the_longest_ids_work_in_any_script(baygo, command, table, tmp_path):
     ids = ["ж" * 63 + "щ", "ж" * 63 + "я", "𠮷" * 64]
     options = "--target", "y", "--agents", ",".join(ids)
     baygo("run", "table.csv", *options, "--out", "out", "--history", "history")
     for each in ids:
         assert peer.load(tmp_path / "out", each).complete
     assert len([*(tmp_path / "out/state").iterdir(), *(tmp_path / "history").glob("*/")]) == 6
-    baygo("init", "net", "table.csv", *options)
+    command("init", "net", "table.csv", *options)
     for kind in ("compose", "systemd", "kubernetes"):
-        baygo("deploy", kind, "net")
+        command("deploy", kind, "net")
 
 
 @pytest.mark.parametrize("pattern", ["{}", "agent-{}.crt", "{}.safetensors"])

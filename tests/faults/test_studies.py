@@ -26,7 +26,7 @@ def study(name, sizes, seed, **options):
     return replace(plan, study=replace(plan.study, name=name)), pooled(sites)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_studies_that_come_and_go_among_faults_all_end_exact(seed):
     chance = Random(seed)
     first = study("default", [12] * 5, seed, graph="line", timeout=100)

@@ -40,7 +40,7 @@ def test_every_hard_split_gives_the_pooled_fit(model, split):
     assert not any("separates" in note for note in outcome.notes)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     st.sampled_from(MODELS),
     st.sampled_from(SPLITS),

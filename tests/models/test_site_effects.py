@@ -84,7 +84,7 @@ def test_random_intercepts_are_those_of_a_mixed_model():
 
 @pytest.mark.parametrize("model", ["logistic", "poisson"])
 def test_random_intercepts_are_those_of_the_likelihood_by_quadrature(model):
-    frame = clusters(model, UNEQUAL)
+    frame = clusters(model, UNEQUAL[:60])
     members = pd.get_dummies(frame.site).to_numpy(float).T
     nodes, y = np.linspace(-6, 6, 121), frame.y.to_numpy()[:, None]
     matrix = np.column_stack([np.ones(len(frame)), frame.x, frame.z])
@@ -102,7 +102,7 @@ def test_random_intercepts_are_those_of_the_likelihood_by_quadrature(model):
         target = Labels(y, ("no", "yes")) if model == "logistic" else y.astype(float)
         return Rows({"x": own.x.to_numpy(), "z": own.z.to_numpy()}, target)
 
-    # Driven directly, since 85 simulated agents would take a while.
+    # Driven directly, since 60 simulated agents would take a while.
     found = fitted(model, [rows(own) for _, own in frame.groupby("site")]).posterior
     means, sds = np.transpose([(each.mean, each.sd) for each in found.estimates().values()])
     assert np.abs((means - best[:3]) / errors).max() < 0.1

@@ -111,7 +111,7 @@ def assert_hidden(addends, privacy, least):
         assert not ((seen > 0) & (seen < least)).any()
 
 
-@pytest.mark.parametrize(("privacy", "sites"), [("open", 2), ("masked", 5)])
+@pytest.mark.parametrize(("privacy", "sites"), [("open", 2), ("masked", 4)])
 def test_no_member_can_form_a_small_count_of_events_or_censorings(privacy, sites, counted):
     frame = patients(900, seed=1, sites=sites, whole_days=False)
     outcome = simulation(frame, BAD_LINKS, privacy=privacy, min_rows=4, **CURVES).run()

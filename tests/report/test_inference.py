@@ -61,6 +61,11 @@ def fit(formula, model=None, rows=ROWS, **more):
     return peer.fit(rows, formula=formula, model=model, site="site", **more)
 
 
+@pytest.fixture(scope="module")
+def by_age():
+    return fit("ill ~ age")
+
+
 @pytest.mark.parametrize("privacy", ["open", "masked"])
 @pytest.mark.parametrize("case", CASES)
 def test_the_table_the_likelihood_and_the_test_are_those_of_the_pooled_rows(case, privacy):
@@ -109,9 +114,9 @@ def test_under_dispersion_there_is_an_f_test_and_no_aic(target, family):
         ({"formula": "ill ~ age + arm", "half_life": 50}, "half-life"),
     ],
 )
-def test_results_of_other_rows_or_that_are_not_nested_are_refused(other, refusal):
+def test_results_of_other_rows_or_that_are_not_nested_are_refused(other, refusal, by_age):
     with pytest.raises(peer.BaygoError, match=refusal):
-        fit("ill ~ age").compare(fit(**other))
+        by_age.compare(fit(**other))
 
 
 @pytest.mark.parametrize(

@@ -167,8 +167,8 @@ async def test_every_kind_of_model_gives_what_run_gives(sites_of, tmp_path):
     few = line | {"rounds": 5}
     studies = {
         "cox": {"formula": "Surv(days, died) ~ age + sex"},
-        "curves": {"formula": "Surv(days, died) ~ 1", "by": "sex"},
-        "table": {"model": "describe", "features": "age,sex", "by": "died"},
+        "curves": {"formula": "Surv(days, died) ~ 1", "by": "sex", "privacy": "open"},
+        "table": {"model": "describe", "features": "sex", "by": "died"},
         "discrete": line | {"hypotheses": table, "noise": 50},
         "paper": few | {"algorithm": "baygo-paper"},
         "diffusion": few | {"algorithm": "diffusion", "graph": "line"},

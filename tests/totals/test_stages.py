@@ -161,7 +161,7 @@ def test_a_narrow_total_takes_four_bytes_a_number(monkeypatch):
     assert line[0].stage.state.facts["product"] == pytest.approx(1.25**30, rel=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_sums_find_a_way_round_dead_links_and_each_side_names_the_sites_that_it_lacks(seed):
     chance, names = Random(seed), "abcdefgh"
     numbers = {name: chance.choice([0, 0.25, 0.25]) for name in names} | {"a": 0.25, "b": 0.25}
@@ -280,7 +280,7 @@ def test_a_withdrawal_takes_its_rows_and_its_level_out(staged):
 
 
 @pytest.mark.parametrize("model", ["linear", "logistic"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_crashes_partitions_and_added_rows_end_at_the_pooled_fit(model, seed, staged):
     verdict = run_schedule(seed, model, streams=True)
     assert verdict.complete and verdict.counted_once

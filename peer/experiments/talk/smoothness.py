@@ -99,7 +99,7 @@ def _optimum(
     hessian = block_diag(*np.einsum("nki,nkj->kij", x, x)) / _FEW_ROWS
     pulled = hessian + _EXACT_ETA * np.kron(coupling, np.eye(_WIDTH))
     exact = np.linalg.solve(pulled, np.einsum("nki,nk->ki", x, y).ravel() / _FEW_ROWS)
-    options = {"eta": _EXACT_ETA, "graph": "ring", "rounds": bench.pick(250, None, None)}
+    options = {"eta": _EXACT_ETA, "graph": "ring", "rounds": bench.pick(400, None, None)}
     plan = bench.plan(streams.tables_of(x, y), algorithm="multitask", **streams.PLAIN, **options)
     found = np.concatenate([point.coefficients for point in streams.points_of(bench.run(plan))])
     error = float(np.linalg.norm(found - exact) / np.linalg.norm(exact))

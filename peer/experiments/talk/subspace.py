@@ -14,7 +14,7 @@ _WIDTH, _MISFIT = 5, 0.03
 
 def reproduce(bench: Bench) -> Findings:
     agents, degree, step = bench.pick((6, 4, 0.03), (12, 6, 0.015), (12, 6, 0.01))
-    rounds, repeats = bench.pick(500, 3500, 12_000), 10
+    rounds, repeats = bench.pick(800, 3500, 12_000), 10
     random = generator(bench.seed, "subspace")
     # Each weight is a linear function of where the agent is.
     trend = np.column_stack([np.ones(agents), np.linspace(-1, 1, agents)])
