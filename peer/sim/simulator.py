@@ -6,7 +6,7 @@ import heapq
 import random
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -82,6 +82,7 @@ class Simulation:
         self._order = count()
         self._links: dict[tuple[str, str], int] = {}
         self._cut: Collection[str] = ()
+        self._stirred: set[str] = set()  # whose `earlier` reports are out of date
         self._processes: dict[str, _Process] = {}
         self._added: dict[str, dict[str, Plan]] = {name: {} for name in self._rosters}
         self._checkpoints: dict[str, dict[str, bytes]] = {name: {} for name in self._rosters}
@@ -105,11 +106,13 @@ class Simulation:
         plan = plan or self.plan
         network, study = plan.network, plan.study.name
         deadline, ending = Deadline(plan.run.timeout, time.monotonic()), None
+        reports: dict[str, AgentReport] = {}
         while ending is None:
             self.run_until(
                 max(self.now + 5 * _LATENCY_SECONDS, self._queue[0][0] if self._queue else 0)
             )
-            reports = self.reports(study)
+            reports = self.reports(study, reports)
+            self._stirred.clear()
             ending = judge(plan, reports, network.members.keys() - reports.keys())
             if watcher:
                 watcher(self.now, reports)
@@ -126,16 +129,23 @@ class Simulation:
     def gossip(self, name: str) -> Gossip:
         return self._processes[name].gossip
 
-    def reports(self, study: str = FOUNDING) -> dict[str, AgentReport]:
+    def reports(
+        self, study: str = FOUNDING, earlier: Mapping[str, AgentReport] = {}
+    ) -> dict[str, AgentReport]:
         """Their bytes are those of the links, which all studies share."""
         running = (self._processes[name] for name in self._rosters if name in self._processes)
-        reports = {
-            each.id: each.studies[study].report() for each in running if study in each.studies
+        unchanged = earlier.keys() - self._stirred
+        return {
+            each.id: earlier[each.id] if each.id in unchanged else self._report(each.studies[study])
+            for each in running
+            if study in each.studies
         }
-        for name, report in reports.items():
-            for other, neighbour in report.neighbours.items():
-                neighbour.bytes = self.sent[name, other]
-        return reports
+
+    def _report(self, agent: Participant) -> AgentReport:
+        report = agent.report()
+        for other, neighbour in report.neighbours.items():
+            neighbour.bytes = self.sent[agent.id, other]
+        return report
 
     def start(self, name: str) -> None:
         core = Multiplexer(name, self._timing, FOUNDING)
@@ -221,6 +231,7 @@ class Simulation:
             self._handle(process.id, events.TimerFired())
 
     def _perform_all(self, process: _Process, todo: Effects) -> None:
+        self._stirred.add(process.id)
         for study, effect in todo:
             if isinstance(effect, effects.Send):
                 self._send(process.id, effect.neighbour, effect.message, effect.channel)
