@@ -60,7 +60,7 @@ class Learner:
         self._settings = settings
         self._decode = partial(decode_parcel, limit=settings.max_message_bytes)
         self._screened: Posterior | None = None
-        self._kept: Posterior | None = None
+        self._kept: tuple[Posterior | None, int] = None, 0
         self.unscored: str | None = None  # why the test rows have no scores
         self._roster: Roster | None = None  # if it has changed
         self._use(rule)
@@ -153,8 +153,9 @@ class Learner:
         if round_number % every:
             return
         posterior = self.rule.posterior()
-        if posterior is not None and posterior is not self._kept:
-            self._kept = posterior
+        # A preview answers for many rounds of training, and each of those has its entry.
+        kept, self._kept = self._kept, (posterior, status.rounds)
+        if posterior is not None and (posterior is not kept[0] or status.rounds != kept[1]):
             keep(round_number, Snapshot(posterior, heard, status.missing))
 
     def _check_accuracy(self) -> None:

@@ -10,6 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from peer.algorithms.neural.quantised import dequantise, quantise
+from peer.algorithms.neural.rule import PREVIEWS
 from peer.algorithms.neural.statistics import SharedStatistics
 from peer.beliefs.meanfield import bounded
 from peer.beliefs.parcel import InvalidParcel, Parcel
@@ -17,6 +19,7 @@ from peer.beliefs.tempered import Tempered
 from peer.membership.members import Roster
 from peer.models.neural.encoding import RowEncoding, Scaler
 from peer.models.neural.validation import ScoreSums
+from peer.seeds import generator
 from peer.totals.encoding import encoding_of
 from peer.totals.masking import ring
 from peer.totals.masking.masks import Masks
@@ -31,7 +34,10 @@ _HEADER = "site"
 
 @dataclass(frozen=True)
 class Adoption:
-    """The layers before the last, as `parcel` has them, and the sites that its totals cover."""
+    """The layers before the last, as `parcel` has them, and the sites that its totals cover.
+
+    A `preview`, numbered from 1, is adopted during training and rounded as a payload is.
+    """
 
     parcel: Parcel
     generation: int
@@ -44,6 +50,7 @@ class Adoption:
     body: Tempered
     scaler: Scaler
     scores: ScoreSums
+    preview: int
 
     @cached_property
     def key(self) -> int:
@@ -51,7 +58,7 @@ class Adoption:
 
     @property
     def heading(self) -> list[int]:
-        return [self.generation, self.subject, self.key]
+        return [self.generation, self.subject, self.preview or len(PREVIEWS) + 1, self.key]
 
     @classmethod
     def of(
@@ -63,31 +70,25 @@ class Adoption:
         statistics: SharedStatistics,
         earlier: Pledge,
         left_out: Collection[str] = (),
+        preview: int = 0,
     ) -> Adoption:
         sizes = {name: rows for name, rows in statistics.sizes.items() if name not in left_out}
-        parts, pooled = [body.displacement[span] for span in _spans(body)], statistics.pooled
-        steps = np.array([_step_of(part) for part in parts], np.float32)
-        codes = np.concatenate([np.rint(p / step) for p, step in zip(parts, steps, strict=True)])
+        pooled = statistics.pooled
+        weights = quantise(body, 1.0, generator(0, "preview")) if preview else _rounded(body)
         facts = {"generation": generation, "subject": statistics.subject}
         facts |= {"rows": sum(sizes.values())}
         names = {"sites": list(sizes), "departed": list(pooled.departed), "earlier": earlier.header}
-        arrays = {name: each for name, each in body.pack().arrays.items() if name != "shift"}
-        arrays |= {"codes": codes.astype(np.int16), "steps": steps}
-        arrays |= {"centre": pooled.scaler.centre, "scale": pooled.scaler.scale}
-        parcel = Parcel(facts | names | {"layer": layer, "gain": body.fisher_scale}, arrays)
-        return cls.unpack(parcel | scores.pack(), body, pooled.scaler.encoding)
+        arrays = {"centre": pooled.scaler.centre, "scale": pooled.scaler.scale}
+        parcel = Parcel(facts | names | {"layer": layer, "preview": preview}, arrays)
+        return cls.unpack(parcel | weights | scores.pack(), body, pooled.scaler.encoding)
 
     @classmethod
     def unpack(cls, parcel: Parcel, like: Tempered, encoding: RowEncoding) -> Adoption:
         """Raises InvalidParcel."""
-        shift = parcel.array("codes", like.displacement.shape, np.int16).astype(np.float32)
-        steps = bounded(parcel, "steps", (len(_spans(like)),), 0, 1e6)
-        for span, step in zip(_spans(like), steps, strict=True):
-            shift[span] *= step
-        body, gain = (
-            like.unpack(parcel | Parcel(arrays={"shift": shift})),
-            parcel.fact("gain", float),
-        )
+        preview, gain = parcel.fact("preview", int), parcel.fact("gain", float)
+        if not 0 <= preview <= len(PREVIEWS):
+            raise InvalidParcel("there is no such preview")
+        body = dequantise(parcel, like) if preview else _read_rounded(parcel, like)
         generation, rows = generation_in(parcel), parcel.fact("rows", int)
         if not (0 <= gain <= 1e24 and 0 < rows <= 1e15 and parcel.names("sites")):
             raise InvalidParcel("a body has no rows, or its gain is out of range")
@@ -103,6 +104,7 @@ class Adoption:
             replace(body, fisher_scale=gain),
             replace(Scaler.unpack(parcel | encoding.pack()), encoding=encoding),
             ScoreSums.unpack(parcel),
+            preview,
         )
 
 
@@ -110,6 +112,23 @@ def generation_in(parcel: Parcel) -> int:
     if not 0 <= (generation := parcel.fact("generation", int)) < 2**40:
         raise InvalidParcel("its generation is out of range")
     return generation
+
+
+def _rounded(body: Tempered) -> Parcel:
+    parts = [body.displacement[span] for span in _spans(body)]
+    steps = np.array([_step_of(part) for part in parts], np.float32)
+    codes = np.concatenate([np.rint(p / step) for p, step in zip(parts, steps, strict=True)])
+    arrays = {name: each for name, each in body.pack().arrays.items() if name != "shift"}
+    arrays |= {"codes": codes.astype(np.int16), "steps": steps}
+    return Parcel({"gain": body.fisher_scale}, arrays)
+
+
+def _read_rounded(parcel: Parcel, like: Tempered) -> Tempered:
+    shift = parcel.array("codes", like.displacement.shape, np.int16).astype(np.float32)
+    steps = bounded(parcel, "steps", (len(_spans(like)),), 0, 1e6)
+    for span, step in zip(_spans(like), steps, strict=True):
+        shift[span] *= step
+    return like.unpack(parcel | Parcel(arrays={"shift": shift}))
 
 
 def _spans(belief: Tempered) -> list[slice]:

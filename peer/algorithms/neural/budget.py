@@ -12,6 +12,8 @@ _STEPS = (32, 150)
 _FEWEST_STEPS, _FEWEST_TUNING_STEPS = 12, 4
 # The largest site trains for this many times as long as an exchange takes.
 _TRAINING_AN_EXCHANGE = 8
+# A preview takes about as long as this many exchanges, and each may add a tenth to the training.
+_PREVIEW, _PREVIEW_SHARE = 30, 0.1
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Budget:
         if not (steps := self._steps_of_largest(largest)):
             return mixing
         return max(mixing * self._longest(largest), _LEAST_PASSES * largest / self.batch) / steps
+
+    def affords_preview(self, largest: int, rounds: float) -> bool:
+        steps = rounds * self._steps_of_largest(largest)
+        return self.rounds is None and _PREVIEW * self.exchange < _PREVIEW_SHARE * steps
 
     def _steps_of_largest(self, largest: int) -> int:
         """Sites drift apart between exchanges, so rounds are as short as their cost allows."""

@@ -2,7 +2,8 @@
 
 A generation trains from the initial weights, so it ends as if its rows had always been there. Once
 every site has finished, the largest offers its body, and whoever holds that stops training. Any
-change of rows after that, or a departure at any time, starts the next generation.
+change of rows after that, or a departure at any time, starts the next generation. A long
+first one is interrupted for previews: the body as it stands, with a rough fit of its last layer.
 """
 
 from __future__ import annotations
@@ -76,6 +77,7 @@ class Generations:
         self._provisional: tuple[Tempered, Posterior] | None = None
         self._is_format_1 = False  # finished in that format, so it stays as it was
         self._has_scored = False
+        self._given_up: int | None = None  # the key of a preview that training no longer waits for
         self._validation.restart()
 
     def _new_training(self) -> TemperedRule:
@@ -104,9 +106,30 @@ class Generations:
             self._training = self._weights = None
 
     @property
-    def _is_adopted(self) -> bool:
+    def _is_current(self) -> bool:
+        """Whether the newest adoption is of this generation and these rows."""
         adoption = self._models.adoption
         return adoption is not None and adoption.heading[:2] == [self._generation, self._subject]
+
+    @property
+    def _is_adopted(self) -> bool:
+        adoption = self._models.adoption
+        return adoption is not None and self._is_current and not adoption.preview
+
+    @property
+    def _is_paused(self) -> bool:
+        """Training gives way to a preview, whose every hop would otherwise wait for a round."""
+        is_open = self._is_current and not (self._is_adopted or self._models.is_finished)
+        return is_open and self._given_up != self._models.version[0]
+
+    def _note_reachable(self, round: Round) -> None:
+        """A preview needs every site, but training must go on without one that is down."""
+        self._reachable, models = round.reachable, self._models
+        if self._is_paused and models.fitting and models.adoption:
+            is_cut = not set(round.reachable) >= set(self._statistics.ledger.roster.neighbours)
+            abstains = self._me in models.adoption.sites and not self._fitting
+            if is_cut or abstains or models.fitting.problem:
+                self._given_up = models.adoption.key
 
     @property
     def _clearance(self) -> Clearance:
@@ -135,7 +158,7 @@ class Generations:
 
     @property
     def _is_busy(self) -> bool:
-        return self._body is not None and self._body.has_rounds_left()
+        return self._body is not None and self._body.has_rounds_left() and not self._is_paused
 
     @property
     def _has_finished_training(self) -> bool:
@@ -150,9 +173,7 @@ class Generations:
         """New rows restart training, so a site adds some once a model, or when they double."""
         statistics, models = self._statistics, self._models
         is_blocked = self._is_adopted and models.fitting is not None and models.fitting.problem
-        is_turn = (
-            self._updated_after is not models.finished or is_blocked or self._clearance.obstacle
-        )
+        is_turn = self._updated_after is not models.final or is_blocked or self._clearance.obstacle
         has_doubled = len(statistics.source.ready) >= len(statistics.rows)
         return statistics.has_update and bool(is_turn or has_doubled)
 
@@ -183,7 +204,7 @@ class Generations:
         statistics.judge(is_ordered=self._replacing is not None)
         while self._may_update:
             if len(statistics.rows):
-                self._updated_after = self._models.finished
+                self._updated_after = self._models.final
             statistics.release()
             self._write()
         self._write()
@@ -207,7 +228,7 @@ class Generations:
                 statistics.expect_sums(layer.module.in_features, layer.is_all_that_is_trained)
 
     def adapt(self, round: Round) -> int:
-        self._reachable = round.reachable
+        self._note_reachable(round)
         self._take_rows()
         processed = self._train(round)
         if self._training:
@@ -225,11 +246,11 @@ class Generations:
     def _fitting(self) -> Fitting | None:
         """The stages to which this site adds. It must hold the rows of its record."""
         is_barred = self._statistics.source.refusal or self._clearance.abstains
-        return self._models.fitting if self._is_adopted and not is_barred else None
+        return self._models.fitting if self._is_current and not is_barred else None
 
     def _train(self, round: Round) -> int:
         body, statistics, limit = self._body, self._statistics, self._settings.budget.rounds
-        if body is None:
+        if body is None or self._is_paused:
             return 0
         done, is_busy = self._rounds - self._first_round, body.has_rounds_left()
         counts = len(statistics.rows), statistics.pooled.rows, statistics.min_rows
@@ -251,14 +272,27 @@ class Generations:
 
     def _propose(self) -> None:
         statistics, layer = self._statistics, self._layer.name if self._layer else None
-        is_ready = not (self._validation.unfinished(statistics.sizes) or self._is_format_1)
-        if is_ready and statistics.leader == self._me:
-            body = self._served or self._trainer.prior()
-            scores = self._validation.total()
-            earlier = self._models.pledge if self._is_frozen else Pledge()
-            given = self._generation, statistics, earlier, self._clearance.left_out if layer else ()
-            self._models.adopt(Adoption.of(body, layer, scores, *given))
-            self._follow()
+        if statistics.leader != self._me:
+            return
+        if not (self._validation.unfinished(statistics.sizes) or self._is_format_1):
+            body, preview = self._served or self._trainer.prior(), 0
+        elif self._body and (preview := self._preview_due):
+            body = self._body.belief  # the served average lags this early
+        else:
+            return
+        earlier = self._models.pledge if self._is_frozen else Pledge()
+        given = self._generation, statistics, earlier, self._clearance.left_out if layer else ()
+        self._models.adopt(Adoption.of(body, layer, self._validation.total(), *given, preview))
+        self._follow()
+
+    @property
+    def _preview_due(self) -> int:
+        """Its number, or 0. One is of use only until some model has been finished."""
+        models = self._models
+        if not (self._body and self._layer) or models.final or self._statistics.ledger.missing:
+            return 0
+        held = models.adoption.preview if models.adoption and self._is_current else 0
+        return due if (due := self._body.previews_due) > held else 0
 
     def status(self) -> Status:
         return status_of(

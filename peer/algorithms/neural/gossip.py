@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from peer.algorithms.neural.adoption import generation_in
 from peer.algorithms.neural.generations import Generations
@@ -16,6 +16,8 @@ from peer.algorithms.rule import (
 )
 from peer.beliefs.parcel import Parcel
 from peer.totals.ledger import Delivery
+
+_FIRST = 1e30  # a weight that puts a neighbour before all others
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class NeuralRule(Generations):
     @property
     def _version(self) -> tuple[object, ...]:
         ledger, scores = self._statistics.ledger, self._training and self._validation.ledger.whole
-        own = self._generation, self._is_format_1
+        own = self._generation, self._is_format_1, self._given_up
         return *own, ledger.whole, ledger.roster, scores, self._models.version
 
     def publish(self) -> Publication | None:
@@ -51,6 +53,7 @@ class NeuralRule(Generations):
         ledgers |= {"scores": self._validation.ledger} if self._training else {}
         summary = heading | models.digest().under("model")
         summary |= Parcel({"format_1": True} if self._is_format_1 else {})
+        summary |= Parcel({"given_up": self._given_up} if self._given_up else {})
         servers = {name: each.server() for name, each in ledgers.items()}
         servers["model"] = models.server()
         for name, each in ledgers.items():
@@ -78,8 +81,11 @@ class NeuralRule(Generations):
         return summary.facts.get("generation") == self._generation and "version" in summary.facts
 
     def observe(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
-        self._reachable = round.reachable
+        self._note_reachable(round)
         self._is_format_1 &= all("format_1" in each.facts for each in summaries.values())
+        key = self._models.version[0]
+        if self._is_paused and any(s.facts.get("given_up") == key for s in summaries.values()):
+            self._given_up = key
         if self._body:
             peers = {
                 n: each if self._trains_too(each) else Parcel() for n, each in summaries.items()
@@ -92,7 +98,7 @@ class NeuralRule(Generations):
         return bool(is_kept) and ledger.has_news(neighbour, summary.part(name))
 
     def _weights_of(self, neighbour: str, summary: Parcel) -> Appraisal | None:
-        if self._is_format_1 or not (self._body and self._trains_too(summary)):
+        if self._is_format_1 or self._is_paused or not (self._body and self._trains_too(summary)):
             return None
         has_records = self._is_busy and self._has_news("ledger", neighbour, summary)
         return self._body.appraise(neighbour, summary, has_records)
@@ -105,10 +111,12 @@ class NeuralRule(Generations):
         )
         is_urgent = generation_in(summary) > self._generation or models.has_later(model)
         if appraisal := self._weights_of(neighbour, summary):
-            return appraisal
+            return replace(appraisal, weight=_FIRST) if is_urgent else appraisal
         if self._is_busy:
             # Each exchange ends a round of training, so other news comes with the next weights.
-            stages, scores, records = False, False, records and not self._trains_too(summary)
+            # A preview's cannot, since its sender may have paused.
+            stages, scores = stages and self._is_current, False
+            records = records and not self._trains_too(summary)
         return Appraisal(None) if is_urgent or stages or records or scores else None
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
@@ -118,7 +126,7 @@ class NeuralRule(Generations):
             if self._has_news(name, neighbour, summary):
                 whole |= ledger.request(summary.part(name)).under(name)
         if self._body and self._weights_of(neighbour, summary):
-            whole |= self._body.request(neighbour, summary) | Parcel({"weights": True})
+            whole |= self._body.request(neighbour, summary)
         return whole
 
     def read(self, neighbour: str, parcel: Parcel) -> _Payload:
@@ -156,6 +164,6 @@ class NeuralRule(Generations):
             self._published != self._version
             or self._may_update
             or bool(self._training and own != self._has_finished_training)
-            or bool(self._body and self._body.has_work(round))
+            or bool(self._body and not self._is_paused and self._body.has_work(round))
             or bool(fitting and fitting.is_due)
         )

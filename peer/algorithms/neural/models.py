@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from peer.algorithms.neural.adoption import Adoption, Fitting
@@ -57,7 +57,8 @@ class Models:
             return None
         given = adoption.layer, adoption.body, adoption.scaler, adoption.rows
         statistics = self._statistics
-        return self._refitting.computation(*given, statistics.min_rows, lambda: statistics.rows)
+        fit = self._refitting.computation(*given, statistics.min_rows, lambda: statistics.rows)
+        return replace(fit, is_rough=adoption.preview > 0)
 
     def _unpack(self, parcel: Parcel) -> Adoption:
         adoption = Adoption.unpack(parcel, self._prior, self._trainer.encoding)
@@ -98,11 +99,16 @@ class Models:
             statistics, self._pledged = self._statistics, adoption
             sites = (name for name in adoption.sites if name in statistics.sizes)
             self._extend_pledge(Pledge(adoption.sites, (*filter(statistics.objection_to, sites),)))
-        if adoption is None or (stage and not stage.final):
+        if adoption is None or (stage and not stage.final) or (adoption.preview and self.final):
             return
         if not (held and held.adoption is adoption and (not stage or held.state is stage.state)):
             self.finished = self._finish(adoption, stage.state if stage else Parcel())
             self._refitting.drop_features(lasting=False)
+
+    @property
+    def final(self) -> Finished | None:
+        """The finished model, unless it is a preview."""
+        return self.finished if self.finished and not self.finished.adoption.preview else None
 
     @property
     def is_finished(self) -> bool:
@@ -134,8 +140,8 @@ class Models:
         return Parcel(facts) | (self.fitting.stages.digest() if self.fitting else Parcel())
 
     def _is_later(self, heading: list[int], departed: tuple[str, ...]) -> bool:
-        def rank(generation: int, subject: int, key: int) -> tuple[int, bool, int]:
-            return generation, subject == self._statistics.subject, key
+        def rank(generation: int, subject: int, *rest: int) -> tuple[int, ...]:
+            return generation, subject == self._statistics.subject, *rest
 
         is_later = self.adoption is None or rank(*heading) > rank(*self.adoption.heading)
         return is_later and departed == self._statistics.pooled.departed
@@ -143,7 +149,7 @@ class Models:
     def has_later(self, digest: Parcel) -> bool:
         if "adoption" not in digest.facts:
             return False
-        if list(map(type, heading := digest.fact("adoption", list))) != [int] * 3:
+        if list(map(type, heading := digest.fact("adoption", list))) != [int] * 4:
             raise InvalidParcel("it names no adoption")
         return self._is_later(heading, digest.names("departed"))
 
@@ -194,7 +200,7 @@ class Models:
         whole |= Parcel({"pledge": self.pledge.header})
         if self.fitting:
             whole |= self.fitting.stages.pack().under("stages")
-        if (finished := self.finished) and not self.is_finished:
+        if (finished := self.finished) and finished.adoption is not self.adoption:
             whole |= finished.adoption.parcel.under("finished") | finished.state.under("layer")
         return whole
 

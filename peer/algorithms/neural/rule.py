@@ -5,6 +5,7 @@ It has the methods of a `Rule`, and `NeuralRule` calls them.
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,6 +33,8 @@ _RECENCY, _LEAST_RENEWAL = 4, 0.2
 HOLD = 0.5
 # The schedule is set back to this progress when rows arrive at any site.
 _EARLY = 0.1
+# The progress at each preview. The body is of use long before the sites' own last layers agree.
+PREVIEWS = (1 / 32, 1 / 4)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class TemperedRule:
         self._published: PeerProgress | None = None
         self._sketches: dict[int, MeanField] = {}
         self._sketched: Tempered | None = None
-        self._belief = trainer.prior()
+        self.belief = trainer.prior()
         self._served: Tempered | None = None
         self._averaged = 0
         self._has_weights = False
@@ -89,6 +92,11 @@ class TemperedRule:
         return budget.rounds or budget.length(self._largest, members, neighbours)
 
     @property
+    def previews_due(self) -> int:
+        is_worth = self.progress < HOLD and self._budget.affords_preview(self._largest, self.length)
+        return bisect(PREVIEWS, self.progress) if is_worth else 0
+
+    @property
     def _largest(self) -> int:
         return max(self._statistics.pooled.largest, self._scheduler.largest())
 
@@ -103,14 +111,15 @@ class TemperedRule:
         scheduler, budget = self._scheduler, self._budget
         statistics, own = self._statistics.pooled, self._statistics.own
         self._round = round.number
-        # The first summary goes out before any training, so that each site knows how it compares.
-        introducing = round.number == 1 and round.reachable and budget.rounds is None
-        if introducing or not (self._must_train or budget.rounds):
+        # Training waits for the neighbours' records, which set its scales, for a round each.
+        unheard = set(self._statistics.ledger.missing).intersection(round.reachable)
+        is_early = round.number <= (len(round.reachable) if unheard else bool(round.reachable))
+        if not (budget.rounds or (self._must_train and not is_early)):
             return 0
         largest, length = self._largest, self.length
         progress = (round.number - 1) / length if budget.rounds else scheduler.progress
         steps = budget.steps_of(scheduler.rows, largest)
-        self._belief = self._rescaled(self._belief)
+        self.belief = self._rescaled(self.belief)
         if steps:
             random = generator(self._settings.seed, self._me, scheduler.version, _TRAINING_SEED)
             adjustment = statistics.logit_adjustment(own, progress)
@@ -118,7 +127,7 @@ class TemperedRule:
             rows, total = self._statistics.rows, statistics.rows
             given = RoundInput(rows, held_out, scaler, steps, begun, total, adjustment, random)
             try:
-                self._belief, self.diverged = self._trainer.train(self._belief, given), False
+                self.belief, self.diverged = self._trainer.train(self.belief, given), False
             except Diverged:
                 self.diverged = True
         # The margin keeps rounding error from adding a round.
@@ -139,7 +148,7 @@ class TemperedRule:
         return unfinished and (self._scheduler.rows > 0 or self._has_weights)
 
     def publish(self) -> Publication | None:
-        scheduler, belief, settings = self._scheduler, self._belief, self._settings
+        scheduler, belief, settings = self._scheduler, self.belief, self._settings
         announced = scheduler.announcement(self.has_rounds_left())
         if self._published == announced:
             return None
@@ -154,10 +163,10 @@ class TemperedRule:
         )
 
     def _sketch(self, key: int) -> MeanField:
-        if self._sketched is not self._belief:
-            self._sketched, self._sketches = self._belief, {}
+        if self._sketched is not self.belief:
+            self._sketched, self._sketches = self.belief, {}
         if key not in self._sketches:
-            self._sketches[key] = self._belief.sketch(self._settings.seed, key)
+            self._sketches[key] = self.belief.sketch(self._settings.seed, key)
         return self._sketches[key]
 
     def observe(self, round: Round, summaries: Mapping[str, Parcel]) -> None:
@@ -175,15 +184,15 @@ class TemperedRule:
             return None
         # The whole belief is at hand, so it can be compared on whatever coordinates were sent.
         own = self._sketch(announced.version // _ROUNDS_A_SKETCH)
-        kl = own.kl(unpack_sketch(summary, self._belief)) * self._belief.blocks.size / len(own.mean)
+        kl = own.kl(unpack_sketch(summary, self.belief)) * self.belief.blocks.size / len(own.mean)
         return Appraisal(kl, scheduler.age(neighbour) * scheduler.share(neighbour))
 
     def request(self, neighbour: str, summary: Parcel) -> Parcel:
-        return Parcel()
+        return Parcel({"weights": True} if summary.as_read_by(PeerProgress.unpack).version else {})
 
     def read(self, neighbour: str, parcel: Parcel) -> Weights:
         version, subject = parcel.fact("version", int), parcel.fact("subject", int)
-        return Weights(dequantise(parcel, self._belief), version, _progress(parcel), subject)
+        return Weights(dequantise(parcel, self.belief), version, _progress(parcel), subject)
 
     def combine(self, round: Round, heard: Mapping[str, Weights]) -> None:
         scheduler, unfinished = self._scheduler, self._scheduler.progress < 1
@@ -191,7 +200,7 @@ class TemperedRule:
         for name, payload in heard.items():
             share = scheduler.share(name, pooled) if payload.version > 0 else 0.0
             if share:
-                self._belief = self._rescaled(self._belief).pooled(payload.belief, share)
+                self.belief = self._rescaled(self.belief).pooled(payload.belief, share)
                 self._has_weights = True
                 pooled.append(name)
             is_current = payload.subject == self._statistics.subject
@@ -205,7 +214,7 @@ class TemperedRule:
         """Polynomial-decay averaging of the pooled beliefs, each biased to one neighbour's rows."""
         self._averaged += 1
         renewal = max(_RECENCY / (_RECENCY + self._averaged - 1), _LEAST_RENEWAL)
-        belief = self._rescaled(self._belief)
+        belief = self._rescaled(self.belief)
         self._served = belief if self._served is None else self._served.averaged(belief, renewal)
         self._has_trained = False
 
@@ -226,23 +235,23 @@ class TemperedRule:
 
     def served(self) -> Tempered | None:
         if self._served is None and self._has_weights:
-            return self._rescaled(self._belief)
+            return self._rescaled(self.belief)
         return self._served
 
     def state(self) -> Parcel:
         facts = {"version": self._scheduler.version, "progress": self._scheduler.progress}
         return (
             Parcel({**facts, "averaged": self._averaged, "round": self._round})
-            | (self._served or self._belief).pack()
+            | (self._served or self.belief).pack()
         )
 
     def restore(self, state: Parcel) -> None:
         """Training goes on from the served average, so a checkpoint holds one set of weights."""
-        belief, progress = self._belief.unpack(state), _progress(state)
+        belief, progress = self.belief.unpack(state), _progress(state)
         version, averaged = state.fact("version", int), state.fact("averaged", int)
         round_number = state.fact("round", int)
-        self._belief, self._averaged = self._rescaled(belief), max(averaged, 0)
-        self._served = self._belief if self._averaged else None
+        self.belief, self._averaged = self._rescaled(belief), max(averaged, 0)
+        self._served = self.belief if self._averaged else None
         self._round = round_number
         neighbours = self._statistics.ledger.roster.neighbours
         self._scheduler.resume(max(version, 0), progress, neighbours)

@@ -45,10 +45,13 @@ def status_of(
     notes += clearance.notes
     if body and body.diverged:
         notes.append(f"training diverges at {me}, so its last round was left out")
-    if models.finished and not is_done:
+    if models.finished and not models.final:
+        notes.append("a preview from earlier in training answers, until the model is finished")
+    elif models.finished and not is_done:
         notes.append("the last finished model answers, while a new one learns the rows as they are")
-        missing |= statistics.sizes.keys() - set(models.finished.adoption.sites)
         interim = "this is the last finished model, and the rows have changed since"
+    if models.finished and not is_done:
+        missing |= statistics.sizes.keys() - {*models.finished.adoption.sites, *clearance.left_out}
     if is_done and models.finished and models.finished.adoption.layer is None:
         notes.append("the model has no exact last layer, so no row is marked unfamiliar")
     if not (is_done or clearance.obstacle or (body and body.has_rounds_left())):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from tempfile import SpooledTemporaryFile
 from typing import Any
 from weakref import finalize
@@ -67,7 +68,7 @@ class LinearLayer:
             each is None for each in torch.autograd.grad(features.sum(), parts, allow_unused=True)
         )
 
-    @property
+    @cached_property
     def is_all_that_is_trained(self) -> bool:
         return len(self.model.parameters) == len(_parts(self.module))
 
@@ -121,10 +122,12 @@ class Features:
         while self.rows < len(rows):
             inputs = scaler.inputs(rows[self.rows : self.rows + BATCH])
             features, _ = layer.run(inputs)
-            if not np.isfinite(squares := np.square(features).sum(dtype=float)):
+            if not np.isfinite(
+                squares := np.einsum("ij,ij->i", features, features).sum(dtype=float)
+            ):
                 raise BaygoError("the model gives features that are not finite")
             try:
-                self._file.write(features.astype(np.float32).tobytes())
+                self._file.write(np.ascontiguousarray(features, np.float32).data)
             except OSError as error:
                 raise BaygoError(f"no room for the rows' features: {error.strerror}") from None
             self.ranges += range_counts(numbers_in(scaler, inputs, len(features)))

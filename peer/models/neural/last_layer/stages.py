@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,6 +41,9 @@ _FIRST_PRECISION, _PATH_FACTOR, _PATH_LENGTH = 5.0, 5, 7
 _FEWEST_HELD_OUT = 50  # for the path
 # A phase ends when the next step would gain less than this, as `Lbfgs.gain` measures it.
 _ON_THE_PATH, _NEAR, _CONVERGED = 0.015, 2e-3, 1e-6
+# A rough fit takes one weak prior, stops early, and leaves out the validation rows.
+_ROUGH_PRECISION, _ROUGH = 0.02, 0.05
+_QUANTILE_ROWS = 10_000  # enough for the leverages' 99th percentile
 _MOST_STAGES = 300  # in a phase
 # A site's sums are cut off at this much a row. Only a step that has failed comes near it.
 _LARGEST_A_ROW = 64
@@ -63,10 +67,16 @@ class LastLayerFit:
     noise: float | None
     features: Callable[[], Features]  # of this site, like `targets`
     targets: Callable[[], np.ndarray]
+    is_rough: bool = False
 
     @property
     def _is_numeric(self) -> bool:
         return not self.scaler.encoding.classes
+
+    @property
+    def _is_trained_classifier(self) -> bool:
+        """Its search stops long before the rounding of its points and gradients would show."""
+        return not (self._is_numeric or self.is_frozen)
 
     @property
     def _columns(self) -> int:
@@ -115,13 +125,16 @@ class LastLayerFit:
                 parts[0][0] += sketch(novelty.unit_length(features[~held]))
                 parts[0][1:] += sketch(features) if self._is_numeric else 0
             elif leverages:
-                found = leverages(scaled(features, scales))
+                chosen = held | (positions % ceil(self.rows / _QUANTILE_ROWS) == 0)
+                found, held = leverages(scaled(features[chosen], scales)), held[chosen]
                 parts[0] += [novelty.leverage_counts(found[which]) for which in (~held, held)]
             else:
                 targets = self.targets()[positions]
                 self._add_terms(parts, state, features, targets, held & self._holds_out(state))
         if phase == "sketch":
             parts[1] += own.ranges
+        elif phase != "threshold" and self._is_trained_classifier:
+            parts[0] = _brain_float(parts[0])
         largest = _LARGEST_A_ROW * self.rows
         whole = np.concatenate([[own.rows], *(part.ravel() for part in parts)])
         return DoubleDouble.of(np.nan_to_num(whole, nan=largest).clip(-largest, largest))
@@ -159,6 +172,9 @@ class LastLayerFit:
                 following: Parcel = getattr(self, f"_after_{phase}")(state, *parts)
         except np.linalg.LinAlgError as error:
             raise InvalidParcel(str(error)) from error
+        if self._is_trained_classifier:
+            arrays = following.arrays.items()
+            following |= Parcel(arrays={n: _brain_float(a) for n, a in arrays if _is_matrix(a)})
         self.check(following)
         return following
 
@@ -187,10 +203,13 @@ class LastLayerFit:
             return self._next_step(state, self._including(state, self.rows, *parts[:3]))
         search = self._including(state, self.rows - state.facts["held"], *parts[:3])
         path, on_path = state.arrays["path"], self._takes_path(state)
-        if not self._has_reached(search, state, _ON_THE_PATH if on_path else _NEAR):
+        gain = _ROUGH if self.is_rough else _ON_THE_PATH if on_path else _NEAR
+        if not self._has_reached(search, state, gain):
             return self._next_step(state, search)
         path = np.vstack([path, parts[3].clip(0)])
         state |= Parcel(arrays={"path": path})
+        if self.is_rough:
+            return self._final(state, search)
         if on_path:
             losses = np.array([sums.least_loss(each) for each in path])
             behind = len(path) - 1 - int(losses.argmin())
@@ -205,6 +224,9 @@ class LastLayerFit:
         search = self._including(state, self.rows, *parts[:3])
         if not self._has_reached(search, state, _CONVERGED if self.is_frozen else _NEAR):
             return self._next_step(state, search)
+        return self._final(state, search)
+
+    def _final(self, state: Parcel, search: Lbfgs) -> Parcel:
         best, held, scores = search.best, state.facts["held"], state.arrays["path"][-1]
         temperature, noise, loss = 1.0, search.noise, best.losses.sum()
         if self._is_numeric:
@@ -217,14 +239,14 @@ class LastLayerFit:
             if self.prior_variance:
                 temperature, validation_loss = 1.0, scores[1 + sums.PLAIN]
         scales, problem = state.arrays["scales"], search.problem
-        curvature = max(best.curvature, 1e-20) * self.rows / problem.rows / noise
+        curvature = max(best.curvature, 1e-20) * best.rows / problem.rows / noise
         found = self._novelty(state)
         products = problem.products if self._is_numeric else found.products
         layer = LastLayer(self.name, scales, found, products, curvature, search.precision, noise)
         weights = ((self.centre + best.point * scales) / temperature).astype(np.float32)
         final = Parcel({"phase": "done", "final": True}, {"weights": weights})
         return (
-            final | layer.pack() | ScoreSums(self.rows, loss, held, validation_loss, measure).pack()
+            final | layer.pack() | ScoreSums(best.rows, loss, held, validation_loss, measure).pack()
         )
 
     def _including(
@@ -249,14 +271,17 @@ class LastLayerFit:
         return state | search.pack().under("search") | step
 
     def _takes_path(self, state: Parcel) -> bool:
-        is_trained_classifier = not (self._is_numeric or self.is_frozen)
-        return is_trained_classifier and state.facts["held"] >= _FEWEST_HELD_OUT
+        return (
+            self._is_trained_classifier
+            and not self.is_rough
+            and state.facts["held"] >= _FEWEST_HELD_OUT
+        )
 
     def _novelty(self, state: Parcel) -> Novelty:
         return Novelty.unpack(state.part("novelty"), self.centre.shape[1], self._columns)
 
     def _problem(self, state: Parcel) -> Problem:
-        precision = noise = None
+        precision, noise = _ROUGH_PRECISION if self.is_rough else None, None
         if self.prior_variance:
             precision = float(state.arrays["scales"][0]) ** 2 / self.prior_variance
         if not self._is_numeric:
@@ -294,6 +319,16 @@ class LastLayerFit:
         layer = replace(LastLayer.unpack(state, self.scaler.encoding), name=self.name)
         weights = bounded(state, "weights", self.centre.shape, -LARGEST_WEIGHT, LARGEST_WEIGHT)
         return layer, weights, ScoreSums.unpack(state)
+
+
+def _is_matrix(array: np.ndarray) -> bool:
+    return array.ndim == 2 and array.dtype == np.float32
+
+
+def _brain_float(array: np.ndarray) -> np.ndarray:
+    """Float32s with the digits of a bfloat16, which compress to little over half the bytes."""
+    bits = array.astype(np.float32).view(np.uint32)
+    return np.asarray((bits + 0x8000) & 0xFFFF0000).view(np.float32)
 
 
 def _phase(state: Parcel) -> str:

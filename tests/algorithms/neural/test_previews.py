@@ -1,0 +1,66 @@
+"""A long run shares a model early, and is neither held up nor changed in the end by that."""
+
+import pytest
+
+from peer.algorithms.neural import budget
+from peer.models.scoring import score
+from peer.sim.simulator import Faults, Simulation
+from tests.networks import blobs, disjoint_sites, neural_plan, same_model
+
+TEST = blobs(500, seed=99)
+
+
+@pytest.fixture(autouse=True)
+def cheap_previews(monkeypatch):
+    """A model that is large enough for them would take a minute to train."""
+    monkeypatch.setattr(budget, "_PREVIEW", 0)
+
+
+def answers(run):
+    return [each.learner.rule.posterior() for each in run.agents.values()]
+
+
+def run_until(run, condition):
+    while not condition():
+        assert run.now < 200
+        run.run_until(run.now + 0.002)
+
+
+def has_preview(run):
+    return all(getattr(each, "last_layer", None) for each in answers(run))
+
+
+@pytest.mark.parametrize("privacy", ["open", "masked"])
+def test_all_hold_one_good_model_early_and_say_that_it_is_not_the_last(privacy):
+    run = Simulation(neural_plan(disjoint_sites([300, 200, 250]), TEST, privacy=privacy), Faults())
+    run_until(run, lambda: has_preview(run))
+    preview, report = answers(run)[0], run.reports()["s1"]
+    assert same_model(answers(run)) and score(preview, run.plan.test)["accuracy"] > 0.97
+    assert report.pending and report.quality["progress"] < 0.25 and "preview" in report.notes[-1]
+    run.crash("s0")
+    run.start("s0")
+    run_until(run, lambda: has_preview(run))
+    assert same_model([preview, *answers(run)])
+    outcome = run.run()
+    assert outcome.complete and not same_model([preview, outcome.agents["s0"].posterior])
+    assert not any("preview" in note for note in outcome.agents["s1"].report.notes)
+
+
+def test_training_goes_on_everywhere_when_a_site_falls_during_a_preview():
+    run = Simulation(neural_plan(disjoint_sites([300, 200, 250, 200]), graph="line"), Faults())
+    run_until(run, lambda: run.agents["s2"].learner.rule._is_paused)
+    run.crash("s3")
+    run.run_until(run.now + 100)
+    assert run.reports()["s0"].quality["progress"] == 1 and not has_preview(run)
+    run.start("s3")
+    assert run.run().complete
+
+
+def test_a_preview_is_no_turn_for_a_stream_to_restart_training():
+    plan = neural_plan({"s0": blobs(300), "s1": blobs(300, seed=1)})
+    run, batch = Simulation(plan), plan.sites["s1"].rows[:1]
+    while run.reports()["s0"].quality["progress"] < 0.9:
+        assert run.now < 10
+        run.instruct("s1", batch)
+        run.run_until(run.now + 0.02)
+    assert has_preview(run)
