@@ -60,7 +60,7 @@ class Learner:
         self._settings = settings
         self._decode = partial(decode_parcel, limit=settings.max_message_bytes)
         self._screened: Posterior | None = None
-        self._kept: tuple[Posterior | None, int] = None, 0
+        self._kept: tuple[Posterior | None, int | None] = None, 0
         self.unscored: str | None = None  # why the test rows have no scores
         self._roster: Roster | None = None  # if it has changed
         self._use(rule)
