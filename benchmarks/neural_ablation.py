@@ -188,10 +188,14 @@ MECHANISMS = {
         "cs",
         patch.object(rule.Budget, "steps_of", lambda s, rows, _: 5 * bool(rows)),
     ),
-    "step decay": ("cs", _with_inputs(progress=0.0)),
-    "KL in the score": ("cs", WITHOUT_KL),
-    "age in the score": ("cs", patch.object(Scheduler, "age", lambda *_: 1)),
+    "step decay": ("cls", _with_inputs(progress=0.0)),
+    "KL in the score": ("cls", WITHOUT_KL),
+    "age in the score": ("cls", patch.object(Scheduler, "age", lambda *_: 1)),
     "normalised step size": ("l", patch.object(training, "_NORMALISED_RATE", training._RATE)),
+    "normalised weight decay": (
+        "l",
+        patch.object(training, "_NORMALISED_VARIANCE", training._VARIANCE_ABOUT_ZERO),
+    ),
     "weight decay": ("l", patch.object(Trainer, "_add_prior", lambda *_: None)),
     "relay weights": ("i", patch.object(scheduler, "_RELAYED", 0.001)),
     "quorum": ("c", patch.object(scheduler, "_QUORUM", 0)),
@@ -226,7 +230,7 @@ def main(names, seeds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mechanisms", nargs="*", help=", ".join(MECHANISMS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 108))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     main(arguments.mechanisms or MECHANISMS, arguments.seeds)

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from peer.study.study import Study
 
 _BATCH, _TUNING_BATCH = 128, 32
-# By the prior's centre. One on zero must also overcome the random start, so it is narrower.
-_PRIOR_VARIANCE = {"start": 0.4, "zero": 0.07}
 
 
 class Baygo(Algorithm, Following):
@@ -76,7 +74,7 @@ class Baygo(Algorithm, Following):
         options = TrainingOptions(
             rate=model.learning_rate,
             batch=model.batch or (_TUNING_BATCH if tunes else _BATCH),
-            prior_variance=model.prior_variance or _PRIOR_VARIANCE[centre],
+            prior_variance=model.prior_variance,
             about_zero=centre == "zero",
             tempering=model.tempering,
             noise=model.noise,

@@ -23,9 +23,10 @@ from peer.models.neural.objective import Objective, minimise
 from peer.models.neural.own_optimiser import OwnOptimiser
 from peer.models.neural.posterior import NeuralPosterior
 
-_RATE = 0.0035
-# A layer whose outputs are normalised cannot blow them up, and learns better with larger steps.
-_NORMALISED_RATE = 0.01
+_RATE, _VARIANCE_ABOUT_START, _VARIANCE_ABOUT_ZERO = 0.0035, 0.4, 0.07
+# A layer whose outputs are normalised can neither blow them up nor shrink them, so it learns better
+# with larger steps and more weight decay.
+_NORMALISED_RATE, _NORMALISED_VARIANCE = 0.01, 0.015
 _NORMALISERS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.GroupNorm
 _BETAS = (0.6, 0.99)
 _MEASURE_EVERY, _OBSERVE_EVERY = 4, 8  # steps
@@ -39,7 +40,7 @@ _NOISE_RENEWAL = 0.3
 class TrainingOptions:
     rate: float | None  # by default, from the kinds of layer
     batch: int
-    prior_variance: float
+    prior_variance: float | None  # likewise
     tempering: float
     about_zero: bool  # the prior of weight matrices is centred on zero, not on their start
     noise: float | None = None  # the sd of a numeric target in its own units, if it is known
@@ -66,12 +67,15 @@ class TemperedTrainer:
         normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())
         self._rate = options.rate or (_NORMALISED_RATE if normalised else _RATE)
         self._rate = 1.0 if model.job.optimiser else self._rate
+        about_zero = _NORMALISED_VARIANCE if normalised else _VARIANCE_ABOUT_ZERO
+        default = about_zero if options.about_zero else _VARIANCE_ABOUT_START
+        self._prior_variance = options.prior_variance or default
         self._has_diverged = False
         self.exchange = exchange_in_steps(model, self.encoding.tokens, options.batch)
         self.forget()
 
     def prior(self) -> Tempered:
-        floor = TEMPERING / self._options.prior_variance
+        floor = TEMPERING / self._prior_variance
         return Tempered.prior(self._blocks, floor, self._first_statistics)
 
     def forget(self) -> None:
@@ -133,7 +137,7 @@ class TemperedTrainer:
         measured = range(given.steps - 1, -1, -_MEASURE_EVERY)
         kept = measured[: (len(measured) + 1) // 2]
         # The prior's gradient is small, so it is added only at measured steps, for all since.
-        decay = 1 / (options.prior_variance * given.total_rows) * given.steps / len(measured)
+        decay = 1 / (self._prior_variance * given.total_rows) * given.steps / len(measured)
         # With a smaller epsilon the prior alone would make a weight oscillate about its centre. One
         # that stays at its start costs the payload next to nothing.
         adam.epsilon = max(1e-8, (0.1 if options.about_zero else 10) * adam.rate * decay)
