@@ -111,7 +111,9 @@ async def four_sites(folder, seed, case):
     first = 100 if case == "streamed" else 500
     for name, table in zip(SITES, [*tables[:3], tables[3][:first]], strict=True):
         table.to_csv(folder / f"{name}.csv", index=False)
-    options = ["--target=power", "--model=mlp", "--privacy=open", f"--seed={seed}"]
+    options = ["--target=power", "--model=mlp", f"--seed={seed}"]
+    # Masks would wait for the last site, and for its rows.
+    options += [] if case == "together" else ["--privacy=open"]
     options += [f"--address={name}={next(addresses)}" for name in SITES]
     files = [str(folder / f"{name}.csv") for name in SITES]
     with redirect_stdout(None):

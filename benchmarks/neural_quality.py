@@ -1,6 +1,6 @@
 """How good the default's posterior is, in the simulator: python -m benchmarks.neural_quality PART.
 
-`mnist` runs to the end on four splits, and `selection` compares ways to choose a neighbour. `cnn`,
+`mnist` runs to the end on four splits and under masks, and `selection` compares ways to choose a neighbour. `cnn`,
 `omniglot` and `weather` compare the network with central Adam; the last two need BAYGO_DATA_DIR.
 """
 
@@ -33,6 +33,7 @@ MNIST_RUNS = {
     "dirichlet:0.3": {"split": "dirichlet:0.3"},
     "dirichlet:0.1": {"split": "dirichlet:0.1"},
     "dirichlet:0.01": {"split": "dirichlet:0.01"},
+    "masked": {"split": "dirichlet:0.3", "privacy": "masked"},
     "ring": {"split": "dirichlet:0.3", "agents": 12, "graph": "ring"},
 }
 WEATHER_FEATURES = (
