@@ -86,10 +86,16 @@ class Learner:
             assert self._selector is not None
             return self._selector.select(job)
 
+    @property
+    def early_result(self) -> tuple[Posterior, dict[str, float]] | None:
+        """What met `until_accuracy`, unless the agent could report a complete result by now."""
+        status = self.status
+        return None if status.agreement and not (status.pending or status.missing) else self.passed
+
     def result(self) -> tuple[Posterior | None, dict[str, float]]:
         """The posterior to hand to the user, and its scores on the test rows."""
-        if self.passed is not None:
-            return self.passed
+        if early := self.early_result:
+            return early
         posterior, test = self.rule.posterior(), self._settings.test
         try:
             return posterior, score(posterior, test) if posterior and test is not None else {}

@@ -156,7 +156,7 @@ class StudyRunner:
 
     async def result(self) -> tuple[Posterior | None, dict[str, float]]:
         learner = self.participant.learner
-        return learner.passed or await self._compute(learner.result)
+        return learner.early_result or await self._compute(learner.result)
 
     def _run(self, job: Job) -> Outcome:
         outcome = (learner := self.participant.learner).run(job)

@@ -122,6 +122,14 @@ def test_a_result_says_if_its_agents_differ_or_had_not_finished(accuracy, tmp_pa
     assert bool(saved.notes) == bool(saved.problems) == bool(accuracy)
 
 
+def test_a_complete_result_is_not_the_model_that_first_had_the_accuracy():
+    plan = neural_plan(disjoint_sites([100, 100, 50]), TEST, rounds=9, until_accuracy=0.3)
+    run = Simulation(plan)
+    run.run_until(100)  # as if the last agent had had it only in the end
+    outcome = run.run()
+    assert outcome.complete and same_model([each.posterior for each in outcome.agents.values()])
+
+
 def test_a_site_that_demands_masks_takes_no_part_as_weights_are_open():
     plan = neural_plan(disjoint_sites([50, 50, 50]), privacy="masked")
     with pytest.raises(Declined, match="weights are shared"):
