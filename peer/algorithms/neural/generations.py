@@ -302,6 +302,7 @@ class Generations:
             self._body,
             self._clearance,
             is_adopted=self._is_adopted,
+            is_paused=self._is_paused,
             is_format_1=self._is_format_1,
             rounds=self._rounds,
         )

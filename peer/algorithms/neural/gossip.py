@@ -84,7 +84,10 @@ class NeuralRule(Generations):
         self._note_reachable(round)
         self._is_format_1 &= all("format_1" in each.facts for each in summaries.values())
         key = self._models.version[0]
-        if self._is_paused and any(s.facts.get("given_up") == key for s in summaries.values()):
+        # An empty summary stands for a neighbour whose last summary or payload was rejected.
+        if self._is_paused and any(
+            not each.facts or each.facts.get("given_up") == key for each in summaries.values()
+        ):
             self._given_up = key
         if self._body:
             peers = {

@@ -19,6 +19,7 @@ def status_of(
     clearance: Clearance,
     *,
     is_adopted: bool,
+    is_paused: bool,
     is_format_1: bool,
     rounds: int,
 ) -> Status:
@@ -45,6 +46,8 @@ def status_of(
     notes += clearance.notes
     if body and body.diverged:
         notes.append(f"training diverges at {me}, so its last round was left out")
+    if is_paused and models.fitting and (awaited := models.fitting.stages.awaited):
+        notes.append(f"training pauses for a preview, which waits for {', '.join(awaited):.500}")
     if models.finished and not models.final:
         notes.append("a preview from earlier in training answers, until the model is finished")
     elif models.finished and not is_done:

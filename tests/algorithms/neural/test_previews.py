@@ -26,6 +26,10 @@ def run_until(run, condition):
         run.run_until(run.now + 0.002)
 
 
+def notes(run):
+    return run.reports()["s0"].notes
+
+
 def has_preview(run):
     return all(getattr(each, "last_layer", None) for each in answers(run))
 
@@ -54,6 +58,19 @@ def test_training_goes_on_everywhere_when_a_site_falls_during_a_preview():
     assert run.reports()["s0"].quality["progress"] == 1 and not has_preview(run)
     run.start("s3")
     assert run.run().complete
+
+
+def test_status_names_the_site_that_a_preview_waits_for():
+    run = Simulation(neural_plan(disjoint_sites([300, 200, 250])))
+    run.agents["s1"].learner.rule._models.adopt = lambda _: None
+    run_until(run, lambda: "training pauses for a preview, which waits for s1" in notes(run))
+
+
+def test_training_goes_on_when_a_neighbours_payloads_cannot_be_read():
+    run = Simulation(neural_plan(disjoint_sites([300, 200, 250])))
+    run_until(run, lambda: run.reports()["s0"].quality.get("progress", 0) > 0.01)
+    run.agents["s1"].learner._serve = lambda *_: b"junk"
+    run_until(run, lambda: run.reports()["s0"].quality["progress"] > 0.3)
 
 
 def test_a_preview_is_no_turn_for_a_stream_to_restart_training():
