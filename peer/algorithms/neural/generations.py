@@ -291,7 +291,9 @@ class Generations:
         models = self._models
         if not (self._body and self._layer) or models.final or self._statistics.ledger.missing:
             return 0
-        held = models.adoption.preview if models.adoption and self._is_current else 0
+        # None is repeated for new rows: two totals of nearly one body would differ by just those.
+        adoption = models.adoption
+        held = adoption.preview if adoption and adoption.generation == self._generation else 0
         return due if (due := self._body.previews_due) > held else 0
 
     def status(self) -> Status:

@@ -73,6 +73,17 @@ def test_training_goes_on_when_a_neighbours_payloads_cannot_be_read():
     run_until(run, lambda: run.reports()["s0"].quality["progress"] > 0.3)
 
 
+def test_a_preview_is_not_repeated_for_rows_that_arrive_during_it():
+    plan = neural_plan({"s0": blobs(300), "s1": blobs(200, seed=1)})
+    run = Simulation(plan)
+    models = run.agents["s0"].learner.rule._models
+    run_until(run, lambda: models.adoption)
+    first = models.adoption
+    run.instruct("s1", plan.sites["s0"].rows[:3])
+    run_until(run, lambda: models.adoption is not first)
+    assert (models.adoption.rows, models.adoption.preview) == (503, 2)
+
+
 def test_a_preview_is_no_turn_for_a_stream_to_restart_training():
     plan = neural_plan({"s0": blobs(300), "s1": blobs(300, seed=1)})
     run, batch = Simulation(plan), plan.sites["s1"].rows[:1]
