@@ -177,7 +177,7 @@ Scheduler, Trainer = scheduler.RoundScheduler, training.TemperedTrainer
 # For each, the initials of the problems that it is tried on, and the patch that takes it out.
 MECHANISMS = {
     "logit adjustment": ("cli", _with_inputs(logit_adjustment=np.zeros(1))),
-    "second-moment floor": ("cs", patch.object(Adam, "bound_second_moments", lambda *_: None)),
+    "second-moment floor": ("clsi", patch.object(Adam, "bound_second_moments", lambda *_: None)),
     "served average": ("cls", patch.object(rule, "_LEAST_RENEWAL", 1)),
     "deflation": ("c", patch.object(training, "deflations_of", lambda model: {})),
     "precision weighting": ("cs", patch.object(Tempered, "pooled", _plain_pool)),
