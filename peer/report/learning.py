@@ -36,5 +36,7 @@ def measures_text(measures: Mapping[str, float]) -> str:
 
 def measures_sentence(reports: Iterable[AgentReport]) -> list[str]:
     """One sentence, or none for a model that has no such measures."""
-    text = measures_text(measures_of(reports))
+    text = measures_text(measures_of(reports := list(reports)))
+    if text and any(each.interim for each in reports):
+        text = f"of the weights in training, which need not be the model that answers: {text}"
     return [f"{text[0].upper()}{text[1:]}."] if text else []

@@ -38,6 +38,7 @@ from peer.storage import (
     write_parcel,
 )
 from peer.study.files import plain
+from peer.study.reports import Ending
 
 if TYPE_CHECKING:
     from peer.study.outcome import Outcome
@@ -208,9 +209,11 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
     if agent is None:
         held = {name: each.posterior for name, each in outcome.agents.items() if each.posterior}
         saved = saved.for_any_site({name: partial(held.__getitem__, name) for name in held})
-    return replace(
-        saved, problems=tuple(dict.fromkeys([*outcome.problems, *chosen.report.shortfalls]))
-    )
+    problems = [*outcome.problems, *chosen.report.shortfalls]
+    is_cut_short = outcome.ending in (Ending.ACCURACY, Ending.TIMEOUT) and not outcome.complete
+    if is_cut_short and not (problems or saved.missing):
+        problems.append("the run was stopped before its agents had settled")
+    return replace(saved, problems=tuple(dict.fromkeys(problems)))
 
 
 def save_outcome(outcome: Outcome, folder: Path) -> None:

@@ -48,13 +48,14 @@ def status_of(
         notes.append(f"training diverges at {me}, so its last round was left out")
     if is_paused and models.fitting and (awaited := models.fitting.stages.awaited):
         notes.append(f"training pauses for a preview, which waits for {', '.join(awaited):.500}")
-    if models.finished and not models.final:
+    answering = models.answering(progress := body.progress if body else 1.0)
+    if answering and not models.final:
         notes.append("a preview from earlier in training answers, until the model is finished")
-    elif models.finished and not is_done:
+    elif answering and not is_done:
         notes.append("the last finished model answers, while a new one learns the rows as they are")
         interim = "this is the last finished model, and the rows have changed since"
-    if models.finished and not is_done:
-        missing |= statistics.sizes.keys() - {*models.finished.adoption.sites, *clearance.left_out}
+    if answering and not is_done:
+        missing |= statistics.sizes.keys() - {*answering.adoption.sites, *clearance.left_out}
     if is_done and models.finished and models.finished.adoption.layer is None:
         notes.append("the model has no exact last layer, so no row is marked unfamiliar")
     if not (is_done or clearance.obstacle or (body and body.has_rounds_left())):
@@ -63,7 +64,7 @@ def status_of(
         awaited = fitting.stages.awaited if fitting else awaited
         notes += [f"the shared model waits for {', '.join(awaited):.500}"] * bool(awaited)
     scores = models.finished.scores if models.finished and is_done else validation.total()
-    quality = {"progress": body.progress if body else 1.0}
+    quality = {"progress": progress}
     quality |= {"weight_sd": body.typical_sd()} if body else {}
     stage = fitting.stages.stage if fitting else None
     return Status(

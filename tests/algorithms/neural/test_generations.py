@@ -19,7 +19,9 @@ from peer.errors import Declined
 from peer.runtime.client import Client
 from peer.sim.simulator import Faults, Simulation
 from peer.study.floor import Floor
+from peer.study.plan import plan_network
 from peer.study.results import load_posterior, save_outcome
+from peer.study.settings import parse
 from tests.networks import blobs, curve, disjoint_sites, neural_plan, same_model
 from tests.ports import on_free_ports
 
@@ -120,6 +122,17 @@ def test_a_result_says_if_its_agents_differ_or_had_not_finished(accuracy, tmp_pa
     save_outcome(Simulation(plan).run(), tmp_path)
     saved = load_posterior(tmp_path)
     assert bool(saved.notes) == bool(saved.problems) == bool(accuracy)
+
+
+def test_a_logistic_fit_that_the_accuracy_cut_short_says_so_too(tmp_path):
+    plan = plan_network(
+        parse({"target": "y", "features": "u,v", "until_accuracy": 0.6}),
+        {"s0": blobs(300, [0]), "s1": blobs(300, [1], 1)},
+        blobs(100, [0, 1], 2),
+    )
+    save_outcome(outcome := Simulation(plan).run(), tmp_path)
+    saved = load_posterior(tmp_path)
+    assert not (outcome.complete or saved.missing) and "stopped before" in saved.problems[0]
 
 
 def test_a_complete_result_is_not_the_model_that_first_had_the_accuracy():

@@ -92,3 +92,12 @@ def test_a_preview_is_no_turn_for_a_stream_to_restart_training():
         run.instruct("s1", batch)
         run.run_until(run.now + 0.02)
     assert has_preview(run)
+
+
+def test_the_trained_body_answers_when_the_second_preview_cannot_be_made():
+    run = Simulation(neural_plan(disjoint_sites([300, 200, 250]), local_steps=2), Faults())
+    run_until(run, lambda: has_preview(run))
+    run.crash("s0")
+    run.run_until(run.now + 100)
+    assert not any(each.last_layer for each in answers(run))
+    assert not any("preview" in note for note in run.reports()["s1"].notes)
