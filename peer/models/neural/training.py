@@ -24,8 +24,8 @@ from peer.models.neural.own_optimiser import OwnOptimiser
 from peer.models.neural.posterior import NeuralPosterior
 
 _RATE, _VARIANCE_ABOUT_START, _VARIANCE_ABOUT_ZERO = 0.0035, 0.4, 0.07
-# A layer whose outputs are normalised can neither blow them up nor shrink them, so it learns better
-# with larger steps and more weight decay.
+# A layer whose outputs are normalised cannot blow them up, and learns better with larger steps.
+# Such convolutions also gain from more weight decay, where a table's dense layers would underfit.
 _NORMALISED_RATE, _NORMALISED_VARIANCE = 0.01, 0.015
 _NORMALISERS = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.GroupNorm
 _BETAS = (0.6, 0.99)
@@ -67,7 +67,8 @@ class TemperedTrainer:
         normalised = any(isinstance(each, _NORMALISERS) for each in model.module.modules())
         self._rate = options.rate or (_NORMALISED_RATE if normalised else _RATE)
         self._rate = 1.0 if model.job.optimiser else self._rate
-        about_zero = _NORMALISED_VARIANCE if normalised else _VARIANCE_ABOUT_ZERO
+        convolves = any(each.ndim > 2 for each in model.parameters)
+        about_zero = _NORMALISED_VARIANCE if normalised and convolves else _VARIANCE_ABOUT_ZERO
         default = about_zero if options.about_zero else _VARIANCE_ABOUT_START
         self._prior_variance = options.prior_variance or default
         self._has_diverged = False
