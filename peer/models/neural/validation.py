@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ _LARGEST_SHARE = 0.1
 _GOLDEN = (5**0.5 - 1) / 2
 
 
+@lru_cache(maxsize=8)  # every round and stage asks
 def is_held_out(rows: int, total_rows: int, min_rows: int) -> np.ndarray:
     """For each of a site's rows. They are spread evenly, and stay in place as more rows come.
 
@@ -20,7 +22,9 @@ def is_held_out(rows: int, total_rows: int, min_rows: int) -> np.ndarray:
     """
     share = min(_LARGEST_SHARE, _ROWS / max(total_rows, 1))
     held = np.arange(1, rows + 1) * _GOLDEN % 1 < share
-    return np.asarray(held & (held.sum() >= min_rows))
+    held &= held.sum() >= min_rows
+    held.flags.writeable = False
+    return held
 
 
 class ScoreSums(NamedTuple):
