@@ -5,6 +5,7 @@ The parts are linear and mnist. It needs Linux, and sends nothing outside its ow
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -208,11 +209,10 @@ async def fill_disk(fleet, name):
     """Moves an agent's state to a small file system, fills it, and restarts the agent on it."""
     state = fleet.folder / "state" / name
     fleet.kill(name)
-    files = {path: path.read_bytes() for path in state.iterdir()}
+    shutil.copytree(state, before := fleet.folder / "before")
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", state], check=True)
     try:
-        for path, content in files.items():
-            path.write_bytes(content)
+        shutil.copytree(before, state, dirs_exist_ok=True)
         with suppress(OSError):
             (state / "filler").write_bytes(bytes(1 << 20))
         fleet.start(name)
@@ -221,11 +221,11 @@ async def fill_disk(fleet, name):
         (state / "filler").unlink()
         await fleet.until(lambda reports: not reports[name].notes, name)
         fleet.kill(name)
-        files = {path: path.read_bytes() for path in state.iterdir()}
+        shutil.copytree(state, after := fleet.folder / "after")
     finally:
         subprocess.run(["umount", "--lazy", state], check=True)
-    for path, content in files.items():
-        path.write_bytes(content)
+    shutil.rmtree(state)
+    after.rename(state)
     fleet.start(name)
 
 

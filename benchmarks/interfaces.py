@@ -61,6 +61,10 @@ async def commands(folder, table):
     result = next(folder.glob("run*"))
     yield "`baygo predict`, from a result", command("predict", result, table)
     yield "`baygo predict --json`", command("predict", result, table, "--json")
+    yield "`baygo describe`", command("describe", table)
+    yield "`baygo export`", command("export", result, folder / f"{NEW}.onnx")
+    measure("simulate", table, *LEARNING, "--features=x0", "--out", folder / "smaller")
+    yield "`baygo compare`", command("compare", folder / "smaller", result)
     launch = "--algorithm=dif-maml", "--model=mlp", "--hidden=40,40", "--rounds=5"
     measure("simulate", table, *LEARNING, *launch, "--out", folder / "launch")
     adapted = folder / f"{NEW}.safetensors"
@@ -95,18 +99,24 @@ async def python(folder, table):
 
 async def live(folder, table):
     addresses, network = dict(zip(AGENTS, free_addresses(), strict=False)), folder / "live"
-    with Fleet(network, addresses, table, *LEARNING) as fleet:
+    with Fleet(network, addresses, table, *LEARNING, "--privacy=open") as fleet:
         fleet.start()
         yield "`baygo agent`, four until complete", await call(fleet.complete, 1)
         yield "`baygo status`", command("status", network)
+        yield "`baygo result`", command("result", network)
+        yield "`baygo study list`", command("study", "list", network)
+        yield "`baygo audit`", command("audit", network, "--id=a1")
         yield "`baygo predict`, from an agent", command("predict", network, table, "--id=a1")
         yield "`baygo add-rows`", command("add-rows", network, table, "--id=a1", f"--batch={NEW}")
+        replacing = "replace-rows", network, table, "--id=a3", "--yes"
+        yield "`baygo replace-rows`", measure(*replacing).seconds
         yield "`baygo withdraw`", measure("withdraw", network, "--id=a4", "--yes").seconds
         client, rows = fleet.client("a2"), rows_of(pd.read_csv(table))
         yield "RPC `Status`", await call(client.status)
         yield "RPC `Describe`", await call(client.columns)
         yield "RPC `Predict`", await call(lambda: client.predict(rows))
         yield "RPC `AddRows`", await call(lambda: client.add_rows(rows, str(next(_numbers))))
+        yield "RPC `ReplaceRows`", await call(lambda: client.replace_rows(rows), 1)
         yield "RPC `Withdraw`", await call(client.withdraw, 1)
 
 
