@@ -172,7 +172,7 @@ def _equal_share(self, name, pooled=()):
     return 0.5 * bool(self._weights.get(name))
 
 
-WITHOUT_KL = patch.object(selection, "_worth", lambda each: 0 if each.kl is None else each.weight)
+_WITHOUT_KL = patch.object(selection, "_worth", lambda each: 0 if each.kl is None else each.weight)
 Scheduler, Trainer = scheduler.RoundScheduler, training.TemperedTrainer
 # For each, the initials of the problems that it is tried on, and the patch that takes it out.
 MECHANISMS = {
@@ -189,7 +189,7 @@ MECHANISMS = {
         patch.object(rule.Budget, "steps_of", lambda s, rows, _: 5 * bool(rows)),
     ),
     "step decay": ("cls", _with_inputs(progress=0.0)),
-    "KL in the score": ("cls", WITHOUT_KL),
+    "KL in the score": ("cls", _WITHOUT_KL),
     "age in the score": ("cls", patch.object(Scheduler, "age", lambda *_: 1)),
     "normalised step size": ("l", patch.object(training, "_NORMALISED_RATE", training._RATE)),
     "normalised weight decay": (

@@ -1,7 +1,7 @@
 """How good the default's posterior is, in the simulator: python -m benchmarks.neural_quality PART.
 
-`mnist` runs to the end on four splits and under masks, and `selection` compares ways to choose a neighbour. `cnn`,
-`omniglot` and `weather` compare the network with central Adam; the last two need BAYGO_DATA_DIR.
+`mnist` runs to the end on four splits and under masks. `cnn`, `omniglot` and `weather` compare the
+network with central Adam; the last two need BAYGO_DATA_DIR.
 """
 
 import argparse
@@ -19,7 +19,6 @@ import torch
 from torch import nn
 
 from benchmarks.commands import print_header, print_row
-from benchmarks.neural_ablation import WITHOUT_KL
 from peer.data.rows import concatenate
 from peer.models.neural.objective import Objective
 from peer.models.posterior import Classes
@@ -70,13 +69,6 @@ class Race:
             seconds = time.process_time() - self._started - self.scoring
             self.cost = f"{self._simulation.sent.total() / 1e6:.1f} MB, {seconds:.0f} s"
 
-    def run(self):
-        """To 97% and no further."""
-        simulation = self._simulation
-        while self._waiting and any(each.pending for each in simulation.reports().values()):
-            simulation.run_until(simulation.now + 0.02)
-        return self.cost
-
 
 def run(plan, is_race=False):
     """The worst agent's scores, and what the run cost."""
@@ -105,19 +97,6 @@ def mnist(asked):
     heading("Split", "Seed", last=["To 97%"])
     for seed, split in product(asked.seeds, asked.splits or MNIST_RUNS):
         print_row(split, seed, *run(mnist_plan(split, seed), is_race=True))
-
-
-def selection(asked):
-    """What it costs until all are at 97%."""
-
-    def cost(*given, **options):
-        return Race(Simulation(mnist_plan(*given, **options))).run()
-
-    print_header("Split", "Seed", "The score", "The score without its KL", "A random neighbour")
-    for seed, split in product(asked.seeds, asked.splits or ["dirichlet:0.3"]):
-        with WITHOUT_KL:
-            without = cost(split, seed)
-        print_row(split, seed, cost(split, seed), without, cost(split, seed, selection="random"))
 
 
 def small_cnn(shape, outputs):
@@ -206,10 +185,10 @@ def weather(asked):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (mnist, selection, cnn, omniglot, weather)}
+    parts = {part.__name__: part for part in (mnist, cnn, omniglot, weather)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[100])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 105))
     parser.add_argument("--splits", nargs="+", choices=MNIST_RUNS)
     parser.add_argument("--every", type=int, default=4, help="weather takes every Nth station")
     arguments = parser.parse_args()
