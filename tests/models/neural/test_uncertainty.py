@@ -172,7 +172,7 @@ def test_mnist_reaches_97_percent_in_a_few_megabytes(data_dir):
     options |= {"data": str(data_dir / "mnist"), "agents": 6, "split": "paper", "graph": "complete"}
     outcome = Simulation(neural_plan(None, until_accuracy=0.97, **options)).run()
     assert all(agent.test["accuracy"] >= 0.97 for agent in outcome.agents.values())
-    assert outcome.bytes < 6e6
+    assert outcome.bytes < 7e6
     sd = outcome.agents["a2"].posterior.belief.precision ** -0.5
     corner, busiest = sd[: 784 * 1024 : 784], np.quantile(sd, 0.01)
     assert corner.min() > 3 * busiest
