@@ -160,6 +160,9 @@ async def test_a_removal_reaches_an_agent_that_was_offline_and_cannot_listen(sit
     # The removed device goes on, and s2 starts with no other neighbour.
     await sites.start("s1", "s2")
     await sites.exact("s0", "s2")
+    # Word of its new list reaches s0 apart from its records.
+    s0 = sites["s0"]
+    await sites.until(lambda: s0.membership.describe(s0.report()).heard["s2"][1] == 2)
     await sites.status()
     more = regression_sites([9], seed=5)["s0"]
     await Client(read_network(sites.hq), "s0").add_rows(rows_of(more), "more")
