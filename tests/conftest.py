@@ -1,11 +1,13 @@
 import gc
 import os
+import random
 
 # Before numpy loads: the tests run many agents side by side on few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from functools import cache
 from importlib import import_module
+from itertools import cycle
 from pathlib import Path
 
 import duckdb
@@ -55,6 +57,17 @@ def no_waiting_for_the_disk():
     """A study waits for it hundreds of times, and only a power cut could tell the difference."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_ports():
+    """A port is free while its agent is down, so no test, worker or `run` may draw it again."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    own = range(10_000 + worker, 20_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    shuffled = cycle(random.sample(own, len(own)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("peer.runtime.ports._shuffled", lambda: shuffled)
         yield
 
 

@@ -48,7 +48,7 @@ class LiveAgent:
     async def result(self) -> Result:
         """The posterior as it is now. It stays the same while the agent learns on."""
         self._check()
-        report, posterior = self.report(), await self.agent.posterior(self._study)
+        posterior, report = await self.agent.posterior(self._study), self.report()
         if posterior is None:
             raise BaygoError(f"{self.agent.id} has learned from no rows yet")
         saved = SavedPosterior.of(posterior, self._runner.study.schema, report.missing)
@@ -62,9 +62,10 @@ class LiveAgent:
         """
         while True:
             self._check()
-            report = self.report()
-            if not report.missing and not report.pending and report.phase in ("idle", "finished"):
-                return await self.result()
+            if _is_settled(self.report()):
+                result = await self.result()
+                if _is_settled(self.report()):  # news may have come in between
+                    return result
             await asyncio.sleep(_POLL_SECONDS)
 
     async def add_rows(self, data: Any, batch: str = "") -> int:
@@ -144,3 +145,7 @@ async def serve(
             serving.cancel()
             with suppress(asyncio.CancelledError):
                 await serving
+
+
+def _is_settled(report: AgentReport) -> bool:
+    return not report.missing and not report.pending and report.phase in ("idle", "finished")

@@ -102,8 +102,9 @@ async def _report(agent: Agent, pipe: Connection) -> None:
                 scoring = asyncio.create_task(_result(agent))
                 while not (await asyncio.wait([scoring], timeout=ALIVE_SECONDS))[0]:
                     pipe.send_bytes(REPORT + last.encode())
-                pipe.send_bytes(REPORT + agent.report().to_json().encode())
-                await asyncio.to_thread(pipe.send_bytes, RESULT + scoring.result())
+                last, result = scoring.result()
+                pipe.send_bytes(REPORT + last.encode())
+                await asyncio.to_thread(pipe.send_bytes, RESULT + result)
                 listen()
             await _next_change(agent)
     except (EOFError, OSError):
@@ -128,10 +129,11 @@ async def _next_change(agent: Agent) -> None:
                 await agent.changed.wait()
 
 
-async def _result(agent: Agent) -> bytes:
-    posterior, test = await agent.result()
+async def _result(agent: Agent) -> tuple[str, bytes]:
+    """With the report that describes it."""
+    (posterior, test), report = await agent.result(), agent.report().to_json()
     packed = posterior.pack().under("posterior") if posterior else Parcel()
     try:
-        return encode_parcel(packed | Parcel({"test": finite(test)}))
+        return report, encode_parcel(packed | Parcel({"test": finite(test)}))
     except InvalidParcel:
-        return encode_parcel(Parcel({"test": {}}))  # it has diverged, as its report says
+        return report, encode_parcel(Parcel({"test": {}}))  # it has diverged, as its report says

@@ -27,7 +27,7 @@ from peer.runtime.staging import Staged, stage
 from peer.study.deadline import Deadline
 from peer.study.outcome import AgentOutcome, Outcome, Watcher
 from peer.study.plan import Plan
-from peer.study.reports import AgentReport, Ending, judge
+from peer.study.reports import AgentReport, Ending, is_complete, judge
 from peer.wire.parcels import decode_parcel
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,11 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
                 ending = _await_ending(plan, cluster, watcher, started, deadline)
                 seconds, late = time.monotonic() - started, ending is Ending.TIMEOUT
                 results, whole = cluster.results(_STOP_SECONDS if late else _RESULT_SECONDS)
-                if whole or late:
+                # Reports are of different moments, so agents may have had news on its way.
+                has_moved = ending is Ending.CONVERGED and not is_complete(
+                    plan.network.members, cluster.reports
+                )
+                if late or (whole and not has_moved):
                     break
         finally:
             cluster.stop(saving=plan.run.out is not None)

@@ -2,7 +2,7 @@
 
 import random
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from peer.membership.members import split_address
 
@@ -22,5 +22,9 @@ def bind_problem(address: str) -> str | None:
 
 
 def free_addresses() -> Iterator[str]:
-    addresses = (f"127.0.0.1:{port}" for port in random.sample(_PORTS, len(_PORTS)))
+    addresses = (f"127.0.0.1:{port}" for port in _shuffled())
     return (address for address in addresses if bind_problem(address) is None)
+
+
+def _shuffled() -> Iterable[int]:
+    return random.sample(_PORTS, len(_PORTS))

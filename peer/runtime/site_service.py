@@ -67,7 +67,7 @@ class SiteService:
     ) -> messages.PredictReply:
         async with self._call(context, Role.PREDICTOR):
             runner = self.runner(study := _study(request))
-            report, posterior = self.report(study), await runner.posterior()
+            posterior, report = await runner.posterior(), self.report(study)
             if posterior is None:
                 raise BaygoError(f"{self.agent} has learned from no rows yet")
             reply, novelty = await asyncio.to_thread(_predict, runner.intake, posterior, request)

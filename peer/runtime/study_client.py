@@ -171,7 +171,7 @@ class StudyClient:
         while True:
             is_last = not wait or deadline.has_passed(time.monotonic())
             views = await self._views(agents, reference, 0 if is_last else _WAIT_SECONDS)
-            first = next((v for v, _ in views.values() if v.run), next(iter(views.values()))[0])
+            first = _first(views)
             is_last |= first.state in ("failed", "stopped")
             if first.run:
                 is_stuck = _is_stuck(_reports(views).values(), first.run.is_stream)
@@ -184,14 +184,19 @@ class StudyClient:
                 plan, ending = self._judged(views, run)
                 if watcher:
                     watcher(time.monotonic() - started, _reports(views))
-                if ending or is_last:
-                    break
                 deadline.note(plan.study, _reports(views), time.monotonic())
-            elif is_last:
+                if ending or is_last:
+                    holders = [name for name, (view, _) in views.items() if view.run]
+                    views = await self._views(holders, reference, posterior=True)
+                    # Agents may have moved on since, so what comes with the posteriors decides.
+                    if (first := _first(views)).run:
+                        plan, ending = self._judged(views, run)
+                        if ending or is_last:
+                            break
+            if is_last:
                 raise BaygoError(_no_result(reference, first))
             await asyncio.sleep(_PAUSE_SECONDS)
-        views = await self._views([n for n in views if views[n][0].run], reference, posterior=True)
-        (plan, ending), reports = self._judged(views, run), _reports(views)
+        reports = _reports(views)
         runs = [view.run for view, _ in views.values() if view.run]
         is_late = wait and deadline.has_passed(time.monotonic())
         posteriors = {name: posterior for name, (_, posterior) in views.items()}
@@ -205,9 +210,7 @@ class StudyClient:
         )
 
     def _judged(self, views: _Views, run: Run) -> tuple[Plan, Ending | None]:
-        if (view := next((each for each, _ in views.values() if each.run), None)) is None:
-            raise BaygoError("the study has just stopped or started again: try again")
-        plan, reports = plan_of(view, self.network, run.given()), _reports(views)
+        plan, reports = plan_of(_first(views), self.network, run.given()), _reports(views)
         ending = judge(plan, reports)
         # Unlike the agents of a run, those of a network may yet approve or come back.
         has_problems = any(each.problems for each in reports.values())
@@ -288,6 +291,11 @@ class StudyClient:
 
 
 _Views = Mapping[str, tuple[View, Posterior | None]]
+
+
+def _first(views: _Views) -> View:
+    """The first that has a run, if any has."""
+    return min((view for view, _ in views.values()), key=lambda view: view.run is None)
 
 
 def _is_stuck(reports: Collection[AgentReport], is_stream: bool) -> bool:

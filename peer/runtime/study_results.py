@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from peer.beliefs.parcel import InvalidParcel
 from peer.errors import BaygoError
 from peer.membership.credentials import OPERATOR, Identity, Role
+from peer.models.posterior import Posterior
 from peer.models.site_effects.posterior import at_new_site
 from peer.storage import parcel_bytes, write_atomically
 from peer.study.files import plain
@@ -149,12 +150,16 @@ class StudyResults:
         told = {n: each.report for n, each in progress if each.digest in (run.digest, "")}
         return view.model_copy(update={"run": run.model_copy(update={"others": told})})
 
-    async def posterior(self, reference: str, caller: Identity) -> bytes:
-        """As a file's content, for a caller whose view has a run. It is entered in the log."""
+    async def fetch(self, reference: str, caller: Identity) -> tuple[View, bytes]:
+        """The posterior as a file's content, with the view that describes it. It is logged."""
         dossier, part, runner = self.find(reference)
+        posterior = (await runner.result())[0] if runner else None
+        view = self.view(reference, caller)
+        if view.run is None or self.find(reference)[2] is not runner:
+            return view.model_copy(update={"run": None}), b""  # it has stopped or started again
         is_own = caller == Identity(Role.AGENT, self._agent.id)
         if runner:
-            content = await _packed(runner, is_own)
+            content = await _packed(runner, posterior, is_own)
         else:
             assert part is not None
             content = await asyncio.to_thread((part.folder / _KEPT_POSTERIORS[is_own]).read_bytes)
@@ -162,14 +167,15 @@ class StudyResults:
             name = dossier.submission.name if dossier.document else FOUNDING
             facts = {"kind": "result", "bytes": len(content), "to": str(caller)}
             await asyncio.to_thread(self._host.audit.append, "release", name, **facts)
-        return content
+        return view, content
 
     async def keep(self, part: Part) -> None:
         """So that a stopped study's result can still be fetched."""
         assert part.runner is not None
+        posterior, _ = await part.runner.result()
         runs = {name: self._run(part.runner, part, whole) for whole, name in _KEPT_VIEWS.items()}
         for is_own, name in _KEPT_POSTERIORS.items():
-            content = await _packed(part.runner, is_own)
+            content = await _packed(part.runner, posterior, is_own)
             await asyncio.to_thread(write_atomically, part.folder / name, content)
         for name, run in runs.items():
             await asyncio.to_thread(write_atomically, part.folder / name, run.encode())
@@ -207,8 +213,8 @@ class StudyResults:
         return caller in allowed or (run.is_shared and caller.agent in run.links)
 
 
-async def _packed(runner: StudyRunner, is_own: bool) -> bytes:
-    if (posterior := (await runner.result())[0]) is None:
+async def _packed(runner: StudyRunner, posterior: Posterior | None, is_own: bool) -> bytes:
+    if posterior is None:
         return b""
     if runner.study.masked and not is_own:
         posterior = at_new_site(posterior)  # its own intercept would unmask the site

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -151,12 +152,15 @@ class StudyRunner:
         return report
 
     async def posterior(self) -> Posterior | None:
-        """What the agent would answer with now; None while it knows of no rows."""
-        return await self._compute(self.participant.learner.rule.posterior)
+        """What the agent would answer with now; None while it knows of no rows.
+
+        As with `result`, a report describes it if it is taken before the caller next awaits.
+        """
+        return await self._read(self.participant.learner.rule.posterior)
 
     async def result(self) -> tuple[Posterior | None, dict[str, float]]:
         learner = self.participant.learner
-        return learner.early_result or await self._compute(learner.result)
+        return learner.early_result or await self._read(learner.result)
 
     def _run(self, job: Job) -> Outcome:
         outcome = (learner := self.participant.learner).run(job)
@@ -173,6 +177,15 @@ class StudyRunner:
 
     async def _compute(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._computer.submit(work))
+
+    async def _read(self, work: Callable[[], T]) -> T:
+        """Holds back the next job, which may change the status, until the caller next awaits."""
+        outcome, resumed = self._computer.submit(work), threading.Event()
+        self._computer.submit(resumed.wait)
+        try:
+            return await asyncio.wrap_future(outcome)
+        finally:
+            asyncio.get_running_loop().call_soon(resumed.set)
 
     def _instruct(self, instruction: StreamInstruction) -> None:
         """Called by the intake, off the loop once that runs. It waits, so no backlog builds up."""

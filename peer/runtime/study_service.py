@@ -38,11 +38,10 @@ class StudyService:
             deadline = clock() + min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
             while clock() < deadline and self._is_busy(request.study):
                 await asyncio.sleep(_POLL_SECONDS)
-            view = results.view(request.study, holder)
-            parts = [view.encode()]
+            view, content = results.view(request.study, holder), []
             if request.posterior and view.run:
-                parts.append(await results.posterior(request.study, holder))
-        for data in parts:
+                view, *content = await results.fetch(request.study, holder)
+        for data in (view.encode(), *content):
             for piece in pieces_of(data):
                 await context.write(piece)
 

@@ -110,6 +110,22 @@ def test_run_restarts_an_agent_that_dies_as_its_result_is_asked_for(monkeypatch)
     assert_all_hold([agent.report for agent in outcome.agents.values()], *SITES)
 
 
+def test_run_goes_on_if_the_reports_with_the_results_show_work_left(monkeypatch):
+    results, calls = launcher._Cluster.results, []
+
+    def unsettled_at_first(cluster, patience):
+        found, whole = results(cluster, patience)
+        calls.append(found)
+        # The result shares this report, which the agent's next one replaces in the cluster.
+        cluster.reports["s1"].pending = len(calls) == 1
+        return found, whole
+
+    monkeypatch.setattr(launcher._Cluster, "results", unsettled_at_first)
+    outcome = launcher.launch(plan_for(SITES))
+    assert outcome.complete and len(calls) == 2
+    assert_all_hold([agent.report for agent in outcome.agents.values()], *SITES)
+
+
 def test_run_gives_up_on_an_agent_that_keeps_dying_and_names_it(monkeypatch, caplog):
     """Each of its processes gets as far as a result, so its neighbours know that it is down."""
     results, strike = launcher._Cluster.results, striking("s1", signal.SIGKILL, 99)

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import shutil
+import time
 from contextlib import suppress
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -13,10 +15,12 @@ from peer.errors import BaygoError
 from peer.membership.credentials import OPERATOR
 from peer.membership.documents import Document
 from peer.protocol.events import LinkClosed
+from peer.runtime.study_client import StudyClient
 from peer.study.disclosure import what_leaves
 from peer.study.register import KINDS, Register, study_id
+from tests.faults.cluster import until
 from tests.faults.fuzzing import _FACTS
-from tests.studies.sites import LINE, assert_pooled
+from tests.studies.sites import LINE, assert_pooled, patients
 
 
 async def run_schedule(sites, seed):
@@ -64,7 +68,7 @@ async def run_schedule(sites, seed):
             await start(name)
         elif len(sites.live) > 1:
             await sites.stop(name)
-            for folder in (sites.folder / name / "state" / name).glob("studies/*/*"):
+            for folder in (sites.folder / name / "state" / name).glob("studies/*/*/"):
                 if chance.random() < 0.3:
                     shutil.rmtree(folder)
         await asyncio.sleep(10 ** chance.uniform(-3, -1))
@@ -76,7 +80,8 @@ async def run_schedule(sites, seed):
             await attempt(*acts[0])
     for study in wanted:
         result = await sites.operator.result(study, timeout=120)
-        assert result.complete and result.outcome.rows_used == 150 * len(names), result
+        assert result.complete, (study, result.outcome.ending, result.outcome.shortfall())
+        assert result.outcome.rows_used == 150 * len(names)
         assert_pooled(result, sites.tables.values())
     for name in names:
         events = [each["event"] for each in await sites.entries(name)]
@@ -86,6 +91,51 @@ async def run_schedule(sites, seed):
 @pytest.mark.parametrize("seed", range(2))
 async def test_submissions_and_approvals_among_faults_end_exact(sites_of, seed):
     await run_schedule(sites_of("abc", graph="line"), seed)
+
+
+async def test_a_wait_goes_on_if_rows_come_between_the_fetches_from_two_sites(
+    sites_of, monkeypatch
+):
+    sites, view, more = sites_of("ab"), StudyClient.view, [patients(9)]
+    await sites.start()
+    await sites.ask("costs", privacy="open", **LINE)
+    loop, fetched = asyncio.get_running_loop(), set()
+
+    async def add_rows():
+        await until(lambda: "b" in fetched)
+        await sites.live["a"].study("costs").add_rows(more.pop())
+        await until(lambda: sites["a"].report("costs").rows == 300)
+
+    async def view_after_new_rows(client, agent, reference, wait=0, posterior=False):
+        if posterior and agent == "a" and more:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(add_rows(), loop))
+        answer = await view(client, agent, reference, wait, posterior)
+        fetched.update([agent] if posterior else [])
+        return answer
+
+    monkeypatch.setattr(StudyClient, "view", view_after_new_rows)
+    result = await sites.operator.result("costs", timeout=120)
+    assert result.complete, result.outcome.shortfall()
+    assert_pooled(result, [*sites.tables.values(), patients(9)])
+
+
+async def test_a_fetched_posterior_comes_with_its_own_report(sites_of, monkeypatch):
+    """Site b's rows reach a just after its posterior is read, while the event loop is busy."""
+    sites = sites_of("ab")
+    await sites.start("a")
+    await sites.operator.submit("costs", privacy="open", **LINE)
+    await until(lambda: "costs" in sites["a"].studies and sites["a"].report("costs").rows)
+    runner = sites["a"].runner("costs")
+    learner = runner.participant.learner
+
+    def hear_of_b():
+        learner.status = replace(learner.status, missing=())
+
+    asking = asyncio.create_task(sites.live["a"].study("costs").result())
+    await asyncio.sleep(0)
+    runner._computer.submit(hear_of_b)
+    time.sleep(0.1)
+    assert not (await asking).complete
 
 
 def damaged(value, chance):
