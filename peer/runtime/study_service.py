@@ -38,7 +38,7 @@ class StudyService:
             deadline = clock() + min(_LONGEST_WAIT_SECONDS, request.wait_seconds)
             while clock() < deadline and self._is_busy(request.study):
                 await asyncio.sleep(_POLL_SECONDS)
-            view, content = results.view(request.study, holder), []
+            view, content = results.view(request.study, holder), list[bytes]()
             if request.posterior and view.run:
                 view, *content = await results.fetch(request.study, holder)
         for data in (view.encode(), *content):
