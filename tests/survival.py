@@ -18,7 +18,8 @@ def patients(rows, seed=0, sites=4, whole_days=True):
     frame["arm"] = random.choice(["a", "b"], rows)
     risk = np.exp(0.5 * frame.x + 0.7 * (frame.arm == "b") + frame.site / sites)
     life, followed = random.exponential(60 / risk), random.uniform(0, 80, rows)
-    time = np.minimum(life, followed)
+    # The guard's noise is keyed by the rows, and the last bit of `exp` depends on the processor.
+    time = np.minimum(life, followed).round(8)
     frame["site"] = "s" + frame.site.astype(str)
     return frame.assign(t=np.ceil(time) if whole_days else time, e=(life <= followed) * 1)
 
