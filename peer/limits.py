@@ -1,4 +1,4 @@
-"""The system's limits on a process: open files, memory and threads."""
+"""The system's limits on a process: open files, cores, memory and threads."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import errno
 import os
 import resource
 from contextlib import suppress
+from pathlib import Path
 from threading import Event, Thread
 
 from peer.errors import BaygoError
@@ -38,6 +39,19 @@ def reserve_descriptors(needed: int, task: str, wanted: int = 0) -> int:
             f"{room + _BASE_DESCRIPTORS:,}: raise the hard limit (ulimit -Hn, or LimitNOFILE)"
         )
     return room
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if all((cgroup / file).exists() for file in files):
+            quota, period = " ".join((cgroup / file).read_text() for file in files).split()
+            if quota.isdigit():
+                return max(1, min(cores, int(quota) // int(period)))
+    return cores
 
 
 def spare_address_space() -> None:

@@ -11,6 +11,7 @@ from peer.data.cleaning import levels
 from peer.data.cleaning.marks import marks_of, without_marks
 from peer.data.columns import Columns
 from peer.data.formats.cells import MAX_LEVELS, Cells, Table
+from peer.data.formats.parallel import read_all
 from peer.data.rows import Column, Labels, Term
 from peer.data.spelling import merge_notes
 from peer.data.values import NO_NUMBER, key, quoted, readings
@@ -66,9 +67,13 @@ class CellReader:
             {name: table.find(name) if name in optional else table.position(name) for name in names}
             for table in tables
         ]
+        requests = [
+            {at: key(name) in as_text for name, at in each.items() if at is not None} or {0: False}
+            for each in found
+        ]
+        sheets = read_all(tables, requests)
         for table, positions in zip(tables, found, strict=True):
-            request = {at: key(name) in as_text for name, at in positions.items() if at is not None}
-            sheet = table.read(request or {0: False})
+            sheet = sheets.pop(0)
             self.typed.append(typed := Typed(sheet.count, sheet.blank))
             for name, at in positions.items():
                 cells = Cells(None) if at is None else sheet.cells[at]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
 import torch
 
 from peer.errors import BaygoError
+from peer.limits import usable_cores
 
 
 def choose_device(name: str) -> torch.device:
@@ -18,19 +16,6 @@ def choose_device(name: str) -> torch.device:
     if index >= found:
         raise BaygoError(f"the device {name} was asked for, but torch finds {found} CUDA devices")
     return torch.device("cuda", index)
-
-
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, within its container's quota, which torch ignores."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if all((cgroup / file).exists() for file in files):
-            quota, period = " ".join((cgroup / file).read_text() for file in files).split()
-            if quota.isdigit():
-                return max(1, min(cores, int(quota) // int(period)))
-    return cores
 
 
 def limit_threads(wanted: int) -> None:

@@ -10,7 +10,8 @@ from torch import nn
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
 from peer.errors import BaygoError
-from peer.models.neural.device import choose_device, usable_cores
+from peer.limits import usable_cores
+from peer.models.neural.device import choose_device
 from peer.models.posterior import unpack_posterior
 from peer.sim.simulator import Simulation
 from peer.storage import read_parcel, write_parcel
