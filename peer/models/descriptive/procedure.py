@@ -16,9 +16,10 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.data.cleaning.missing import ABSENT_LEVEL
 from peer.data.rows import Labels, Rows, concatenate
 from peer.data.shards import digest
-from peer.data.spelling import merge_levels
+from peer.data.spelling import level_positions, merge_levels
 from peer.models.design import Feature, Layout, feature_of
 from peer.models.evidence import Fit, Totals
 from peer.models.size import Shape
@@ -77,11 +78,14 @@ class ProceduralModel(StagesOnly):
         self.rows, self._run, self._shape = concatenate([self.rows, rows]), None, None
         vars(self).pop("_secret", None)
 
-    def places(self, name: str, levels: Sequence[str]) -> np.ndarray:
-        """Each row's position among the agreed levels, or one past them."""
+    def places(self, name: str, levels: Sequence[str], absent: int | None = None) -> np.ndarray:
+        """Each row's position among the agreed levels, or one past them, or else `absent`."""
         column = feature_of(self.rows, name)
         assert isinstance(column, Labels)
-        return column.positions(levels) % (len(levels) + 1)
+        places = np.array(level_positions(column.levels, levels), np.intp) % (len(levels) + 1)
+        if absent is not None:
+            places[np.equal(level_positions(column.levels, [ABSENT_LEVEL]), 0)] = absent
+        return places.take(column.codes)
 
     def random(self, *purpose: object) -> np.random.Generator:
         """Unknown to other sites, and the same again for the same rows: repeats reveal no more."""

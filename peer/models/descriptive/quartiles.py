@@ -66,7 +66,7 @@ def add_quartiles(cells: GuardedCounts, samples: Sequence[Sample]) -> Procedure[
     def values(number: int) -> np.ndarray:
         sample, group, lattice = series[number]
         groups, own = sample.own()
-        return np.sort(lattice.cells(own[groups == group]))
+        return np.sort(lattice.cells(own.compress(groups == group)))
 
     def by_view(intervals: Sequence[Interval]) -> list[list[Interval]]:
         by_series = defaultdict(list)

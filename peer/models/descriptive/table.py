@@ -68,7 +68,7 @@ class _Column:
             present = values != ABSENT_NUMBER
         else:
             present = (values := self.model.codes(self.name, self.levels)) < self.width
-        return groups[present], values[present]
+        return (groups, values) if present.all() else (groups[present], values[present])
 
     def cells(self) -> np.ndarray:
         groups, values = self.own()
@@ -131,8 +131,7 @@ class Describe(ProceduralModel):
 
     def codes(self, name: str, levels: Sequence[str]) -> np.ndarray:
         """After the agreed levels come the rare ones, and then no value."""
-        absent = self.places(name, [ABSENT_LEVEL]) == 0
-        return np.where(absent, len(levels) + 1, self.places(name, levels))
+        return self.places(name, levels, absent=len(levels) + 1)
 
     def procedure(self, layout: Layout) -> Procedure[Fit]:
         features = [each for each in layout.features if each.name != _SITE]
