@@ -68,8 +68,7 @@ class OwnRows:
             )
         elif objection := guard.objection or guard.refusal:
             notes.append(f"rows wait at {site} for an update that gives none away: {objection}")
-        if guard.padded:
-            notes.append(f"{site} leaves out {guard.padded:,} rows at random, to hide an erasure")
+        notes += guard.notes_on_padding(site)
         if spent:
             # On a stream this mends itself, since each update allows further expansions.
             (notes if self._guard.is_stream or guard.objection else problems).append(

@@ -77,6 +77,10 @@ class Updates:
         allowed = self.released // columns_of(self.tally.counts) - ROWS_A_COLUMN
         return allowed - self.published.expansions
 
+    def notes_on_padding(self, site: str) -> list[str]:
+        note = f"{site} leaves out {self.padded:,} rows at random, to hide an erasure"
+        return [note] if self.padded else []
+
     def add(self, rows: Rows) -> None:
         if self._to_skip:
             hashes, kept = row_hashes(rows), np.ones(len(rows), bool)

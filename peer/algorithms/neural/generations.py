@@ -311,7 +311,7 @@ class Generations:
 
     def posterior(self) -> Posterior | None:
         """The last finished model or, until there is one, the body as it stands."""
-        finished = self._models.answering(self._body.progress if self._body else 1.0)
+        finished = self._models.answering(self._body)
         if finished and not self._is_format_1:
             return finished.posterior()
         adoption, scaler = self._models.adoption, self._statistics.pooled.scaler

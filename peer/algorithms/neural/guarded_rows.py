@@ -94,9 +94,7 @@ class GuardedRows:
             notes.append(
                 f"rows wait at {site} for an update that gives none away: {updates.objection}"
             )
-        if updates.padded:
-            notes.append(f"{site} leaves out {updates.padded:,} rows at random, to hide an erasure")
-        return notes, problems
+        return notes + updates.notes_on_padding(site), problems
 
     def pack(self) -> Parcel:
         return self._published.pack() | Parcel({"features": self._guard.features})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from peer.algorithms.neural.adoption import Adoption, Fitting
-from peer.algorithms.neural.rule import HOLD, PREVIEWS
+from peer.algorithms.neural.rule import HOLD, PREVIEWS, TemperedRule
 from peer.algorithms.neural.statistics import SharedStatistics
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.models.neural.last_layer.refitting import Refitting
@@ -111,11 +111,11 @@ class Models:
         """The finished model, unless it is a preview."""
         return self.finished if self.finished and not self.finished.adoption.preview else None
 
-    def answering(self, progress: float) -> Finished | None:
+    def answering(self, body: TemperedRule | None) -> Finished | None:
         """The finished model, unless it is an early preview that training has left far behind."""
         finished = self.finished
         is_early = finished and 0 < finished.adoption.preview < len(PREVIEWS)
-        return None if is_early and progress >= HOLD else finished
+        return None if is_early and (body is None or body.progress >= HOLD) else finished
 
     @property
     def is_finished(self) -> bool:

@@ -112,8 +112,9 @@ class TemperedRule:
         statistics, own = self._statistics.pooled, self._statistics.own
         self._round = round.number
         # Training waits for the neighbours' records, which set its scales, for a round each.
-        unheard = set(self._statistics.ledger.missing).intersection(round.reachable)
-        is_early = round.number <= (len(round.reachable) if unheard else bool(round.reachable))
+        is_early = round.number <= len(round.reachable) and (
+            round.number == 1 or not {*round.reachable}.isdisjoint(self._statistics.ledger.missing)
+        )
         if not (budget.rounds or (self._must_train and not is_early)):
             return 0
         largest, length = self._largest, self.length

@@ -48,7 +48,7 @@ def status_of(
         notes.append(f"training diverges at {me}, so its last round was left out")
     if is_paused and models.fitting and (awaited := models.fitting.stages.awaited):
         notes.append(f"training pauses for a preview, which waits for {', '.join(awaited):.500}")
-    answering = models.answering(progress := body.progress if body else 1.0)
+    answering = models.answering(body)
     if answering and not models.final:
         notes.append("a preview from earlier in training answers, until the model is finished")
     elif answering and not is_done:
@@ -64,7 +64,7 @@ def status_of(
         awaited = fitting.stages.awaited if fitting else awaited
         notes += [f"the shared model waits for {', '.join(awaited):.500}"] * bool(awaited)
     scores = models.finished.scores if models.finished and is_done else validation.total()
-    quality = {"progress": progress}
+    quality = {"progress": body.progress if body else 1.0}
     quality |= {"weight_sd": body.typical_sd()} if body else {}
     stage = fitting.stages.stage if fitting else None
     return Status(

@@ -49,16 +49,16 @@ def reproduce(bench: Bench) -> Findings:
     fixed = wrong.mean(axis=1)
     changing = run(_CHANGING, forgetting=_FORGETTING)[1][:, 1:].mean(axis=1)
     singles = [1 - each.test["accuracy"] for each in outcome.agents.values()]
-    best = min(singles)
+    best, errs = min(singles), fixed[:, [0, -1]].any(axis=1)
     # The first time from which every agent stays below the best single one.
     above = np.flatnonzero(changing.max(axis=0) >= best)
     recovered = int(above.max(initial=-1)) + 2
     claims = [
         Claim(
-            "At every agent the error falls with time",
+            "The error falls with time at every agent that has any",
             _SOURCE,
             f"from {_range(fixed[:, 0])} after one image to {_range(fixed[:, -1])} after {_FIXED}",
-            bool(((fixed[:, -1] < fixed[:, 0]) | (fixed[:, -1] == 0)).all()),
+            bool(errs.any() and (fixed[errs, -1] < fixed[errs, 0]).all()),
         ),
         Claim(
             "Every agent ends below the error of the best single agent's classifier",
