@@ -65,10 +65,12 @@ def launch(plan: Plan, watcher: Watcher | None = None, started: float | None = N
                 seconds, late = time.monotonic() - started, ending is Ending.TIMEOUT
                 results, whole = cluster.results(_STOP_SECONDS if late else _RESULT_SECONDS)
                 # Reports are of different moments, so agents may have had news on its way.
-                has_moved = ending is Ending.CONVERGED and not is_complete(
-                    plan.network.members, cluster.reports
-                )
+                told = {name: each.report for name, each in results.items()}
+                has_moved = ending is Ending.CONVERGED and not is_complete(told, told)
                 if late or (whole and not has_moved):
+                    break
+                if whole and deadline.has_passed(time.monotonic()):
+                    ending = Ending.TIMEOUT
                     break
         finally:
             cluster.stop(saving=plan.run.out is not None)

@@ -186,8 +186,11 @@ class StudyClient:
                     watcher(time.monotonic() - started, _reports(views))
                 deadline.note(plan.study, _reports(views), time.monotonic())
                 if ending or is_last:
+                    silent = {*agents} - views.keys()
                     holders = [name for name, (view, _) in views.items() if view.run]
-                    views = await self._views(holders, reference, posterior=True)
+                    left = max(deadline.left(time.monotonic()), 0)
+                    views = await self._views(holders, reference, left, posterior=True)
+                    silent |= {*holders} - views.keys()
                     # Agents may have moved on since, so what comes with the posteriors decides.
                     if (first := _first(views)).run:
                         plan, ending = self._judged(views, run)
@@ -198,15 +201,19 @@ class StudyClient:
             await asyncio.sleep(_PAUSE_SECONDS)
         reports = _reports(views)
         runs = [view.run for view, _ in views.values() if view.run]
-        is_late = wait and deadline.has_passed(time.monotonic())
+        if ending is None:
+            is_late = wait and deadline.has_passed(time.monotonic())
+            ending = Ending.TIMEOUT if is_late else Ending.UNFINISHED
+            ending = Ending.STOPPED if first.state == "stopped" else ending
         posteriors = {name: posterior for name, (_, posterior) in views.items()}
         return Outcome(
             plan,
-            ending or (Ending.TIMEOUT if is_late else Ending.UNFINISHED),
+            ending,
             max(each.seconds for each in runs),
             sum(each.bytes for each in reports.values()),
             {name: AgentOutcome(each, posteriors.get(name)) for name, each in reports.items()},
             first.absent,
+            tuple(sorted(silent)),
         )
 
     def _judged(self, views: _Views, run: Run) -> tuple[Plan, Ending | None]:
@@ -219,12 +226,13 @@ class StudyClient:
     async def _views(
         self, agents: Sequence[str], reference: str, wait: float = 0, posterior: bool = False
     ) -> _Views:
+        """An agent may take `wait` seconds to come to rest or, for a `posterior`, to send it."""
         at_once, errors = asyncio.Semaphore(_MOST_AT_ONCE), []
 
         async def ask(agent: str) -> tuple[View, Posterior | None] | None:
             async with at_once:
                 try:
-                    return await self.view(agent, reference, wait, posterior)
+                    return await self.view(agent, reference, 0 if posterior else wait, posterior)
                 except BaygoError as error:
                     errors.append(error)
                     return None
@@ -233,7 +241,7 @@ class StudyClient:
         waiting = set(calls.values())
         while waiting:
             done, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-            if not posterior and any((one := each.result()) and one[0].run for each in done):
+            if any((one := each.result()) and one[0].run for each in done):
                 # An agent with a result also has the others' progress, so the wait is cut short.
                 rounds = 1 + len(agents) // _MOST_AT_ONCE
                 await asyncio.wait(calls.values(), timeout=rounds * (wait + _STRAGGLER_SECONDS))

@@ -180,12 +180,20 @@ class StudyRunner:
 
     async def _read(self, work: Callable[[], T]) -> T:
         """Holds back the next job, which may change the status, until the caller next awaits."""
-        outcome, resumed = self._computer.submit(work), threading.Event()
-        self._computer.submit(resumed.wait)
+        loop, resumed = asyncio.get_running_loop(), threading.Event()
+
+        def hold() -> None:
+            # A loop that Ctrl-C has stopped may never resume the caller.
+            while not resumed.wait(0.1) and loop.is_running():
+                pass
+
+        outcome = self._computer.submit(work)
+        self._computer.submit(hold)
         try:
             return await asyncio.wrap_future(outcome)
         finally:
-            asyncio.get_running_loop().call_soon(resumed.set)
+            if not loop.is_closed():
+                loop.call_soon(resumed.set)
 
     def _instruct(self, instruction: StreamInstruction) -> None:
         """Called by the intake, off the loop once that runs. It waits, so no backlog builds up."""

@@ -31,7 +31,10 @@ class Deadline:
                 self.since = now
 
     def has_passed(self, now: float) -> bool:
-        return now - self.since > (self.timeout or DEFAULT_SECONDS)
+        return self.left(now) < 0
+
+    def left(self, now: float) -> float:
+        return self.since + (self.timeout or DEFAULT_SECONDS) - now
 
 
 def waits_for_progress(study: Study, timeout: float | None) -> bool:

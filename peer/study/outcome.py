@@ -42,12 +42,13 @@ class Outcome:
     bytes: int
     agents: Mapping[str, AgentOutcome]
     absent: Mapping[str, str] = field(default_factory=dict)  # sites that took no part, and why
+    silent: tuple[str, ...] = ()  # agents that were called in vain
 
     @property
     def complete(self) -> bool:
         reports = {name: agent.report for name, agent in self.agents.items()}
-        in_time = self.ending not in (Ending.TIMEOUT, Ending.UNFINISHED)
-        return in_time and not self.absent and is_complete(self.plan.network.members, reports)
+        is_whole = not (self.ending.is_early or self.absent)
+        return is_whole and is_complete(self.plan.network.members, reports)
 
     @property
     def missing(self) -> list[str]:
@@ -127,13 +128,16 @@ class Outcome:
         cause = {
             Ending.TIMEOUT: why_late(self.plan.study, self.plan.run.timeout),
             Ending.UNFINISHED: "This result was taken",
+            Ending.STOPPED: "The study was stopped",
             Ending.ROUNDS: "The rounds ran out",
             Ending.ACCURACY: "The accuracy was reached",
         }.get(self.ending, "The run came to rest")
+        silence = f" No answer came from {first_few(self.silent)}." if self.silent else ""
         if missing := self.missing:
             why = self.plan.study.algorithm.why_missing
-            return f"{cause} with {first_few(missing)} missing at some agents. {why}".strip()
-        return f"{cause} before the agents had settled."
+            lack = f"{cause} with {first_few(missing)} missing at some agents."
+            return f"{lack}{silence} {why}".strip()
+        return f"{cause} before the agents had settled.{silence}"
 
     def as_json(self) -> dict[str, Any]:
         study, best = self.plan.study, self.best_informed

@@ -129,6 +129,11 @@ class Ending(StrEnum):
     STUCK = "stuck"  # nothing more will happen, and something is missing
     TIMEOUT = "timeout"
     UNFINISHED = "unfinished"  # a network's study, fetched as it stood
+    STOPPED = "stopped"  # by `study stop`, before its end
+
+    @property
+    def is_early(self) -> bool:
+        return self in (Ending.TIMEOUT, Ending.UNFINISHED, Ending.STOPPED)
 
 
 def is_complete(members: Collection[str], reports: Mapping[str, AgentReport]) -> bool:

@@ -203,14 +203,17 @@ def posterior_of(outcome: Outcome, agent: str | None = None) -> SavedPosterior:
         raise BaygoError(f"there is no agent {agent}: they are {', '.join(outcome.agents)[:500]}")
     chosen = outcome.best_informed if agent is None else outcome.agents[agent]
     if chosen is None or chosen.posterior is None:
-        cause = outcome.shortfall() if outcome.problems else "no site has any that it may share"
+        has_cause = outcome.problems or outcome.ending.is_early
+        cause = outcome.shortfall() if has_cause else "no site has any that it may share"
         raise BaygoError(f"no rows were used: {cause}")
     saved = SavedPosterior.of(chosen.posterior, study.schema, chosen.report.missing)
     if agent is None:
         held = {name: each.posterior for name, each in outcome.agents.items() if each.posterior}
         saved = saved.for_any_site({name: partial(held.__getitem__, name) for name in held})
     problems = [*outcome.problems, *chosen.report.shortfalls]
-    is_cut_short = outcome.ending in (Ending.ACCURACY, Ending.TIMEOUT) and not outcome.complete
+    is_cut_short = outcome.ending.is_early or (
+        outcome.ending is Ending.ACCURACY and not outcome.complete
+    )
     if is_cut_short and not (problems or saved.missing):
         problems.append("the run was stopped before its agents had settled")
     return replace(saved, problems=tuple(dict.fromkeys(problems)))

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 from itertools import islice
 from multiprocessing import active_children
 
@@ -116,8 +117,8 @@ def test_run_goes_on_if_the_reports_with_the_results_show_work_left(monkeypatch)
     def unsettled_at_first(cluster, patience):
         found, whole = results(cluster, patience)
         calls.append(found)
-        # The result shares this report, which the agent's next one replaces in the cluster.
-        cluster.reports["s1"].pending = len(calls) == 1
+        report = replace(found["s1"].report, pending=len(calls) == 1)
+        found["s1"] = replace(found["s1"], report=report)
         return found, whole
 
     monkeypatch.setattr(launcher._Cluster, "results", unsettled_at_first)

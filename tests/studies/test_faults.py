@@ -7,15 +7,20 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
+from threading import Event
+from types import SimpleNamespace
 
 import pytest
 
+import peer
 from peer.beliefs.parcel import InvalidParcel
 from peer.errors import BaygoError
 from peer.membership.credentials import OPERATOR
 from peer.membership.documents import Document
 from peer.protocol.events import LinkClosed
 from peer.runtime.study_client import StudyClient
+from peer.runtime.study_runner import StudyRunner
+from peer.runtime.worker import Worker
 from peer.study.disclosure import what_leaves
 from peer.study.register import KINDS, Register, study_id
 from tests.faults.cluster import until
@@ -136,6 +141,67 @@ async def test_a_fetched_posterior_comes_with_its_own_report(sites_of, monkeypat
     runner._computer.submit(hear_of_b)
     time.sleep(0.1)
     assert not (await asking).complete
+
+
+async def test_a_posterior_that_is_read_after_a_change_is_not_called_complete(
+    sites_of, monkeypatch, tmp_path
+):
+    sites = sites_of("ab")
+    await sites.start()
+    await sites.ask("costs", privacy="open", **LINE)
+    learner = sites["a"].runner("costs").participant.learner
+
+    def result_after_news(result=learner.result):
+        learner.status = replace(learner.status, pending=True)
+        return result()
+
+    monkeypatch.setattr(learner, "result", result_after_news)
+    result = await sites.operator.result("costs", wait=False)
+    result.save(tmp_path / "saved")
+    assert not result.complete and not peer.load(tmp_path / "saved").complete
+
+
+async def test_a_wait_ends_on_time_and_names_a_site_that_does_not_answer(sites_of, monkeypatch):
+    monkeypatch.setattr("peer.runtime.study_client._STRAGGLER_SECONDS", 0.5)
+    sites, is_over = sites_of("abc"), Event()
+    await sites.start()
+    await sites.ask("costs", privacy="open", **LINE)
+    await until(lambda: "c" in sites["a"].host.register.find("costs").progress)
+    sites["c"].runner("costs")._computer.submit(is_over.wait)
+    try:
+        await sites.live["a"].study("costs").add_rows(patients(9))
+        await until(lambda: len({sites[name].report("costs").agreement for name in "bc"}) == 2)
+        result = await sites.operator.result("costs", timeout=1)
+    finally:
+        is_over.set()
+    assert not result.complete and "No answer came from" in result.outcome.shortfall()
+    assert "c" in result.outcome.silent
+
+
+async def test_a_study_that_is_stopped_before_its_totals_says_so(sites_of):
+    sites = sites_of("abc")
+    await sites.start()
+
+    async def busy(*given):
+        raise OSError("not yet")
+
+    sites["c"].add_study = busy
+    await sites.operator.submit("costs", **LINE)
+    await until(lambda: all("costs" in sites[name].studies for name in "ab"))
+    await sites.operator.stop("costs")
+    await until(lambda: not any("costs" in sites[name].studies for name in "ab"))
+    with pytest.raises(BaygoError, match="no rows were used: The study was stopped with"):
+        await sites.operator.result("costs")
+
+
+def test_a_read_that_its_loop_never_resumes_lets_the_thread_go():
+    loop, runner = asyncio.new_event_loop(), SimpleNamespace(_computer=Worker("test"))
+    reading = loop.create_task(StudyRunner._read(runner, lambda: 1))
+    loop.call_soon(loop.stop)
+    loop.run_forever()
+    assert runner._computer.submit(lambda: 2).result(60) == 2
+    assert loop.run_until_complete(reading) == 1
+    loop.close()
 
 
 def damaged(value, chance):
