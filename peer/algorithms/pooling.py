@@ -107,8 +107,7 @@ class UniformPooling(Generic[B]):
     def adapt(self, round: Round) -> int:
         updated = self._model.update(self._pooled, round.number)
         if self._pooled is not self._updated and not _is_sound(updated):
-            # What was heard passed the checks and still overflows, so the round goes without it.
-            self._pooled, self._notes = self._updated, (*_CAVEAT, _OVERFLOWED)
+            self._leave_out_the_heard()
             updated = self._model.update(self._pooled, round.number)
         self._updated, self._round = updated, round.number
         return self._model.rows
@@ -124,7 +123,13 @@ class UniformPooling(Generic[B]):
         self._pooled = (
             self._updated.pool(beliefs, self._weights(len(heard))) if heard else beliefs[0]
         )
+        if heard and not _is_sound(self._pooled):
+            self._leave_out_the_heard()
         self._sites.merge(sites for _, sites in heard.values())
+
+    def _leave_out_the_heard(self) -> None:
+        """It passed the checks and still overflows, so the round goes without it."""
+        self._pooled, self._notes = self._updated, (*_CAVEAT, _OVERFLOWED)
 
     def has_work(self, round: Round) -> bool:
         return not round.reachable

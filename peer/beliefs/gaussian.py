@@ -61,7 +61,11 @@ class Gaussian:
         return np.linalg.inv(self.root)
 
     def kl(self, other: Gaussian) -> float:
-        root, gap = other._whitening @ self.root, other._whitening @ (self.mean - other.mean)
+        try:
+            whitening = other._whitening
+        except np.linalg.LinAlgError:
+            return np.inf  # rounding has left it no variance in some direction
+        root, gap = whitening @ self.root, whitening @ (self.mean - other.mean)
         log_ratio = -float(np.log(root.diagonal()).sum())
         return (float(np.vdot(root, root)) + float(gap @ gap) - len(gap)) / 2 + log_ratio
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from peer.beliefs.gaussian import Gaussian
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.wire.frames import FrameReader, InvalidFrame
 from peer.wire.parcels import decode_parcel, encode_parcel
@@ -90,6 +91,16 @@ def test_quantised_weights_come_back_and_are_smaller_than_zstd_alone_makes_them(
 )
 def test_a_finite_record_with_an_impossible_curvature_stops_nobody(rule, seed, tmp_path):
     assert fuzz_rule(rule, seed, tmp_path)["rejected"] > 0
+
+
+@pytest.mark.parametrize(("rule", "seed"), [("linear", 44), ("uniform", 2230)])
+def test_a_belief_that_is_singular_or_overflows_in_use_stops_nobody(rule, seed, tmp_path):
+    assert fuzz_rule(rule, seed, tmp_path)["messages"] > 0
+
+
+def test_a_belief_with_no_variance_in_some_direction_is_infinitely_far():
+    flat = Gaussian(np.zeros(2), np.diag([1.0, 0.0]))
+    assert Gaussian(np.zeros(2), np.eye(2)).kl(flat) == np.inf
 
 
 def test_finite_weights_that_overflow_the_papers_update_are_left_out(tmp_path):
