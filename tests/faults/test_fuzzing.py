@@ -108,6 +108,11 @@ def test_finite_weights_that_overflow_the_papers_update_are_left_out(tmp_path):
     assert fuzz_rule("neural baygo-paper", 26, tmp_path)["messages"] > 0
 
 
+def test_a_site_whose_record_counts_rows_that_it_lacks_takes_no_steps(tmp_path):
+    pytest.importorskip("torch")
+    assert fuzz_rule("neural", 662, tmp_path)["messages"] > 0
+
+
 def test_damaged_documents_and_signed_records_are_never_taken(tmp_path):
     counts = sum((fuzz_signed(seed, tmp_path) for seed in range(12)), Counter())
     assert counts["rejected"] > counts["messages"] / 2

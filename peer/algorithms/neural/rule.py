@@ -119,7 +119,8 @@ class TemperedRule:
             return 0
         largest, length = self._largest, self.length
         progress = (round.number - 1) / length if budget.rounds else scheduler.progress
-        steps = budget.steps_of(scheduler.rows, largest)
+        # Its record may count rows that are not at hand.
+        steps = budget.steps_of(scheduler.rows, largest) if len(self._statistics.rows) else 0
         self.belief = self._rescaled(self.belief)
         if steps:
             random = generator(self._settings.seed, self._me, scheduler.version, _TRAINING_SEED)
