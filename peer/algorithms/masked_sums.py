@@ -228,6 +228,8 @@ class MaskedSums:
             if "spread" in state.arrays:
                 size = 2 * outliers.length(self.guard, self.site.rows[:0])
                 check_records(state.array("spread", (size,))[None])
+            if step in ("spread", "counts"):
+                self._counts(state)
             if step == "vote" or "counts" in state.arrays:
                 state.array("counts", (len(self._counts(state)),), np.int64)
             if state.fact("sums", int) or part.facts or part.arrays:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from peer.beliefs.parcel import InvalidParcel
 from peer.data.rows import Column, Labels, Rows
 from peer.data.spelling import level_key
 
@@ -160,7 +161,9 @@ class Guard:
         def recoded(column: Column, levels: Sequence[str]) -> Column:
             if isinstance(column, np.ndarray):
                 return column
-            return Labels(column.positions(levels), tuple(levels))
+            if (codes := column.positions(levels)).min(initial=0) < 0:
+                raise InvalidParcel("the agreed levels lack one of this site's")
+            return Labels(codes, tuple(levels))
 
         rows = replace(
             rows,

@@ -268,6 +268,11 @@ def _keyrings(folder):
     return [Keyring("net", Credentials.load(folder / "keys", each)) for each in holders]
 
 
+def _said_in(ledger):
+    values = {header: each.tolist() for header, each in ledger.groups().items()}
+    return ledger.versions.tolist(), values, ledger.rows_by_origin(), ledger.seals(["a"])
+
+
 def fuzz_signed(seed, folder):
     """Documents and signed records. With keys, nothing may be taken that its origin did not say."""
     chance, counts, has_keys = Random(seed), Counter(), seed % 4 > 0
@@ -297,5 +302,6 @@ def fuzz_signed(seed, folder):
             ledger.merge(ledger.read(parcel))
         except InvalidParcel:
             counts["rejected"] += 1
-        assert ledger.whole in (0, origin.whole) or not has_keys
+        # The hash covers the signature, which has other valid spellings.
+        assert not (ledger.whole and has_keys) or _said_in(ledger) == _said_in(origin)
     return counts

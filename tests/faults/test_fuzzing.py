@@ -113,6 +113,11 @@ def test_a_site_whose_record_counts_rows_that_it_lacks_takes_no_steps(tmp_path):
     assert fuzz_rule("neural", 662, tmp_path)["messages"] > 0
 
 
+def test_agreed_levels_that_lack_one_of_a_sites_own_are_rejected(tmp_path):
+    # Keys differ between runs, and about every third run drops the level.
+    assert all(fuzz_rule("masked", 300, tmp_path)["messages"] for _ in range(12))
+
+
 def test_damaged_documents_and_signed_records_are_never_taken(tmp_path):
     counts = sum((fuzz_signed(seed, tmp_path) for seed in range(12)), Counter())
     assert counts["rejected"] > counts["messages"] / 2

@@ -10,7 +10,9 @@ from random import Random
 from threading import Event
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 
 import peer
 from peer.beliefs.parcel import InvalidParcel
@@ -192,6 +194,26 @@ async def test_a_study_that_is_stopped_before_its_totals_says_so(sites_of):
     await until(lambda: not any("costs" in sites[name].studies for name in "ab"))
     with pytest.raises(BaygoError, match="no rows were used: The study was stopped with"):
         await sites.operator.result("costs")
+
+
+async def test_a_masked_study_takes_a_new_level_that_comes_with_a_restart(sites_of, caplog):
+    sites = sites_of("abc")
+    await sites.start()
+    assert (await sites.ask("costs", **LINE)).complete
+    await sites.stop()
+    for seed, name in enumerate("abc", 10):
+        more = patients(seed, 60).assign(sex="x")
+        sites.tables[name] = pd.concat([sites.tables[name], more], ignore_index=True)
+    await sites.start()
+    agents = [sites[name] for name in "abc"]
+    await until(
+        lambda: all("costs" in a.studies and a.report("costs").rows == 210 for a in agents),
+        lambda: caplog.text,
+    )
+    result = await sites.operator.result("costs", timeout=120)
+    expected = smf.ols(LINE["formula"], pd.concat(sites.tables.values())).fit().params
+    assert result.complete and "passes over" not in caplog.text, result.outcome.shortfall()
+    assert result.estimates["sex=x"].mean == pytest.approx(expected["sex[T.x]"])
 
 
 def test_a_read_that_its_loop_never_resumes_lets_the_thread_go():
