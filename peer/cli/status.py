@@ -104,7 +104,11 @@ async def _examine(network: Network, study: str) -> tuple[Network, Health]:
     version = listed.version if (listed := list_in(network, NO_KEYS)) else 0
     revoked = {holder.agent for holder in trusting(NO_KEYS, listed).revoked()}
     ask = partial(statuses, network, asked, at_once, study)
-    health = await examine(ask, network.members, list_version=version, revoked=revoked)
+    # Members start with the first list, unless that is the removal from a network of format 1.
+    least = 0 if network.removed else 1
+    health = await examine(
+        ask, network.members, list_version=version, revoked=revoked, least_version=least
+    )
     ahead = max(health.reports.values(), key=lambda each: each.list_version, default=None)
     if study != FOUNDING or ahead is None or ahead.list_version <= version:
         return network, health

@@ -35,15 +35,20 @@ async def examine(
     patience: float = CATCH_UP_SECONDS,
     list_version: int = 0,
     revoked: Collection[str] = (),
+    least_version: int = 0,
 ) -> Health:
-    """`ask` calls some or all of `members`. The others are judged by what those say of them."""
+    """`ask` calls some or all of `members`. The others are judged by what those say of them.
+
+    A member of which nobody has heard is taken to have the list of `least_version`.
+    """
+    holders = dict.fromkeys((name for name in members if name not in revoked), least_version)
     first: Reports = {}
     deadline, pause = 0.0, _FIRST_PAUSE_SECONDS
     while True:
         answers = await ask()
         now = {name: each for name, each in answers.items() if isinstance(each, AgentReport)}
         down = {name: each for name, each in answers.items() if isinstance(each, str)}
-        unaware = tuple(_unaware(now, [n for n in members if n not in revoked], list_version))
+        unaware = tuple(_unaware(now, holders, list_version))
         if faults := (*(f"Down: {why}" for why in down.values()), *_faults(now, members, down)):
             return Health(now, down, tuple(dict.fromkeys((*unaware, *faults))))
         if not first:
@@ -73,10 +78,11 @@ def versions_of(reports: Reports) -> dict[str, tuple[str, int]]:
     return told | {name: (each.software, each.list_version) for name, each in reports.items()}
 
 
-def _unaware(reports: Reports, members: Collection[str], newest: int) -> Iterator[str]:
+def _unaware(reports: Reports, assumed: Mapping[str, int], newest: int) -> Iterator[str]:
     versions = {name: version for name, (_, version) in versions_of(reports).items()}
     newest = max([newest, *versions.values()])
-    if reports and (behind := [name for name in members if versions.get(name, 0) < newest]):
+    behind = [name for name, least in assumed.items() if versions.get(name, least) < newest]
+    if reports and behind:
         yield (
             f"Version {newest} of the list of members is not known to have reached "
             f"{first_few(behind)}, where a removed device or a revoked key may still be served."

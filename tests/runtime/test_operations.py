@@ -122,6 +122,14 @@ async def test_status_names_the_class_and_the_agents_with_an_old_list_of_members
     assert 'y = "yes", against the reference "no"' in told.stdout
 
 
+async def test_a_member_that_has_yet_to_start_is_down_and_has_no_old_list(init):
+    init()
+    async with peer.serve(NETWORK, "a"):
+        told = await status()
+    assert told.exit_code == 1 and "Down: " in told.stdout
+    assert "list of members" not in told.stdout
+
+
 async def test_a_burst_a_long_reply_and_a_long_error_all_arrive(init):
     name = "дозировка" * 500
     init(change=lambda rows: rows.rename(columns={"dose": name}))
