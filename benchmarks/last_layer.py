@@ -1,8 +1,9 @@
 """What the exact last layer gives: python -m benchmarks.last_layer PART --seeds 100 101 ...
 
 `frozen` compares split and central fits on a frozen backbone, `curve` runs four gRPC agents that
-each see a quarter of a curve, and `unfamiliar` shows a model of digits noise and other characters.
-`frozen` and `unfamiliar` need BAYGO_DATA_DIR.
+each see a quarter of a curve, `small` gives them too few rows for the guard to pass a whole layer,
+and `unfamiliar` shows a model of digits noise and other characters. `frozen` and `unfamiliar` need
+BAYGO_DATA_DIR.
 """
 
 import argparse
@@ -148,6 +149,24 @@ def curve(asked):
             print_row(seed, case, *scores, f"{time.process_time() - started:.0f}")
 
 
+def small(asked):
+    """RMSE, coverage in per cent, and ordinary rows marked, for four sites of 100 rows."""
+    guards = {"Open": ("open", 3), "Masked": ("masked", 3), "Guard off": ("open", 1)}
+    print_header("Seed", *guards)
+    for seed in asked.seeds:
+        random, cells = np.random.default_rng(seed), []
+        tables = {name: power(random, 15 * at, 15 * at + 15, 100) for at, name in enumerate(SITES)}
+        test = power(random, 0, 60, 5000)
+        for privacy, min_rows in guards.values():
+            options = {"target": "power", "model": "mlp", "seed": seed}
+            options |= {"privacy": privacy, "min_rows": min_rows}
+            plan = plan_network(parse(options), tables, test)
+            agent = Simulation(plan).run().best_informed
+            marked = np.mean(agent.posterior.predict(plan.test).novelty > 1)
+            cells.append(f"{agent.test['rmse']:.2f}, {agent.test['coverage']:.1%}, {marked:.1%}")
+        print_row(seed, *cells)
+
+
 def unfamiliarity(posterior, test, seed):
     """Of a model of MNIST: % of test rows and of noise marked, its certainty of noise, AUROC."""
     with np.load(Path(os.environ["BAYGO_DATA_DIR"]) / "omniglot/omniglot28.npz") as held:
@@ -174,7 +193,7 @@ def unfamiliar(asked):
 
 if __name__ == "__main__":
     parts, cases = (
-        {each.__name__: each for each in (frozen, curve, unfamiliar)},
+        {each.__name__: each for each in (frozen, curve, small, unfamiliar)},
         ["together", "late", "streamed"],
     )
     parser = argparse.ArgumentParser(description=__doc__)

@@ -82,19 +82,26 @@ class ExactModel(Model):
         return self.evidence_model(schema)
 
     def check(self, schema: Schema, rows: Rows) -> None:
-        for name, column in (
-            *rows.features.items(),
-            (schema.target, rows.target),
-            *rows.roles.items(),
-        ):
-            if not isinstance(column, np.ndarray):
-                continue
+        for name, column in _numbers(schema, rows):
             if column.ndim > 1:
                 raise BaygoError(
                     f"{name} holds arrays, which need --model mlp or a module of your own"
                 )
-            if max(column.max(initial=0), -column.min(initial=0.0)) > _LARGEST_VALUE:
-                raise BaygoError(f"{name} holds a number beyond {_LARGEST_VALUE:g}")
+        check_magnitudes(schema, rows)
+
+
+def check_magnitudes(schema: Schema, rows: Rows) -> None:
+    for name, column in _numbers(schema, rows):
+        # No narrower type holds such a number, so images need not be read.
+        if column.itemsize > 4 and (
+            max(column.max(initial=0), -column.min(initial=0.0)) > _LARGEST_VALUE
+        ):
+            raise BaygoError(f"{name} holds a number beyond {_LARGEST_VALUE:g}")
+
+
+def _numbers(schema: Schema, rows: Rows) -> list[tuple[str | None, np.ndarray]]:
+    columns = *rows.features.items(), (schema.target, rows.target), *rows.roles.items()
+    return [(name, each) for name, each in columns if isinstance(each, np.ndarray)]
 
 
 class Forgetting(Options):

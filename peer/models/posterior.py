@@ -11,6 +11,7 @@ import numpy as np
 
 from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.data.rows import Rows
+from peer.errors import BaygoError
 
 # Each module has `unpack_posterior`, and is imported only when a posterior of its kind is met.
 _KINDS = {
@@ -114,6 +115,14 @@ def unpack_posterior(parcel: Parcel) -> Posterior:
         raise InvalidParcel(f"{kind!r} is not a kind of posterior")
     posterior: Posterior = import_module(_KINDS[kind]).unpack_posterior(parcel)
     return posterior
+
+
+class Overflow(BaygoError):
+    """Of a prediction. `rows` is true where it is not finite."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        super().__init__("a row is so far from the training rows that the network overflows")
+        self.rows = rows
 
 
 def spread(prediction: Prediction, usable: np.ndarray) -> Prediction:

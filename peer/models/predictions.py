@@ -12,7 +12,7 @@ from peer.data.rows import Labels, Rows
 from peer.data.values import key, quoted
 from peer.errors import BaygoError
 from peer.models.design import UnknownLevel, feature_of
-from peer.models.posterior import Classes, Posterior, Prediction, arrays_of, spread
+from peer.models.posterior import Classes, Overflow, Posterior, Prediction, arrays_of, spread
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,13 @@ def answer(posterior: Posterior, rows: Rows, level: float, missing: tuple[str, .
                 f"rows in which {quoted(unknown.column)} is {_some(levels, ' or ')}."
             )
             known &= ~strange
+        except Overflow as overflow:
+            extreme = np.flatnonzero(known)[overflow.rows]
+            notes.append(
+                f"No prediction for {_count(len(extreme))}: so far from the rows learned from that "
+                "the network overflows."
+            )
+            known[extreme] = False
 
 
 def widened(prediction: Prediction) -> Prediction:

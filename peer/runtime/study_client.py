@@ -244,7 +244,8 @@ class StudyClient:
             if any((one := each.result()) and one[0].run for each in done):
                 # An agent with a result also has the others' progress, so the wait is cut short.
                 rounds = 1 + len(agents) // _MOST_AT_ONCE
-                await asyncio.wait(calls.values(), timeout=rounds * (wait + _STRAGGLER_SECONDS))
+                seconds = (1 if posterior else rounds) * wait + rounds * _STRAGGLER_SECONDS
+                await asyncio.wait(calls.values(), timeout=seconds)
                 break
         answered = {name: call.result() for name, call in calls.items() if not call.cancel()}
         if not (views := {name: each for name, each in answered.items() if each}):

@@ -47,7 +47,7 @@ async def test_trailing_a_stream_is_healthy(pending):
 
 
 async def test_a_stream_is_not_complete_while_its_network_is_in_training():
-    state = {"pending": True, "interim": "the model is still in training"}
+    state = {"pending": True, "interim": "training has not finished"}
     assert len(await reasons(trailing(5, **state), trailing(7, **state))) == 3
 
 

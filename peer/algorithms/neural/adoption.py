@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from peer.beliefs.parcel import InvalidParcel, Parcel
 from peer.beliefs.tempered import Tempered
 from peer.membership.members import Roster
 from peer.models.neural.encoding import RowEncoding, Scaler
-from peer.models.neural.validation import ScoreSums
+from peer.models.neural.last_layer.subspace import Subspace
 from peer.seeds import generator
 from peer.totals.encoding import encoding_of
 from peer.totals.masking import ring
@@ -30,6 +31,18 @@ from peer.totals.stages import Computation, Stage, Stages
 # A tensor's difference from its initial value is rounded to this share of its root mean square.
 _STEP = 1 / 12
 _HEADER = "site"
+
+
+class FittedLayer(NamedTuple):
+    name: str
+    subspace: Subspace
+
+    def pack(self) -> Parcel:
+        return Parcel({"name": self.name}) | self.subspace.pack()
+
+    @classmethod
+    def unpack(cls, parcel: Parcel) -> FittedLayer:
+        return cls(parcel.fact("name", str), Subspace.unpack(parcel))
 
 
 @dataclass(frozen=True)
@@ -46,10 +59,9 @@ class Adoption:
     departed: tuple[str, ...]
     earlier: Pledge  # the sites that a frozen body's totals have had before
     rows: int
-    layer: str | None  # the last one, if that is to be fitted
+    layer: FittedLayer | None  # the last one, if that is to be fitted
     body: Tempered
     scaler: Scaler
-    scores: ScoreSums
     preview: int
 
     @cached_property
@@ -64,8 +76,7 @@ class Adoption:
     def of(
         cls,
         body: Tempered,
-        layer: str | None,
-        scores: ScoreSums,
+        layer: FittedLayer | None,
         generation: int,
         statistics: SharedStatistics,
         earlier: Pledge,
@@ -79,8 +90,9 @@ class Adoption:
         facts |= {"rows": sum(sizes.values())}
         names = {"sites": list(sizes), "departed": list(pooled.departed), "earlier": earlier.header}
         arrays = {"centre": pooled.scaler.centre, "scale": pooled.scaler.scale}
-        parcel = Parcel(facts | names | {"layer": layer, "preview": preview}, arrays)
-        return cls.unpack(parcel | weights | scores.pack(), body, pooled.scaler.encoding)
+        parcel = Parcel(facts | names | {"preview": preview}, arrays)
+        parcel |= layer.pack().under("last") if layer else Parcel()
+        return cls.unpack(parcel | weights, body, pooled.scaler.encoding)
 
     @classmethod
     def unpack(cls, parcel: Parcel, like: Tempered, encoding: RowEncoding) -> Adoption:
@@ -100,10 +112,9 @@ class Adoption:
             parcel.names("departed"),
             read_pledge(parcel.fact("earlier", str)),
             rows,
-            None if parcel.facts.get("layer") is None else parcel.fact("layer", str),
+            FittedLayer.unpack(last) if (last := parcel.part("last")).facts else None,
             replace(body, fisher_scale=gain),
             replace(Scaler.unpack(parcel | encoding.pack()), encoding=encoding),
-            ScoreSums.unpack(parcel),
             preview,
         )
 

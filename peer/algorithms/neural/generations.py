@@ -11,12 +11,10 @@ from __future__ import annotations
 from math import ceil
 from threading import Event
 
-import numpy as np
-
 from peer.algorithms.neural.adoption import Adoption, Fitting, generation_in
 from peer.algorithms.neural.clearance import Clearance
 from peer.algorithms.neural.models import Models
-from peer.algorithms.neural.rule import HOLD, TemperedRule, TemperedSettings
+from peer.algorithms.neural.rule import TemperedRule, TemperedSettings
 from peer.algorithms.neural.statistics import SharedStatistics
 from peer.algorithms.neural.status import status_of
 from peer.algorithms.neural.validation import SharedScores
@@ -35,7 +33,6 @@ from peer.membership.members import Roster
 from peer.models.neural.last_layer.features import LinearLayer
 from peer.models.neural.last_layer.refitting import Refitting
 from peer.models.neural.local_trainer import LocalTrainer
-from peer.models.neural.validation import ScoreSums, is_held_out
 from peer.models.posterior import Posterior
 from peer.totals.masking.sites import Pledge
 
@@ -134,8 +131,12 @@ class Generations:
     @property
     def _clearance(self) -> Clearance:
         statistics, pledge = self._statistics, self._models.pledge
-        if self._cleared[0] != (known := (statistics.subject, statistics.ledger.missing, pledge)):
-            self._cleared = known, Clearance.of(self._probed, statistics, pledge, bool(self._scope))
+        adoption = self._models.adoption
+        adopted = adoption.layer if adoption and self._is_current else None
+        known = statistics.subject, statistics.ledger.missing, pledge, adopted
+        if self._cleared[0] != known:
+            given = statistics, pledge, bool(self._scope), adopted
+            self._cleared = known, Clearance.of(self._probed, *given)
         return self._cleared[1]
 
     @property
@@ -245,7 +246,8 @@ class Generations:
     @property
     def _fitting(self) -> Fitting | None:
         """The stages to which this site adds. It must hold the rows of its record."""
-        is_barred = self._statistics.source.refusal or self._clearance.abstains
+        has_sums = self._models.adoption and self._models.adoption.layer
+        is_barred = self._statistics.source.refusal or (has_sums and self._clearance.abstains)
         return self._models.fitting if self._is_current and not is_barred else None
 
     def _train(self, round: Round) -> int:
@@ -253,10 +255,7 @@ class Generations:
         if body is None or self._is_paused:
             return 0
         done, is_busy = self._rounds - self._first_round, body.has_rounds_left()
-        counts = len(statistics.rows), statistics.pooled.rows, statistics.min_rows
-        held = np.flatnonzero(is_held_out(*counts))
-        # Without a last layer to fit on all rows, these have to be trained on in the end.
-        held = held[: 0 if self._layer is None and body.progress > HOLD else None]
+        held = statistics.held_out
         is_due = done % ceil(body.length / _SCORINGS) == 0 if is_busy else not self._has_scored
         self._has_scored = not is_busy
         if is_due and (served := body.served()):
@@ -271,7 +270,7 @@ class Generations:
         return body.adapt(Round(done + 1, round.reachable), held, self._validation.is_improving)
 
     def _propose(self) -> None:
-        statistics, layer = self._statistics, self._layer.name if self._layer else None
+        statistics, layer = self._statistics, self._clearance.fitted
         if statistics.leader != self._me:
             return
         if not (self._validation.unfinished(statistics.sizes) or self._is_format_1):
@@ -282,7 +281,7 @@ class Generations:
             return
         earlier = self._models.pledge if self._is_frozen else Pledge()
         given = self._generation, statistics, earlier, self._clearance.left_out if layer else ()
-        self._models.adopt(Adoption.of(body, layer, self._validation.total(), *given, preview))
+        self._models.adopt(Adoption.of(body, layer, *given, preview))
         self._follow()
 
     @property
@@ -356,6 +355,6 @@ class Generations:
         self._is_format_1, self._has_probed = is_format_1, False
         if is_format_1 and statistics.leader and (body := self._served):
             # Rounded as any adopted body, it answers once training starts again.
-            models.keep(Adoption.of(body, None, ScoreSums(), generation, statistics, Pledge()))
+            models.keep(Adoption.of(body, None, generation, statistics, Pledge()))
         # A finished run that is given other `rounds` trains again.
         self._follow(generation + (not training and state.facts.get("limit") != limit))

@@ -10,6 +10,7 @@ from peer.algorithms.neural.adoption import Adoption, Fitting
 from peer.algorithms.neural.rule import HOLD, PREVIEWS, TemperedRule
 from peer.algorithms.neural.statistics import SharedStatistics
 from peer.beliefs.parcel import InvalidParcel, Parcel
+from peer.models.neural.body_scores import BodyScores
 from peer.models.neural.last_layer.refitting import Refitting
 from peer.models.neural.last_layer.stages import LastLayerFit
 from peer.models.neural.local_trainer import LocalTrainer
@@ -22,7 +23,7 @@ from peer.totals.masking.sites import Pledge, read_pledge
 @dataclass(frozen=True)
 class Finished:
     adoption: Adoption
-    state: Parcel  # the final one of its stages, if it has a last layer
+    state: Parcel  # the final one of its stages; empty for a model of format 1
     posterior: Callable[[], Posterior]
     scores: ScoreSums
 
@@ -56,7 +57,7 @@ class Models:
     def _computation(self, adoption: Adoption) -> LastLayerFit | None:
         if adoption.layer is None:
             return None
-        given = adoption.layer, adoption.body, adoption.scaler, adoption.rows
+        given = *adoption.layer, adoption.body, adoption.scaler, adoption.rows
         statistics = self._statistics
         fit = self._refitting.computation(*given, statistics.min_rows, lambda: statistics.rows)
         return replace(fit, is_rough=adoption.preview > 0)
@@ -66,15 +67,24 @@ class Models:
         self._computation(adoption)
         return adoption
 
-    def _fitting(self, adoption: Adoption) -> Fitting | None:
-        computation, roster = self._computation(adoption), self._statistics.ledger.roster
-        return Fitting(adoption, computation, roster, self._scope) if computation else None
+    def _fitting(self, adoption: Adoption) -> Fitting:
+        statistics, roster = self._statistics, self._statistics.ledger.roster
+        if computation := self._computation(adoption):
+            return Fitting(adoption, computation, roster, self._scope)
+
+        def scores() -> ScoreSums:
+            given = adoption.body, adoption.scaler, statistics.rows, statistics.held_out
+            return self._refitting.scores(*given)
+
+        # In the open, like the same rows' scores in training.
+        return Fitting(adoption, BodyScores(scores), roster, None)
 
     def _finish(self, adoption: Adoption, state: Parcel) -> Finished:
         body, scaler = adoption.body, adoption.scaler
         if (computation := self._computation(adoption)) is None:
             plain = cache(partial(self._trainer.posterior, body, scaler))
-            return Finished(adoption, state, plain, adoption.scores)
+            scores = ScoreSums.unpack(state) if state.facts else ScoreSums()
+            return Finished(adoption, state, plain, scores)
         layer, weights, scores = computation.result(state)
         posterior = cache(partial(self._refitting.posterior, body, scaler, layer, weights))
         return Finished(adoption, state, posterior, scores)
@@ -93,17 +103,18 @@ class Models:
         self.finished = self._finish(adoption, Parcel())
 
     def note_result(self) -> None:
-        adoption, held = self.adoption, self.finished
-        stage = self.fitting.stages.stage if self.fitting else None
+        if self.adoption is None or self.fitting is None:
+            return
+        adoption, held, stage = self.adoption, self.finished, self.fitting.stages.stage
         # Past the first total, which only counts, no site can be missing from the stages.
-        if adoption and stage and stage.number and self._pledged is not adoption:
+        if adoption.layer and stage.number and self._pledged is not adoption:
             statistics, self._pledged = self._statistics, adoption
             sites = (name for name in adoption.sites if name in statistics.sizes)
             self._extend_pledge(Pledge(adoption.sites, (*filter(statistics.objection_to, sites),)))
-        if adoption is None or (stage and not stage.final) or (adoption.preview and self.final):
+        if not stage.final or (adoption.preview and self.final):
             return
-        if not (held and held.adoption is adoption and (not stage or held.state is stage.state)):
-            self.finished = self._finish(adoption, stage.state if stage else Parcel())
+        if not (held and held.adoption is adoption and held.state is stage.state):
+            self.finished = self._finish(adoption, stage.state)
             self._refitting.drop_features(lasting=False)
 
     @property
@@ -119,8 +130,8 @@ class Models:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the newest adoption has its last layer."""
-        return self.adoption is not None and (not self.fitting or self.fitting.stages.stage.final)
+        """Whether the newest adoption has its last layer, or else its scores."""
+        return self.fitting is not None and self.fitting.stages.stage.final
 
     def drop_departed(self) -> None:
         """Weights cannot unlearn a site's rows, so no model from before it left may stay."""
@@ -219,8 +230,7 @@ class Models:
             self.finished = self._finish(self._unpack(finished), state.part("layer"))
         if (body := state.part("body")).facts:
             self.adoption = self._unpack(body)
-            if fitting := self._fitting(self.adoption):
-                fitting.stages.restore(state.part("stages"))
-            self.fitting = fitting
+            self.fitting = self._fitting(self.adoption)
+            self.fitting.stages.restore(state.part("stages"))
             self.note_result()
         self.drop_departed()

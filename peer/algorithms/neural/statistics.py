@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import blake2b
 
@@ -15,6 +15,7 @@ from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.neural.encoding import RowEncoding, Scaler
+from peer.models.neural.validation import is_held_out
 from peer.totals.guard import ALL, Cell, Guard, Objection
 from peer.totals.ledger import NO_SEAL, Ledger
 from peer.totals.moments import pooled_moments
@@ -83,11 +84,19 @@ class SharedStatistics:
         self.sums_guard = guard_of_sums(self.source.floor, self._encoding, width)
         self._by_class = is_frozen
 
-    def objection_to(self, site: str, is_rest: bool = False) -> Objection | None:
+    @property
+    def held_out(self) -> np.ndarray:
+        """The positions of the site's validation rows."""
+        return np.flatnonzero(is_held_out(len(self.rows), self.pooled.rows, self.min_rows))
+
+    def objection_to(
+        self, site: str, is_rest: bool = False, directions: int | None = None
+    ) -> Objection | None:
         """By the open counts: to the sums of a site's features, or of all the other sites'."""
         guard, pooled = self.sums_guard, self.pooled
         if not guard.is_on:
             return None
+        guard = replace(guard, features=min(guard.features, directions or guard.features))
         rows, counts = self.sizes[site], pooled.counts[list(self.sizes).index(site)]
         if is_rest:
             rows, counts = pooled.rows - rows, pooled.counts.sum(0) - counts

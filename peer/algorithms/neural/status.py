@@ -38,8 +38,9 @@ def status_of(
     own_notes = tuple(notes)
     problems += [clearance.obstacle] if clearance.obstacle and not is_done else []
     problems += [fitting.problem] if fitting and fitting.problem else []
-    interim = "" if is_done else "the model is still in training"
-    if fitting and not is_done and clearance.abstains and me in fitting.stages.roster.members:
+    interim = "" if is_done else "training has not finished"
+    abstains = clearance.abstains and models.adoption and models.adoption.layer
+    if fitting and not is_done and abstains and me in fitting.stages.roster.members:
         problems.append(f"{me} adds to no total, though the floor of {statistics.leader} allows it")
     if statistics.has_withdrawn:
         notes.append(f"{me} has withdrawn or been removed, and its rows are not used")

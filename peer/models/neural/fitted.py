@@ -15,7 +15,7 @@ from peer.errors import BaygoError
 from peer.models.neural.architecture import Architecture, Factory, Perceptron
 from peer.models.neural.encoding import Scaler
 from peer.models.neural.store import DatasetOpener, DatasetStore
-from peer.models.posterior import Estimate
+from peer.models.posterior import Estimate, Overflow
 
 if TYPE_CHECKING:
     from peer.models.neural.flat import FlatModule
@@ -130,5 +130,5 @@ def _checksums(arrays: Mapping[str, np.ndarray]) -> dict[str, float]:
 
 
 def check_finite(outputs: np.ndarray) -> None:
-    if not np.isfinite(outputs).all():
-        raise BaygoError("a row is so far from the training rows that the network overflows")
+    if (rows := ~np.isfinite(outputs).all(axis=1)).any():
+        raise Overflow(rows)

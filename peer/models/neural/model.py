@@ -18,7 +18,14 @@ from peer.data.rows import ITEM, Labels, Rows
 from peer.data.schema import Schema
 from peer.errors import BaygoError
 from peer.models.design import Layout
-from peer.models.model import KnownNoise, Minibatches, Model, NormalPrior, Standardising
+from peer.models.model import (
+    KnownNoise,
+    Minibatches,
+    Model,
+    NormalPrior,
+    Standardising,
+    check_magnitudes,
+)
 from peer.models.neural.architecture import Architecture, Factory, Perceptron, import_factory
 from peer.models.neural.encoding import RowEncoding
 from peer.models.neural.job import Job
@@ -164,6 +171,7 @@ class Neural(Model, NeuralOptions, KnownNoise, NormalPrior):
         elif target is not None and prod(target.shape[1:]) != encoding.target_scales:
             raise BaygoError(f"each row must have {encoding.target_scales} numeric targets")
         schema.check_levels(rows)
+        check_magnitudes(schema, rows)
         if len(rows) and not schema.lazy:
             encoding.raw(rows[:1])
         if self.is_mlp and (size := Perceptron(self.hidden).size(encoding)) > MOST_MLP_WEIGHTS:

@@ -77,7 +77,8 @@ class NeuralPosterior(Fitted):
         numbers = numbers_in(self.scaler, inputs, len(rows))
         with self._lock:
             features, outputs = self._linear.run(inputs)
-        features, outputs = scaled(features, layer.scales), outputs.astype(float)
+        features = scaled(layer.subspace.coordinates(features), layer.scales)
+        outputs = outputs.astype(float)
         novelty = layer.novelty.of(features, numbers)
         if not self.scaler.encoding.classes:
             return np.column_stack([outputs, layer.variances(features), novelty])
@@ -107,7 +108,7 @@ class NeuralPosterior(Fitted):
 
         assert self.last_layer is not None
         for each in LinearLayer.all_of(self.trained(), self.scaler.encoding.outputs):
-            is_as_wide = each.module.in_features + 1 == len(self.last_layer.scales)
+            is_as_wide = each.module.in_features == self.last_layer.subspace.width
             if each.name == self.last_layer.name and is_as_wide:
                 return each
         raise BaygoError("the result's last layer does not fit its model")

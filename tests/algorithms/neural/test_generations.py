@@ -15,7 +15,7 @@ from peer.beliefs.parcel import Parcel
 from peer.cli.main import baygo
 from peer.cli.options import live_network
 from peer.data.rows import Rows
-from peer.errors import Declined
+from peer.errors import BaygoError, Declined
 from peer.runtime.client import Client
 from peer.sim.simulator import Faults, Simulation
 from peer.study.floor import Floor
@@ -101,8 +101,8 @@ def test_no_site_shares_the_scores_of_fewer_rows_than_its_guard_allows():
     sites = {"s0": curve(0, 20, 100), "s1": curve(0, 20, 12)}
     run = Simulation(neural_plan(sites, rounds=3, min_rows=3))
     assert run.run().complete
-    models = run.agents["s0"].learner.rule._models
-    assert models.adoption.scores.held_out == models.finished.scores.held_out == 10
+    rule = run.agents["s0"].learner.rule
+    assert rule._validation.total().held_out == rule._models.finished.scores.held_out == 10
 
 
 def test_training_goes_on_while_the_validation_loss_falls():
@@ -220,6 +220,8 @@ async def test_separate_agents_take_sent_and_followed_rows_a_restart_and_a_withd
     async with AsyncExitStack() as stack:
         agents = await started(stack)
         assert await known(agents, [150, 150]) == ["c0", "c1"]
+        with pytest.raises(BaygoError, match="u holds a number beyond"):
+            await agents[0].add_rows(pd.DataFrame(blobs(100, [2], 2)).assign(u=1e200))
         await agents[0].add_rows(pd.DataFrame(blobs(100, [2], 2)))
         pd.DataFrame(blobs(100, [3], 3)).to_csv(files["b"], mode="a", header=False, index=False)
         assert await known(agents, [250, 250]) == ["c0", "c1", "c2", "c3"]

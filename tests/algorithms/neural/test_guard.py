@@ -67,6 +67,19 @@ def gradients(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def gradient_sizes(monkeypatch):
+    """By the rows in the total, since a site may finish alone before it hears of another."""
+    seen, after = {}, LastLayerFit._after_select
+
+    def watched(self, state, gradient, *parts):
+        seen[self.rows] = gradient.size
+        return after(self, state, gradient, *parts)
+
+    monkeypatch.setattr(LastLayerFit, "_after_select", watched)
+    return seen
+
+
 def shown(gradients):
     """The pixels that the difference of the first total and the last stands for."""
     totals = list(gradients.values())
@@ -187,6 +200,27 @@ def test_a_trained_body_gives_no_sums_of_a_few_rows(privacy, sizes, fitted):
     finished = run.agents["c"].learner.rule._models.finished
     assert (finished.scores.trained if finished.adoption.layer else 0) == fitted
     assert ("at least 15 rows" in told(run, "a")) == (fitted < sum(sizes))
+
+
+@pytest.mark.parametrize(("smallest", "directions"), [(50, 0), (51, 16), (62, 19), (123, 40)])
+def test_a_trained_body_gives_sums_in_a_third_as_many_directions_as_a_site_has_rows(
+    smallest, directions, gradient_sizes
+):
+    sites = {"a": curve(0, 20, 130), "b": curve(0, 20, smallest)}
+    assert Simulation(neural_plan(sites, rounds=1, hidden=40, min_rows=3)).run().complete
+    assert gradient_sizes.get(130 + smallest, 1) == 1 + directions
+
+
+def test_a_site_with_a_stricter_floor_adds_nothing_in_more_directions_than_it_passes(
+    gradient_sizes,
+):
+    plan = neural_plan({"a": curve(0, 20, 130), "b": curve(0, 20, 100)}, rounds=1, hidden=40)
+    run = Simulation(plan, Faults())
+    run.crash("b", wipe=True)
+    run.plan = replace(plan, study=replace(plan.study, min_rows=3))
+    run.start("b")
+    assert not run.run().complete and 230 not in gradient_sizes
+    assert "b adds to no total, though the floor of a allows it" in told(run, "b")
 
 
 def test_a_second_study_with_a_frozen_body_is_padded_or_declined(tmp_path):

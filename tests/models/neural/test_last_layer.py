@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 import torch
-from scipy import optimize, special
+from scipy import fft, optimize, special
 from torch import nn
 
-from peer.data.rows import Rows
+from peer.data.rows import Rows, concatenate
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.last_layer import features, low_rank
 from peer.models.neural.last_layer.features import LinearLayer
@@ -128,6 +128,42 @@ def test_sites_that_see_a_quarter_of_a_curve_each_learn_it_all_and_know_where_it
     assert far["sd"].min() > 3 * np.median(near["sd"])
 
 
+@pytest.mark.parametrize(("privacy", "directions"), [("open", 32), ("masked", 66)])
+def test_small_sites_fit_a_ridge_regression_in_the_directions_that_the_guard_passes(
+    privacy, directions
+):
+    sites = {f"s{at}": curve(20 * at, 20 * at + 20, 101) for at in range(3)}
+    options = {"hidden": WIDTH, "rounds": 4, "noise": 0.5, "min_rows": 3, "privacy": privacy}
+    run = Simulation(neural_plan(sites, **options))
+    agent, models = run.run().agents["s2"], run.agents["s2"].learner.rule._models
+    assert f"fitted in {directions} directions of its {WIDTH} inputs" in agent.report.notes[0]
+    stored = unpack_posterior(decode_parcel(encode_parcel(agent.posterior.pack()), 1 << 30))
+    rows, scaler = concatenate([each.rows for each in run.plan.sites.values()]), stored.scaler
+    hidden = stored.trained().module[:-1](torch.from_numpy(scaler.inputs(rows))).numpy(force=True)
+    trained = (
+        sm.add_constant(hidden, prepend=False) @ models._computation(models.adoption).centre[0]
+    )
+    cosines = sm.add_constant(fft.dct(hidden, norm="ortho")[:, 1 : 1 + directions], prepend=False)
+    matrix, noise = cosines * stored.last_layer.scales, (0.5 / scaler.target_scale) ** 2
+    prior = np.diag(np.append(np.full(directions, stored.last_layer.precision[0]), 0.01))
+    residuals = scaler.targets(rows).ravel() - trained
+    change = np.linalg.solve(matrix.T @ matrix + noise * prior, matrix.T @ residuals)
+    expected = (trained + matrix @ change) * scaler.target_scale + scaler.target_centre
+    found = stored.predict(rows)
+    assert np.sqrt(np.mean((found.mean - expected) ** 2)) < 0.05  # a tenth of the noise
+    assert np.std(rows.target - found.mean) < 0.6 * residuals.std() * scaler.target_scale
+    far = Rows({name: curve(100, 120, 50)[name] for name in ("temp", "load")})
+    assert np.mean(found.novelty > 1) < 0.03 and stored.predict(far).novelty.min() > 1
+
+
+def test_a_row_that_overflows_the_network_is_blank_and_the_others_are_answered():
+    agent, _ = learned({"s": curve(0, 20, 100)}, rounds=2)
+    rows = Rows({"temp": np.array([5, 1e300, 15]), "load": np.full(3, 0.5)})
+    found, expected = answer(agent.posterior, rows, 0.95), agent.posterior.predict(rows[::2])
+    np.testing.assert_array_equal(found.prediction.mean, np.insert(expected.mean, 1, np.nan))
+    assert len(found.notes) == 1 and "No prediction for 1 row" in found.notes[0]
+
+
 def test_images_of_another_kind_are_unfamiliar_and_get_no_confident_answer():
     random = np.random.default_rng(0)
 
@@ -199,6 +235,21 @@ def test_a_module_without_one_still_learns_and_all_sites_hold_the_same():
     assert agent.test["accuracy"] > 0.97 and agent.posterior.predict(plan.test).novelty is None
     assert agent.report.quality["validation_accuracy"] > 0.9
     assert "no row is marked unfamiliar" in agent.report.notes[0]
+
+
+def test_a_model_without_one_is_scored_as_it_was_adopted():
+    """Each site's own model is far better on its rows than the one that all end with."""
+    sites = {f"s{at}": curve(20 * at, 20 * at + 20, 40) for at in range(3)}
+    run = Simulation(neural_plan(sites, hidden=WIDTH, rounds=2, min_rows=3, privacy="open"))
+    agent = run.run().agents["s1"]
+    held = (each.learner.rule._statistics for each in run.agents.values())
+    rows = concatenate([each.rows[each.held_out] for each in held])
+    inputs, scaler = torch.from_numpy(agent.posterior.scaler.inputs(rows)), agent.posterior.scaler
+    outputs = agent.posterior.trained().module(inputs).numpy(force=True).ravel()
+    errors = outputs * scaler.target_scale + scaler.target_centre - rows.target
+    assert len(rows) == 12 and agent.posterior.last_layer is None
+    expected = np.sqrt(np.mean(errors**2))
+    assert agent.report.quality["validation_rmse"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_few_directions_and_a_diagonal_stand_for_the_cross_products():

@@ -20,6 +20,7 @@ from peer.models.neural.encoding import Inputs, Scaler
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.job import blaming
 from peer.models.neural.last_layer.novelty import range_counts
+from peer.models.neural.last_layer.subspace import Subspace
 
 BATCH = 256
 # A site's features go to a temporary file beyond this size.
@@ -99,6 +100,10 @@ def _parts(layer: nn.Linear) -> list[torch.Tensor]:
     return [each for each in (layer.weight, layer.bias) if each is not None]
 
 
+def _squares(features: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->i", features, features).sum(dtype=float))
+
+
 def numbers_in(scaler: Scaler, inputs: Inputs, rows: int) -> np.ndarray:
     """The numeric columns of a table, from a batch of its inputs."""
     numeric = np.flatnonzero(scaler.encoding.layout.numeric)
@@ -109,7 +114,7 @@ class Features:
     """Of a site's rows, in their order. They are computed once and read at every stage."""
 
     def __init__(self, width: int) -> None:
-        self.rows, self.squares = 0, 0.0
+        self.rows, self._squares = 0, 0.0
         self.ranges: np.ndarray | int = 0  # as `range_counts` gives them
         self._width = width
         closing = ExitStack()
@@ -122,16 +127,20 @@ class Features:
         while self.rows < len(rows):
             inputs = scaler.inputs(rows[self.rows : self.rows + BATCH])
             features, _ = layer.run(inputs)
-            if not np.isfinite(
-                squares := np.einsum("ij,ij->i", features, features).sum(dtype=float)
-            ):
+            if not np.isfinite(squares := _squares(features)):
                 raise BaygoError("the model gives features that are not finite")
             try:
                 self._file.write(np.ascontiguousarray(features, np.float32).data)
             except OSError as error:
                 raise BaygoError(f"no room for the rows' features: {error.strerror}") from None
             self.ranges += range_counts(numbers_in(scaler, inputs, len(features)))
-            self.rows, self.squares = self.rows + len(features), self.squares + float(squares)
+            self.rows, self._squares = self.rows + len(features), self._squares + squares
+
+    def squares_in(self, subspace: Subspace) -> float:
+        """The sum of the rows' squared lengths there."""
+        if subspace.is_whole:
+            return self._squares
+        return sum(_squares(subspace.coordinates(each)) for _, each in self.blocks())
 
     def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The rows' positions and features. A block fits the processor's cache."""

@@ -13,6 +13,7 @@ from peer.models.neural.encoding import RowEncoding
 from peer.models.neural.last_layer.low_rank import Inverse, LowRank
 from peer.models.neural.last_layer.novelty import Novelty
 from peer.models.neural.last_layer.search import prior_of
+from peer.models.neural.last_layer.subspace import Subspace
 
 _POSITIVE = 1e-30, 1e30, np.float64
 
@@ -34,10 +35,12 @@ def scaled(features: np.ndarray, scales: np.ndarray) -> np.ndarray:
 class LastLayer:
     """An output's weights have the precision `curvature` x `products` + its prior's.
 
-    That is for `scaled` features. `noise` is of standardised targets, and is 1 for classes.
+    That is for the features' `scaled` coordinates in the `subspace`. `noise` is of standardised
+    targets, and is 1 for classes.
     """
 
     name: str  # within the module
+    subspace: Subspace
     scales: np.ndarray
     novelty: Novelty
     products: LowRank
@@ -61,18 +64,20 @@ class LastLayer:
         diagonal = np.square(self.products.factor).sum(1) + self.products.rest
         priors = np.array([prior_of(each, len(diagonal)) for each in self.precision])
         precision = np.outer(self.curvature, diagonal) + priors
-        return np.asarray(precision / np.where(self.scales, self.scales, 1).astype(float) ** 2)
+        unscaled = precision / np.where(self.scales, self.scales, 1).astype(float) ** 2
+        return self.subspace.lifted(unscaled, power=2)
 
     def pack(self) -> Parcel:
         names = ("scales", "curvature", "precision", "noise")
         own = Parcel({"name": self.name}, {name: getattr(self, name) for name in names})
         is_shared = self.products is self.novelty.products
         products = Parcel() if is_shared else self.products.pack().under("products")
-        return own | self.novelty.pack().under("novelty") | products
+        return own | self.subspace.pack() | self.novelty.pack().under("novelty") | products
 
     @classmethod
     def unpack(cls, parcel: Parcel, encoding: RowEncoding) -> LastLayer:
-        scales = bounded(parcel, "scales", (None,), 0, 1e30)
+        subspace = Subspace.unpack(parcel)
+        scales = bounded(parcel, "scales", (subspace.size + 1,), 0, 1e30)
         columns = int(encoding.layout.numeric.sum())
         novelty = Novelty.unpack(parcel.part("novelty"), len(scales), columns)
         products = novelty.products
@@ -82,4 +87,4 @@ class LastLayer:
             bounded(parcel, name, (encoding.outputs,), *_POSITIVE)
             for name in ("curvature", "precision", "noise")
         )
-        return cls(parcel.fact("name", str), scales, novelty, products, *by_output)
+        return cls(parcel.fact("name", str), subspace, scales, novelty, products, *by_output)

@@ -20,6 +20,7 @@ from peer.models.neural.job import blaming
 from peer.models.neural.last_layer.features import BATCH, Features, LinearLayer
 from peer.models.neural.last_layer.fit import LastLayer
 from peer.models.neural.last_layer.stages import LastLayerFit
+from peer.models.neural.last_layer.subspace import Subspace
 from peer.models.neural.objective import Objective
 from peer.models.neural.posterior import NeuralPosterior
 from peer.models.neural.training import TemperedTrainer
@@ -95,6 +96,7 @@ class Refitting:
     def computation(
         self,
         name: str,
+        subspace: Subspace,
         body: Tempered,
         scaler: Scaler,
         total_rows: int,
@@ -102,7 +104,8 @@ class Refitting:
         rows: Callable[[], Rows],
     ) -> LastLayerFit:
         """`rows` gives the site's own. Raises InvalidParcel."""
-        if (layer := self._layers.get(name)) is None:
+        layer = self._layers.get(name)
+        if layer is None or layer.module.in_features != subspace.width:
             raise InvalidParcel("the model has no such last layer")
         self._trainer.load(body)
         options, is_frozen = self._options, layer.is_all_that_is_trained
@@ -123,6 +126,7 @@ class Refitting:
         return LastLayerFit(
             name,
             layer.weights() * (options.about_start or is_pretrained or not is_frozen),
+            subspace,
             layer.module.bias is not None,
             is_frozen,
             scaler,

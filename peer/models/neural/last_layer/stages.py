@@ -29,6 +29,7 @@ from peer.models.neural.last_layer.fit import LastLayer, scaled, scales_of
 from peer.models.neural.last_layer.low_rank import LowRank, sketch, sketch_shape
 from peer.models.neural.last_layer.novelty import Novelty
 from peer.models.neural.last_layer.search import Evaluation, Lbfgs, Problem
+from peer.models.neural.last_layer.subspace import Subspace
 from peer.models.neural.validation import ScoreSums, is_held_out
 from peer.totals.double_double import DoubleDouble
 from peer.totals.encoding import EXACT, Encoding
@@ -58,6 +59,7 @@ class LastLayerFit:
 
     name: str
     centre: np.ndarray
+    subspace: Subspace  # in which the weights may leave the centre
     has_bias: bool
     is_frozen: bool  # the body
     scaler: Scaler
@@ -79,6 +81,14 @@ class LastLayerFit:
         return not (self._is_numeric or self.is_frozen)
 
     @property
+    def _shape(self) -> tuple[int, int]:
+        """Of a point of the search."""
+        return len(self.centre), self.subspace.size + 1
+
+    def _weights(self, point: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        return np.asarray(self.centre + self.subspace.lifted(point * scales))
+
+    @property
     def _columns(self) -> int:
         return int(self.scaler.encoding.layout.numeric.sum())
 
@@ -88,7 +98,7 @@ class LastLayerFit:
 
     def _shapes(self, state: Parcel) -> list[tuple[int, ...]]:
         """Of the parts of an addend, which follow its count."""
-        outputs, size = self.centre.shape
+        outputs, size = self._shape
         match _phase(state):
             case "scale":
                 return [(2,)]
@@ -114,19 +124,19 @@ class LastLayerFit:
         total = 0 if self.is_frozen and self.min_rows > 1 else self.rows
         all_held = is_held_out(own.rows, total, self.min_rows)
         if phase == "scale":
-            parts[0] += all_held.sum(), own.squares
+            parts[0] += all_held.sum(), own.squares_in(self.subspace)
             return DoubleDouble.of(np.append(own.rows, parts[0]))
-        scales = state.arrays["scales"]
+        scales, coordinates = state.arrays["scales"], self.subspace.coordinates
         leverages = self._novelty(state).leverages if phase == "threshold" else None
         for positions, features in own.blocks():
             held = all_held[positions]
             if phase == "sketch":
-                features = scaled(features, scales)
+                features = scaled(coordinates(features), scales)
                 parts[0][0] += sketch(novelty.unit_length(features[~held]))
                 parts[0][1:] += sketch(features) if self._is_numeric else 0
             elif leverages:
                 chosen = held | (positions % ceil(self.rows / _QUANTILE_ROWS) == 0)
-                found, held = leverages(scaled(features[chosen], scales)), held[chosen]
+                found, held = leverages(scaled(coordinates(features[chosen]), scales)), held[chosen]
                 parts[0] += [novelty.leverage_counts(found[which]) for which in (~held, held)]
             else:
                 targets = self.targets()[positions]
@@ -152,13 +162,14 @@ class LastLayerFit:
         held: np.ndarray,
     ) -> None:
         scales = state.arrays["scales"]
-        weights = self.centre + state.arrays["point"] * scales
+        weights = self._weights(state.arrays["point"], scales)
         outputs = (features @ weights[:, :-1].T + weights[:, -1]).T.astype(float, order="C")
         terms = sums.number_terms if self._is_numeric else sums.class_terms
         scores = sums.number_scores if self._is_numeric else sums.class_scores
         errors = np.zeros(outputs.shape, np.float32)
         errors[:, ~held], losses, curvature = terms(outputs[:, ~held], targets[~held])
-        parts[0] += np.column_stack([errors @ features, errors.sum(1)]) * scales
+        gradient = self.subspace.coordinates(errors @ features)
+        parts[0] += np.column_stack([gradient, errors.sum(1)]) * scales
         parts[1] += losses
         parts[2] += curvature
         parts[3] += scores(outputs[:, held], targets[held])
@@ -180,7 +191,7 @@ class LastLayerFit:
 
     def _after_scale(self, state: Parcel, total: np.ndarray) -> Parcel:
         norm = max((abs(total[1]) / self.rows) ** 0.5, 1e-15)
-        scales = scales_of(norm, self.centre.shape[1] - 1, self.has_bias)
+        scales = scales_of(norm, self.subspace.size, self.has_bias)
         return Parcel({"phase": "sketch", "held": round(total[0])}, {"scales": scales})
 
     def _after_sketch(self, state: Parcel, sketches: np.ndarray, counts: np.ndarray) -> Parcel:
@@ -194,9 +205,9 @@ class LastLayerFit:
         problem, ones = self._problem(state), np.ones(len(self.centre))
         first = problem.precision or (_FIRST_PRECISION if self._takes_path(state) else 0.1)
         search = Lbfgs(problem, first * ones, ones if problem.noise is None else problem.noise)
-        arrays = {"point": np.zeros_like(self.centre), "path": np.empty((0, self._score_count))}
+        point, path = np.zeros(self._shape, np.float32), np.empty((0, self._score_count))
         state |= found.pack().under("novelty") | search.pack().under("search")
-        return state | Parcel({"phase": "select", "steps": 0}, arrays)
+        return state | Parcel({"phase": "select", "steps": 0}, {"point": point, "path": path})
 
     def _after_select(self, state: Parcel, *parts: np.ndarray) -> Parcel:
         if not self._holds_out(state):
@@ -242,8 +253,10 @@ class LastLayerFit:
         curvature = max(best.curvature, 1e-20) * best.rows / problem.rows / noise
         found = self._novelty(state)
         products = problem.products if self._is_numeric else found.products
-        layer = LastLayer(self.name, scales, found, products, curvature, search.precision, noise)
-        weights = ((self.centre + best.point * scales) / temperature).astype(np.float32)
+        layer = LastLayer(
+            self.name, self.subspace, scales, found, products, curvature, search.precision, noise
+        )
+        weights = (self._weights(best.point, scales) / temperature).astype(np.float32)
         final = Parcel({"phase": "done", "final": True}, {"weights": weights})
         return (
             final | layer.pack() | ScoreSums(best.rows, loss, held, validation_loss, measure).pack()
@@ -278,7 +291,7 @@ class LastLayerFit:
         )
 
     def _novelty(self, state: Parcel) -> Novelty:
-        return Novelty.unpack(state.part("novelty"), self.centre.shape[1], self._columns)
+        return Novelty.unpack(state.part("novelty"), self._shape[1], self._columns)
 
     def _problem(self, state: Parcel) -> Problem:
         precision, noise = _ROUGH_PRECISION if self.is_rough else None, None
@@ -289,17 +302,17 @@ class LastLayerFit:
             return Problem(self._novelty(state).products, rows, False, precision, None)
         if self.noise:
             noise = np.square(self.noise / self.scaler.target_scale)
-        products = LowRank.unpack(state.part("products"), self.centre.shape[1])
+        products = LowRank.unpack(state.part("products"), self._shape[1])
         return Problem(products, self.rows, True, precision, noise)
 
     def _search(self, state: Parcel) -> Lbfgs:
-        return Lbfgs.unpack(state.part("search"), self._problem(state), self.centre.shape)
+        return Lbfgs.unpack(state.part("search"), self._problem(state), self._shape)
 
     def check(self, state: Parcel) -> None:
         phase = state.fact("phase", str)
         if phase not in _PHASES[1:] or (phase == "done") != (state.facts.get("final") is True):
             raise InvalidParcel("the last layer is in no known phase")
-        bounded(state, "scales", self.centre.shape[1:], 0, 1e30)
+        bounded(state, "scales", self._shape[1:], 0, 1e30)
         if phase == "done":
             self.result(state)
             return
@@ -309,7 +322,7 @@ class LastLayerFit:
             self._novelty(state), self._problem(state)
         if phase in ("select", "fit"):
             self._search(state), state.fact("steps", int)
-            bounded(state, "point", self.centre.shape, -1e30, 1e30)
+            bounded(state, "point", self._shape, -1e30, 1e30)
             path = bounded(state, "path", (None, self._score_count), 0, 1e30, np.float64)
             if phase == "fit" and not len(path):
                 raise InvalidParcel("the last layer lacks its validation scores")
@@ -317,6 +330,8 @@ class LastLayerFit:
     def result(self, state: Parcel) -> tuple[LastLayer, np.ndarray, ScoreSums]:
         """Of the final state: the layer, its weights, and the scores. Raises InvalidParcel."""
         layer = replace(LastLayer.unpack(state, self.scaler.encoding), name=self.name)
+        if layer.subspace != self.subspace:
+            raise InvalidParcel("the last layer is fitted in other directions")
         weights = bounded(state, "weights", self.centre.shape, -LARGEST_WEIGHT, LARGEST_WEIGHT)
         return layer, weights, ScoreSums.unpack(state)
 
