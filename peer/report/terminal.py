@@ -150,32 +150,27 @@ def _agents_table(outcome: Outcome) -> Table:
 def reports_table(reports: Mapping[str, AgentReport], members: int, narrow: bool = False) -> Table:
     """Who follows whom, how far apart they are, and how much of the network each has heard.
 
-    A `narrow` one has one line of 80 columns an agent: it cuts names, and omits bars and links.
+    A `narrow` one has one line of 80 columns an agent: it cuts names, and omits links.
     """
 
     def row(report: AgentReport) -> list[object]:
         followed = report.neighbours.get(report.following or "")
         known = len(report.members) or members  # its own network file may list others
         heard = known - len(report.missing)
-        bar = ("█" * (10 * heard // max(known, members))).ljust(10, "░") + " "
         down = [
             f"{name} {each.state}" for name, each in report.neighbours.items() if each.state != "up"
         ]
         return [
             *(report.id, report.rows_text, report.rounds, report.following or report.phase),
             "-" if followed is None or followed.kl is None else f"{followed.kl:.3g}",
-            *(
-                f"{bar * (not narrow)}{heard}/{max(known, members)}",
-                size(report.bytes),
-                ", ".join(down),
-            ),
+            *(f"{heard}/{max(known, members)}", size(report.bytes), ", ".join(down)),
         ]
 
     header = ["agent", "rows", "round", "follows", "KL", "data of", "sent", "neighbours"]
     rows = [row(each) for each in reports.values()]
     kept = len(header) - (narrow or not any(each[-1] for each in rows))
     made = table(header[:kept], (each[:kept] for each in rows), left=(0, 3, 5, 7))
-    made.collapse_padding = narrow
+    made.collapse_padding = True
     for column in (made.columns[0], made.columns[3]) if narrow else ():
         column.max_width, column.no_wrap, column.overflow = _NARROW_NAME, True, "ellipsis"
     return made

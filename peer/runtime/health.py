@@ -98,6 +98,9 @@ def _faults(reports: Reports, members: Collection[str], down: Collection[str]) -
         for other in report.troubled:
             if other in members and other not in reports and other not in down:
                 yield f"{other} reports a problem, such as lost rows: ask `baygo status` there."
+        awaited = [other for other, seen in report.neighbours.items() if seen.state == "awaited"]
+        if awaited and report.missing and report.phase == "idle":
+            yield f"{name} is giving {first_few(awaited)} time to start."
         if others := [each for each in report.missing if each != name]:
             yield f"{name} lacks the data of {first_few(others)}."
         if name in report.missing:

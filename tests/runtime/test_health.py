@@ -85,3 +85,9 @@ async def test_one_site_judges_by_its_own_links():
     starved = report("a")
     starved.neighbours["b"].stalls, starved.neighbours["b"].considered = 2, 0
     assert await reasons([starved]) == ("a asks b for its news, and gets no answer.",)
+
+
+async def test_an_agent_that_idles_until_a_neighbour_starts_says_so():
+    awaited = NeighbourReport("awaited", None, 0, stalls=0, considered=0, rejected=0, problem=None)
+    waiting = report("b", missing=("c",), neighbours=report("b").neighbours | {"c": awaited})
+    assert "b is giving c time to start." in await reasons([report("a"), waiting])
