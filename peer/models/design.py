@@ -69,7 +69,10 @@ class Layout:
         names = sorted(schema.features or (), key=str.casefold)
         for name in names:
             if schema.is_categorical(name) and name not in schema.levels:
-                raise BaygoError(f"this algorithm needs the levels of {name} in the network file")
+                raise BaygoError(
+                    f"this algorithm needs the levels of {name} in the network file: list them "
+                    "under `levels`, or give `init` a data file that has them"
+                )
         features = tuple(Feature(name, schema.levels.get(name)) for name in names)
         return cls(features, coding=schema.terms)
 

@@ -28,7 +28,7 @@ from peer.totals.stages import Computation
 T = TypeVar("T")
 # Stands for the target among the columns with levels.
 TARGET = ""
-LOWER_ALL_FLOORS = "start every agent with --min-rows 1"
+LOWER_ALL_FLOORS = "turn the guard off by starting every agent with --min-rows 1"
 REMEDY = f"Merge its rare values, leave the column out, or {LOWER_ALL_FLOORS}"
 
 

@@ -59,7 +59,8 @@ class Models:
             return None
         given = *adoption.layer, adoption.body, adoption.scaler, adoption.rows
         statistics = self._statistics
-        fit = self._refitting.computation(*given, statistics.min_rows, lambda: statistics.rows)
+        floors = statistics.min_rows, statistics.rows_needed(adoption.layer.subspace.size)
+        fit = self._refitting.computation(*given, *floors, lambda: statistics.rows)
         return replace(fit, is_rough=adoption.preview > 0)
 
     def _unpack(self, parcel: Parcel) -> Adoption:

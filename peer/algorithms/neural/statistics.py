@@ -15,7 +15,7 @@ from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.neural.encoding import RowEncoding, Scaler
-from peer.models.neural.validation import is_held_out
+from peer.models.neural.validation import held_out_share, is_held_out
 from peer.totals.guard import ALL, Cell, Guard, Objection
 from peer.totals.ledger import NO_SEAL, Ledger
 from peer.totals.moments import pooled_moments
@@ -59,7 +59,7 @@ class SharedStatistics:
         self.own = site_statistics(encoding, self.rows)
         self.min_rows = source.floor.rows_needed(1) if source.floor.is_on else 1
         self.withheld: Objection | None = None  # why all its rows wait
-        self.sums_guard, self._by_class = Guard(), False  # off until the last layer is known
+        self.sums_guard, self._is_frozen = Guard(), False  # off until the last layer is known
         self._encoding = encoding
         self._whole: int | None = None
         self._key: bytes | None = None  # as in `Reload`
@@ -82,7 +82,12 @@ class SharedStatistics:
     def expect_sums(self, width: int, is_frozen: bool) -> None:
         """Of so many features. A trained body's weights tell of rare classes, whatever its sums."""
         self.sums_guard = guard_of_sums(self.source.floor, self._encoding, width)
-        self._by_class = is_frozen
+        self._is_frozen = is_frozen
+
+    def rows_needed(self, directions: int) -> int:
+        """For a sum of features in so many directions."""
+        guard = guard_of_sums(self.source.floor, self._encoding, directions)
+        return guard.rows_needed(1) if guard.is_on else 1
 
     @property
     def held_out(self) -> np.ndarray:
@@ -100,8 +105,10 @@ class SharedStatistics:
         rows, counts = self.sizes[site], pooled.counts[list(self.sizes).index(site)]
         if is_rest:
             rows, counts = pooled.rows - rows, pooled.counts.sum(0) - counts
+        if not self._is_frozen:  # some of its sums lack the validation rows
+            return guard.judge({ALL: rows * (1 - held_out_share(pooled.rows))})
         cells = {Cell(guard.target, True, str(at)): count for at, count in enumerate(counts)}
-        return guard.judge({ALL: rows} | (cells if self._by_class else {}))
+        return guard.judge({ALL: rows} | cells)
 
     def _current_seal(self) -> tuple[int, int]:
         """The same rows keep theirs under a new key, and those of format 1 go on without one."""

@@ -184,9 +184,9 @@ def test_an_erased_row_shows_in_the_open_means_only_without_the_guard(min_rows):
 @pytest.mark.parametrize(
     ("privacy", "sizes", "fitted"),
     [
-        ("open", [60, 60, 4], 120),
+        ("open", [60, 60, 4], 108),
         ("open", [60, 60, 10], 0),
-        ("masked", [60, 60, 4], 124),
+        ("masked", [60, 60, 4], 112),
         ("masked", [60, 6, 4], 0),
     ],
 )
@@ -199,16 +199,51 @@ def test_a_trained_body_gives_no_sums_of_a_few_rows(privacy, sizes, fitted):
     assert run.run().complete
     finished = run.agents["c"].learner.rule._models.finished
     assert (finished.scores.trained if finished.adoption.layer else 0) == fitted
-    assert ("at least 15 rows" in told(run, "a")) == (fitted < sum(sizes))
+    assert ("at least 15 rows" in told(run, "a")) == (fitted < sum(sizes) - 12)  # validation rows
 
 
-@pytest.mark.parametrize(("smallest", "directions"), [(50, 0), (51, 16), (62, 19), (123, 40)])
-def test_a_trained_body_gives_sums_in_a_third_as_many_directions_as_a_site_has_rows(
+def frozen_curve():
+    return nn.Sequential(nn.Linear(2, 4).requires_grad_(False), nn.Tanh(), nn.Linear(4, 1))
+
+
+@pytest.mark.parametrize("privacy", ["open", "masked"])
+@pytest.mark.parametrize(
+    ("factory", "min_rows", "rows", "is_isolated"),
+    [
+        (None, 1, 60, True),
+        (None, 3, 60, False),
+        (None, 3, 200, True),  # a site's 20 validation rows pass alone
+        (frozen_curve, 1, 200, True),
+        (frozen_curve, 3, 200, False),
+    ],
+)
+def test_no_difference_of_totals_is_a_sum_of_a_few_validation_rows(
+    privacy, factory, min_rows, rows, is_isolated, monkeypatch
+):
+    """A gradient is X'X w - X'y, so all give the same X'y if all sums are of the same rows."""
+    found, advance = [], LastLayerFit.advance
+
+    def watched(self, state, total):
+        if self.rows == 3 * rows and "point" in state.arrays:
+            products = state.arrays["products.factor"].astype(float)
+            found.append(products @ products.T @ state.arrays["point"][0] - total.high[1:6])
+        return advance(self, state, total)
+
+    monkeypatch.setattr(LastLayerFit, "advance", watched)
+    keys = {"target": "y", "rounds": 1, "min_rows": min_rows, "privacy": privacy}
+    keys |= {"model": "own:factory"} if factory else {"model": "mlp", "hidden": 4}
+    sites = {name: curve(0, 20, rows, at) for at, name in enumerate("abc")}
+    assert Simulation(plan_network(parse(keys), sites, None, factory)).run().complete
+    assert len(found) > 2 and (np.ptp(found, axis=0).max() > 0.01) == is_isolated
+
+
+@pytest.mark.parametrize(("smallest", "directions"), [(56, 0), (57, 16), (68, 19), (137, 40)])
+def test_a_trained_body_gives_sums_in_a_third_as_many_directions_as_a_site_trains_on(
     smallest, directions, gradient_sizes
 ):
-    sites = {"a": curve(0, 20, 130), "b": curve(0, 20, smallest)}
+    sites = {"a": curve(0, 20, 150), "b": curve(0, 20, smallest)}
     assert Simulation(neural_plan(sites, rounds=1, hidden=40, min_rows=3)).run().complete
-    assert gradient_sizes.get(130 + smallest, 1) == 1 + directions
+    assert gradient_sizes.get(150 + smallest, 1) == 1 + directions
 
 
 def test_a_site_with_a_stricter_floor_adds_nothing_in_more_directions_than_it_passes(

@@ -13,6 +13,7 @@ from peer.data.rows import Rows, concatenate
 from peer.models.neural.flat import FlatModule
 from peer.models.neural.last_layer import features, low_rank
 from peer.models.neural.last_layer.features import LinearLayer
+from peer.models.neural.validation import is_held_out
 from peer.models.posterior import unpack_posterior
 from peer.models.predictions import answer
 from peer.protocol.messages import Payload
@@ -95,6 +96,21 @@ def test_a_frozen_backbones_learned_prior_does_not_depend_on_the_split_or_on_mas
     assert "uint16" in sums and "float32" not in sums  # words of the ring, and no open sum
 
 
+def test_a_guarded_frozen_body_is_fitted_on_all_rows_and_marks_few_new_ones():
+    def wide(shape, outputs):
+        body = nn.Linear(shape[0], 100).requires_grad_(False)
+        return nn.Sequential(body, nn.ReLU(), nn.Linear(100, outputs))
+
+    def table(rows, seed):
+        x = np.random.default_rng(seed).normal(size=(rows, 6, 5)).astype(np.float32)
+        return {"x": x.reshape(rows, -1), "y": x[:, 0].sum(1)}
+
+    options = {"factory": wide, "model": "own:factory", "min_rows": 3}
+    agent, plan = learned({"a": table(400, 0), "b": table(400, 1)}, table(3000, 2), **options)
+    assert "validation_loss" not in agent.report.quality
+    assert 0 < np.mean(agent.posterior.predict(plan.test).novelty > 1) <= 0.02
+
+
 def test_a_linear_module_predicts_several_targets_as_least_squares_does():
     random = np.random.default_rng(0)
     u, v = random.normal(size=(2, 200))
@@ -128,7 +144,7 @@ def test_sites_that_see_a_quarter_of_a_curve_each_learn_it_all_and_know_where_it
     assert far["sd"].min() > 3 * np.median(near["sd"])
 
 
-@pytest.mark.parametrize(("privacy", "directions"), [("open", 32), ("masked", 66)])
+@pytest.mark.parametrize(("privacy", "directions"), [("open", 29), ("masked", 59)])
 def test_small_sites_fit_a_ridge_regression_in_the_directions_that_the_guard_passes(
     privacy, directions
 ):
@@ -138,7 +154,9 @@ def test_small_sites_fit_a_ridge_regression_in_the_directions_that_the_guard_pas
     agent, models = run.run().agents["s2"], run.agents["s2"].learner.rule._models
     assert f"fitted in {directions} directions of its {WIDTH} inputs" in agent.report.notes[0]
     stored = unpack_posterior(decode_parcel(encode_parcel(agent.posterior.pack()), 1 << 30))
-    rows, scaler = concatenate([each.rows for each in run.plan.sites.values()]), stored.scaler
+    fitted = ~is_held_out(101, 303, 3)  # ten validation rows cannot pass alone
+    rows = concatenate([each.rows[fitted] for each in run.plan.sites.values()])
+    scaler = stored.scaler
     hidden = stored.trained().module[:-1](torch.from_numpy(scaler.inputs(rows))).numpy(force=True)
     trained = (
         sm.add_constant(hidden, prepend=False) @ models._computation(models.adoption).centre[0]

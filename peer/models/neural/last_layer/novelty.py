@@ -40,6 +40,7 @@ def threshold_of(trained: np.ndarray, held_out: np.ndarray) -> float:
     """From the counts of the rows in the cross-products, and of validation rows.
 
     The former are many, but lower their own leverage. The latter give a conformal quantile.
+    Without them, the leverage is what the row would have had if it were left out.
     """
 
     def quantile(counts: np.ndarray) -> int:
@@ -47,7 +48,8 @@ def threshold_of(trained: np.ndarray, held_out: np.ndarray) -> float:
         allowed = max(floor(_MARKED * (above[0] + 1)) - 1, 0)
         return max(int((above > allowed).sum()) - 1, 0)
 
-    return float(LEVERAGE_EDGES[max(quantile(trained), quantile(held_out))])
+    leverage = float(LEVERAGE_EDGES[max(quantile(trained), quantile(held_out))])
+    return leverage if held_out.any() else min(leverage / max(1 - leverage, 1e-9), 1 / RIDGE)
 
 
 def range_counts(numbers: np.ndarray) -> np.ndarray:

@@ -101,6 +101,7 @@ class Refitting:
         scaler: Scaler,
         total_rows: int,
         min_rows: int,
+        rows_needed: int,
         rows: Callable[[], Rows],
     ) -> LastLayerFit:
         """`rows` gives the site's own. Raises InvalidParcel."""
@@ -132,6 +133,7 @@ class Refitting:
             scaler,
             total_rows,
             min_rows,
+            rows_needed,
             options.prior_variance if is_frozen else None,
             options.noise,
             features,

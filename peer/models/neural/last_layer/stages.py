@@ -6,7 +6,10 @@
 | sketch | its features' cross-products, and the histograms of a table's numbers |
 | threshold | the histograms of its rows' leverages |
 | select | the loss and the gradient without the validation rows, and its scores on those |
-| fit | the loss and the gradient of all its rows |
+| fit | the loss and the gradient, with the validation rows if they may join |
+
+Sums with and without the validation rows differ by those rows' own. So a site's validation rows
+join only if they pass the guard alone, and are otherwise in no sketch and no gradient.
 
 The prior of a classifier whose body was trained is chosen by the validation loss along a path of
 ever weaker ones: that body has seen the other rows, so their marginal likelihood would flatter it.
@@ -65,6 +68,7 @@ class LastLayerFit:
     scaler: Scaler
     rows: int
     min_rows: int  # as in `is_held_out`
+    rows_needed: int  # by the guard, for a sum of these features
     prior_variance: float | None
     noise: float | None
     features: Callable[[], Features]  # of this site, like `targets`
@@ -101,7 +105,7 @@ class LastLayerFit:
         outputs, size = self._shape
         match _phase(state):
             case "scale":
-                return [(2,)]
+                return [(3,)]
             case "sketch":
                 sketches = 1 + self._is_numeric, *sketch_shape(size)
                 return [sketches, (self._columns, len(novelty.RANGE_EDGES) - 1)]
@@ -120,27 +124,29 @@ class LastLayerFit:
     def addend(self, state: Parcel) -> DoubleDouble:
         own, phase = self.features(), _phase(state)
         parts = [np.zeros(shape) for shape in self._shapes(state)]
-        # A frozen body's totals can be subtracted, so other sites' rows must not move these.
-        total = 0 if self.is_frozen and self.min_rows > 1 else self.rows
-        all_held = is_held_out(own.rows, total, self.min_rows)
+        all_held = is_held_out(own.rows, self.rows, self.min_rows)
+        if self.is_frozen and self.min_rows > 1:
+            # Its totals can be subtracted from later ones, which would isolate a few new such rows.
+            all_held = np.zeros_like(all_held)
+        all_unfitted = all_held & (all_held.sum() < self.rows_needed)
         if phase == "scale":
-            parts[0] += all_held.sum(), own.squares_in(self.subspace)
+            parts[0] += all_held.sum(), all_unfitted.sum(), own.squares_in(self.subspace)
             return DoubleDouble.of(np.append(own.rows, parts[0]))
         scales, coordinates = state.arrays["scales"], self.subspace.coordinates
         leverages = self._novelty(state).leverages if phase == "threshold" else None
         for positions, features in own.blocks():
-            held = all_held[positions]
+            held, unfitted = all_held[positions], all_unfitted[positions]
             if phase == "sketch":
                 features = scaled(coordinates(features), scales)
                 parts[0][0] += sketch(novelty.unit_length(features[~held]))
-                parts[0][1:] += sketch(features) if self._is_numeric else 0
+                parts[0][1:] += sketch(features[~unfitted]) if self._is_numeric else 0
             elif leverages:
                 chosen = held | (positions % ceil(self.rows / _QUANTILE_ROWS) == 0)
                 found, held = leverages(scaled(coordinates(features[chosen]), scales)), held[chosen]
                 parts[0] += [novelty.leverage_counts(found[which]) for which in (~held, held)]
             else:
-                targets = self.targets()[positions]
-                self._add_terms(parts, state, features, targets, held & self._holds_out(state))
+                left_out = held if phase == "select" else unfitted
+                self._add_terms(parts, state, features, self.targets()[positions], left_out)
         if phase == "sketch":
             parts[1] += own.ranges
         elif phase != "threshold" and self._is_trained_classifier:
@@ -148,10 +154,6 @@ class LastLayerFit:
         largest = _LARGEST_A_ROW * self.rows
         whole = np.concatenate([[own.rows], *(part.ravel() for part in parts)])
         return DoubleDouble.of(np.nan_to_num(whole, nan=largest).clip(-largest, largest))
-
-    def _holds_out(self, state: Parcel) -> bool:
-        """A frozen body's first point is always the same, and would show a part of an update."""
-        return _phase(state) == "select" and not (self.is_frozen and state.facts["steps"] == 0)
 
     def _add_terms(
         self,
@@ -172,7 +174,8 @@ class LastLayerFit:
         parts[0] += np.column_stack([gradient, errors.sum(1)]) * scales
         parts[1] += losses
         parts[2] += curvature
-        parts[3] += scores(outputs[:, held], targets[held])
+        if _phase(state) == "select":
+            parts[3] += scores(outputs[:, held], targets[held])
 
     def advance(self, state: Parcel, total: DoubleDouble) -> Parcel:
         shapes, phase = self._shapes(state), _phase(state)
@@ -190,9 +193,10 @@ class LastLayerFit:
         return following
 
     def _after_scale(self, state: Parcel, total: np.ndarray) -> Parcel:
-        norm = max((abs(total[1]) / self.rows) ** 0.5, 1e-15)
+        norm = max((abs(total[2]) / self.rows) ** 0.5, 1e-15)
         scales = scales_of(norm, self.subspace.size, self.has_bias)
-        return Parcel({"phase": "sketch", "held": round(total[0])}, {"scales": scales})
+        counts = {"held": round(total[0]), "fitted": self.rows - round(total[1])}
+        return Parcel({"phase": "sketch", **counts}, {"scales": scales})
 
     def _after_sketch(self, state: Parcel, sketches: np.ndarray, counts: np.ndarray) -> Parcel:
         state |= Novelty(LowRank.of(sketches[0]), novelty.ranges_of(counts)).pack().under("novelty")
@@ -210,8 +214,6 @@ class LastLayerFit:
         return state | Parcel({"phase": "select", "steps": 0}, {"point": point, "path": path})
 
     def _after_select(self, state: Parcel, *parts: np.ndarray) -> Parcel:
-        if not self._holds_out(state):
-            return self._next_step(state, self._including(state, self.rows, *parts[:3]))
         search = self._including(state, self.rows - state.facts["held"], *parts[:3])
         path, on_path = state.arrays["path"], self._takes_path(state)
         gain = _ROUGH if self.is_rough else _ON_THE_PATH if on_path else _NEAR
@@ -232,7 +234,7 @@ class LastLayerFit:
         return self._next_step(state | Parcel({"phase": "fit", "steps": 0}), search)
 
     def _after_fit(self, state: Parcel, *parts: np.ndarray) -> Parcel:
-        search = self._including(state, self.rows, *parts[:3])
+        search = self._including(state, state.facts["fitted"], *parts[:3])
         if not self._has_reached(search, state, _CONVERGED if self.is_frozen else _NEAR):
             return self._next_step(state, search)
         return self._final(state, search)
@@ -303,7 +305,7 @@ class LastLayerFit:
         if self.noise:
             noise = np.square(self.noise / self.scaler.target_scale)
         products = LowRank.unpack(state.part("products"), self._shape[1])
-        return Problem(products, self.rows, True, precision, noise)
+        return Problem(products, state.facts["fitted"], True, precision, noise)
 
     def _search(self, state: Parcel) -> Lbfgs:
         return Lbfgs.unpack(state.part("search"), self._problem(state), self._shape)
@@ -316,7 +318,7 @@ class LastLayerFit:
         if phase == "done":
             self.result(state)
             return
-        if not 0 <= state.fact("held", int) < self.rows:
+        if not 0 <= self.rows - state.fact("fitted", int) <= state.fact("held", int) < self.rows:
             raise InvalidParcel("more rows are held out than there are")
         if phase != "sketch":
             self._novelty(state), self._problem(state)
