@@ -15,7 +15,7 @@ from peer.data.rows import Labels, Rows
 from peer.errors import BaygoError
 from peer.membership.members import Roster
 from peer.models.neural.encoding import RowEncoding, Scaler
-from peer.models.neural.validation import held_out_share, is_held_out
+from peer.models.neural.validation import is_held_out, trained_rows
 from peer.totals.guard import ALL, Cell, Guard, Objection
 from peer.totals.ledger import NO_SEAL, Ledger
 from peer.totals.moments import pooled_moments
@@ -102,11 +102,14 @@ class SharedStatistics:
         if not guard.is_on:
             return None
         guard = replace(guard, features=min(guard.features, directions or guard.features))
-        rows, counts = self.sizes[site], pooled.counts[list(self.sizes).index(site)]
+        at = list(self.sizes).index(site)
+        if not self._is_frozen:  # some of its sums lack the validation rows
+            trained = trained_rows(tuple(self.sizes.values()))
+            found = guard.judge({ALL: trained.sum() - trained[at] if is_rest else trained[at]})
+            return found and Objection(f"{found} beside the validation rows")
+        rows, counts = self.sizes[site], pooled.counts[at]
         if is_rest:
             rows, counts = pooled.rows - rows, pooled.counts.sum(0) - counts
-        if not self._is_frozen:  # some of its sums lack the validation rows
-            return guard.judge({ALL: rows * (1 - held_out_share(pooled.rows))})
         cells = {Cell(guard.target, True, str(at)): count for at, count in enumerate(counts)}
         return guard.judge({ALL: rows} | cells)
 

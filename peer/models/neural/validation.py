@@ -14,20 +14,24 @@ _LARGEST_SHARE = 0.1
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def held_out_share(total_rows: int) -> float:
-    return min(_LARGEST_SHARE, _ROWS / max(total_rows, 1))
-
-
 @lru_cache(maxsize=8)  # every round and stage asks
 def is_held_out(rows: int, total_rows: int, min_rows: int) -> np.ndarray:
     """For each of a site's rows. They are spread evenly, and stay in place as more rows come.
 
     Their scores are shared, so a site holds out at least the guard's `min_rows`, or none.
     """
-    held = np.arange(1, rows + 1) * _GOLDEN % 1 < held_out_share(total_rows)
+    share = min(_LARGEST_SHARE, _ROWS / max(total_rows, 1))
+    held = np.arange(1, rows + 1) * _GOLDEN % 1 < share
     held &= held.sum() >= min_rows
     held.flags.writeable = False
     return held
+
+
+@lru_cache(maxsize=2)
+def trained_rows(sizes: tuple[int, ...]) -> np.ndarray:
+    """Each site's rows beside its validation rows, at the least: its floor is its own affair."""
+    total = sum(sizes)
+    return np.array([rows - is_held_out(rows, total, 1).sum() for rows in sizes])
 
 
 class ScoreSums(NamedTuple):

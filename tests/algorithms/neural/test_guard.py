@@ -237,7 +237,9 @@ def test_no_difference_of_totals_is_a_sum_of_a_few_validation_rows(
     assert len(found) > 2 and (np.ptp(found, axis=0).max() > 0.01) == is_isolated
 
 
-@pytest.mark.parametrize(("smallest", "directions"), [(56, 0), (57, 16), (68, 19), (137, 40)])
+@pytest.mark.parametrize(
+    ("smallest", "directions"), [(55, 0), (56, 16), (68, 19), (103, 29), (137, 40)]
+)
 def test_a_trained_body_gives_sums_in_a_third_as_many_directions_as_a_site_trains_on(
     smallest, directions, gradient_sizes
 ):

@@ -96,19 +96,25 @@ def test_a_frozen_backbones_learned_prior_does_not_depend_on_the_split_or_on_mas
     assert "uint16" in sums and "float32" not in sums  # words of the ring, and no open sum
 
 
-def test_a_guarded_frozen_body_is_fitted_on_all_rows_and_marks_few_new_ones():
+@pytest.mark.parametrize("width", [100, 512, 2048])
+def test_a_guarded_frozen_body_holds_no_row_out_and_still_tells_foreign_rows_from_new_ones(width):
     def wide(shape, outputs):
-        body = nn.Linear(shape[0], 100).requires_grad_(False)
-        return nn.Sequential(body, nn.ReLU(), nn.Linear(100, outputs))
+        body = nn.Linear(shape[0], width).requires_grad_(False)
+        return nn.Sequential(body, nn.ReLU(), nn.Linear(width, outputs))
 
-    def table(rows, seed):
-        x = np.random.default_rng(seed).normal(size=(rows, 6, 5)).astype(np.float32)
-        return {"x": x.reshape(rows, -1), "y": x[:, 0].sum(1)}
+    def table(rows, seed, blank=slice(30)):
+        x = np.random.default_rng(seed).normal(size=(rows, 60)).astype(np.float32)
+        x[:, blank] = 0
+        return {"x": x, "y": x[:, -5:].sum(1)}
 
-    options = {"factory": wide, "model": "own:factory", "min_rows": 3}
-    agent, plan = learned({"a": table(400, 0), "b": table(400, 1)}, table(3000, 2), **options)
+    options = {"factory": wide, "model": "own:factory", "min_rows": 3, "standardise": False}
+    agent, plan = learned({"a": table(500, 0), "b": table(500, 1)}, table(3000, 2), **options)
     assert "validation_loss" not in agent.report.quality
-    assert 0 < np.mean(agent.posterior.predict(plan.test).novelty > 1) <= 0.02
+    foreign = Rows({"x": table(300, 3, slice(30, None))["x"]})
+    layer = agent.posterior.last_layer  # the columns' ranges would mark these rows by themselves
+    layer.novelty.ranges[:] = [[-100], [100]]
+    ordinary, foreign = (agent.posterior.predict(rows).novelty > 1 for rows in (plan.test, foreign))
+    assert ordinary.mean() < 0.06 and foreign.mean() > 0.95
 
 
 def test_a_linear_module_predicts_several_targets_as_least_squares_does():

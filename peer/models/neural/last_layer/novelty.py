@@ -40,7 +40,6 @@ def threshold_of(trained: np.ndarray, held_out: np.ndarray) -> float:
     """From the counts of the rows in the cross-products, and of validation rows.
 
     The former are many, but lower their own leverage. The latter give a conformal quantile.
-    Without them, the leverage is what the row would have had if it were left out.
     """
 
     def quantile(counts: np.ndarray) -> int:
@@ -48,8 +47,7 @@ def threshold_of(trained: np.ndarray, held_out: np.ndarray) -> float:
         allowed = max(floor(_MARKED * (above[0] + 1)) - 1, 0)
         return max(int((above > allowed).sum()) - 1, 0)
 
-    leverage = float(LEVERAGE_EDGES[max(quantile(trained), quantile(held_out))])
-    return leverage if held_out.any() else min(leverage / max(1 - leverage, 1e-9), 1 / RIDGE)
+    return float(LEVERAGE_EDGES[max(quantile(trained), quantile(held_out))])
 
 
 def range_counts(numbers: np.ndarray) -> np.ndarray:
@@ -77,6 +75,15 @@ class Novelty:
 
     def leverages(self, features: np.ndarray) -> np.ndarray:
         return self._inverse.leverage(unit_length(features))
+
+    def leverages_left_out(self, features: np.ndarray) -> np.ndarray:
+        """Of rows in the `products`, as if each were not, by Sherman and Morrison's formula.
+
+        A row lowers its own leverage only through the leading directions, not the diagonal.
+        """
+        inverse = self._inverse
+        own = np.square(unit_length(features) * inverse.root @ inverse.basis) @ inverse.shrunk
+        return np.asarray(self.leverages(features) / (1 - own.clip(max=1 / (1 + RIDGE))))
 
     def of(self, features: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """A squared distance for each row, which is above 1 if the row is unfamiliar."""

@@ -133,7 +133,7 @@ class LastLayerFit:
             parts[0] += all_held.sum(), all_unfitted.sum(), own.squares_in(self.subspace)
             return DoubleDouble.of(np.append(own.rows, parts[0]))
         scales, coordinates = state.arrays["scales"], self.subspace.coordinates
-        leverages = self._novelty(state).leverages if phase == "threshold" else None
+        leverages = self._leverages(state) if phase == "threshold" else None
         for positions, features in own.blocks():
             held, unfitted = all_held[positions], all_unfitted[positions]
             if phase == "sketch":
@@ -154,6 +154,11 @@ class LastLayerFit:
         largest = _LARGEST_A_ROW * self.rows
         whole = np.concatenate([[own.rows], *(part.ravel() for part in parts)])
         return DoubleDouble.of(np.nan_to_num(whole, nan=largest).clip(-largest, largest))
+
+    def _leverages(self, state: Parcel) -> Callable[[np.ndarray], np.ndarray]:
+        """Without validation rows, the others must stand in for new ones."""
+        found = self._novelty(state)
+        return found.leverages if state.facts["held"] else found.leverages_left_out
 
     def _add_terms(
         self,
