@@ -137,8 +137,10 @@ class Layout:
         for position in np.argsort(self.numeric, kind="stable").tolist():
             part = self._parts[position]
             term = ":".join(name if level is None else f"{name}={level}" for name, level in part)
-            while term in names or term == "intercept":
+            if term in names or term == "intercept":
                 term = f"column {term}"
+            while term in names:  # by position, so that many equal names do not form one long chain
+                term = f"{term} {position}"
             names[term] = position
         return tuple(sorted(names, key=names.__getitem__))
 
