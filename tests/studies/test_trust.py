@@ -120,7 +120,9 @@ async def test_a_rejection_outlasts_a_thiefs_approval_and_the_new_key(sites_of, 
         shutil.copy(file, tmp_path / "b" / "credentials")
     await sites.start("b", approve="all")
     gossip = sites["a"].gossip
-    await until(lambda: gossip.is_current(gossip.find("decision", study, b)))
+    # Until a has the new list, a decision under the old key is still current there.
+    await until(lambda: gossip.member_list.version == 2)
+    await until(lambda: (held := gossip.find("decision", study, b)) and gossip.is_current(held))
     assert not sites["a"].host.register.dossiers[study].decisions["b"].approved
     assert [each["event"] for each in await sites.entries("b")] == ["rejection"]
 
