@@ -180,7 +180,9 @@ async def linear():
         tables = [Path(folder, f"{name}.csv") for name in sites]
         for table, site in zip(tables, sites.values(), strict=True):
             site.to_csv(table, index=False)
-        with fleet_on_hosts(6, *tables, "--target", "y", "--graph", "regular:4") as (fleet, hosts):
+        # Each batch has slopes of its own, so by chance the default would give sites intercepts.
+        options = "--target=y", "--graph=regular:4", "--site-effects=none"
+        with fleet_on_hosts(6, *tables, *options) as (fleet, hosts):
             if HEALTHY[1] not in fleet.network.members[HEALTHY[0]].neighbours:
                 around = ",".join([*fleet.network.members[HEALTHY[0]].neighbours, HEALTHY[1]])
                 fleet.member("add", HEALTHY[0], "--neighbours", around)
